@@ -33,11 +33,11 @@
 #define NVM_ABI_VERSION		1
 
 /* The module was built with GPU support. */
-#define NVM_FEATURE_GPU		(1U << 0)
+#define NVM_FEATURE_GPU		0x1
 /* A GPU driver that offers persistent pins is loaded now. */
-#define NVM_FEATURE_GPU_DRIVER	(1U << 1)
+#define NVM_FEATURE_GPU_DRIVER	0x2
 /* An IOMMU translates the drive's DMA, so it reaches pinned memory only. */
-#define NVM_FEATURE_IOMMU	(1U << 2)
+#define NVM_FEATURE_IOMMU	0x4
 
 /**
  * struct nvm_ioctl_info - what NVM_IOCTL_INFO reports
@@ -69,7 +69,7 @@ struct nvm_ioctl_info {
 #define NVM_MEMORY_GPU		2
 
 /* The longest range that one pin may cover: 512 GiB. */
-#define NVM_PIN_MAX_LENGTH	(1ULL << 39)
+#define NVM_PIN_MAX_LENGTH	0x8000000000ULL
 
 /**
  * struct nvm_ioctl_pin - the argument of NVM_IOCTL_PIN

@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+/* Whether the drive may reach memory, and through what. */
+
+#include <linux/delay.h>
+#include <linux/iommu.h>
+#include <linux/jiffies.h>
+#include <linux/nvme.h>
+
+#include "libnvm.h"
+
+#define NVM_TIMEOUT_UNIT_MS	500
+#define NVM_SETTLE_MS		2500
+
+/* Drives whose registers must be left alone for a while after CC.EN is cleared. */
+static const struct pci_device_id nvm_slow_to_settle[] = {
+	{ PCI_DEVICE(0x144d, 0xa821) },	/* Samsung */
+	{ PCI_DEVICE(0x144d, 0xa822) },
+	{ PCI_DEVICE(0x144d, 0xa826) },
+	{ PCI_DEVICE(0x1c58, 0x0003) },	/* HGST */
+	{ PCI_DEVICE(0x1c5f, 0x0540) },	/* Memblaze */
+	{ }
+};
+
+/* Waits up to CAP.TO until some of the CSTS @bits are set, or else until none is. */
+static int nvm_wait_for_status(struct nvm_drive *drive, u32 bits, bool set)
+{
+	u32 units = max(NVME_CAP_TIMEOUT(readl(drive->regs + NVME_REG_CAP)), 1U);
+	unsigned long deadline = jiffies + msecs_to_jiffies(units * NVM_TIMEOUT_UNIT_MS);
+
+	for (;;) {
+		bool late = time_after(jiffies, deadline);
+		u32 status = readl(drive->regs + NVME_REG_CSTS);
+
+		if (status == U32_MAX)
+			return -ENODEV;
+		if (!!(status & bits) == set)
+			return 0;
+		if (late)
+			return -ETIMEDOUT;
+		usleep_range(1000, 2000);
+	}
+}
+
+static int nvm_disable_controller(struct nvm_drive *drive)
+{
+	u16 command;
+	u32 config;
+	int err;
+
+	/* Decoding is off after a reset of the link, and then no register can be believed. */
+	pci_read_config_word(drive->pdev, PCI_COMMAND, &command);
+	if (!(command & PCI_COMMAND_MEMORY))
+		return -ENXIO;
+
+	config = readl(drive->regs + NVME_REG_CC);
+	if (config & NVME_CC_ENABLE) {
+		/* Clearing EN while the controller is still starting is undefined. */
+		err = nvm_wait_for_status(drive, NVME_CSTS_RDY | NVME_CSTS_CFS, true);
+		if (err)
+			return err;
+		writel(config & ~(NVME_CC_ENABLE | NVME_CC_SHN_MASK), drive->regs + NVME_REG_CC);
+		if (pci_match_id(nvm_slow_to_settle, drive->pdev))
+			msleep(NVM_SETTLE_MS);
+	}
+	return nvm_wait_for_status(drive, NVME_CSTS_RDY, false);
+}
+
+static int nvm_reset_function(struct nvm_drive *drive)
+{
+	struct pci_dev *pdev = drive->pdev;
+	int err;
+
+	/* An unbind that waits for us holds the device lock; a plain FLR does without it. */
+	err = pci_try_reset_function(pdev);
+	if (err == -EAGAIN)
+		err = pcie_reset_flr(pdev, false);
+
+	pci_load_saved_state(pdev, drive->config);
+	pci_restore_state(pdev);
+	return err;
+}
+
+/* When this returns, with any result, the drive makes no more accesses to memory. */
+int nvm_dma_stop(struct nvm_drive *drive)
+{
+	struct pci_dev *pdev = drive->pdev;
+	int err;
+
+	drive->stuck = true;
+	if (!pci_device_is_present(pdev))
+		return -ENODEV;
+
+	err = nvm_disable_controller(drive);
+	pci_clear_master(pdev);
+	/*
+	 * This reads from the drive, and the answer cannot overtake the drive's
+	 * earlier writes. It also waits for the drive's own reads to be answered.
+	 */
+	pci_wait_for_pending_transaction(pdev);
+
+	if (err) {
+		pci_warn(pdev, "cannot disable the controller (%pe); resetting the function\n",
+			 ERR_PTR(err));
+		err = nvm_reset_function(drive) ?: nvm_disable_controller(drive);
+	}
+	if (err) {
+		pci_err(pdev, "cannot reset the function (%pe); bus mastering stays off\n",
+			ERR_PTR(err));
+		return -EIO;
+	}
+	drive->stuck = false;
+	return 0;
+}
+
+int nvm_dma_allow(struct nvm_drive *drive)
+{
+	int err;
+
+	if (!pci_device_is_present(drive->pdev))
+		return -ENODEV;
+
+	/* A stuck controller still has queues, in memory that may have been unpinned. */
+	if (drive->stuck) {
+		err = nvm_dma_stop(drive);
+		if (err)
+			return err;
+	}
+	pci_set_master(drive->pdev);
+	return 0;
+}
+
+/* The IOMMU domain that translates for @pdev, or NULL if bus addresses are physical. */
+struct iommu_domain *nvm_dma_translation(struct pci_dev *pdev)
+{
+	struct iommu_domain *domain = iommu_get_domain_for_dev(&pdev->dev);
+
+	return domain && domain->type != IOMMU_DOMAIN_IDENTITY ? domain : NULL;
+}

@@ -1,0 +1,148 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* What the files of libnvm.ko share. */
+#ifndef LIBNVM_H
+#define LIBNVM_H
+
+#include <linux/fs.h>
+#include <linux/kref.h>
+#include <linux/miscdevice.h>
+#include <linux/mutex.h>
+#include <linux/pci.h>
+#include <linux/sizes.h>
+#include <linux/wait.h>
+#include <linux/xarray.h>
+
+#include <nvm/ioctl.h>
+
+#define NVM_GPU_PAGE_SIZE SZ_64K
+
+/**
+ * struct nvm_drive - a bound controller
+ * @ref: held by the binding and by the open file, which can outlive it
+ * @pdev: the PCI function; valid until the drive is revoked
+ * @regs: the controller's registers; likewise
+ * @config: PCI configuration as of binding, to restore after a reset
+ * @node: /dev/libnvmN
+ * @name: the node's name
+ * @index: the N in it
+ * @lock: guards the fields below, and is taken before any mmap lock
+ * @holder: the open file, if there is one
+ * @holder_pid: the process that opened it, in the initial namespace
+ * @closed: woken when the holder goes
+ * @unbinding: no further open may succeed
+ * @revoked: the holder has lost the drive
+ * @stuck: the last attempt to stop the controller failed
+ */
+struct nvm_drive {
+	struct kref ref;
+	struct pci_dev *pdev;
+	void __iomem *regs;
+	struct pci_saved_state *config;
+	struct miscdevice node;
+	char name[20];
+	int index;
+
+	struct mutex lock;
+	struct nvm_file *holder;
+	pid_t holder_pid;
+	wait_queue_head_t closed;
+	bool unbinding;
+	bool revoked;
+	bool stuck;
+};
+
+/**
+ * struct nvm_bar - the user's mappings of BAR0
+ * @lock: guards @mm and @revoked, and is taken inside the mmap lock
+ * @mapping: finds the mappings
+ * @mm: the one address space that has them
+ * @revoked: they now lead to @scratch
+ * @scratch: stand-ins for the register page and for the doorbell pages
+ */
+struct nvm_bar {
+	struct mutex lock;
+	struct address_space *mapping;
+	struct mm_struct *mm;
+	bool revoked;
+	struct page *scratch[2];
+};
+
+/**
+ * struct nvm_file - an open /dev/libnvmN
+ * @drive: its drive, whose lock guards @pins and @last_handle
+ * @pins: every struct nvm_pin, by handle
+ * @last_handle: the latest handle given out
+ * @bar: the mappings of BAR0
+ */
+struct nvm_file {
+	struct nvm_drive *drive;
+	struct xarray pins;
+	unsigned long last_handle;
+	struct nvm_bar bar;
+};
+
+/**
+ * struct nvm_pin - a range that the drive can reach
+ * @memory: its kind
+ * @address: its start in the process that pinned it
+ * @pages: its length
+ * @bus: the bus address of each page
+ * @legacy: made by one of libnvm's requests, so named by @address
+ * @state: belongs to @memory
+ */
+struct nvm_pin {
+	const struct nvm_memory *memory;
+	u64 address;
+	unsigned long pages;
+	u64 *bus;
+	bool legacy;
+	void *state;
+};
+
+/**
+ * struct nvm_memory - a kind of memory
+ * @page_size: bytes for each bus address
+ * @pin: fills in bus and state, or fails and leaves nothing behind
+ * @unpin: undoes @pin, from any process
+ */
+struct nvm_memory {
+	unsigned long page_size;
+	int (*pin)(struct pci_dev *pdev, struct nvm_pin *pin);
+	void (*unpin)(struct pci_dev *pdev, struct nvm_pin *pin);
+};
+
+/* driver.c */
+void nvm_drive_put(struct nvm_drive *drive);
+
+/* dma.c; stop and allow need the drive's lock once its node exists */
+int nvm_dma_stop(struct nvm_drive *drive);
+int nvm_dma_allow(struct nvm_drive *drive);
+struct iommu_domain *nvm_dma_translation(struct pci_dev *pdev);
+
+/* file.c */
+extern const struct file_operations nvm_file_operations;
+void nvm_file_revoke(struct nvm_file *file);
+
+/* ioctl.c */
+long nvm_ioctl(struct file *filp, unsigned int request, unsigned long arg);
+
+/* bar.c */
+int nvm_bar_init(struct nvm_bar *bar, struct address_space *mapping);
+int nvm_bar_mmap(struct file *filp, struct vm_area_struct *vma);
+void nvm_bar_revoke(struct nvm_bar *bar);
+void nvm_bar_destroy(struct nvm_bar *bar);
+
+/* pin.c; all need the drive's lock */
+long nvm_pin_create(struct nvm_file *file, const struct nvm_ioctl_pin *request, bool legacy);
+int nvm_pin_release(struct nvm_file *file, unsigned long handle);
+int nvm_pin_release_legacy(struct nvm_file *file, u64 address);
+void nvm_pin_release_all(struct nvm_file *file);
+
+/* host.c */
+extern const struct nvm_memory nvm_host_memory;
+
+/* gpu.c, or gpu_none.c */
+extern const struct nvm_memory nvm_gpu_memory;
+u32 nvm_gpu_features(void);
+
+#endif /* LIBNVM_H */

@@ -1,0 +1,186 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2034 # The cases use these names.
+# What every case can use. docs/kernel-module.md says how to write one.
+
+PCI=/sys/bus/pci/devices
+
+# Each namespace holds 64 MiB, and keeps what earlier cases wrote.
+DRIVE_PLAIN=0000:00:04.0   # 512 B blocks
+DRIVE_4K=0000:00:05.0      # 4 KiB blocks
+DRIVE_SMALL=0000:00:06.0   # MDTS of 32 KiB, two queue pairs
+DRIVE_SPARSE=0000:00:07.0  # namespaces 2, 5 (4 KiB blocks) and 7
+DRIVE_WIDE=0000:00:08.0    # 128 queue pairs
+DRIVE_SLOW=0000:00:09.0    # 200 commands a second, so that they stay in flight
+DRIVE_HOTPLUG=0000:01:00.0 # in a slot; see cut_power
+DRIVES=("$DRIVE_PLAIN" "$DRIVE_4K" "$DRIVE_SMALL" "$DRIVE_SPARSE" "$DRIVE_WIDE" "$DRIVE_SLOW"
+    "$DRIVE_HOTPLUG")
+
+HOTPLUG_PORT=0000:00:0a.0
+STANDIN_GPU=0000:00:0b.0 # 256 MiB in BAR2
+DECOY=0000:00:0c.0       # BAR2 reads like a controller that stays ready
+
+LIBNVM_KO=$MODULES/kmod/libnvm.ko
+STANDIN_KO=$MODULES/kmod/test/nv_p2p_standin.ko
+STANDIN=/sys/module/nv_p2p_standin/parameters
+
+# Assertions
+
+fail() {
+    echo "failed: $*" >&2
+    exit 1
+}
+
+# expect TEXT COMMAND...: the command succeeds, and prints exactly that.
+expect() {
+    local wanted=$1 got
+    shift
+    got=$("$@") || fail "$* exited with $?"
+    [[ $got == "$wanted" ]] || fail "$* printed '$got', not '$wanted'"
+}
+
+# expect_failure REGEX COMMAND...: the command fails, and its output matches.
+expect_failure() {
+    local wanted=$1 got
+    shift
+    if got=$("$@" 2>&1); then fail "$* succeeded: $got"; fi
+    [[ $got =~ $wanted ]] || fail "$* printed '$got', without '$wanted'"
+}
+
+# wait_until SECONDS COMMAND...
+wait_until() {
+    local deadline=$((SECONDS + $1))
+    shift
+    until "$@"; do
+        ((SECONDS <= deadline)) || fail "gave up waiting for: $*"
+        sleep 0.05
+    done
+}
+
+# holds FILE TEXT: whether a file, such as an attribute in sysfs, holds exactly that.
+holds() {
+    [[ -e $1 && $(<"$1") == "$2" ]]
+}
+
+kernel_logged() {
+    [[ $(dmesg) =~ $1 ]]
+}
+
+# Whether no page is pinned, by the counts of the kernel and of the stand-in.
+nothing_is_pinned() {
+    local counts
+    echo 1 >/proc/sys/vm/stat_refresh
+    counts=$(</proc/vmstat)
+    [[ $counts =~ nr_foll_pin_acquired\ ([0-9]+).nr_foll_pin_released\ ([0-9]+) ]] &&
+        ((BASH_REMATCH[1] == BASH_REMATCH[2])) &&
+        { [[ ! -d $STANDIN ]] || holds "$STANDIN/pins" 0; }
+}
+
+expect_no_pins() {
+    nothing_is_pinned || fail "pins are left: $(grep -s . "$STANDIN/pins"; grep foll_pin /proc/vmstat)"
+}
+
+# Modules and drives
+
+load_modules() {
+    insmod "$LIBNVM_KO"
+    insmod "$STANDIN_KO"
+}
+
+# bound_to DRIVE DRIVER
+bound_to() {
+    [[ -e /sys/bus/pci/drivers/$2/$1 ]]
+}
+
+unbind() {
+    [[ ! -e $PCI/$1/driver ]] || echo "$1" >"$PCI/$1/driver/unbind"
+}
+
+# offer DRIVE DRIVER: names the driver to the device, or none if empty, and lets it probe.
+offer() {
+    unbind "$1"
+    echo "$2" >"$PCI/$1/driver_override"
+    echo "$1" >/sys/bus/pci/drivers_probe
+}
+
+# give_to_libnvm DRIVE: also sets NODE to its /dev/libnvmN.
+give_to_libnvm() {
+    offer "$1" "libnvm helper"
+    bound_to "$1" "libnvm helper" || fail "libnvm did not take $1"
+    local nodes=("$PCI/$1"/misc/*)
+    NODE=/dev/${nodes[0]##*/}
+}
+
+give_to_vfio() {
+    modprobe -a vfio-pci vfio_iommu_type1
+    offer "$1" vfio-pci
+    bound_to "$1" vfio-pci || fail "vfio-pci did not take $1"
+}
+
+# give_to_linux DRIVE [NSID]: also sets DISK to the namespace's block device (default: the first).
+give_to_linux() {
+    bound_to "$1" nvme || offer "$1" ""
+    wait_until 20 find_disk "$@"
+}
+
+find_disk() {
+    local namespace nsid
+    for namespace in "$PCI/$1"/nvme/nvme*/nvme*n*; do
+        DISK=/dev/${namespace##*/}
+        [[ -b $DISK && -e $namespace/nsid ]] && read -r nsid <"$namespace/nsid" &&
+            [[ $nsid == "${2:-$nsid}" ]] && return
+    done
+    return 1
+}
+
+is_bus_master() {
+    local command
+    command=$(setpci -s "$1" COMMAND)
+    ((0x$command & 4))
+}
+
+# DRIVE_HOTPLUG stops answering at once, and nobody is told. remove_device then tells the kernel.
+cut_power() {
+    setpci -s "$HOTPLUG_PORT" CAP_EXP+18.w=0400:0400
+}
+
+remove_device() {
+    echo 1 >"$PCI/$1/remove"
+}
+
+restore_power() {
+    setpci -s "$HOTPLUG_PORT" CAP_EXP+18.w=0000:0400
+    echo 1 >"$PCI/$HOTPLUG_PORT/rescan"
+}
+
+# Data
+
+# compare_with_linux DRIVE NSID MEMORY: what either driver writes, the other reads back.
+compare_with_linux() {
+    local drive=$1 nsid=$2 memory=$3
+    head -c 1M /dev/urandom >from-linux
+    head -c 1M /dev/urandom >from-libnvm
+
+    give_to_linux "$drive" "$nsid"
+    dd if=from-linux of="$DISK" bs=1M oflag=direct status=none
+    give_to_libnvm "$drive"
+    kmod-check exchange "$NODE" "$memory" "$nsid" from-linux from-libnvm
+    give_to_linux "$drive" "$nsid"
+    dd if="$DISK" of=read-back bs=1M count=1 iflag=direct status=none
+    cmp from-libnvm read-back
+    expect_no_pins
+}
+
+# start_holder SCENARIO: starts kmod-check on NODE, sets HOLDER, and waits until it has I/O going.
+start_holder() {
+    rm -f holder.out
+    kmod-check "$1" "$NODE" >holder.out &
+    HOLDER=$!
+    wait_until 20 holds holder.out ready
+}
+
+kill_holder() {
+    local status=0
+    kill -KILL "$HOLDER"
+    wait "$HOLDER" 2>/dev/null || status=$?
+    ((status == 137)) || fail "the holder ended by itself, with status $status"
+}

@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# What a guest runs: the modules, the test program and an initramfs. Needs ROOT and CACHE.
+
+# copy_module_sources DIR: kbuild writes beside its sources, so each build works on a copy.
+copy_module_sources() {
+    mkdir -p "$1"
+    tar -c -C "$ROOT" --exclude-from="$ROOT/kmod/.gitignore" kmod include/nvm/ioctl.h |
+        tar -x -C "$1"
+}
+
+# kernel_make SERIES DIR [MAKE ARGUMENT...]
+kernel_make() {
+    local series=$1 dir=$2
+    shift 2
+    timeout 600 make -s -j"$(nproc)" -C "$dir" KDIR="$CACHE/linux-$series/build" \
+        NV_P2P_DIR="$CACHE/nvidia" CONFIG_DEBUG_INFO_BTF_MODULES= KCFLAGS=-Werror "$@"
+}
+
+# build_modules SERIES DIR: both modules, and a variant of each. Skipped if nothing has changed.
+build_modules() {
+    local series=$1 dir=$2 stamp
+    stamp=$(cd "$ROOT" && find kmod include/nvm/ioctl.h "${BASH_SOURCE[0]}" \
+        "$CACHE/linux-$series/release" "$CACHE/nvidia/nv-p2p.h" -type f -print0 |
+        sort -z | xargs -0 sha256sum | sha256sum)
+    [[ ! -e $dir/stamp || $(<"$dir/stamp") != "$stamp" ]] || return 0
+
+    echo "building the modules for $(<"$CACHE/linux-$series/release")"
+    rm -rf "$dir"
+    copy_module_sources "$dir"
+    kernel_make "$series" "$dir/kmod" NO_GPU=1
+    cp "$dir/kmod/libnvm.ko" "$dir/libnvm-no-gpu.ko"
+    kernel_make "$series" "$dir/kmod"
+    kernel_make "$series" "$dir/kmod/test" NO_PERSISTENT=1
+    cp "$dir/kmod/test/nv_p2p_standin.ko" "$dir/nv_p2p_standin-no-persistent.ko"
+    kernel_make "$series" "$dir/kmod/test"
+    echo "$stamp" >"$dir/stamp"
+}
+
+# build_kmod_check FILE
+build_kmod_check() {
+    timeout 120 gcc -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread \
+        -I"$ROOT/include" -o "$1" "$ROOT"/tests/guest/kmod-check/*.c
+}
+
+# build_initramfs SERIES DIR: packs DIR, with enough added to mount the host's root, as DIR.cpio.
+build_initramfs() {
+    local kernel=$CACHE/linux-$1 dir=$2 module name
+    mkdir -p "$dir"/{bin,sbin,dev,host,modules}
+    cp /bin/busybox "$dir/bin/"
+    install -m 755 "$ROOT/tests/guest/rig/init.sh" "$dir/init"
+
+    /sbin/modprobe -C /dev/null -d "$kernel" -S "$(<"$kernel/release")" --show-depends \
+        -a virtio_pci 9pnet_virtio 9p | awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
+        while read -r module; do
+            name=$(basename "$module" .xz)
+            xz -dcf "$module" >"$dir/modules/$name"
+            echo "$name"
+        done >"$dir/modules/order"
+    (cd "$dir" && find . | /bin/busybox cpio -o -H newc 2>/dev/null) >"$dir.cpio"
+}

@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# The guests' hardware. lib.sh names the devices for the cases.
+
+# add_disk DIR NAME [DRIVE OPTIONS]
+add_disk() {
+    truncate -s 64M "$1/$2.img"
+    QEMU+=(-drive "id=$2,file=$1/$2.img,format=raw,if=none,cache=unsafe${3:+,$3}")
+}
+
+# add_drive DIR NAME CONTROLLER-OPTIONS [DRIVE OPTIONS]: a controller with one namespace.
+add_drive() {
+    add_disk "$1" "$2" "${4:-}"
+    QEMU+=(-device "nvme,serial=$2,drive=$2,$3")
+}
+
+add_drives() {
+    local dir=$1 nsid blocks_4k=logical_block_size=4096,physical_block_size=4096
+    add_drive "$dir" plain addr=04.0
+    add_drive "$dir" blocks4k "addr=05.0,$blocks_4k"
+    add_drive "$dir" small addr=06.0,mdts=3,max_ioqpairs=2
+    add_drive "$dir" wide addr=08.0,max_ioqpairs=128,msix_qsize=129
+    add_drive "$dir" slow addr=09.0 throttling.iops-total=200
+
+    QEMU+=(-device "nvme,id=sparse,serial=sparse,addr=07.0")
+    for nsid in 2 5 7; do add_disk "$dir" "sparse$nsid"; done
+    QEMU+=(-device "nvme-ns,bus=sparse,drive=sparse2,nsid=2")
+    QEMU+=(-device "nvme-ns,bus=sparse,drive=sparse5,nsid=5,$blocks_4k")
+    QEMU+=(-device "nvme-ns,bus=sparse,drive=sparse7,nsid=7")
+
+    # With native hot-plug, the guest can cut the power of its own slot.
+    QEMU+=(-global ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off)
+    QEMU+=(-device "pcie-root-port,id=bay,slot=1,addr=0a.0")
+    add_drive "$dir" hotplug bus=bay
+}
+
+add_shared_memory() {
+    local dir=$1
+    QEMU+=(-object "memory-backend-ram,id=gpu,size=256M" -device "ivshmem-plain,memdev=gpu,addr=0b.0")
+
+    # Registers that stay ready for ever: CAP.TO is 500 ms, and CSTS.RDY is set.
+    truncate -s 16K "$dir/decoy.img"
+    printf '\1' | dd of="$dir/decoy.img" bs=1 seek=3 conv=notrunc status=none
+    printf '\1' | dd of="$dir/decoy.img" bs=1 seek=$((0x1c)) conv=notrunc status=none
+    QEMU+=(-object "memory-backend-file,id=decoy,size=16K,mem-path=$dir/decoy.img")
+    QEMU+=(-device "ivshmem-plain,memdev=decoy,addr=0c.0")
+}
+
+# boot SERIES IOMMU DIR SECONDS: runs DIR/initramfs.cpio until it powers off. The kernel writes to
+# DIR/console.log, and the guest's second serial port to stdout.
+boot() {
+    local series=$1 iommu=$2 dir=$3 seconds=$4
+    local arguments="console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off no_timer_check"
+    QEMU=(qemu-system-x86_64 -machine q35 -accel tcg -cpu max -smp 2 -m 6G -nodefaults -nic none
+        -display none -no-reboot -serial "file:$dir/console.log" -serial stdio)
+    [[ $iommu == off ]] || QEMU+=(-device "intel-iommu,intremap=on")
+    QEMU+=(-fsdev "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap")
+    QEMU+=(-device "virtio-9p-pci,fsdev=host,mount_tag=host,addr=03.0")
+    add_drives "$dir"
+    add_shared_memory "$dir"
+
+    timeout --foreground -k 5 "$seconds" nice "${QEMU[@]}" -kernel "$CACHE/linux-$series/vmlinuz" \
+        -initrd "$dir/initramfs.cpio" -append "$arguments intel_iommu=$iommu" \
+        </dev/null 2>"$dir/qemu.log"
+}

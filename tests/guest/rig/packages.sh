@@ -1,0 +1,122 @@
+# shellcheck shell=bash
+# Debian's packages: tools are installed; kernels and NVIDIA's header are unpacked into a cache.
+
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/nvm-gpu-test
+
+# The suffix of Debian 12's metapackages for each series, as in linux-image-amd64.
+declare -A KERNEL_FLAVOUR=([6.1]=amd64 [6.12]=6.12-amd64)
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# install_packages PACKAGE...: installs those that are missing.
+install_packages() {
+    local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive timeout 900 apt-get -qq)
+    for package; do
+        [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *'ok installed' ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || apt=(sudo "${apt[@]}")
+    echo "installing ${missing[*]}"
+    "${apt[@]}" update || die "cannot update apt's lists"
+    "${apt[@]}" -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${missing[@]}" \
+        >/dev/null || die "cannot install ${missing[*]}"
+}
+
+# Sets up an apt that uses the system's Debian mirrors with contrib added, and changes nothing.
+prepare_private_apt() {
+    [[ ! -v APT_PREPARED ]] || return 0
+    local dir=$CACHE/apt
+    mkdir -p "$dir"/{lists/partial,cache/archives/partial,none}
+    : >"$dir/status"
+    # shellcheck disable=SC2016 # apt expands these.
+    apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)' |
+        awk '$2 ~ /^bookworm(-updates|-security)?$/ { print "deb", $1, $2, "main contrib" }' |
+        sort -u >"$dir/sources.list"
+    [[ -s $dir/sources.list ]] || die "apt has no source for Debian 12 (bookworm)"
+    cat >"$dir/conf" <<EOF
+Dir::Etc::sourcelist "$dir/sources.list";
+Dir::Etc::sourceparts "$dir/none";
+Dir::State::lists "$dir/lists";
+Dir::State::status "$dir/status";
+Dir::Cache "$dir/cache";
+APT::Sandbox::User "$(id -un)";
+Acquire::Retries "3";
+EOF
+    timeout 300 apt-get -c "$dir/conf" -qq update || die "cannot fetch Debian's package lists"
+    APT_PREPARED=1
+}
+
+# dependency PACKAGE PATTERN: prints the package's first dependency that matches.
+dependency() {
+    apt-cache -c "$CACHE/apt/conf" depends "$1" |
+        awk -v pattern="$2" '$1 ~ /Depends:/ && $2 ~ pattern && !found++ { print $2 }
+                             END { exit !found }' || die "$1 depends on no package like $2"
+}
+
+# unpack PACKAGE DIR [TAR ARGUMENT...]
+unpack() {
+    local package=$1 dir=$2
+    shift 2
+    (cd "$dir" && timeout 900 apt-get -c "$CACHE/apt/conf" -qq download "$package") ||
+        die "cannot download $package"
+    dpkg-deb --fsys-tarfile "$dir/$package"_*.deb | tar -x -C "$dir" "$@"
+    rm "$dir/$package"_*.deb
+}
+
+# cached NAME FUNCTION [ARGUMENT...]: has the function fill $CACHE/NAME, unless it once did.
+cached() {
+    local name=$1 dir=$CACHE/$1 fill=$2 lock
+    shift 2
+    mkdir -p "$CACHE"
+    exec {lock}>"$CACHE/lock"
+    flock -w 1800 "$lock" || die "another run holds $CACHE"
+    if [[ ! -e $dir/complete ]]; then
+        echo "fetching $name"
+        prepare_private_apt
+        rm -rf "$dir"
+        mkdir "$dir"
+        "$fill" "$dir" "$@"
+        touch "$dir/complete"
+    fi
+    exec {lock}>&-
+}
+
+fill_kernel() {
+    local dir=$1 flavour=${KERNEL_FLAVOUR[$2]} headers release package unused
+    headers=$(dependency "linux-headers-$flavour" '^linux-headers-')
+    release=${headers#linux-headers-}
+
+    # These are most of the package, and no guest has such hardware.
+    unused=(--exclude='*/kernel/'{sound,drivers/{gpu,net,media,usb,infiniband,staging,iio,scsi}})
+    unpack "linux-image-$release" "$dir" "${unused[@]}"
+    [[ -e $dir/lib ]] || ln -s usr/lib "$dir/lib"
+    /sbin/depmod -b "$dir" "$release"
+
+    unpack "$headers" "$dir"
+    for package in '-common$' '^linux-kbuild-'; do
+        package=$(dependency "$headers" "$package")
+        unpack "$package" "$dir" --keep-directory-symlink
+    done
+    sed -i "s| /usr/src/| $dir/usr/src/|" "$dir/usr/src/$headers/Makefile"
+    ln -s "usr/src/$headers" "$dir/build"
+    ln -s "boot/vmlinuz-$release" "$dir/vmlinuz"
+    echo "$release" >"$dir/release"
+}
+
+# fetch_kernel SERIES: $CACHE/linux-SERIES gets vmlinuz, lib/modules/, build/ and release.
+fetch_kernel() {
+    cached "linux-$1" fill_kernel "$1"
+}
+
+fill_nvidia_header() {
+    unpack nvidia-open-kernel-dkms "$1" --wildcards '*/nvidia/nv-p2p.h' --transform 's|.*/||'
+}
+
+# $CACHE/nvidia gets nv-p2p.h.
+fetch_nvidia_header() {
+    cached nvidia fill_nvidia_header
+}

@@ -200,6 +200,8 @@ static int nvm_gpu_pin(struct pci_dev *pdev, struct nvm_pin *pin)
 	if (!err)
 		err = nvm_get_gpu_pages(pdev, pin, gpu);
 	if (!err)
+		err = nvm_pin_alloc_bus(pin);
+	if (!err)
 		err = nvm_map_gpu_pages(pdev, pin, gpu);
 	if (!err && !nvm_reaches_gpu(pdev, pin, gpu))
 		err = nvm_remap_gpu_pages(pdev, pin, gpu);

@@ -97,6 +97,9 @@ static int nvm_host_pin(struct pci_dev *pdev, struct nvm_pin *pin)
 	struct nvm_host_pin *host;
 	int err;
 
+	if (pin->pages > totalram_pages())
+		return -ENOMEM;
+
 	host = kzalloc(sizeof(*host), GFP_KERNEL_ACCOUNT);
 	if (!host)
 		return -ENOMEM;
@@ -110,7 +113,7 @@ static int nvm_host_pin(struct pci_dev *pdev, struct nvm_pin *pin)
 	err = host->pages ? nvm_pin_pages(pin, host->pages) : -ENOMEM;
 	if (err)
 		goto uncharge;
-	err = nvm_map_pages(pdev, pin, host);
+	err = nvm_pin_alloc_bus(pin) ?: nvm_map_pages(pdev, pin, host);
 	if (err)
 		goto unpin;
 

@@ -102,7 +102,7 @@ struct nvm_pin {
 /**
  * struct nvm_memory - a kind of memory
  * @page_size: bytes for each bus address
- * @pin: fills in bus and state, or fails and leaves nothing behind
+ * @pin: sets state and fills bus, from nvm_pin_alloc_bus(); a failure leaves only bus
  * @unpin: undoes @pin, from any process
  */
 struct nvm_memory {
@@ -134,6 +134,7 @@ void nvm_bar_destroy(struct nvm_bar *bar);
 
 /* pin.c; all need the drive's lock */
 long nvm_pin_create(struct nvm_file *file, const struct nvm_ioctl_pin *request, bool legacy);
+int nvm_pin_alloc_bus(struct nvm_pin *pin);
 int nvm_pin_release(struct nvm_file *file, unsigned long handle);
 int nvm_pin_release_legacy(struct nvm_file *file, u64 address);
 void nvm_pin_release_all(struct nvm_file *file);

@@ -28,6 +28,13 @@ static bool nvm_range_is_valid(u64 address, u64 length, unsigned long page_size)
 	       IS_ALIGNED(address | length, page_size);
 }
 
+/* Called once the pages are pinned, so that a false length costs no memory. */
+int nvm_pin_alloc_bus(struct nvm_pin *pin)
+{
+	pin->bus = kvmalloc_array(pin->pages, sizeof(*pin->bus), GFP_KERNEL_ACCOUNT | __GFP_NOWARN);
+	return pin->bus ? 0 : -ENOMEM;
+}
+
 static void nvm_pin_free(struct nvm_pin *pin)
 {
 	kvfree(pin->bus);
@@ -53,9 +60,8 @@ long nvm_pin_create(struct nvm_file *file, const struct nvm_ioctl_pin *request, 
 	pin->address = request->address;
 	pin->pages = request->length / memory->page_size;
 	pin->legacy = legacy;
-	pin->bus = kvmalloc_array(pin->pages, sizeof(*pin->bus), GFP_KERNEL_ACCOUNT | __GFP_NOWARN);
 
-	err = pin->bus ? memory->pin(pdev, pin) : -ENOMEM;
+	err = memory->pin(pdev, pin);
 	if (err)
 		goto free;
 

@@ -87,7 +87,7 @@ struct nvm_ioctl_info {
  *   EINVAL         the range is empty, misaligned or too long, or a field is unknown
  *   EFAULT         the range is not writable host memory that can stay pinned,
  *                  or does not lie within one GPU allocation
- *   ENOMEM         the kernel is out of memory
+ *   ENOMEM         the kernel is out of memory, or the range is larger than RAM
  *   EADDRNOTAVAIL  the IOMMU has no room, or DMA would go through a bounce buffer
  *   EDQUOT         host: over RLIMIT_MEMLOCK, without CAP_IPC_LOCK
  *   ENOPKG         GPU: the module was built with NO_GPU=1

@@ -26,6 +26,8 @@ static void check_bad_pins(int fd, uint32_t memory) {
     EXPECT(EINVAL, PIN_WITH(fd, buffer, length, page / 2));
     EXPECT(EINVAL, PIN_WITH(fd, buffer, length, NVM_PIN_MAX_LENGTH + page));
     EXPECT(EINVAL, PIN_WITH(fd, buffer, length, -page));
+    EXPECT(memory == NVM_MEMORY_HOST ? ENOMEM : EFAULT,
+           PIN_WITH(fd, buffer, length, NVM_PIN_MAX_LENGTH));
     EXPECT(EINVAL, PIN_WITH(fd, buffer, address, address + page / 2));
     EXPECT(EINVAL, PIN_WITH(fd, buffer, address, -page));
     EXPECT(EFAULT, PIN_WITH(fd, buffer, address, 0));

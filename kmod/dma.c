@@ -47,9 +47,12 @@ static int nvm_disable_controller(struct nvm_drive *drive)
 	u32 config;
 	int err;
 
-	/* Decoding is off after a reset of the link, and then no register can be believed. */
+	/*
+	 * Decoding is off after a reset of the link, and then no register can
+	 * be believed. A virtual function always reports it as off.
+	 */
 	pci_read_config_word(drive->pdev, PCI_COMMAND, &command);
-	if (!(command & PCI_COMMAND_MEMORY))
+	if (!(command & PCI_COMMAND_MEMORY) && !drive->pdev->is_virtfn)
 		return -ENXIO;
 
 	config = readl(drive->regs + NVME_REG_CC);

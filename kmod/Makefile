@@ -13,7 +13,9 @@
 
 KDIR ?= /lib/modules/$(shell uname -r)/build
 NV_HEADERS := $(wildcard /usr/src/nvidia*/nvidia/nv-p2p.h /usr/src/nvidia*/kernel-open/nvidia/nv-p2p.h)
-NV_NEWEST := $(if $(NV_HEADERS),$(dir $(shell printf '%s\n' $(NV_HEADERS) | sort -V | tail -n 1)))
+# Folders are named like nvidia-580.65.06 or nvidia-current-open-535.261.03; the version decides.
+NV_NEWEST := $(dir $(shell printf '%s\n' $(NV_HEADERS) | \
+	sed 's/^[^0-9]*\([0-9.]*\).*/\1 &/' | sort -V | tail -n 1 | cut -d ' ' -f 2))
 NV_DIR := $(abspath $(or $(NV_P2P_DIR),$(NV_NEWEST)))
 
 MODULE_VERSION := $(shell sed -n 's/^PACKAGE_VERSION="\(.*\)"/\1/p' dkms.conf)

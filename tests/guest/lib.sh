@@ -25,8 +25,16 @@ STANDIN=/sys/module/nv_p2p_standin/parameters
 
 # Assertions
 
+print_callers() {
+    local i
+    for ((i = 1; i < ${#BASH_SOURCE[@]}; i++)); do
+        [[ ${BASH_SOURCE[i]} == */rig/* ]] || echo "  at ${BASH_SOURCE[i]##*/}:${BASH_LINENO[i - 1]}" >&2
+    done
+}
+
 fail() {
     echo "failed: $*" >&2
+    print_callers
     exit 1
 }
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Unbind waits for the last close, and neither module can be unloaded until then.
+# Unbind waits for the last close, and the module cannot be unloaded until then.
 # guests: 6.1-iommu 6.12-noiommu
 
 load_modules

@@ -88,7 +88,10 @@ static void close_in_order(const char* node, const enum step* order) {
         EXPECT(references ? EBUSY : 0, try_open(node));
         CHECK(standin_counter("pins") == (references ? 2 : 0));
         CHECK(bytes_charged() == (references ? GPU_PAGE : 0));
+        // A pin keeps the GPU's driver loaded, even after the process has freed its memory.
+        CHECK(!references || standin_counter("../refcnt") > 0);
     }
+    CHECK(standin_counter("../refcnt") == 0);
     check_nothing_is_pinned();
 }
 

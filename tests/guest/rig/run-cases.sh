@@ -34,7 +34,7 @@ contained() {
     set -m
     (
         set -Eeuo pipefail
-        trap 'echo "${BASH_SOURCE[0]##*/}:$LINENO: failed: $BASH_COMMAND" >&2' ERR
+        trap 'echo "failed: $BASH_COMMAND" >&2 && print_callers' ERR
         "$@"
     ) &
     job=$!
@@ -68,8 +68,9 @@ for entry in $CASES; do
     contained 60 restore >>/run/output 2>&1
     ((failed |= $?))
     dmesg --read-clear >/run/dmesg
-    if grep -qEf "$ROOT/tests/guest/rig/kernel-faults.txt" /run/dmesg; then
+    if grep -m 1 -B 3 -A 40 -Ef "$ROOT/tests/guest/rig/kernel-faults.txt" /run/dmesg >/run/fault; then
         echo "the kernel logged a warning or a fault" >>/run/output
+        mv /run/fault /run/dmesg
         failed=1
     fi
 

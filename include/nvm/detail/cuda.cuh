@@ -1,0 +1,147 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// The primitives in PTX. Needs no header, so NVRTC compiles it without a toolkit.
+//
+// A name without a scope is relaxed at GPU scope; "system" ones also cover the drive and the CPU.
+#pragma once
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#error "nvm-gpu needs sm_70 or later: its waits rely on independent thread scheduling"
+#endif
+
+#define NVM_FN __device__ __forceinline__
+#define NVM_UNROLL _Pragma("unroll")
+#define NVM_NO_UNROLL _Pragma("unroll 1")
+
+// Defines a kernel that both builds can launch. It takes one structure.
+#define NVM_KERNEL(name, Params, params) extern "C" __global__ void name(const Params params)
+
+namespace nvm {
+namespace detail {
+
+NVM_FN u32 lane() {
+    u32 value;
+    asm("mov.u32 %0, %%laneid;" : "=r"(value));
+    return value;
+}
+
+NVM_FN u32 thread_in_block() {
+    return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+}
+
+// The warp's number in the grid. It only spreads load, so it may wrap.
+NVM_FN u32 warp_index() {
+    const u32 block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+    const u32 warps = (blockDim.x * blockDim.y * blockDim.z + 31) / 32;
+    return block * warps + thread_in_block() / 32;
+}
+
+// The thread's number in a one-dimensional grid.
+NVM_FN u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+NVM_FN u64 now_ns() {
+    u64 value;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(value));
+    return value;
+}
+
+NVM_FN void nap(u32 ns) { asm volatile("nanosleep.u32 %0;" ::"r"(ns)); }
+
+NVM_FN bool is_global(const void* pointer) { return pointer && __isGlobal(pointer); }
+
+NVM_FN u32 count_ones(u32 bits) { return __popc(bits); }
+NVM_FN u32 lowest_one(u32 bits) { return __ffs(bits) - 1; }
+NVM_FN u32 highest_one(u64 bits) { return 63 - __clzll(bits); }
+NVM_FN u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
+
+NVM_FN u32 active_lanes(Site) { return __activemask(); }
+NVM_FN u32 match(u32 lanes, u64 key) { return __match_any_sync(lanes, key); }
+NVM_FN u32 ballot(u32 lanes, bool vote) { return __ballot_sync(lanes, vote); }
+NVM_FN u32 shuffle(u32 lanes, u32 value, u32 from) { return __shfl_sync(lanes, value, from); }
+NVM_FN u64 shuffle(u32 lanes, u64 value, u32 from) { return __shfl_sync(lanes, value, from); }
+NVM_FN void meet(u32 lanes) { __syncwarp(lanes); }
+
+NVM_FN void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+NVM_FN void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+#define NVM_LOAD(name, type, instruction, operand)                                         \
+    NVM_FN type name(u64 address) {                                                        \
+        type value;                                                                        \
+        asm volatile(instruction " %0, [%1];" : operand(value) : "l"(address) : "memory"); \
+        return value;                                                                      \
+    }
+NVM_LOAD(load32, u32, "ld.relaxed.gpu.global.u32", "=r")
+NVM_LOAD(load64, u64, "ld.relaxed.gpu.global.u64", "=l")
+NVM_LOAD(acquire32, u32, "ld.acquire.gpu.global.u32", "=r")
+NVM_LOAD(acquire64, u64, "ld.acquire.gpu.global.u64", "=l")
+NVM_LOAD(acquire32_system, u32, "ld.acquire.sys.global.u32", "=r")
+#undef NVM_LOAD
+
+#define NVM_STORE(name, type, instruction, operand)                                       \
+    NVM_FN void name(u64 address, type value) {                                           \
+        asm volatile(instruction " [%0], %1;" ::"l"(address), operand(value) : "memory"); \
+    }
+NVM_STORE(store32, u32, "st.relaxed.gpu.global.u32", "r")
+NVM_STORE(store64, u64, "st.relaxed.gpu.global.u64", "l")
+NVM_STORE(store32_system, u32, "st.relaxed.sys.global.u32", "r")
+NVM_STORE(add64, u64, "red.relaxed.gpu.global.add.u64", "l")
+NVM_STORE(raise64, u64, "red.relaxed.gpu.global.max.u64", "l")
+// The mmio qualifier came with CUDA 12.2. Before it, volatile is the store that is never merged.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
+NVM_STORE(store_mmio, u32, "st.mmio.relaxed.sys.global.u32", "r")
+#else
+NVM_STORE(store_mmio, u32, "st.volatile.global.u32", "r")
+#endif
+#undef NVM_STORE
+
+#define NVM_ATOMIC(name, type, instruction, result, operand) \
+    NVM_FN type name(u64 address, type value) {              \
+        type old;                                            \
+        asm volatile(instruction " %0, [%1], %2;"            \
+                     : result(old)                           \
+                     : "l"(address), operand(value)          \
+                     : "memory");                            \
+        return old;                                          \
+    }
+NVM_ATOMIC(fetch_add32, u32, "atom.relaxed.gpu.global.add.u32", "=r", "r")
+NVM_ATOMIC(fetch_add64, u64, "atom.relaxed.gpu.global.add.u64", "=l", "l")
+NVM_ATOMIC(fetch_or64, u64, "atom.relaxed.gpu.global.or.b64", "=l", "l")
+NVM_ATOMIC(exchange64, u64, "atom.relaxed.gpu.global.exch.b64", "=l", "l")
+#undef NVM_ATOMIC
+
+NVM_FN u32 compare_swap32(u64 address, u32 expected, u32 value) {
+    return atomicCAS(reinterpret_cast<u32*>(address), expected, value);
+}
+
+NVM_FN u64 compare_swap64(u64 address, u64 expected, u64 value) {
+    u64 old;
+    asm volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], %2, %3;"
+                 : "=l"(old)
+                 : "l"(address), "l"(expected), "l"(value)
+                 : "memory");
+    return old;
+}
+
+// Bulk data, ordered by the acquire or fence next to it. Written out so that the compiler cannot
+// choose the non-coherent cache, which never sees a drive's writes.
+NVM_FN Chunk load_chunk(u64 address) {
+    Chunk chunk;
+    asm volatile("ld.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(chunk.low), "=l"(chunk.high)
+                 : "l"(address)
+                 : "memory");
+    return chunk;
+}
+
+NVM_FN void store_chunk(u64 address, Chunk chunk) {
+    asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(chunk.low), "l"(chunk.high)
+                 : "memory");
+}
+
+// Rings a doorbell. Returns whether it last held `previous`, which only the host build checks.
+NVM_FN bool ring(u64 doorbell, u32 value, u64 /*shadow*/, u32 /*previous*/) {
+    store_mmio(doorbell, value);
+    return true;
+}
+
+}  // namespace detail
+}  // namespace nvm

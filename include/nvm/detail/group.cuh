@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// Lanes of one warp that work together, and the copies that they share.
+#pragma once
+
+#include "nvm/detail/platform.cuh"
+
+namespace nvm {
+namespace detail {
+
+NVM_FN u32 lane_bit() { return 1u << lane(); }
+
+// This lane's position among `lanes`.
+NVM_FN u32 rank_in(u32 lanes) { return count_ones(lanes & (lane_bit() - 1)); }
+
+// The members of `lanes` below the first one that is not in `ready`.
+NVM_FN u32 leading_run(u32 lanes, u32 ready) {
+    const u32 missing = lanes & ~ready;
+    return lanes & (missing - 1) & ~missing;
+}
+
+// Every member must make the same calls on a group, in the same order.
+struct Group {
+    u32 lanes;
+
+    // The lanes that have arrived here together with the same key.
+    static NVM_FN Group gather(Site site, u64 key) { return {match(active_lanes(site), key)}; }
+
+    NVM_FN u32 size() const { return count_ones(lanes); }
+    NVM_FN u32 rank() const { return rank_in(lanes); }
+    NVM_FN bool leads() const { return lane() == lowest_one(lanes); }
+    NVM_FN u32 where(bool vote) const { return ballot(lanes, vote); }
+
+    // Orders the members' memory accesses among themselves.
+    NVM_FN void sync() const { meet(lanes); }
+
+    template <class T>
+    NVM_FN T from(u32 member, T value) const {
+        return shuffle(lanes, value, member);
+    }
+
+    template <class T>
+    NVM_FN T from_leader(T value) const {
+        return from(lowest_one(lanes), value);
+    }
+};
+
+// The whole group copies one range, a multiple of 16 bytes. Loads go out four at a time, since
+// each may be a round trip over PCIe.
+NVM_FN void copy(Group group, u64 to, u64 from, u32 bytes) {
+    const u32 step = group.size() * sizeof(Chunk);
+    u32 at = group.rank() * sizeof(Chunk);
+    NVM_NO_UNROLL
+    for (; at + 3 * step < bytes; at += 4 * step) {
+        Chunk chunks[4];
+        NVM_UNROLL
+        for (u32 i = 0; i < 4; ++i) chunks[i] = load_chunk(from + at + i * step);
+        NVM_UNROLL
+        for (u32 i = 0; i < 4; ++i) store_chunk(to + at + i * step, chunks[i]);
+    }
+    NVM_NO_UNROLL
+    for (; at < bytes; at += step) store_chunk(to + at, load_chunk(from + at));
+}
+
+// Performs the copy of every member that wants one, each with the whole group's lanes.
+NVM_FN void copy_each(Group group, bool wanted, u64 to, u64 from, u32 bytes) {
+    u32 owners = group.where(wanted);
+    if (!owners) return;
+    // What an owner has written or acquired must hold for the lanes that copy for it.
+    group.sync();
+    for (; owners; owners &= owners - 1) {
+        const u32 owner = lowest_one(owners);
+        const u64 owner_to = group.from(owner, to);
+        const u64 owner_from = group.from(owner, from);
+        copy(group, owner_to, owner_from, group.from(owner, bytes));
+    }
+    // And the owner's next fence must cover what they wrote.
+    group.sync();
+}
+
+}  // namespace detail
+}  // namespace nvm

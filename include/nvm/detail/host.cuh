@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// The primitives of cuda.cuh for the host build, where each lane is a coroutine on a CPU thread.
+// The scheduler behind the nvm_host_ calls is in the Rust library.
+#pragma once
+
+#define NVM_FN inline
+#define NVM_UNROLL
+#define NVM_NO_UNROLL
+
+#define NVM_KERNEL(name, Params, params)                    \
+    static void name##_body(const Params& params);          \
+    extern "C" void name(const void* argument) {            \
+        name##_body(*static_cast<const Params*>(argument)); \
+    }                                                       \
+    static void name##_body(const Params& params)
+
+extern "C" {
+nvm_u32 nvm_host_thread(void);
+nvm_u64 nvm_host_now(void);
+void nvm_host_nap(nvm_u32 ns);
+// A point where a seeded run may switch to another lane.
+void nvm_host_step(void);
+nvm_u32 nvm_host_gather(nvm_u32 site);
+nvm_u32 nvm_host_ballot(nvm_u32 lanes, bool vote);
+nvm_u32 nvm_host_match(nvm_u32 lanes, nvm_u64 key);
+nvm_u64 nvm_host_shuffle(nvm_u32 lanes, nvm_u64 value, nvm_u32 from);
+}
+
+namespace nvm {
+namespace detail {
+
+NVM_FN u32 thread_index() { return nvm_host_thread(); }
+NVM_FN u32 lane() { return thread_index() % 32; }
+NVM_FN u32 warp_index() { return thread_index() / 32; }
+NVM_FN u64 now_ns() { return nvm_host_now(); }
+NVM_FN void nap(u32 ns) { nvm_host_nap(ns); }
+NVM_FN bool is_global(const void* pointer) { return pointer; }
+
+NVM_FN u32 count_ones(u32 bits) { return __builtin_popcount(bits); }
+NVM_FN u32 lowest_one(u32 bits) { return __builtin_ctz(bits); }
+NVM_FN u32 highest_one(u64 bits) { return 63 - __builtin_clzll(bits); }
+NVM_FN u64 multiply_high(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+
+NVM_FN u32 active_lanes(Site site) { return nvm_host_gather(static_cast<u32>(site)); }
+NVM_FN u32 match(u32 lanes, u64 key) { return nvm_host_match(lanes, key); }
+NVM_FN u32 ballot(u32 lanes, bool vote) { return nvm_host_ballot(lanes, vote); }
+NVM_FN u32 shuffle(u32 lanes, u32 value, u32 from) { return nvm_host_shuffle(lanes, value, from); }
+NVM_FN u64 shuffle(u32 lanes, u64 value, u32 from) { return nvm_host_shuffle(lanes, value, from); }
+NVM_FN void meet(u32 lanes) { nvm_host_ballot(lanes, false); }
+
+NVM_FN void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+
+// Also orders memory against a drive's registers, which a C++ fence does not promise on Arm.
+NVM_FN void fence_system() {
+#if defined(__aarch64__)
+    asm volatile("dmb osh" ::: "memory");
+#else
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+#endif
+}
+
+// The word at `address`, after a chance for another lane to get there first.
+template <class T>
+NVM_FN T* word(u64 address) {
+    nvm_host_step();
+    return reinterpret_cast<T*>(address);
+}
+
+template <class T>
+NVM_FN T compare_swap(u64 address, T expected, T value) {
+    __atomic_compare_exchange_n(word<T>(address), &expected, value, false, __ATOMIC_RELAXED,
+                                __ATOMIC_RELAXED);
+    return expected;
+}
+
+NVM_FN u32 load32(u64 at) { return __atomic_load_n(word<u32>(at), __ATOMIC_RELAXED); }
+NVM_FN u64 load64(u64 at) { return __atomic_load_n(word<u64>(at), __ATOMIC_RELAXED); }
+NVM_FN u32 acquire32(u64 at) { return __atomic_load_n(word<u32>(at), __ATOMIC_ACQUIRE); }
+NVM_FN u64 acquire64(u64 at) { return __atomic_load_n(word<u64>(at), __ATOMIC_ACQUIRE); }
+NVM_FN u32 acquire32_system(u64 at) { return acquire32(at); }
+NVM_FN void store32(u64 at, u32 v) { __atomic_store_n(word<u32>(at), v, __ATOMIC_RELAXED); }
+NVM_FN void store64(u64 at, u64 v) { __atomic_store_n(word<u64>(at), v, __ATOMIC_RELAXED); }
+NVM_FN void store32_system(u64 at, u32 v) { store32(at, v); }
+NVM_FN u32 compare_swap32(u64 at, u32 expected, u32 v) { return compare_swap(at, expected, v); }
+NVM_FN u64 compare_swap64(u64 at, u64 expected, u64 v) { return compare_swap(at, expected, v); }
+
+NVM_FN u32 fetch_add32(u64 at, u32 v) {
+    return __atomic_fetch_add(word<u32>(at), v, __ATOMIC_RELAXED);
+}
+
+NVM_FN u64 fetch_add64(u64 at, u64 v) {
+    return __atomic_fetch_add(word<u64>(at), v, __ATOMIC_RELAXED);
+}
+
+NVM_FN u64 fetch_or64(u64 at, u64 v) {
+    return __atomic_fetch_or(word<u64>(at), v, __ATOMIC_RELAXED);
+}
+
+NVM_FN u64 exchange64(u64 at, u64 v) {
+    return __atomic_exchange_n(word<u64>(at), v, __ATOMIC_RELAXED);
+}
+
+NVM_FN void add64(u64 at, u64 v) { fetch_add64(at, v); }
+
+NVM_FN void raise64(u64 at, u64 v) {
+    for (u64 old = load64(at); old < v;) {
+        const u64 found = compare_swap64(at, old, v);
+        old = found == old ? v : found;
+    }
+}
+
+NVM_FN Chunk load_chunk(u64 at) {
+    Chunk chunk;
+    __builtin_memcpy(&chunk, reinterpret_cast<const void*>(at), sizeof chunk);
+    return chunk;
+}
+
+NVM_FN void store_chunk(u64 at, Chunk chunk) {
+    __builtin_memcpy(reinterpret_cast<void*>(at), &chunk, sizeof chunk);
+}
+
+// A doorbell cannot be read back, so `shadow` follows it: no lane runs between the two stores.
+NVM_FN bool ring(u64 doorbell, u32 value, u64 shadow, u32 previous) {
+    __atomic_store_n(word<volatile u32>(doorbell), value, __ATOMIC_RELAXED);
+    return __atomic_exchange_n(reinterpret_cast<u32*>(shadow), value, __ATOMIC_RELAXED) == previous;
+}
+
+}  // namespace detail
+}  // namespace nvm

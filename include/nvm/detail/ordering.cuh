@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// The ordering read, for GPUs that may show a kernel a completion before the data it announces.
+//
+// PCIe does not let a read pass earlier writes. So once the drive has fetched a command from GPU
+// memory, all that it wrote there before has landed. One extra queue exists for that purpose; the
+// host has filled its ring with one-block reads, and one of them is in flight at a time.
+#pragma once
+
+#include "nvm/detail/queue.cuh"
+
+namespace nvm {
+namespace detail {
+
+// Issues ordering read number `number` and waits for it. Its status does not matter: the fetch
+// does.
+NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
+    // The completions that we have seen must be earlier than the doorbell.
+    fence_system();
+    ordering.ring_sq(number, number + 1);
+    const u64 issued = now_ns();
+    for (Patience patience; !ordering.is_new(ordering.load_completion(number), number);) {
+        if (patience.expired(queue.drive, issued)) {
+            ordering.report(NVM_TIMEOUT, 0, kRead, 0);
+            ordering.stop(NVM_TIMEOUT);
+        }
+        if (queue.stopped()) return false;
+        patience.rest();
+    }
+    // The entry must have been read before the drive may reuse it.
+    fence_system();
+    ordering.ring_cq(number, number + 1);
+    store32(ordering.published(), number + 1);
+    return true;
+}
+
+// Returns true once a command that was issued after this call began has completed, or false if the
+// drive stops. Threads that wait at the same time share one.
+NVM_FN bool order_peer_writes(Queue queue) {
+    const Queue ordering = {queue.drive, queue.drive.queues};
+    const u32 wanted = load32(ordering.tickets());
+    for (Patience patience; !queue.stopped(); patience.rest()) {
+        // Acquires what the issuer saw, which it released with the fence after its doorbell.
+        const u32 finished = acquire32(ordering.published());
+        if (static_cast<int>(finished - wanted) > 0) return true;
+        if (finished == wanted &&
+            compare_swap32(ordering.tickets(), wanted, wanted + 1) == wanted) {
+            return issue_ordering_read(queue, ordering, wanted);
+        }
+    }
+    return false;
+}
+
+}  // namespace detail
+}  // namespace nvm

@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// Completion. Whoever waits, for a result or for room, reaps for everyone:
+//
+//  1. Try the queue's lock. Read one entry a lane, keep the run of new ones, and unlock.
+//  2. Outside the lock, so that many warps do it at once, copy staged data onward.
+//  3. Leave each status where its request asked.
+//  4. Hand each id on: that of completion n goes to ticket n + ids.
+#pragma once
+
+#include "nvm/detail/ordering.cuh"
+
+namespace nvm {
+namespace detail {
+
+struct Reaped {
+    u32 head;   // completions consumed before this attempt
+    u32 lanes;  // the members that took one
+};
+
+// Step 1. `entry` is the last word of the completion, for the members that took one.
+NVM_FN Reaped claim_completions(Queue queue, Group group, u32& entry) {
+    const nvm_drive& drive = queue.drive;
+    // Relaxed is enough: the lock word carries the head, and the doorbell has its own fences.
+    const u64 word = group.from_leader(group.leads() ? fetch_or64(queue.reaper(), 1) : 0);
+    const u32 head = static_cast<u32>(word >> 1);
+    if (word & 1) return {head, 0};
+
+    // Further ahead than the ids reach, an old entry can have the phase of a new one.
+    const bool in_reach = group.rank() < drive.ids;
+    if (in_reach) entry = queue.load_completion(head + group.rank());
+    const u32 fresh = group.where(in_reach && queue.is_new(entry, head + group.rank()));
+    const u32 lanes = leading_run(group.lanes, fresh);
+    const u32 count = count_ones(lanes);
+
+    if (group.leads()) {
+        // The ring is larger than the ids can fill, so the drive need only hear of whole batches.
+        const u32 told = head & ~(drive.cq_batch - 1);
+        const u32 tell = (head + count) & ~(drive.cq_batch - 1);
+        if (tell != told) {
+            // The entries must have been read, and the last ringer's value sent, before ours is.
+            fence_system();
+            queue.ring_cq(told, tell);
+        }
+        add64(queue.reaper(), u64{count} * 2 - 1);
+    }
+    return {head, lanes};
+}
+
+// Step 2, and the ordering read. Returns false if the drive stopped before the data was in place.
+NVM_FN bool land_data(Queue queue, Group group, bool succeeded, u32 id) {
+    if (!queue.has(NVM_FLAG_STAGED) && !queue.has(NVM_FLAG_ORDERING_READ)) return true;
+    const Chunk record = succeeded ? load_chunk(queue.record(id) + 16) : Chunk{0, 0};
+    const bool is_read = succeeded && record.high >> 32 == kRead;
+    if (queue.has(NVM_FLAG_STAGED)) {
+        copy_each(group, is_read, record.low, queue.drive.bounce.data + queue.bounce_offset(id),
+                  static_cast<u32>(record.high));
+        return true;
+    }
+    if (!group.where(is_read)) return true;
+    // The ordering read must start after every member's completion was seen,
+    group.sync();
+    const bool ordered = group.where(group.leads() && order_peer_writes(queue));
+    // and end before any member reports its data.
+    group.sync();
+    return ordered;
+}
+
+// Keeps a request's first error.
+NVM_FN void set_status(u64 completion, u32 status) {
+    for (u64 state = load64(completion); !((state & ~kInUse) >> 32);) {
+        const u64 found = compare_swap64(completion, state, state | u64{status} << 32);
+        if (found == state) return;
+        state = found;
+    }
+}
+
+NVM_FN Reaped reap(Queue queue, Group group) {
+    u32 entry = 0;
+    const Reaped reaped = claim_completions(queue, group, entry);
+    if (!reaped.lanes) return reaped;
+
+    const u32 id = entry & 0xffff;
+    const u32 status = entry >> 17;
+    u64 completion = 0;
+    if (reaped.lanes & lane_bit()) {
+        // Clearing the record catches a second completion of the same command.
+        if (id < queue.drive.ids) completion = exchange64(queue.record(id), 0);
+        if (!completion) queue.report_and_stop(NVM_STRAY, id);
+    }
+    const bool landed = land_data(queue, group, completion && !status, id);
+    if (landed && completion) {
+        if (status) {
+            queue.report_command(drive_error(status), id);
+            set_status(completion, drive_error(status));
+        }
+        store64(NVM_AT(completion, nvm_completion, finished), now_ns());
+        // Releases the data to the requester, and the record, list and bounce space to the id's
+        // next holder.
+        fence();
+        add64(completion, ~0ull);
+        const u32 ticket = reaped.head + group.rank() + queue.drive.ids;
+        store64(queue.free_id(ticket), u64{ticket} << 32 | id);
+    }
+    return reaped;
+}
+
+}  // namespace detail
+}  // namespace nvm

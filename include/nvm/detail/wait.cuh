@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// Waiting for a request, and the blocking calls that are built on it.
+#pragma once
+
+#include "nvm/detail/submit.cuh"
+
+namespace nvm {
+namespace detail {
+
+struct Pending {
+    u64 completion = 0;  // 0 once the request has ended
+    u64 issued = 0;      // the time of its last doorbell
+    u32 queue = 0;
+    u32 status = NVM_OK;
+};
+
+// A warp keeps to one queue, so that its lanes can share tickets and doorbells.
+NVM_FN Queue own_queue(const nvm_drive& drive) { return {drive, warp_index() % drive.queues}; }
+
+NVM_FN Pending start(Queue queue, Group group, const Transfer& transfer, u64 completion,
+                     u32 refusal) {
+    Pending request;
+    request.queue = queue.index;
+    request.status = submit(queue, group, transfer, completion, refusal);
+    request.completion = request.status ? 0 : completion;
+    request.issued = now_ns();
+    return request;
+}
+
+NVM_FN Pending start(const nvm_drive& drive, const Transfer& transfer, nvm_completion* completion) {
+    const Queue queue = own_queue(drive);
+    return start(queue, Group::gather(Site::kSubmit, queue.state()), transfer,
+                 reinterpret_cast<u64>(completion),
+                 is_global(completion) ? NVM_OK : NVM_BAD_COMPLETION);
+}
+
+// Stops the drive, naming a command that still holds up the request.
+NVM_FN void time_out(Queue queue, u64 completion) {
+    u32 id = 0;
+    NVM_NO_UNROLL
+    while (id < queue.drive.ids && load64(queue.record(id)) != completion) ++id;
+    if (id < queue.drive.ids) {
+        queue.report_command(NVM_TIMEOUT, id);
+        queue.stop(NVM_TIMEOUT);
+    }
+    // Otherwise a reaper has the last command in hand, and will finish it or stop the drive.
+}
+
+// Ends the request if it has completed, or never will.
+NVM_FN void look(Queue queue, Pending& request, Patience& patience) {
+    const u32 stopped = queue.stopped();
+    // Acquires the data, which the reaper released.
+    const u64 state = acquire64(request.completion);
+    const u32 commands = static_cast<u32>(state);
+    if (!commands || stopped) {
+        request.status = commands ? stopped : static_cast<u32>((state & ~kInUse) >> 32);
+        request.completion = 0;
+        patience.late_polls = 0;
+    } else if (patience.expired(queue.drive, request.issued)) {
+        time_out(queue, request.completion);
+    }
+}
+
+// Reaps until every member's request has ended. With `once` it makes one attempt, unless a request
+// is late: that one must be settled, or a loop around test() would never end.
+NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
+    Patience patience;
+    for (bool tried = false;; tried = true) {
+        if (request.completion) look(queue, request, patience);
+        const bool stay = request.completion && !(once && tried && !patience.late_polls);
+        if (!group.where(stay)) return;
+        if (!reap(queue, group).lanes && !(once && !patience.late_polls)) patience.rest();
+    }
+}
+
+NVM_FN void await(const nvm_drive& drive, Pending& request, bool once) {
+    const Queue queue = {drive, request.queue};
+    await(queue, Group::gather(once ? Site::kTest : Site::kWait, queue.state()), request, once);
+}
+
+// Borrows a completion for a blocking call. There are more of them than threads that can run at
+// once, and one is lost only when the drive has stopped; then this returns 0.
+NVM_FN u64 borrow_cell(Queue queue) {
+    // An odd number of warps a step visits every cell of this lane.
+    for (u32 at = warp_index() * 32 + lane();; at += 32 * 4099) {
+        const u64 cell = queue.drive.cells + (at & queue.drive.cell_mask) * sizeof(nvm_completion);
+        if (!compare_swap64(cell, 0, kInUse)) return cell;
+        if (queue.stopped()) return 0;
+    }
+}
+
+NVM_FN u32 run_blocking(const nvm_drive& drive, const Transfer& transfer) {
+    const Queue queue = own_queue(drive);
+    const Group group = Group::gather(Site::kBlocking, queue.state());
+    const u64 cell = borrow_cell(queue);
+    Pending request = start(queue, group, transfer, cell, cell ? 0 : queue.stopped());
+    await(queue, group, request, false);
+    // After a stop, a reaper may yet write to the cell.
+    if (cell && (request.status & 0xff) < NVM_TIMEOUT) store64(cell, 0);
+    return request.status;
+}
+
+}  // namespace detail
+}  // namespace nvm

@@ -1,0 +1,101 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// Reading and writing an NVMe drive from a GPU kernel.
+//
+//     __global__ void sum(nvm::Drive drive, nvm::Buffer buffer) {
+//         const auto thread = blockIdx.x * blockDim.x + threadIdx.x;
+//         if (!nvm::read(drive, thread * 8, 8, buffer, thread * 4096ull).ok()) return;
+//         ...
+//     }
+//
+// Any thread may make any call: a whole warp, one lane, or lanes that have diverged. Every call
+// returns, and the first failure reaches the host even if the kernel ignores it.
+//
+// Define NVM_DIRECT_ONLY to leave out the staged path and the ordering read, which saves registers.
+#pragma once
+
+#include "nvm/detail/wait.cuh"
+
+namespace nvm {
+
+using Drive = nvm_drive;
+using Buffer = nvm_buffer;
+
+// Global memory in which a request's result is left. It needs no initial value. It belongs to the
+// request until that has ended, or, if the drive stopped, until the kernel has.
+using Completion = nvm_completion;
+
+class Status {
+public:
+    NVM_FN explicit Status(nvm_u32 word) : word_(word) {}
+
+    NVM_FN bool ok() const { return word_ == NVM_OK; }
+    NVM_FN nvm_code code() const { return static_cast<nvm_code>(word_ & 0xff); }
+
+    // With NVM_DRIVE_ERROR, the completion's status field: 0x281 is an unrecovered read error.
+    NVM_FN nvm_u32 nvme() const { return word_ >> 8; }
+
+private:
+    nvm_u32 word_;
+};
+
+// A transfer that was submitted. A default one has ended, with success.
+class Request {
+public:
+    Request() = default;
+    NVM_FN explicit Request(const detail::Pending& pending) : pending_(pending) {}
+
+private:
+    friend NVM_FN bool test(const Drive& drive, Request& request);
+    friend NVM_FN Status wait(const Drive& drive, Request& request);
+
+    detail::Pending pending_;
+};
+
+// Starts reading `blocks` blocks from `block` into `buffer` at byte `offset`, a multiple of 16.
+// It waits only for room in the queue, so a thread may submit any number before it waits for one.
+NVM_FN Request submit_read(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
+                           nvm_u64 offset, Completion* completion) {
+    return Request(
+        detail::start(drive, {detail::kRead, blocks, block, offset, buffer}, completion));
+}
+
+// Starts the opposite transfer. Data that other threads wrote needs a barrier first, as for a load.
+NVM_FN Request submit_write(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
+                            nvm_u64 offset, Completion* completion) {
+    return Request(
+        detail::start(drive, {detail::kWrite, blocks, block, offset, buffer}, completion));
+}
+
+// Starts moving the writes that have already ended to stable storage.
+NVM_FN Request submit_flush(const Drive& drive, Completion* completion) {
+    return Request(detail::start(drive, {detail::kFlush, 0, 0, 0, drive.bounce}, completion));
+}
+
+// Whether the request has ended; wait() then returns at once. A loop around this ends too.
+NVM_FN bool test(const Drive& drive, Request& request) {
+    detail::await(drive, request.pending_, true);
+    return !request.pending_.completion;
+}
+
+// Waits for the request to end. After a successful read the data is visible to this thread.
+NVM_FN Status wait(const Drive& drive, Request& request) {
+    detail::await(drive, request.pending_, false);
+    return Status(request.pending_.status);
+}
+
+// The blocking forms.
+NVM_FN Status read(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
+                   nvm_u64 offset) {
+    return Status(detail::run_blocking(drive, {detail::kRead, blocks, block, offset, buffer}));
+}
+
+NVM_FN Status write(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
+                    nvm_u64 offset) {
+    return Status(detail::run_blocking(drive, {detail::kWrite, blocks, block, offset, buffer}));
+}
+
+NVM_FN Status flush(const Drive& drive) {
+    return Status(detail::run_blocking(drive, {detail::kFlush, 0, 0, 0, drive.bounce}));
+}
+
+}  // namespace nvm

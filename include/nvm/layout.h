@@ -1,0 +1,131 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/*
+ * What the host library and the device code share. The library fills these structures in; a
+ * kernel takes them as parameters and passes them to the calls in <nvm/device.cuh>.
+ *
+ * Only the enumeration and the fields marked "public" are interface. Addresses are in the GPU's
+ * address space unless they are called bus addresses.
+ */
+#ifndef NVM_LAYOUT_H
+#define NVM_LAYOUT_H
+
+/* NVRTC has no <stdint.h>. */
+typedef unsigned int nvm_u32;
+typedef unsigned long long nvm_u64;
+
+/* How a request ended. */
+enum nvm_code {
+    NVM_OK = 0,
+    /* The drive failed a command of this request; the NVMe status says why. */
+    NVM_DRIVE_ERROR = 1,
+
+    /* Refused before submission. The drive carries on. */
+    NVM_BAD_RANGE = 2,      /* no blocks, or blocks past the end of the drive */
+    NVM_BAD_BOUNDS = 3,     /* the transfer does not fit the buffer */
+    NVM_BAD_ALIGNMENT = 4,  /* the buffer offset is not a multiple of 16 */
+    NVM_BAD_BUFFER = 5,     /* the buffer was made for another drive */
+    NVM_BAD_COMPLETION = 6, /* the completion is not in global memory */
+    NVM_READ_ONLY = 7,      /* a write to a drive opened for reading */
+    NVM_WRONG_PATH = 8,     /* compiled with NVM_DIRECT_ONLY, and the drive needs more */
+
+    /* These stop the drive: every waiting and later request ends with the same code. */
+    NVM_TIMEOUT = 9,   /* a command outlived its deadline */
+    NVM_STALLED = 10,  /* a full queue completed nothing for a whole timeout */
+    NVM_STRAY = 11,    /* the drive completed a command that was not in flight */
+    NVM_ABORTED = 12,  /* the host asked the kernel to stop */
+    NVM_INTERNAL = 13, /* the host build saw a doorbell value out of order */
+};
+
+enum {
+    NVM_PAGE_BYTES = 4096, /* the controller's memory page */
+    NVM_ALIGNMENT = 16,    /* of a buffer offset */
+};
+
+enum nvm_drive_flag {
+    NVM_FLAG_WRITABLE = 1,
+    NVM_FLAG_STAGED = 2,        /* data passes through the bounce pool */
+    NVM_FLAG_ORDERING_READ = 4, /* the GPU does not order peer writes */
+    NVM_FLAG_POISON = 8,        /* spoil bounce space before a read, so stale data cannot pass */
+};
+
+/* GPU memory that requests may name. */
+struct nvm_buffer {
+    nvm_u64 data;  /* public: the first byte, aligned to 64 KiB */
+    nvm_u64 bytes; /* public: the length */
+    nvm_u64 pages; /* one bus address for each 2^page_shift bytes */
+    nvm_u32 page_shift;
+    nvm_u32 owner; /* the drive whose bus addresses those are */
+};
+
+/* Where a request's result is left. */
+struct nvm_completion {
+    nvm_u64 state;    /* bit 63: in use; bits 32 to 62: status; bits 0 to 31: commands pending */
+    nvm_u64 finished; /* when its last command was reaped */
+};
+
+/* What the reaper must know about a command in flight; one for each id. */
+struct nvm_record {
+    nvm_u64 completion; /* 0 while the id is free */
+    nvm_u64 block;
+    nvm_u64 data;
+    nvm_u32 bytes;
+    nvm_u32 opcode;
+};
+
+/* The counters of one queue pair. Each contended word has a 128-byte line to itself. */
+struct nvm_queue_state {
+    nvm_u32 tickets; /* commands that have a place in line */
+    nvm_u32 padding0[31];
+    nvm_u32 published; /* commands that the drive has been told of */
+    nvm_u32 sq_rung;   /* host build: the last doorbell values */
+    nvm_u32 cq_rung;
+    nvm_u32 padding1[29];
+    nvm_u64 reaper; /* completions consumed, times two, plus one while locked */
+    nvm_u32 padding2[30];
+    nvm_u32 stopped; /* the nvm_code that stopped the drive, or 0 */
+    nvm_u32 padding3[31];
+};
+
+/* The first failure of a launch, and how many there were. */
+struct nvm_failure {
+    nvm_u64 count;
+    nvm_u64 block;
+    nvm_u32 status; /* bits 0 to 7: nvm_code; bits 8 to 22: NVMe status */
+    nvm_u32 queue;
+    nvm_u32 id;
+    nvm_u32 opcode;
+};
+
+/* A namespace and the queues that lead to it. Queue q's part of each array is its q-th stride. */
+struct nvm_drive {
+    nvm_u64 blocks; /* public: the capacity */
+    nvm_u64 timeout_ns;
+    nvm_u64 states;   /* nvm_queue_state[queues], then the ordering queue's */
+    nvm_u64 free_ids; /* per queue, sq_entries words of (ticket << 32 | id) */
+    nvm_u64 records;  /* per queue, nvm_record[ids] */
+    nvm_u64 sq;
+    nvm_u64 cq;
+    nvm_u64 doorbells; /* queue 0's submission doorbell */
+    nvm_u64 cells;     /* nvm_completion[cell_mask + 1], lent to blocking calls */
+    nvm_u64 failure;
+    struct nvm_buffer lists;  /* per id, list_bytes of PRP list */
+    struct nvm_buffer bounce; /* per id, the largest command's data */
+    nvm_u32 block_shift;      /* public: a block is 2^block_shift bytes */
+    nvm_u32 command_shift;    /* a command moves at most 2^command_shift blocks */
+    nvm_u32 nsid;
+    nvm_u32 flags;
+    nvm_u32 owner;
+    nvm_u32 queues;
+    nvm_u32 ids;        /* commands in flight on a queue: fewer than either ring's entries */
+    nvm_u32 sq_entries; /* a power of two, as are cq_entries and cq_batch */
+    nvm_u32 cq_entries;
+    nvm_u32 cq_batch; /* completions to a doorbell: at most cq_entries - ids */
+    nvm_u32 sq_stride;
+    nvm_u32 cq_stride;
+    nvm_u32 doorbell_stride;
+    nvm_u32 list_bytes;
+    nvm_u32 cell_mask;
+    nvm_u32 reserved;
+};
+
+#endif /* NVM_LAYOUT_H */

@@ -1,0 +1,86 @@
+//! Host memory that others write while we hold it.
+
+use std::sync::atomic::AtomicU32;
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use super::{Capacity, GPU_PAGE};
+use crate::{Error, Result};
+
+const HUGE_PAGE: u64 = 2 << 20;
+
+/// A mapping of this process. A drive or a GPU may change it at any time, so it hands out
+/// addresses, atomics and copies, never slices.
+#[derive(Debug)]
+pub struct HostMemory {
+    map: MmapRaw,
+    start: usize,
+    bytes: u64,
+}
+
+impl HostMemory {
+    /// Zeroed memory, aligned to a GPU page. From 2 MiB it asks for huge pages.
+    pub fn anonymous(capacity: Capacity) -> Result<Self> {
+        let bytes = capacity.bytes();
+        let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { GPU_PAGE };
+        let map: MmapRaw = MmapOptions::new()
+            .len((bytes + alignment) as usize)
+            .map_anon()
+            .map_err(|cause| Error::os(format!("cannot allocate {capacity} of memory"), cause))?
+            .into();
+        if alignment == HUGE_PAGE {
+            // Only a wish: without huge pages all still works.
+            let _ = map.advise(Advice::HugePage);
+        }
+        // After a fork, copy-on-write would move our pages from under a device.
+        let _ = map.advise(Advice::DontFork);
+        let start = map.as_ptr().align_offset(alignment as usize);
+        Ok(Self { map, start, bytes })
+    }
+
+    /// Takes over a writable, page-aligned mapping.
+    pub fn from_map(map: MmapRaw) -> Self {
+        Self { start: 0, bytes: map.len() as u64, map }
+    }
+
+    /// The size in bytes.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.pointer(0, 0) as u64
+    }
+
+    /// A pointer to `length` bytes at `offset`. Panics if they are not all inside.
+    pub fn pointer(&self, offset: u64, length: u64) -> *mut u8 {
+        assert!(offset <= self.bytes && length <= self.bytes - offset, "outside the memory");
+        self.map.as_mut_ptr().wrapping_add(self.start + offset as usize)
+    }
+
+    /// The aligned word at `offset`.
+    pub fn word(&self, offset: u64) -> &AtomicU32 {
+        assert!(offset.is_multiple_of(4), "misaligned word");
+        // SAFETY: it is aligned and inside the mapping, which lives as long as `self`.
+        unsafe { AtomicU32::from_ptr(self.pointer(offset, 4).cast()) }
+    }
+
+    /// Copies out what is at `offset`.
+    pub fn read(&self, offset: u64, to: &mut [u8]) {
+        // SAFETY: `pointer` checks the range, and no slice of this memory exists for `to` to overlap.
+        unsafe { self.pointer(offset, to.len() as u64).copy_to(to.as_mut_ptr(), to.len()) }
+    }
+
+    /// Copies `from` in at `offset`.
+    pub fn write(&self, offset: u64, from: &[u8]) {
+        // SAFETY: as in `read`.
+        unsafe { self.pointer(offset, from.len() as u64).copy_from(from.as_ptr(), from.len()) }
+    }
+
+    /// Sets `length` bytes at `offset` to `byte`.
+    pub fn fill(&self, offset: u64, length: u64, byte: u8) {
+        // SAFETY: `pointer` checks the range.
+        unsafe { self.pointer(offset, length).write_bytes(byte, length as usize) }
+    }
+}

@@ -1,0 +1,15 @@
+//! Memory that a drive reads and writes: typed addresses and sizes, regions, and PRPs.
+
+mod layout;
+mod mapping;
+mod memory;
+pub mod prp;
+mod size;
+
+pub use layout::{Layout, Span};
+pub use mapping::{BusAddr, Contiguity, Guard, Mapping, Peer, Region};
+pub use memory::HostMemory;
+pub use size::{Capacity, Length};
+
+/// The unit in which GPU memory is pinned, and within which it is contiguous on the bus.
+pub const GPU_PAGE: u64 = 64 << 10;

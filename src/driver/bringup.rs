@@ -1,0 +1,125 @@
+//! Taking a controller from any state to disabled, to ready, and to shut down.
+
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    Result,
+    dma::BusAddr,
+    error,
+    spec::{
+        PAGE,
+        registers::{ACQ, AQA, ASQ, CAP, CC, CRTO, CSTS, Capabilities, GONE, cc, csts},
+    },
+    transport::Transport,
+    units::Bytes,
+};
+
+const POWER_CYCLE: &str = "power-cycle the drive; if that does not help, it has failed";
+
+/// A controller's registers, and what they say it can do.
+pub struct Registers {
+    pub transport: Arc<dyn Transport>,
+    pub capabilities: Capabilities,
+    ready_timeout: Duration,
+}
+
+fn gone() -> crate::Error {
+    error!(Controller, "the controller is gone: its registers read all ones")
+        .with_help("check that the drive is seated and powered, and look for PCIe errors in dmesg")
+}
+
+impl Registers {
+    /// Reads the capabilities, and refuses a controller that we cannot drive.
+    pub fn new(transport: Arc<dyn Transport>) -> Result<Self> {
+        // Two halves, low first, is the form that every controller takes.
+        let (low, high) = (transport.read32(CAP), transport.read32(CAP + 4));
+        if (low, high) == (GONE, GONE) {
+            return Err(gone());
+        }
+        let capabilities = Capabilities::decode(u64::from(high) << 32 | u64::from(low));
+        if !capabilities.nvm_commands {
+            return Err(error!(Unsupported, "the controller lacks the NVM command set"));
+        }
+        if capabilities.min_page > PAGE {
+            let page = Bytes(capabilities.min_page);
+            return Err(error!(Unsupported, "the controller's smallest page is {page}, not 4 KiB"));
+        }
+        if capabilities.max_entries < 2 {
+            return Err(error!(Controller, "the controller reports queues of one entry"));
+        }
+        let with_media = if capabilities.has_crto { transport.read32(CRTO) & 0xffff } else { 0 };
+        let half_second = Duration::from_millis(500);
+        let ready_timeout = capabilities.timeout.max(half_second * with_media.max(1));
+        Ok(Self { transport, capabilities, ready_timeout })
+    }
+
+    fn read(&self, offset: u64) -> Result<u32> {
+        Some(self.transport.read32(offset)).filter(|&value| value != GONE).ok_or_else(gone)
+    }
+
+    /// An error if the controller has failed or is gone.
+    pub fn check_health(&self) -> Result<()> {
+        if self.read(CSTS)? & csts::CFS != 0 {
+            return Err(error!(Controller, "the controller reports a fatal status (CSTS.CFS)"));
+        }
+        Ok(())
+    }
+
+    /// Polls CSTS until `done` accepts it.
+    fn wait(&self, what: &str, timeout: Duration, done: impl Fn(u32) -> bool) -> Result<u32> {
+        let start = Instant::now();
+        loop {
+            // Judged before the read, so that time spent descheduled is no timeout.
+            let late = start.elapsed() > timeout;
+            let status = self.read(CSTS)?;
+            if done(status) {
+                return Ok(status);
+            }
+            if late {
+                let message = format!("the controller did not {what} within {timeout:?}");
+                return Err(error!(Timeout, "{message} (CSTS {status:#x})").with_help(POWER_CYCLE));
+            }
+            thread::sleep((start.elapsed() / 8).min(Duration::from_millis(10)));
+        }
+    }
+
+    /// Resets the controller. On success it has forgotten every queue, and does no DMA.
+    pub fn disable(&self) -> Result<()> {
+        let config = self.read(CC)?;
+        if config & cc::EN != 0 {
+            // Clearing EN halfway through enabling is undefined. But for a controller that never
+            // gets there, it is the only thing left to try.
+            let _ = self.wait("start", self.ready_timeout, |s| s & (csts::RDY | csts::CFS) != 0);
+        }
+        self.transport.write32(CC, config & !(cc::EN | cc::SHN));
+        self.wait("reset", self.ready_timeout, |status| status & csts::RDY == 0).map(drop)
+    }
+
+    /// Enables a disabled controller, with an admin queue pair of `entries` each.
+    pub fn enable(&self, sq: BusAddr, cq: BusAddr, entries: u32) -> Result<()> {
+        self.transport.write32(AQA, (entries - 1) << 16 | (entries - 1));
+        for (register, BusAddr(address)) in [(ASQ, sq), (ACQ, cq)] {
+            self.transport.write32(register, address as u32);
+            self.transport.write32(register + 4, (address >> 32) as u32);
+        }
+        // Some controllers want to be configured before they are enabled.
+        self.transport.write32(CC, cc::STANDARD_ENTRIES);
+        self.transport.write32(CC, cc::STANDARD_ENTRIES | cc::EN);
+        self.wait("start", self.ready_timeout, |status| status & (csts::RDY | csts::CFS) != 0)?;
+        self.check_health().map_err(|error| error.with_help(POWER_CYCLE))
+    }
+
+    /// Tells the controller that power may go, and waits until its cache is safe.
+    pub fn shut_down(&self, promised: Duration) -> Result<()> {
+        self.check_health()?;
+        self.transport.write32(CC, self.read(CC)? & !cc::SHN | cc::SHN_NORMAL);
+        let timeout = promised.clamp(Duration::from_secs(10), Duration::from_secs(60));
+        let done = |status| status & csts::SHST == csts::SHST_DONE || status & csts::CFS != 0;
+        self.wait("shut down", timeout, done)?;
+        self.check_health()
+    }
+}

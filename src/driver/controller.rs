@@ -1,0 +1,159 @@
+//! A running controller: what it is, and how it is stopped and started again.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::{admin::AdminQueue, bringup::Registers};
+use crate::{
+    ErrorKind, Result,
+    spec::{Command, ControllerData, IDENTIFY_BYTES, PAGE, admin, registers::Capabilities},
+    transport::Transport,
+};
+
+pub(super) struct State {
+    admin: AdminQueue,
+    running: bool,
+    /// Counts resets. A queue that was created under another value no longer exists.
+    pub epoch: u64,
+    pub used_ids: BTreeSet<u16>,
+}
+
+/// A controller that has been reset and identified. Dropping it shuts it down.
+pub struct Controller {
+    name: String,
+    data: ControllerData,
+    queue_pairs: u16,
+    // Before `registers`, so that the admin queue is unmapped while the transport is open.
+    pub(super) state: Mutex<State>,
+    pub(super) registers: Registers,
+}
+
+impl Controller {
+    /// Brings a controller up from whatever state it is in. Messages call it `name`.
+    pub fn open(name: &str, transport: Arc<dyn Transport>) -> Result<Arc<Self>> {
+        Self::bring_up(name, transport)
+            .map_err(|error| error.context(format!("cannot start {name}")))
+    }
+
+    fn bring_up(name: &str, transport: Arc<dyn Transport>) -> Result<Arc<Self>> {
+        let registers = Registers::new(transport)?;
+        let admin = AdminQueue::allocate(&registers)?;
+        let state =
+            Mutex::new(State { admin, running: false, epoch: 0, used_ids: BTreeSet::new() });
+        // From here on, dropping it stops the controller before the admin queue is freed.
+        let data = ControllerData::default();
+        let mut controller = Self { name: name.into(), data, queue_pairs: 0, state, registers };
+        let queue_pairs = controller.start(&mut controller.state.lock())?;
+        controller.queue_pairs = queue_pairs;
+        controller.data = ControllerData::decode(&controller.identify(admin::CNS_CONTROLLER, 0)?);
+        Ok(Arc::new(controller))
+    }
+
+    /// Returns the number of queue pairs granted, which can be asked only before any exists.
+    fn start(&self, state: &mut State) -> Result<u16> {
+        state.running = true;
+        let granted = state.admin.start(&self.registers).and_then(|()| {
+            let command = Command::set_queue_count(u16::MAX);
+            state
+                .admin
+                .run(&self.registers, command)
+                .map_err(|e| e.context("asking for I/O queues"))
+        });
+        let granted = granted.inspect_err(|_| drop(self.halt_locked(state)))?;
+        Ok((granted as u16).min((granted >> 16) as u16).saturating_add(1))
+    }
+
+    /// Runs `work` on the admin queue, first restarting a controller that was halted.
+    fn with_admin<T>(
+        &self,
+        state: &mut State,
+        work: impl FnOnce(&mut AdminQueue) -> Result<T>,
+    ) -> Result<T> {
+        if !state.running {
+            self.start(state)?;
+        }
+        work(&mut state.admin).inspect_err(|error| {
+            if !matches!(error.kind(), ErrorKind::Command(_)) {
+                let _ = self.halt_locked(state);
+            }
+        })
+    }
+
+    pub(super) fn run_locked(&self, state: &mut State, command: Command) -> Result<u32> {
+        self.with_admin(state, |admin| admin.run(&self.registers, command))
+    }
+
+    /// One page of identify data.
+    pub fn identify(&self, cns: u32, nsid: u32) -> Result<[u8; IDENTIFY_BYTES]> {
+        self.with_admin(&mut self.state.lock(), |admin| admin.identify(&self.registers, cns, nsid))
+            .map_err(|error| error.context("identify failed"))
+    }
+
+    /// Ends all DMA, so that memory which commands name can be reused. Every queue is lost; its
+    /// owner creates it again when it is next used.
+    pub fn halt(&self) -> Result<()> {
+        self.halt_locked(&mut self.state.lock())
+    }
+
+    pub(super) fn halt_locked(&self, state: &mut State) -> Result<()> {
+        state.epoch += 1;
+        state.running = false;
+        self.registers.disable().or_else(|_| self.registers.transport.stop_dma())
+    }
+
+    /// Shuts the controller down, and says whether its cache reached stable storage.
+    pub fn shut_down(&self) -> Result<()> {
+        let state = &mut *self.state.lock();
+        if !state.running {
+            return Ok(());
+        }
+        let result = self.registers.shut_down(self.data.shutdown_time);
+        result.and(self.halt_locked(state)).map_err(|e| e.context(format!("closing {}", self.name)))
+    }
+
+    /// An error if the controller has failed or is gone.
+    pub fn check_health(&self) -> Result<()> {
+        self.registers.check_health()
+    }
+
+    /// What messages call it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The way to it.
+    pub fn transport(&self) -> &Arc<dyn Transport> {
+        &self.registers.transport
+    }
+
+    /// Its CAP register.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.registers.capabilities
+    }
+
+    /// Its identify data.
+    pub fn data(&self) -> &ControllerData {
+        &self.data
+    }
+
+    /// How many I/O queue pairs it granted.
+    pub fn queue_pairs(&self) -> u16 {
+        self.queue_pairs
+    }
+
+    /// The most bytes that one command may move, by MDTS.
+    pub fn max_transfer(&self) -> u64 {
+        match self.data.mdts {
+            shift @ 1..=40 => PAGE << shift,
+            _ => u64::MAX,
+        }
+    }
+}
+
+impl Drop for Controller {
+    fn drop(&mut self) {
+        // Whoever cares about the result has called it already.
+        let _ = self.shut_down();
+    }
+}

@@ -1,0 +1,15 @@
+//! The NVMe driver: bring-up, admin commands, namespaces and the CPU queue pair.
+
+mod admin;
+mod bringup;
+mod controller;
+mod namespace;
+mod queue;
+mod queue_set;
+mod ring;
+
+pub use controller::Controller;
+pub use namespace::Namespace;
+pub use queue::QueuePair;
+pub use queue_set::QueueSet;
+pub use ring::RingShape;

@@ -1,0 +1,127 @@
+//! A namespace that we can use: active, and without metadata.
+
+use std::sync::Arc;
+
+use super::Controller;
+use crate::{
+    Error, ErrorKind, Result, error,
+    spec::{NamespaceData, Status, admin, io, namespace_list},
+    units::Bytes,
+};
+
+/// A namespace of a running controller.
+#[derive(Clone)]
+pub struct Namespace {
+    controller: Arc<Controller>,
+    id: u32,
+    blocks: u64,
+    block_shift: u32,
+    writable: bool,
+}
+
+fn no_such_namespace(controller: &Controller, id: u32) -> Error {
+    let error = error!(Invalid, "{} has no active namespace {id}", controller.name());
+    // Controllers before NVMe 1.1 have no such list.
+    let Ok(page) = controller.identify(admin::CNS_ACTIVE_LIST, 0) else { return error };
+    let ids: Vec<_> = namespace_list(&page).iter().take(32).map(u32::to_string).collect();
+    if ids.is_empty() {
+        return error.with_help("it has none; create and attach one with nvme-cli");
+    }
+    error.with_help(format!("the active namespaces are: {}", ids.join(", ")))
+}
+
+impl Namespace {
+    /// Identifies namespace `id`. Unless it is `writable`, no write reaches the drive.
+    pub fn open(controller: &Arc<Controller>, id: u32, writable: bool) -> Result<Self> {
+        let name = format!("namespace {id} of {}", controller.name());
+        if id == 0 || id == u32::MAX || id > controller.data().max_nsid {
+            return Err(no_such_namespace(controller, id));
+        }
+        let data = match controller.identify(admin::CNS_NAMESPACE, id) {
+            Err(error) if error.kind() == ErrorKind::Command(Status::INVALID_NAMESPACE) => {
+                NamespaceData::default()
+            }
+            page => NamespaceData::decode(&page.map_err(|error| error.context(&name))?),
+        };
+        if data.capacity == 0 || data.blocks == 0 {
+            return Err(no_such_namespace(controller, id));
+        }
+        let block_shift = u32::from(data.block_shift);
+        if !(9..=16).contains(&block_shift) || 1 << block_shift > controller.max_transfer() {
+            return Err(error!(Unsupported, "{name} has blocks of 2^{block_shift} bytes")
+                .with_help("blocks must be 512 B to 64 KiB, and fit one transfer"));
+        }
+        if data.metadata != 0 {
+            let (block, format, metadata) = (1 << block_shift, data.format, data.metadata);
+            let kind = if data.inline_metadata { "inline" } else { "separate" };
+            let format = format!("format {format} ({block}+{metadata})");
+            return Err(error!(Unsupported, "{name} uses {format}, which has {kind} metadata")
+                .with_help("`nvme format` it without metadata (ms:0); that erases it"));
+        }
+        if data.blocks.leading_zeros() <= block_shift {
+            return Err(error!(Controller, "{name} reports an impossible {} blocks", data.blocks));
+        }
+        if writable && data.write_protected {
+            return Err(error!(Invalid, "{name} is write protected"));
+        }
+        Ok(Self { controller: controller.clone(), id, blocks: data.blocks, block_shift, writable })
+    }
+
+    /// Its controller.
+    pub fn controller(&self) -> &Arc<Controller> {
+        &self.controller
+    }
+
+    /// Its id.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// The number of blocks.
+    pub fn blocks(&self) -> u64 {
+        self.blocks
+    }
+
+    /// A block is 2^`block_shift` bytes.
+    pub fn block_shift(&self) -> u32 {
+        self.block_shift
+    }
+
+    /// The size of a block.
+    pub fn block_bytes(&self) -> u64 {
+        1 << self.block_shift
+    }
+
+    /// Whether it was opened for writing.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// The most bytes in one command: a power of two.
+    pub fn max_transfer(&self) -> u64 {
+        self.controller.max_transfer().min(65536 << self.block_shift)
+    }
+
+    /// An error unless `blocks` blocks from `block` all exist.
+    pub fn check_range(&self, block: u64, blocks: u64) -> Result<()> {
+        if block.checked_add(blocks).is_some_and(|end| end <= self.blocks) {
+            return Ok(());
+        }
+        Err(error!(
+            Invalid,
+            "{blocks} blocks from block {block} reach past the end of {}, which has {} blocks ({})",
+            self.controller.name(),
+            self.blocks,
+            Bytes(self.blocks << self.block_shift)
+        ))
+    }
+
+    /// Names a command in a message: "read of block 8 on emu".
+    pub fn describe(&self, opcode: u8, block: u64) -> String {
+        let (action, name) = (io::name(opcode), self.controller.name());
+        match opcode {
+            io::FLUSH => format!("{action} of {name}"),
+            _ => format!("{action} at block {block} of {name}"),
+        }
+    }
+}

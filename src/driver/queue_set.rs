@@ -1,0 +1,102 @@
+//! Ownership of I/O queue pairs on a controller, whoever drives them.
+
+use std::{ops::Range, sync::Arc};
+
+use super::Controller;
+use crate::{
+    Result,
+    dma::BusAddr,
+    error,
+    spec::{Command, admin},
+};
+
+/// Queue pairs with consecutive ids. Dropping it ends their DMA, so an owner declares it before the
+/// memory that they use.
+pub struct QueueSet {
+    controller: Arc<Controller>,
+    ids: Range<u32>,
+    /// The controller's epoch when they were created.
+    epoch: Option<u64>,
+}
+
+impl QueueSet {
+    /// Reserves `count` ids. The queues do not exist until [`QueueSet::create`].
+    pub fn reserve(controller: &Arc<Controller>, count: u32) -> Result<Self> {
+        let used = &mut controller.state.lock().used_ids;
+        let mut first = 1u32;
+        for id in used.iter().copied().map(u32::from) {
+            if id - first >= count {
+                break;
+            }
+            first = id + 1;
+        }
+        let (name, all) = (controller.name(), controller.queue_pairs());
+        let ids = first..first.saturating_add(count);
+        if ids.end > u32::from(all) + 1 {
+            let taken =
+                if used.is_empty() { String::new() } else { format!(", {} in use", used.len()) };
+            return Err(error!(
+                Invalid,
+                "cannot make {count} queue pairs: {name} has {all}{taken}"
+            ));
+        }
+        used.extend(ids.clone().map(|id| id as u16));
+        Ok(Self { controller: controller.clone(), ids, epoch: None })
+    }
+
+    /// The first id.
+    pub fn first(&self) -> u16 {
+        self.ids.start as u16
+    }
+
+    /// Whether the queues exist: they were created, and the controller has not been reset since.
+    pub fn is_live(&self) -> bool {
+        self.epoch == Some(self.controller.state.lock().epoch)
+    }
+
+    /// Creates the queues. `rings` gives each index's submission ring and zeroed completion ring.
+    pub fn create(
+        &mut self,
+        sq_entries: u32,
+        cq_entries: u32,
+        rings: impl Fn(u32) -> (BusAddr, BusAddr),
+    ) -> Result<()> {
+        let controller = &self.controller;
+        let state = &mut *controller.state.lock();
+        for (index, id) in (0..).zip(self.ids.clone().map(|id| id as u16)) {
+            let (sq, cq) = rings(index);
+            let commands = [
+                Command::create_cq(id, cq_entries, cq.0),
+                Command::create_sq(id, sq_entries, sq.0),
+            ];
+            for command in commands {
+                if let Err(error) = controller.run_locked(state, command) {
+                    // The surest way to be rid of the queues that were made.
+                    let _ = controller.halt_locked(state);
+                    let name = controller.name();
+                    return Err(error.context(format!("cannot create queue {id} on {name}")));
+                }
+            }
+        }
+        self.epoch = Some(state.epoch);
+        Ok(())
+    }
+}
+
+impl Drop for QueueSet {
+    fn drop(&mut self) {
+        let controller = &self.controller;
+        let state = &mut *controller.state.lock();
+        for id in self.ids.clone().map(|id| id as u16) {
+            state.used_ids.remove(&id);
+            // Deleting a submission queue completes only once its commands have ended.
+            for opcode in [admin::DELETE_SQ, admin::DELETE_CQ] {
+                if self.epoch == Some(state.epoch)
+                    && controller.run_locked(state, Command::delete_queue(opcode, id)).is_err()
+                {
+                    let _ = controller.halt_locked(state);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The one error type: what was tried, why it failed, and what to do.
+
+use std::{fmt, io};
+
+use crate::spec::Status;
+
+/// A result with this crate's [`Error`].
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What a caller may want to tell failures apart by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request makes no sense on any machine or drive.
+    Usage,
+    /// The request does not fit this drive, file or buffer.
+    Invalid,
+    /// This machine, drive or GPU cannot do it.
+    Unsupported,
+    /// Host or GPU memory is too small.
+    OutOfMemory,
+    /// The operating system refused.
+    Os,
+    /// CUDA, its compiler or a kernel failed.
+    Gpu,
+    /// The drive failed a command.
+    Command(Status),
+    /// The drive did not answer in time.
+    Timeout,
+    /// The drive broke the protocol, reported a fatal status, or is gone.
+    Controller,
+    /// The host stopped the work.
+    Aborted,
+    /// The data is not what it should be.
+    Mismatch,
+}
+
+/// A failure, with a remedy where we know one.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    help: Option<String>,
+}
+
+impl Error {
+    /// An error that says what failed and why.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), help: None }
+    }
+
+    /// An error of the operating system, met while doing `what`.
+    pub fn os(what: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let kind = match cause.kind() {
+            io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Os,
+        };
+        let text = cause.to_string();
+        let reason = text.split(" (os error").next().unwrap_or(&text);
+        Self::new(kind, format!("{what}: {reason}"))
+    }
+
+    /// Sets the remedy.
+    #[must_use]
+    pub fn with_help(mut self, help: impl Into<String>) -> Self {
+        self.help = Some(help.into());
+        self
+    }
+
+    /// Puts what was being tried in front of the message.
+    #[must_use]
+    pub fn context(mut self, what: impl fmt::Display) -> Self {
+        self.message = format!("{what}: {}", self.message);
+        self
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What failed and why.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// What to do about it.
+    pub fn help(&self) -> Option<&str> {
+        self.help.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.help.iter().try_for_each(|help| write!(f, "\nhelp: {help}"))
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Makes an [`Error`] from a kind's name and a format string.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($format:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($format)+))
+    };
+}

@@ -1,0 +1,84 @@
+//! A device's primary context, and errors from the driver API.
+
+use std::{ffi::CStr, ptr, sync::Arc};
+
+use cudarc::driver::sys::{self as cu, CUresult};
+
+use crate::{Error, ErrorKind, Result};
+
+/// Turns a failed call into an error that names it.
+pub fn check(result: CUresult, call: &str) -> Result<()> {
+    if result == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let mut text = ptr::null();
+    // SAFETY: it stores a pointer to a static string, or leaves it null.
+    let text = unsafe {
+        let _ = cu::cuGetErrorString(result, &mut text);
+        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+    };
+    let out_of_memory = result == CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+    let kind = if out_of_memory { ErrorKind::OutOfMemory } else { ErrorKind::Gpu };
+    let (text, number) = (text.to_string_lossy(), result as u32);
+    Err(Error::new(kind, format!("{call} failed: {text} (CUDA error {number})")))
+}
+
+pub struct Context {
+    pub device: cu::CUdevice,
+    handle: cu::CUcontext,
+    /// None of the three waits for another, or for the default stream.
+    pub copies: cu::CUstream,
+    pub kernels: cu::CUstream,
+    pub resident: cu::CUstream,
+}
+
+// SAFETY: the driver API's handles may be used from any thread.
+unsafe impl Send for Context {}
+// SAFETY: and from several at once.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn retain(index: u32) -> Result<Arc<Self>> {
+        let (mut device, mut handle, null) = (0, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: each call stores one handle.
+        unsafe {
+            check(cu::cuDeviceGet(&mut device, index as i32), "cuDeviceGet")?;
+            check(cu::cuDevicePrimaryCtxRetain(&mut handle, device), "cuDevicePrimaryCtxRetain")?;
+        }
+        let mut context = Self { device, handle, copies: null, kernels: null, resident: null };
+        context.copies = context.new_stream()?;
+        context.kernels = context.new_stream()?;
+        context.resident = context.new_stream()?;
+        Ok(Arc::new(context))
+    }
+
+    fn new_stream(&self) -> Result<cu::CUstream> {
+        let (mut stream, flags) = (ptr::null_mut(), cu::CUstream_flags::CU_STREAM_NON_BLOCKING);
+        // SAFETY: it stores one handle.
+        self.call("cuStreamCreate", || unsafe { cu::cuStreamCreate(&mut stream, flags as u32) })?;
+        Ok(stream)
+    }
+
+    /// Makes `call` with this context current, and leaves the thread's own as it was.
+    pub fn call(&self, name: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
+        // SAFETY: we hold a reference to the context.
+        check(unsafe { cu::cuCtxPushCurrent_v2(self.handle) }, name)?;
+        let result = call();
+        // SAFETY: it pops what was just pushed, and stores one handle.
+        let _ = unsafe { cu::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        check(result, name)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        for stream in [self.copies, self.kernels, self.resident] {
+            if !stream.is_null() {
+                // SAFETY: it is ours, and whatever used it held this context.
+                let _ = self.call("cuStreamDestroy", || unsafe { cu::cuStreamDestroy_v2(stream) });
+            }
+        }
+        // SAFETY: it matches the retain.
+        let _ = unsafe { cu::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}

@@ -1,0 +1,90 @@
+//! Finding an NVRTC that suits the GPU and its driver.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use super::Nvrtc;
+use crate::{Result, error};
+
+/// Names the library to use, and turns the search off.
+const OVERRIDE: &str = "NVM_NVRTC";
+const NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
+
+fn children(directory: impl AsRef<Path>, prefix: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let matching = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    let mut paths: Vec<_> = matching.map(|entry| entry.path()).collect();
+    paths.sort_by(|a, b| b.cmp(a));
+    paths
+}
+
+fn toolkit_directories() -> impl Iterator<Item = PathBuf> {
+    let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
+    let roots = named
+        .map(PathBuf::from)
+        .chain(children("/usr/local", "cuda"))
+        .chain(children("/opt", "cuda"));
+    roots.flat_map(|root| [root.join("lib64"), root.join("lib")])
+}
+
+/// Only Python knows where its packages are. It is asked last, since that takes a process.
+fn pip_directories() -> Vec<PathBuf> {
+    let mut python = Command::new("python3");
+    python.args(["-c", "import sys; print('\\n'.join(sys.path))"]).stdin(Stdio::null());
+    let output = python.output().map(|output| output.stdout).unwrap_or_default();
+    let paths = String::from_utf8_lossy(&output).into_owned();
+    let packages = paths.lines().map(Path::new).filter(|path| path.is_absolute());
+    packages
+        .flat_map(|path| ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"].map(|lib| path.join(lib)))
+        .collect()
+}
+
+fn suitable(path: &Path, architecture: u32, driver_major: u32) -> Result<Nvrtc> {
+    let nvrtc = Nvrtc::load(path)?;
+    let (major, minor) = nvrtc.version();
+    let name = format!("NVRTC {major}.{minor} ({})", path.display());
+    if major > driver_major {
+        return Err(error!(Unsupported, "{name} is too new for this CUDA {driver_major} driver"));
+    }
+    if !nvrtc.architectures().contains(&architecture) {
+        return Err(error!(Unsupported, "{name} does not compile for sm_{architecture}"));
+    }
+    Ok(nvrtc)
+}
+
+/// The first NVRTC whose code this GPU and driver can run.
+pub fn find(architecture: u32, driver_major: u32) -> Result<Nvrtc> {
+    if let Some(path) = env::var_os(OVERRIDE) {
+        return suitable(Path::new(&path), architecture, driver_major)
+            .map_err(|error| error.with_help(format!("correct or unset {OVERRIDE}")));
+    }
+    let installed = toolkit_directories()
+        .chain(std::iter::once_with(pip_directories).flatten())
+        .flat_map(|directory| NAMES.map(|name| directory.join(name)))
+        .filter(|path| path.exists());
+    let mut unsuitable = None;
+    for path in NAMES.map(PathBuf::from).into_iter().chain(installed) {
+        match suitable(&path, architecture, driver_major) {
+            Ok(nvrtc) => return Ok(nvrtc),
+            // A bare name that the loader does not know is not worth a mention.
+            Err(error) if path.is_absolute() || error.message().starts_with("NVRTC") => {
+                unsuitable.get_or_insert(error);
+            }
+            Err(_) => {}
+        }
+    }
+    // CUDA 13 has dropped the GPUs before sm_75.
+    let package = if driver_major >= 13 && architecture >= 75 {
+        "nvidia-cuda-nvrtc"
+    } else {
+        "nvidia-cuda-nvrtc-cu12"
+    };
+    let error = unsuitable
+        .unwrap_or_else(|| error!(Unsupported, "cannot find NVRTC, which compiles the kernels"));
+    Err(error.with_help(format!(
+        "run `pip install {package}`, install the CUDA toolkit, or set {OVERRIDE} to libnvrtc.so"
+    )))
+}

@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// emu-gpu's blocks. One that was never written holds the test pattern. A written one has an entry
+// in a hash table: its generation if it is still the pattern, otherwise its place in a pool.
+#pragma once
+
+#include "nvm/detail/pattern.cuh"
+#include "walk.cuh"
+
+namespace emu {
+
+// An entry is (block + 1) << 24, with a generation or with kPooled and an index.
+constexpr u32 kValueBits = 24;
+constexpr u32 kPooled = 1u << 23;
+
+// The entry of `block`, or the empty one that would take it. The table never fills.
+NVM_FN u64 find_entry(const nvm_emu& emu, u64 block, u64& entry) {
+    for (u32 at = static_cast<u32>(mix(block));; ++at) {
+        const u64 address = emu.table + u64{at & emu.table_mask} * sizeof(u64);
+        entry = load64(address);
+        if (!entry || entry >> kValueBits == block + 1) return address;
+    }
+}
+
+NVM_FN u64 pool_address(const nvm_emu& emu, u64 entry) {
+    return emu.pool + ((entry & (kPooled - 1)) << emu.block_shift);
+}
+
+NVM_FN u32 pattern_half(u64 offset, u64 generation) {
+    return static_cast<u32>(pattern_word(offset & ~7ull, generation) >> (offset & 4) * 8);
+}
+
+NVM_FN void read_block(const nvm_emu& emu, u64 block, Walk& walk) {
+    u64 entry = 0;
+    if (emu.table) find_entry(emu, block, entry);
+    for (u32 at = 0; at < 1u << emu.block_shift; at += 4) {
+        const u64 word = walk.next_word(emu);
+        if (!word) return;
+        *reinterpret_cast<u32*>(word) =
+            entry & kPooled ? load32(pool_address(emu, entry) + at)
+                            : pattern_half((block << emu.block_shift) + at, entry & 0xffff);
+    }
+}
+
+// The generation of the block that `walk` stands at, or kPooled if it is not the pattern.
+NVM_FN u32 classify(const nvm_emu& emu, u64 block, Walk& walk) {
+    u32 generation = 0;
+    bool matches = true;
+    for (u32 at = 0; at < 1u << emu.block_shift; at += 4) {
+        const u64 word = walk.next_word(emu);
+        if (!word) break;
+        const u32 value = *reinterpret_cast<const u32*>(word);
+        if (at == 4) generation = value >> 16;
+        matches &= value == pattern_half((block << emu.block_shift) + at, generation);
+    }
+    return matches ? generation : kPooled;
+}
+
+NVM_FN void write_block(const nvm_emu& emu, u64 block, Walk& walk) {
+    Walk data = walk;
+    u64 value = classify(emu, block, walk);
+    if (walk.status) return;
+    if (value == kPooled) value = ~0ull;  // needs a place in the pool
+    u64 entry;
+    for (;;) {
+        const u64 address = find_entry(emu, block, entry);
+        if (entry & kPooled) break;  // a block keeps its place
+        const u64 stored = NVM_AT(emu.counters, nvm_emu_counters, stored);
+        if (!entry && fetch_add64(stored, 1) >= emu.table_mask / 4 * 3) {
+            return walk.fail(kCapacityExceeded);
+        }
+        if (value == ~0ull) {
+            const u64 index = fetch_add64(NVM_AT(emu.counters, nvm_emu_counters, pooled), 1);
+            if (index >= emu.pool_blocks) return walk.fail(kCapacityExceeded);
+            value = kPooled | index;
+        }
+        const u64 wanted = (block + 1) << kValueBits | value;
+        if (compare_swap64(address, entry, wanted) == entry) {
+            entry = wanted;
+            break;
+        }
+    }
+    if (!(entry & kPooled)) return;
+    for (u32 at = 0; at < 1u << emu.block_shift; at += 4) {
+        store32(pool_address(emu, entry) + at, *reinterpret_cast<const u32*>(data.next_word(emu)));
+    }
+}
+
+// The fast way, for aligned reads while nothing has been written: the warp fills a page at a time.
+NVM_FN void read_pattern(const nvm_emu& emu, Group warp, bool wanted, u64 offset, Walk& walk) {
+    for (u32 owners; (owners = warp.where(wanted && walk.bytes)) != 0;) {
+        for (; owners; owners &= owners - 1) {
+            const u32 owner = lowest_one(owners);
+            const u64 to = warp.from(owner, walk.address);
+            const u64 from = warp.from(owner, offset);
+            const u32 bytes = warp.from(owner, walk.bytes);
+            NVM_NO_UNROLL
+            for (u32 at = lane() * sizeof(Chunk); at < bytes; at += 32 * sizeof(Chunk)) {
+                store_chunk(to + at, pattern_chunk(from + at, 0));
+            }
+        }
+        offset += walk.bytes;
+        if (wanted) walk.advance(emu);
+    }
+}
+
+}  // namespace emu

@@ -1,0 +1,315 @@
+//! `emu-gpu`: a controller whose I/O queues a resident GPU kernel serves.
+//!
+//! It runs the direct path's code without hardware, and is fast enough to find the queue's ceiling.
+//! It shows nothing about PCIe ordering. A resident kernel blocks lazy loading, frees and
+//! device-wide waits, so it runs only from `begin_io` to `end_io`.
+
+use std::{
+    collections::BTreeMap,
+    mem::offset_of,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{Device, DeviceMemory, Grid, Kernel, Launch, Program, Shared, device::pause, sys};
+use crate::{
+    Result,
+    dma::{Guard, HostMemory, Layout, Length, Peer, Span},
+    error,
+    soft::{Backend, BusMap, Condition, EmuConfig, QueueSpec, WINDOW_SHIFT, WINDOWS},
+    spec::PAGE,
+};
+
+const _: () =
+    assert!(sys::NVM_EMU_WINDOW_SHIFT == WINDOW_SHIFT && sys::NVM_EMU_WINDOWS as usize == WINDOWS);
+
+/// The resident kernel.
+pub const CONTROLLER: Program =
+    crate::program!(nvm_emu_controller, "", "controller.cu", ["emu.h", "media.cuh", "walk.cuh"]);
+
+/// Each queue has a warp, and all must fit beside the kernel that they serve.
+const MOST_QUEUES: u16 = 1024;
+/// A table entry has 40 bits for a block number.
+const MOST_BLOCKS: u64 = 1 << 39;
+const MOST_TABLE_ENTRIES: u64 = 1 << 24;
+/// Room for written blocks that are not the test pattern.
+const POOL_BYTES: u64 = 64 << 20;
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+
+struct Queue {
+    state: sys::nvm_emu_queue,
+    _spec: QueueSpec,
+    _held: Option<DeviceMemory>,
+}
+
+/// The kernel, with the mappings and queues that it was started on.
+struct Running {
+    launch: Box<dyn Launch>,
+    _map: Arc<BusMap>,
+    ids: Vec<u16>,
+}
+
+#[derive(Default)]
+struct State {
+    map: Arc<BusMap>,
+    queues: BTreeMap<u16, Queue>,
+    users: u32,
+    running: Option<Running>,
+}
+
+/// The backend.
+pub struct EmuGpu {
+    // First, so that the kernel has ended before its memory is freed.
+    state: Mutex<State>,
+    device: Arc<dyn Device>,
+    kernel: Kernel<sys::nvm_emu>,
+    params: sys::nvm_emu,
+    memory: DeviceMemory,
+    queues: Span,
+    windows: Span,
+    counters: Span,
+    _shared: [Shared; 2],
+    doorbells: Arc<HostMemory>,
+    control: Arc<HostMemory>,
+}
+
+impl EmuGpu {
+    /// Loads the kernel and allocates the drive's memory.
+    pub fn new(
+        device: &Arc<dyn Device>,
+        EmuConfig { shape, timing, faults }: &EmuConfig,
+    ) -> Result<Self> {
+        if faults.any() {
+            return Err(error!(Usage, "emu-gpu injects no faults").with_help("emu does"));
+        }
+        if shape.queues > MOST_QUEUES {
+            return Err(error!(Usage, "emu-gpu has at most {MOST_QUEUES} queues"));
+        }
+        if shape.blocks >= MOST_BLOCKS {
+            return Err(error!(Usage, "emu-gpu has fewer than 2^39 blocks"));
+        }
+        let kernel = Kernel::load(&**device, &CONTROLLER, &[])?;
+        let writable = u64::from(shape.writable);
+        // Racing first writes of one block each count against the table, so it has room to spare.
+        let entries =
+            writable * (4 * shape.blocks + 65536).next_power_of_two().min(MOST_TABLE_ENTRIES);
+        let pool_blocks = writable * (POOL_BYTES >> shape.block_shift).min(2 * shape.blocks + 1024);
+        let mut layout = Layout::default();
+        let counters = layout.array::<sys::nvm_emu_counters>(1)?;
+        let queues = layout.array::<sys::nvm_emu_queue>(shape.queues.into())?;
+        let windows = layout.array::<sys::nvm_emu_window>(WINDOWS as u64)?;
+        let table = layout.array::<u64>(entries)?;
+        let pool = layout.carve(pool_blocks, 1 << shape.block_shift, PAGE)?;
+        let memory = DeviceMemory::new(device, layout.length())?;
+        let doorbells = shape.allocate_doorbells()?;
+        let control = Arc::new(HostMemory::anonymous(Length(PAGE).padded(PAGE)?)?);
+        let shared = [device.share(&doorbells)?, device.share(&control)?];
+
+        let at = |span: Span| memory.address() + span.offset;
+        let params = sys::nvm_emu {
+            queues: at(queues),
+            windows: at(windows),
+            doorbells: shared[0].address,
+            control: shared[1].address,
+            counters: at(counters),
+            table: writable * at(table),
+            pool: at(pool),
+            blocks: shape.blocks,
+            latency_ns: timing.latency.as_nanos() as u64,
+            tail_ns: timing.tail.as_nanos() as u64,
+            tail_threshold: (timing.tail_share * u64::MAX as f64) as u64,
+            jitter_ns: timing.jitter().as_nanos() as u64,
+            interval: timing.interval(),
+            seed: timing.seed,
+            max_bytes: shape.max_transfer.unwrap_or(u32::MAX.into()),
+            queue_count: 0,
+            block_shift: shape.block_shift,
+            doorbell_stride: shape.doorbell_stride,
+            table_mask: entries.saturating_sub(1) as u32,
+            pool_blocks: pool_blocks as u32,
+            host_memory: 0,
+        };
+        let (state, device) = (Mutex::default(), device.clone());
+        Ok(Self {
+            state,
+            device,
+            kernel,
+            params,
+            memory,
+            queues,
+            windows,
+            counters,
+            _shared: shared,
+            doorbells,
+            control,
+        })
+    }
+
+    fn control(&self, field: usize) -> &AtomicU32 {
+        self.control.word(field as u64)
+    }
+
+    fn order(&self, order: sys::nvm_emu_order) {
+        self.control(offset_of!(sys::nvm_emu_control, order)).store(order, Ordering::Release);
+    }
+
+    fn start(&self, state: &mut State) -> Result<()> {
+        let windows: Vec<_> = (0..WINDOWS)
+            .map(|number| {
+                state.map.window(number).map_or_else(Default::default, |window| {
+                    sys::nvm_emu_window {
+                        address: window.address,
+                        bytes: window.bytes,
+                        page_shift: window.page_shift,
+                        scattered: window.scattered.into(),
+                    }
+                })
+            })
+            .collect();
+        let queues: Vec<_> = state.queues.values().map(|queue| queue.state).collect();
+        self.memory.upload(self.windows.offset, &windows[..])?;
+        self.memory.upload(self.queues.offset, &queues[..])?;
+        // The count of warps and the cap's clock start again. What was written stays.
+        self.memory
+            .upload(self.counters.offset, &[0u8; offset_of!(sys::nvm_emu_counters, stored)])?;
+        let all_running = self.control(offset_of!(sys::nvm_emu_control, all_running));
+        all_running.store(0, Ordering::Relaxed);
+        self.order(sys::NVM_EMU_STAND_BY);
+
+        let in_host = |queue: &sys::nvm_emu_queue| {
+            let mut windows = (0..WINDOWS).filter_map(|number| state.map.window(number));
+            windows
+                .any(|window| !window.peer && queue.cq.wrapping_sub(window.address) < window.bytes)
+        };
+        let (queue_count, host_memory) = (queues.len() as u32, queues.iter().any(in_host).into());
+        let params = sys::nvm_emu { queue_count, host_memory, ..self.params };
+        let grid = Grid { blocks: queue_count, block_threads: 32, resident: true };
+        // SAFETY: this is the kernel's structure. `self` owns what it names, or holds the map and
+        // the queues that do, until `stop` has ended the launch.
+        let mut launch = unsafe { self.kernel.launch(grid, &params) }?;
+        let start = Instant::now();
+        let ready = loop {
+            let ready = all_running.load(Ordering::Relaxed) == 1;
+            match launch.poll() {
+                Ok(None) if !ready && start.elapsed() < START_TIMEOUT => pause(start),
+                Ok(ended) => break Ok(ready && ended.is_none()),
+                Err(error) => break Err(error),
+            }
+        };
+        if !matches!(ready, Ok(true)) {
+            self.order(sys::NVM_EMU_LEAVE);
+            ready?;
+            return Err(error!(Gpu, "emu-gpu's kernel cannot run beside another").with_help(
+                "it does not work under a debugger, a sanitizer or CUDA_LAUNCH_BLOCKING; emu does",
+            ));
+        }
+        self.order(sys::NVM_EMU_SERVE);
+        let ids = state.queues.keys().copied().collect();
+        state.running = Some(Running { launch, _map: state.map.clone(), ids });
+        Ok(())
+    }
+
+    fn stop(&self, state: &mut State) -> Result<()> {
+        let Some(Running { mut launch, _map, ids }) = state.running.take() else { return Ok(()) };
+        self.order(sys::NVM_EMU_LEAVE);
+        launch.wait()?;
+        for (id, saved) in ids.iter().zip(self.memory.to_vec(self.queues.offset, ids.len())?) {
+            state.queues.get_mut(id).expect("detaching stops the kernel first").state = saved;
+        }
+        Ok(())
+    }
+}
+
+impl Backend for EmuGpu {
+    fn doorbells(&self) -> &Arc<HostMemory> {
+        &self.doorbells
+    }
+
+    fn expose(&self, memory: &Arc<HostMemory>) -> Result<(u64, Guard)> {
+        self.device.share(memory).map(|shared| (shared.address, shared.guard))
+    }
+
+    fn reaches(&self, _: &Peer) -> bool {
+        true
+    }
+
+    /// It takes effect when the kernel next starts, as do new queues.
+    fn remap(&self, map: &Arc<BusMap>) {
+        self.state.lock().map = map.clone();
+    }
+
+    fn attach(&self, spec: QueueSpec) -> Result<()> {
+        let params = &self.params;
+        let timed =
+            params.latency_ns | params.tail_threshold | params.jitter_ns | params.interval != 0;
+        let length = Length(u64::from(spec.sq_entries) * size_of::<sys::nvm_emu_command>() as u64);
+        let held = timed.then(|| DeviceMemory::new(&self.device, length)).transpose()?;
+        let stride = u64::from(params.doorbell_stride);
+        self.doorbells.fill(2 * u64::from(spec.id) * stride, 2 * stride, 0);
+        let state = sys::nvm_emu_queue {
+            sq: spec.sq,
+            cq: spec.cq,
+            held: held.as_ref().map_or(0, DeviceMemory::address),
+            id: spec.id.into(),
+            sq_entries: spec.sq_entries,
+            cq_entries: spec.cq_entries,
+            phase: 1,
+            ..Default::default()
+        };
+        self.state.lock().queues.insert(spec.id, Queue { state, _spec: spec, _held: held });
+        Ok(())
+    }
+
+    fn detach(&self, id: u16) -> bool {
+        let state = &mut *self.state.lock();
+        // Whether it left or failed, the kernel has ended.
+        let _ = self.stop(state);
+        state.queues.remove(&id);
+        true
+    }
+
+    fn condition(&self) -> Condition {
+        match self.control(offset_of!(sys::nvm_emu_control, fatal)).load(Ordering::Relaxed) {
+            0 => Condition::Working,
+            _ => Condition::Fatal,
+        }
+    }
+
+    fn reset(&self) {
+        self.control(offset_of!(sys::nvm_emu_control, fatal)).store(0, Ordering::Relaxed);
+    }
+
+    fn begin_io(&self) -> Result<()> {
+        let state = &mut *self.state.lock();
+        if state.running.is_none() {
+            self.start(state)?;
+        }
+        state.users += 1;
+        Ok(())
+    }
+
+    fn end_io(&self) -> Result<()> {
+        let state = &mut *self.state.lock();
+        state.users -= 1;
+        if state.users == 0 { self.stop(state) } else { Ok(()) }
+    }
+
+    fn engine(&self) -> String {
+        "kernel".into()
+    }
+
+    fn useful_queues(&self) -> u32 {
+        if self.device.info().is_host() { 2 } else { 128 }
+    }
+}
+
+impl Drop for EmuGpu {
+    fn drop(&mut self) {
+        self.order(sys::NVM_EMU_LEAVE);
+    }
+}

@@ -1,0 +1,103 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// emu-gpu's view of memory: bus addresses and PRPs, as strict as the software controller's.
+#pragma once
+
+#include "emu.h"
+#include "nvm/detail/group.cuh"
+
+namespace emu {
+
+using namespace nvm::detail;
+
+// NVMe status fields, with "do not retry" set.
+constexpr u32 kInvalidOpcode = 0x4001;
+constexpr u32 kInvalidField = 0x4002;
+constexpr u32 kTransferError = 0x4004;
+constexpr u32 kInvalidNamespace = 0x400b;
+constexpr u32 kPrpOffsetInvalid = 0x4013;
+constexpr u32 kWriteProtected = 0x4020;
+constexpr u32 kOutOfRange = 0x4080;
+constexpr u32 kCapacityExceeded = 0x4081;
+
+// The address behind a bus address, or 0.
+NVM_FN u64 translate(const nvm_emu& emu, u64 bus) {
+    const u64 number = (bus >> NVM_EMU_WINDOW_SHIFT) - 1;
+    if (number >= NVM_EMU_WINDOWS) return 0;
+    const nvm_emu_window& window = reinterpret_cast<const nvm_emu_window*>(emu.windows)[number];
+    u64 offset = bus & ((1ull << NVM_EMU_WINDOW_SHIFT) - 1);
+    if (window.scattered) {
+        const u64 page = offset >> window.page_shift;
+        if (page % 2 == 0) return 0;
+        // Past the window this wraps, and fails the comparison below.
+        offset = window.bytes - ((page / 2 + 1) << window.page_shift) +
+                 (offset & ((1u << window.page_shift) - 1));
+    }
+    return offset < window.bytes ? window.address + offset : 0;
+}
+
+// Steps through the pages of one command.
+struct Walk {
+    u64 address = 0;  // the rest of the current page
+    u32 bytes = 0;
+    u32 left;  // beyond it
+    u32 status = 0;
+
+    NVM_FN Walk(const nvm_emu& emu, u64 prp1, u64 prp2, u32 total) : left(total), next_(prp2) {
+        if (!total) return;
+        enter(emu, prp1, 4);
+        in_list_ = left > NVM_PAGE_BYTES;
+    }
+
+    // Moves to the next page. At the end, and after an error, `bytes` is 0.
+    NVM_FN void advance(const nvm_emu& emu) {
+        bytes = 0;
+        if (!left) return;
+        if (!in_list_) return enter(emu, next_, NVM_PAGE_BYTES);
+        if ((next_ + 8) % NVM_PAGE_BYTES == 0 && left > NVM_PAGE_BYTES) {
+            // The last slot of a page chains to another, which must start a page.
+            next_ = list_entry(emu);
+            if (!status && next_ % NVM_PAGE_BYTES) fail(kPrpOffsetInvalid);
+        }
+        const u64 page = status ? 0 : list_entry(emu);
+        next_ += 8;
+        if (!status) enter(emu, page, NVM_PAGE_BYTES);
+    }
+
+    // The address of the next four bytes, or 0.
+    NVM_FN u64 next_word(const nvm_emu& emu) {
+        if (!bytes) advance(emu);
+        if (!bytes) return 0;
+        bytes -= 4;
+        address += 4;
+        return address - 4;
+    }
+
+    NVM_FN void fail(u32 why) {
+        status = why;
+        bytes = left = 0;
+    }
+
+private:
+    NVM_FN void enter(const nvm_emu& emu, u64 bus, u32 alignment) {
+        const u32 room = NVM_PAGE_BYTES - bus % NVM_PAGE_BYTES;
+        bytes = left < room ? left : room;
+        left -= bytes;
+        address = translate(emu, bus);
+        if (bus % alignment) return fail(kPrpOffsetInvalid);
+        if (!address) fail(kTransferError);
+    }
+
+    NVM_FN u64 list_entry(const nvm_emu& emu) {
+        const u64 entry = translate(emu, next_);
+        if (next_ % 8 || !entry) {
+            fail(next_ % 8 ? kPrpOffsetInvalid : kTransferError);
+            return 0;
+        }
+        return *reinterpret_cast<const volatile u64*>(entry);
+    }
+
+    u64 next_;
+    bool in_list_ = false;
+};
+
+}  // namespace emu

@@ -1,0 +1,61 @@
+//! From the record that a kernel leaves of its first failure to an error that names the cause.
+
+use std::time::Duration;
+
+use super::{GpuQueues, sys};
+use crate::{Error, ErrorKind, error, spec::Status};
+
+pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
+    let controller = queues.namespace.controller();
+    let name = controller.name();
+    let what = queues.namespace.describe(first.opcode as u8, first.block);
+    let (queue, id) = (u32::from(queues.set.first()) + first.queue, first.id);
+    let timeout = Duration::from_nanos(queues.descriptor.timeout_ns);
+    let more = match first.count - 1 {
+        0 => String::new(),
+        1 => "; 1 more failure followed".into(),
+        count => format!("; {count} more failures followed"),
+    };
+    let refused = |why: &str| error!(Invalid, "a kernel's {what} was refused: {why}{more}");
+    let silence = |error: Error| match controller.check_health() {
+        Ok(()) => error.with_help("if the drive is only slow, raise the timeout"),
+        Err(cause) => cause.context(name),
+    };
+    match first.status & 0xff {
+        sys::NVM_DRIVE_ERROR => {
+            let status = Status::from_field((first.status >> 8) as u16);
+            let message = format!("{what} failed: {status}, on queue {queue}, id {id}{more}");
+            Error::new(ErrorKind::Command(status), message)
+        }
+        sys::NVM_BAD_RANGE => refused(&format!(
+            "it has no blocks, or reaches past the drive's {}",
+            queues.namespace.blocks()
+        )),
+        sys::NVM_BAD_BOUNDS => refused("it does not fit its buffer"),
+        sys::NVM_BAD_ALIGNMENT => refused("its buffer offset is not a multiple of 16"),
+        sys::NVM_BAD_BUFFER => refused("its buffer was made for other queues"),
+        sys::NVM_BAD_COMPLETION => refused("its completion is not in global memory"),
+        sys::NVM_READ_ONLY => refused("the drive was opened for reading only"),
+        sys::NVM_WRONG_PATH => {
+            refused("it was compiled with NVM_DIRECT_ONLY, and this drive needs more")
+        }
+        sys::NVM_TIMEOUT => silence(error!(
+            Timeout,
+            "{what} did not complete within {timeout:?}, on queue {queue}, id {id}"
+        )),
+        sys::NVM_STALLED => silence(error!(
+            Timeout,
+            "queue {queue} of {name} is full, and completed nothing for {timeout:?}"
+        )),
+        sys::NVM_STRAY => {
+            error!(
+                Controller,
+                "{name} completed command {id} on queue {queue}, which was not in flight"
+            )
+        }
+        sys::NVM_INTERNAL => error!(Gpu, "a doorbell of queue {queue} was rung out of order")
+            .with_help("this is a bug in nvm-gpu; please report it"),
+        code => error!(Gpu, "a kernel left the unknown failure code {code}")
+            .with_help("something has overwritten the queues' memory"),
+    }
+}

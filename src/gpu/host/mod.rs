@@ -1,0 +1,173 @@
+//! The host build: the same kernels on CPU threads, each lane a coroutine and each warp 32 of them.
+//! It tests the algorithm where there is no GPU. Its speed means nothing.
+
+mod lane;
+mod schedule;
+mod warp;
+
+use std::{
+    sync::Arc,
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+pub use self::schedule::Replay;
+use self::schedule::{RESIDENT_WARPS, Work};
+use super::{Device, DeviceInfo, Function, Grid, Launch, Program, Shared};
+use crate::{
+    Error, Result,
+    dma::{Capacity, HostMemory},
+    error, system,
+};
+
+/// CPU threads that play a GPU.
+pub struct HostDevice {
+    info: DeviceInfo,
+    threads: usize,
+    replay: Option<Arc<Replay>>,
+}
+
+impl HostDevice {
+    /// Uses half of the CPUs, and leaves the rest to the controller.
+    pub fn open() -> Arc<dyn Device> {
+        Self::with_threads(system::available_cpus() / 2)
+    }
+
+    /// Uses this many threads.
+    pub fn with_threads(threads: usize) -> Arc<dyn Device> {
+        Self::build(threads.max(1), None)
+    }
+
+    /// Uses one thread, which switches lanes at random and so can be replayed.
+    pub fn seeded(replay: Replay) -> Arc<dyn Device> {
+        Self::build(1, Some(Arc::new(replay)))
+    }
+
+    fn build(threads: usize, replay: Option<Arc<Replay>>) -> Arc<dyn Device> {
+        let info = DeviceInfo {
+            index: None,
+            name: "host build (CPU threads, no GPU)".into(),
+            pci_address: None,
+            resident_threads: (threads * RESIDENT_WARPS * 32) as u32,
+            peer_dma: true,
+            orders_peer_writes: true,
+        };
+        Arc::new(Self { info, threads, replay })
+    }
+}
+
+impl Device for HostDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        Ok(system::available_memory())
+    }
+
+    fn allocate(&self, capacity: Capacity) -> Result<Shared> {
+        system::check_memory(capacity)?;
+        self.share(&Arc::new(HostMemory::anonymous(capacity)?))
+    }
+
+    fn share(&self, memory: &Arc<HostMemory>) -> Result<Shared> {
+        Ok(Shared { address: memory.address(), guard: Box::new(memory.clone()) })
+    }
+
+    fn share_registers(&self, registers: &Arc<HostMemory>) -> Result<Shared> {
+        self.share(registers)
+    }
+
+    unsafe fn upload(&self, address: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range, and no slice of device memory exists.
+        unsafe { (address as *mut u8).copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+        Ok(())
+    }
+
+    unsafe fn download(&self, address: u64, to: &mut [u8]) -> Result<()> {
+        // SAFETY: as in `upload`.
+        unsafe { (address as *const u8).copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) };
+        Ok(())
+    }
+
+    unsafe fn fill(&self, address: u64, length: u64, byte: u8) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { (address as *mut u8).write_bytes(byte, length as usize) };
+        Ok(())
+    }
+
+    /// The kernel was compiled with the library, for every path, so `defines` have no part.
+    fn load(&self, program: &Program, _: &[&str]) -> Result<Box<dyn Function>> {
+        Ok(Box::new(HostFunction {
+            program: *program,
+            threads: self.threads,
+            replay: self.replay.clone(),
+        }))
+    }
+}
+
+struct HostFunction {
+    program: Program,
+    threads: usize,
+    replay: Option<Arc<Replay>>,
+}
+
+impl Function for HostFunction {
+    unsafe fn launch(&self, grid: Grid, params: &[u8]) -> Result<Box<dyn Launch>> {
+        let work = Arc::new(Work::new(&self.program, grid, params));
+        let threads = if grid.resident { 1 } else { self.threads.min(work.warps as usize) };
+        let share = (work.warps as usize).div_ceil(threads.max(1));
+        let resident = if grid.resident { share } else { share.min(RESIDENT_WARPS) };
+        let mut launch = HostLaunch { threads: Vec::new(), span: None, entry: self.program.entry };
+        for _ in 0..threads {
+            let (work, replay) = (work.clone(), self.replay.clone());
+            let run = move || match replay {
+                Some(replay) => replay.run(&work, resident),
+                None => schedule::run(&work, resident),
+            };
+            match thread::Builder::new().name("nvm-host-gpu".into()).spawn(run) {
+                Ok(thread) => launch.threads.push(thread),
+                // Those that did start take all the warps between them.
+                Err(_) if !launch.threads.is_empty() => break,
+                Err(cause) => {
+                    return Err(Error::os("cannot start a thread of the host build", cause));
+                }
+            }
+        }
+        Ok(Box::new(launch))
+    }
+
+    fn registers(&self) -> Option<u32> {
+        None
+    }
+}
+
+struct HostLaunch {
+    /// Each returns when it started and ended.
+    threads: Vec<JoinHandle<Result<(Instant, Instant)>>>,
+    span: Option<(Instant, Instant)>,
+    entry: &'static str,
+}
+
+impl Launch for HostLaunch {
+    fn poll(&mut self) -> Result<Option<Duration>> {
+        if !self.threads.iter().all(JoinHandle::is_finished) {
+            return Ok(None);
+        }
+        while let Some(thread) = self.threads.pop() {
+            let result = thread.join().unwrap_or_else(|_| Err(error!(Gpu, "a thread panicked")));
+            let (start, end) = result.map_err(|error| error.context(self.entry))?;
+            self.span =
+                Some(self.span.map_or((start, end), |span| (span.0.min(start), span.1.max(end))));
+        }
+        Ok(Some(self.span.map_or(Duration::ZERO, |(start, end)| end - start)))
+    }
+}
+
+impl Drop for HostLaunch {
+    fn drop(&mut self) {
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! GPUs and their queues: a device trait over CUDA and the host build, compilation, GPU memory, the
+//! host side of the GPU queues, and `emu-gpu`.
+
+mod buffer;
+pub mod cuda;
+mod device;
+mod doorbells;
+pub mod emu;
+mod failure;
+mod geometry;
+pub mod host;
+mod memory;
+mod options;
+mod path;
+mod pinned;
+mod program;
+mod queues;
+mod run;
+#[rustfmt::skip]
+pub mod sys;
+
+pub use buffer::Buffer;
+pub use device::{Device, DeviceInfo, Function, Grid, Launch, Shared};
+pub use doorbells::DoorbellKind;
+pub use memory::DeviceMemory;
+pub use options::{Ordering, Path, Placement, QueueOptions};
+pub use path::PROBE;
+pub use pinned::PinnedBytes;
+pub use program::{HEADERS, Kernel, Program};
+pub use queues::GpuQueues;
+pub use run::{Outcome, Watch};

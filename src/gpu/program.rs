@@ -1,0 +1,88 @@
+//! Kernels: embedded as source for a GPU, and linked in for the host build.
+
+use std::{ffi::c_void, marker::PhantomData};
+
+use zerocopy::{Immutable, IntoBytes};
+
+use super::{Device, Function, Grid, Launch};
+use crate::Result;
+
+macro_rules! headers {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../include/", $name)))),*]
+    };
+}
+
+/// The device headers, by the names that `#include` uses.
+pub const HEADERS: &[(&str, &str)] = headers![
+    "nvm/device.cuh",
+    "nvm/layout.h",
+    "nvm/detail/command.cuh",
+    "nvm/detail/cuda.cuh",
+    "nvm/detail/group.cuh",
+    "nvm/detail/ordering.cuh",
+    "nvm/detail/pattern.cuh",
+    "nvm/detail/platform.cuh",
+    "nvm/detail/queue.cuh",
+    "nvm/detail/reap.cuh",
+    "nvm/detail/submit.cuh",
+    "nvm/detail/wait.cuh",
+];
+
+/// A source file with one kernel. [`program!`](crate::program) makes one.
+#[derive(Clone, Copy, Debug)]
+pub struct Program {
+    /// The name given to `NVM_KERNEL`.
+    pub entry: &'static str,
+    /// The source.
+    pub source: &'static str,
+    /// What it includes besides [`HEADERS`].
+    pub headers: &'static [(&'static str, &'static str)],
+    /// The same kernel in the host build.
+    pub host_entry: unsafe extern "C" fn(*const c_void),
+}
+
+/// Makes a [`Program`] from a kernel's name, and the directory, source and headers that define it.
+/// The package's build script must compile the source for the host.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! program {
+    ($entry:ident, $directory:literal, $source:literal, [$($header:literal),*]) => {{
+        unsafe extern "C" {
+            fn $entry(params: *const ::std::ffi::c_void);
+        }
+        $crate::gpu::Program {
+            entry: stringify!($entry),
+            source: include_str!(concat!($directory, $source)),
+            headers: &[$(($header, include_str!(concat!($directory, $header)))),*],
+            host_entry: $entry,
+        }
+    }};
+}
+
+/// A loaded kernel whose parameter is a `P`.
+pub struct Kernel<P> {
+    function: Box<dyn Function>,
+    params: PhantomData<fn(&P)>,
+}
+
+impl<P: IntoBytes + Immutable> Kernel<P> {
+    /// Compiles and loads `program`.
+    pub fn load(device: &dyn Device, program: &Program, defines: &[&str]) -> Result<Self> {
+        Ok(Self { function: device.load(program, defines)?, params: PhantomData })
+    }
+
+    /// Starts it.
+    ///
+    /// # Safety
+    /// As for [`Function::launch`].
+    pub unsafe fn launch(&self, grid: Grid, params: &P) -> Result<Box<dyn Launch>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.function.launch(grid, params.as_bytes()) }
+    }
+
+    /// Registers a thread, on a GPU.
+    pub fn registers(&self) -> Option<u32> {
+        self.function.registers()
+    }
+}

@@ -1,0 +1,305 @@
+//! The host side of the GPU queues: their memory, and its first values.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use super::{
+    Buffer, Device, DeviceMemory, DoorbellKind, Ordering, Path, Placement, QueueOptions,
+    buffer::{DmaArea, PageTable},
+    doorbells::GpuDoorbells,
+    geometry::{Geometry, Limits},
+    sys,
+};
+use crate::{
+    Result,
+    dma::{Contiguity, Layout, Length, Span, prp},
+    driver::{Namespace, QueueSet, RingShape},
+    spec::{Command, PAGE, io},
+};
+
+/// One way from a drive into a GPU, with nothing left open.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Route {
+    pub path: Path,
+    pub sq: Placement,
+    pub ordering: Ordering,
+    pub relay: bool,
+}
+
+/// Memory of which each id has an equal part.
+struct PerId {
+    area: DmaArea,
+    _table: PageTable,
+    descriptor: sys::nvm_buffer,
+}
+
+/// What only kernels use, in one allocation.
+pub(super) struct Tables {
+    pub memory: DeviceMemory,
+    pub states: Span,
+    pub failure: Span,
+    free_ids: Span,
+    records: Span,
+    cells: Span,
+}
+
+impl Tables {
+    fn new(device: &Arc<dyn Device>, geometry: &Geometry, pairs: u32, cells: u32) -> Result<Self> {
+        let (queues, mut layout) = (u64::from(geometry.queues), Layout::default());
+        let failure = layout.array::<sys::nvm_failure>(1)?;
+        let states = layout.array::<sys::nvm_queue_state>(pairs.into())?;
+        let free_ids = layout.array::<u64>(queues * u64::from(geometry.sq_entries))?;
+        let records = layout.array::<sys::nvm_record>(queues * u64::from(geometry.ids))?;
+        let cells = layout.array::<sys::nvm_completion>(cells.into())?;
+        let memory = DeviceMemory::new(device, layout.length())?;
+        Ok(Self { memory, states, failure, free_ids, records, cells })
+    }
+}
+
+/// Queue pairs that a GPU's kernels drive. [`GpuQueues::open`] makes them, and
+/// [`GpuQueues::run`] runs a kernel on them.
+pub struct GpuQueues {
+    // First, so that the drive is done with the memory below before any is freed.
+    pub(super) set: QueueSet,
+    pub(super) doorbells: GpuDoorbells,
+    sq: DmaArea,
+    cq: DmaArea,
+    bounce: Option<PerId>,
+    _lists: Option<PerId>,
+    /// Where ordering reads land, and then their PRP list.
+    scratch: Option<DmaArea>,
+    pub(super) tables: Tables,
+    pub(super) device: Arc<dyn Device>,
+    pub(super) namespace: Namespace,
+    pub(super) route: Route,
+    pub(super) descriptor: sys::nvm_drive,
+    /// Each queue's completions before the next launch.
+    pub(super) reaped: Vec<u64>,
+    pub(super) reason: String,
+    pub(super) warnings: Vec<String>,
+}
+
+impl GpuQueues {
+    pub(super) fn create(
+        device: &Arc<dyn Device>,
+        namespace: &Namespace,
+        options: &QueueOptions,
+        route: Route,
+    ) -> Result<Self> {
+        static OWNERS: AtomicU32 = AtomicU32::new(1);
+        let controller = namespace.controller();
+        let (transport, owner) = (&**controller.transport(), OWNERS.fetch_add(1, Relaxed));
+        let (staged, ordered) = (route.path == Path::Staged, route.ordering == Ordering::Read);
+        let limits = Limits {
+            queue_pairs: u32::from(controller.queue_pairs()) - u32::from(ordered),
+            useful_queues: transport.useful_queues(),
+            max_entries: controller.capabilities().max_entries,
+            max_transfer: namespace.max_transfer(),
+            block_bytes: namespace.block_bytes(),
+            resident_threads: device.info().resident_threads,
+        };
+        let geometry = Geometry::plan(options, route.path, &limits)?;
+        let pairs = geometry.queues + u32::from(ordered);
+        let set = QueueSet::reserve(controller, pairs)?;
+
+        let area = |placement, length, contiguity| {
+            DmaArea::new(device, transport, placement, length, contiguity)
+        };
+        let rings = |placement, shape: RingShape| -> Result<_> {
+            let length = Length::product("the rings", &[pairs.into(), shape.stride])?;
+            let area = area(placement, length, Contiguity::Wanted)?;
+            Ok((shape.fit(&area.mapping, 0, pairs), area))
+        };
+        // Completions live with the data, so that both take one route and arrive in order.
+        let with_data = if staged { Placement::Host } else { Placement::Gpu };
+        let (cq_shape, cq) = rings(with_data, RingShape::completion(geometry.cq_entries))?;
+        let (sq_shape, sq) = rings(route.sq, RingShape::submission(geometry.sq_entries))?;
+        let geometry = geometry.capped(sq_shape.entries, cq_shape.entries);
+
+        let per_id = |placement, bytes| -> Result<_> {
+            let length = Length(u64::from(geometry.queues) * u64::from(geometry.ids) * bytes);
+            let area = area(placement, length, Contiguity::Any)?;
+            let table = PageTable::new(device, &area.mapping)?;
+            Ok(PerId {
+                descriptor: table.describe(area.address, length, owner),
+                area,
+                _table: table,
+            })
+        };
+        let list_bytes = prp::list_bytes(geometry.command_bytes);
+        let lists = geometry.needs_lists().then(|| per_id(route.sq, list_bytes)).transpose()?;
+        let bounce = staged.then(|| per_id(Placement::Host, geometry.command_bytes)).transpose()?;
+        let scratch = Length(namespace.block_bytes().max(PAGE) + PAGE);
+        let scratch =
+            ordered.then(|| area(Placement::Gpu, scratch, Contiguity::Any)).transpose()?;
+
+        let direct =
+            (!route.relay).then(|| GpuDoorbells::direct(&**device, controller, set.first()));
+        let doorbells = direct
+            .flatten()
+            .unwrap_or_else(|| GpuDoorbells::relayed(&**device, controller, set.first(), pairs))?;
+        // Twice as many as can be in use, so that a blocking call finds one at once.
+        let cells = (2 * limits.resident_threads).next_power_of_two();
+        let tables = Tables::new(device, &geometry, pairs, cells)?;
+
+        let at = |span: Span| tables.memory.address() + span.offset;
+        let flag = |on: bool, flag| if on { flag } else { 0 };
+        let descriptor = sys::nvm_drive {
+            blocks: namespace.blocks(),
+            timeout_ns: options.timeout.as_nanos().min(1 << 62) as u64,
+            states: at(tables.states),
+            free_ids: at(tables.free_ids),
+            records: at(tables.records),
+            sq: sq.address,
+            cq: cq.address,
+            doorbells: doorbells.address,
+            cells: at(tables.cells),
+            failure: at(tables.failure),
+            lists: lists.as_ref().map(|lists| lists.descriptor).unwrap_or_default(),
+            bounce: bounce.as_ref().map(|bounce| bounce.descriptor).unwrap_or_default(),
+            block_shift: namespace.block_shift(),
+            command_shift: geometry.command_bytes.ilog2() - namespace.block_shift(),
+            nsid: namespace.id(),
+            flags: flag(namespace.is_writable(), sys::NVM_FLAG_WRITABLE)
+                | flag(staged, sys::NVM_FLAG_STAGED)
+                | flag(ordered, sys::NVM_FLAG_ORDERING_READ)
+                | flag(staged && options.poison, sys::NVM_FLAG_POISON),
+            owner,
+            queues: geometry.queues,
+            ids: geometry.ids,
+            sq_entries: geometry.sq_entries,
+            cq_entries: geometry.cq_entries,
+            cq_batch: geometry.cq_batch(),
+            sq_stride: sq_shape.stride as u32,
+            cq_stride: cq_shape.stride as u32,
+            doorbell_stride: doorbells.stride,
+            list_bytes: list_bytes as u32,
+            cell_mask: cells - 1,
+            reserved: 0,
+        };
+        Ok(Self {
+            set,
+            doorbells,
+            sq,
+            cq,
+            bounce,
+            _lists: lists,
+            scratch,
+            tables,
+            device: device.clone(),
+            namespace: namespace.clone(),
+            route,
+            descriptor,
+            reaped: vec![0; pairs as usize],
+            reason: String::new(),
+            warnings: geometry.shortfall(options, &limits).into_iter().collect(),
+        })
+    }
+
+    /// Creates the queues on the controller, if they are new or a reset has removed them.
+    pub(super) fn revive(&mut self) -> Result<()> {
+        if self.set.is_live() {
+            return Ok(());
+        }
+        let (drive, tables) = (&self.descriptor, &self.tables);
+        // The 32-bit counters start two laps before they wrap, so that every run tests the wrap.
+        let origin = (2 * drive.cq_entries.max(drive.sq_entries)).wrapping_neg();
+        let reaper = u64::from(origin) << 1;
+        let state = sys::nvm_queue_state {
+            tickets: origin,
+            published: origin,
+            reaper,
+            ..Default::default()
+        };
+        // The first tickets have their ids. The other slots name a ticket that is past.
+        let free_ids = (0..drive.sq_entries).map(|slot| {
+            let ticket = origin + slot - if slot < drive.ids { 0 } else { drive.sq_entries };
+            u64::from(ticket) << 32 | u64::from(slot)
+        });
+        let queues = drive.queues as usize;
+        tables.memory.fill(0, tables.memory.length().0, 0)?;
+        tables.memory.upload(tables.states.offset, &vec![state; queues][..])?;
+        tables
+            .memory
+            .upload(tables.free_ids.offset, &free_ids.collect::<Vec<_>>().repeat(queues)[..])?;
+        self.reaped.fill(0);
+        self.reaped[..queues].fill(origin.into());
+        self.cq.clear()?;
+        self.doorbells.clear();
+        self.write_ordering_reads()?;
+
+        let ring = |area: &DmaArea, index: u32, stride: u32| {
+            area.mapping.bus(u64::from(index) * u64::from(stride))
+        };
+        self.set.create(drive.sq_entries, drive.cq_entries, |index| {
+            (ring(&self.sq, index, drive.sq_stride), ring(&self.cq, index, drive.cq_stride))
+        })
+    }
+
+    /// Fills the ordering queue's ring with reads of block 0, so that a kernel need only ring.
+    fn write_ordering_reads(&self) -> Result<()> {
+        let Some(scratch) = &self.scratch else { return Ok(()) };
+        let (drive, bytes, mut list) = (&self.descriptor, self.namespace.block_bytes(), Vec::new());
+        let list_offset = bytes.max(PAGE);
+        let prps =
+            prp::build(&scratch.mapping, 0, bytes, &scratch.mapping, list_offset, |_, entry| {
+                list.push(entry)
+            });
+        scratch.write(list_offset, &list)?;
+        let reads =
+            vec![Command::transfer(io::READ, drive.nsid, 0, 1, prps); drive.sq_entries as usize];
+        self.sq.write(u64::from(drive.queues) * u64::from(drive.sq_stride), &reads)
+    }
+
+    /// Sets the bounce space of the first two ids, which the first two commands get, to `poison`.
+    pub(super) fn poison_first_ids(&self, poison: u8) -> Result<()> {
+        let Some(bounce) = &self.bounce else { return Ok(()) };
+        let two = 2 << (self.descriptor.command_shift + self.descriptor.block_shift);
+        bounce.area.write(0, &vec![poison; bounce.descriptor.bytes.min(two) as usize])
+    }
+
+    /// Allocates a zeroed buffer that requests on these queues may name.
+    pub fn buffer(&self, length: Length) -> Result<Buffer> {
+        let transport = &**self.namespace.controller().transport();
+        let writer = (self.route.path == Path::Direct).then_some(transport);
+        Buffer::new(&self.device, writer, length, self.descriptor.owner)
+    }
+
+    /// What a kernel takes as an `nvm::Drive`.
+    pub fn descriptor(&self) -> sys::nvm_drive {
+        self.descriptor
+    }
+
+    /// The macros that compile a kernel for these queues alone.
+    pub fn defines(&self) -> &'static [&'static str] {
+        let plain = self.route.path == Path::Direct && self.route.ordering == Ordering::Native;
+        if plain { &["NVM_DIRECT_ONLY"] } else { &[] }
+    }
+
+    /// The device whose kernels drive them.
+    pub fn device(&self) -> &Arc<dyn Device> {
+        &self.device
+    }
+
+    /// The path in use.
+    pub fn path(&self) -> Path {
+        self.route.path
+    }
+
+    /// Why it is that one.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    /// How doorbells reach the controller.
+    pub fn doorbell(&self) -> DoorbellKind {
+        self.doorbells.kind
+    }
+
+    /// What is not as it was asked for.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}

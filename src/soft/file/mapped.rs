@@ -1,0 +1,195 @@
+//! A read-only mapping that survives its file failing or shrinking.
+//!
+//! Touching such a page raises SIGBUS. Our handler marks the mapping broken and puts zero pages in
+//! its place, so the copy runs to its end; every copy looks at the mark afterwards. That costs
+//! nothing until it happens. A SIGBUS at any other address goes to the handler that was there before.
+
+use std::{
+    ffi::c_void,
+    io, mem, ptr,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering, fence},
+    },
+};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use super::Backing;
+use crate::{Error, Result, error};
+
+struct Range {
+    taken: AtomicBool,
+    start: AtomicUsize,
+    /// Zero unless `start` is valid.
+    length: AtomicUsize,
+    broken: AtomicBool,
+}
+
+static RANGES: [Range; 256] = [const {
+    Range {
+        taken: AtomicBool::new(false),
+        start: AtomicUsize::new(0),
+        length: AtomicUsize::new(0),
+        broken: AtomicBool::new(false),
+    }
+}; 256];
+
+static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
+
+/// Returns whether `address` was ours, and can now be read.
+fn repair(address: usize) -> bool {
+    RANGES.iter().any(|range| {
+        let length = range.length.load(Ordering::SeqCst);
+        let start = range.start.load(Ordering::SeqCst);
+        if address.wrapping_sub(start) >= length {
+            return false;
+        }
+        // The mark must be visible before any thread can read a zero page.
+        range.broken.store(true, Ordering::SeqCst);
+        let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: the range is a live mapping of ours, since a thread has just faulted in it, and
+        // nothing holds a reference into it. mmap is a bare system call, so a handler may make it.
+        unsafe { libc::mmap(start as _, length, libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED }
+    })
+}
+
+extern "C" fn on_sigbus(signal: i32, info: *mut libc::siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes a valid `info`. Its address means something only for a real fault.
+    let (is_fault, address) = unsafe { ((*info).si_code > 0, (*info).si_addr() as usize) };
+    if is_fault && repair(address) {
+        return;
+    }
+    let previous = PREVIOUS.get().map(|action| (action.sa_sigaction, action.sa_flags));
+    // SAFETY: the previous handler has the signature that its flags declare, and `signal` and
+    // `raise` may be called from a handler.
+    unsafe {
+        match previous {
+            Some((libc::SIG_IGN, _)) if !is_fault => {}
+            None | Some((libc::SIG_DFL | libc::SIG_IGN, _)) => {
+                libc::signal(signal, libc::SIG_DFL);
+                libc::raise(signal);
+            }
+            Some((handler, flags)) if flags & libc::SA_SIGINFO != 0 => {
+                type Handler = extern "C" fn(i32, *mut libc::siginfo_t, *mut c_void);
+                mem::transmute::<usize, Handler>(handler)(signal, info, context);
+            }
+            Some((handler, _)) => mem::transmute::<usize, extern "C" fn(i32)>(handler)(signal),
+        }
+    }
+}
+
+fn install_handler() {
+    // SAFETY: all zeros is a valid `sigaction`, and the handler does only what a handler may.
+    PREVIOUS.get_or_init(|| unsafe {
+        let (mut action, mut previous): (libc::sigaction, libc::sigaction) = mem::zeroed();
+        action.sa_sigaction = on_sigbus as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+        libc::sigaction(libc::SIGBUS, &action, &mut previous);
+        previous
+    });
+}
+
+/// The whole of a file, mapped.
+pub struct Mapped {
+    map: MmapRaw,
+    range: &'static Range,
+}
+
+impl Mapped {
+    /// Maps `backing`.
+    pub fn new(backing: &Backing) -> Result<Self> {
+        install_handler();
+        let map = MmapOptions::new()
+            .len(backing.bytes() as usize)
+            .map_raw_read_only(backing.file())
+            .map_err(|cause| Error::os("mmap failed", cause))?;
+        let range = RANGES
+            .iter()
+            .find(|range| !range.taken.swap(true, Ordering::SeqCst))
+            .ok_or_else(|| error!(Unsupported, "{} files are mapped already", RANGES.len()))?;
+        range.broken.store(false, Ordering::SeqCst);
+        range.start.store(map.as_ptr() as usize, Ordering::SeqCst);
+        range.length.store(map.len(), Ordering::SeqCst);
+        Ok(Self { map, range })
+    }
+
+    fn pointer(&self, offset: u64, length: usize) -> *const u8 {
+        assert!(offset as usize + length <= self.map.len(), "outside the file");
+        self.map.as_ptr().wrapping_add(offset as usize)
+    }
+
+    /// Whether no page has failed. Once one has, no copy can be trusted again.
+    pub(super) fn is_intact(&self) -> bool {
+        // The copy's loads must come before this one, or it could miss that they saw zero pages.
+        fence(Ordering::Acquire);
+        !self.range.broken.load(Ordering::Relaxed)
+    }
+
+    /// Copies `length` bytes from `offset`. They are right if `is_intact` is true afterwards.
+    ///
+    /// # Safety
+    /// `to` must be writable for `length` bytes.
+    pub(super) unsafe fn copy(&self, offset: u64, to: *mut u8, length: usize) {
+        // SAFETY: `pointer` checks the source, the handler keeps it readable, and the caller
+        // vouches for `to`.
+        unsafe { ptr::copy_nonoverlapping(self.pointer(offset, length), to, length) }
+    }
+
+    /// Fills `to` from `offset`.
+    pub fn read(&self, offset: u64, to: &mut [u8]) -> Result<()> {
+        // SAFETY: `to` is a slice of that length.
+        unsafe { self.copy(offset, to.as_mut_ptr(), to.len()) };
+        if self.is_intact() {
+            return Ok(());
+        }
+        Err(error!(Os, "cannot read byte {offset} on: the file has shrunk, or its disk has failed"))
+    }
+
+    /// Starts loading the first lines at `offset`, and the translation of their page.
+    pub(super) fn prefetch(&self, offset: u64, length: u64) {
+        #[cfg(target_arch = "x86_64")]
+        for at in (0..length.min(512) as usize).step_by(64) {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            let line = self.map.as_ptr().wrapping_add(offset as usize).wrapping_add(at);
+            // SAFETY: a prefetch never faults, whatever the address.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) };
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = (offset, length);
+    }
+
+    /// Fills in the page tables of a range at once, which is cheaper than a fault for each part.
+    pub(super) fn populate(&self, offset: u64, length: u64) {
+        // Kernels before 5.14 refuse, and the pages then fault in one by one.
+        let _ = self.map.advise_range(Advice::PopulateRead, offset as usize, length as usize);
+    }
+
+    /// Whether the kernel says that all of a range of up to 2 MiB is in the page cache.
+    pub(super) fn is_cached(&self, offset: u64, length: u64) -> bool {
+        all_cached(self.pointer(offset, length as usize), length as usize).unwrap_or(false)
+    }
+}
+
+/// Asks `mincore` about a mapped range of up to 2 MiB.
+pub(super) fn all_cached(start: *const u8, length: usize) -> io::Result<bool> {
+    // SAFETY: it only reads a constant.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let before = start as usize % page;
+    let mut states = [0u8; 513];
+    let states = &mut states[..(before + length).div_ceil(page)];
+    // SAFETY: `states` has a byte for each page, and the call checks the range itself.
+    match unsafe {
+        libc::mincore(start.wrapping_sub(before) as _, before + length, states.as_mut_ptr())
+    } {
+        0 => Ok(states.iter().all(|state| state & 1 == 1)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        self.range.length.store(0, Ordering::SeqCst);
+        self.range.taken.store(false, Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,146 @@
+//! A file or block device as the software controller's store.
+//!
+//! Each read takes the fastest way that is safe for its bytes: a copy from a mapping if they are
+//! in the page cache, io_uring with `O_DIRECT` if not, and plain reads on a pool of threads where
+//! either of those is refused.
+
+mod job;
+mod mapped;
+mod open;
+mod pool;
+mod residency;
+mod session;
+mod uring;
+
+use std::{
+    fmt,
+    path::Path,
+    str::FromStr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+pub use mapped::Mapped;
+pub use open::Backing;
+
+use self::{pool::Pool, residency::Residency, session::FileSession, uring::Uring};
+use super::{
+    Shape, Store,
+    store::{Session, Waker},
+};
+use crate::{Error, Result, error};
+
+/// How a file is read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Engine {
+    /// Chosen for each command.
+    #[default]
+    Auto,
+    /// Copies from a mapping. It never writes: writes go as with `Pread`.
+    Mmap,
+    /// io_uring with `O_DIRECT`.
+    IoUring,
+    /// Plain reads and writes on as many threads as there are commands.
+    Pread,
+}
+
+impl Engine {
+    const ALL: [Self; 4] = [Self::Auto, Self::Mmap, Self::IoUring, Self::Pread];
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["auto", "mmap", "io_uring", "pread"][*self as usize])
+    }
+}
+
+impl FromStr for Engine {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found =
+            Self::ALL.into_iter().find(|engine| engine.to_string() == text.replace('-', "_"));
+        found.ok_or_else(|| error!(Usage, "the engines are auto, mmap, io_uring and pread"))
+    }
+}
+
+/// An open file and its engines.
+pub struct FileStore {
+    backing: Arc<Backing>,
+    engine: Engine,
+    mapped: Option<Mapped>,
+    residency: Option<Residency>,
+    /// Whether io_uring and `O_DIRECT` both work, and may be used.
+    direct: bool,
+    pool: Pool,
+    /// Which engines have moved data, by their place in [`Engine::ALL`].
+    used: [AtomicBool; 4],
+}
+
+impl FileStore {
+    /// Opens `path`. An engine that was asked for by name and cannot work is an error.
+    pub fn open(path: &Path, writable: bool, engine: Engine) -> Result<Arc<Self>> {
+        let backing = Arc::new(Backing::open(path, writable)?);
+        let attempt = |wanted: Engine| engine == wanted || engine == Engine::Auto;
+        let refuse = |error: Error| {
+            let what = format!("cannot use the {engine} engine on {}", path.display());
+            if engine == Engine::Auto {
+                return Ok(());
+            }
+            Err(error.context(what).with_help("leave the engine at auto"))
+        };
+        let mut mapped = None;
+        if attempt(Engine::Mmap) {
+            Mapped::new(&backing).map(|map| mapped = Some(map)).or_else(refuse)?;
+        }
+        let mut direct = false;
+        if attempt(Engine::IoUring) {
+            Uring::probe(&backing).map(|()| direct = true).or_else(refuse)?;
+        }
+        let residency =
+            (engine == Engine::Auto && mapped.is_some()).then(|| Residency::new(&backing));
+        let (pool, used) = (Pool::new(backing.clone()), Default::default());
+        Ok(Arc::new(Self { backing, engine, mapped, residency, direct, pool, used }))
+    }
+
+    /// The controller that serves it.
+    pub fn shape(&self) -> Shape {
+        Shape::new(self.backing.bytes(), self.backing.block_shift(), self.backing.is_writable())
+    }
+
+    /// The file.
+    pub fn backing(&self) -> &Arc<Backing> {
+        &self.backing
+    }
+
+    /// Forgets which engines were used, so that [`Store::engine`] tells of what follows alone.
+    pub fn forget_engines(&self) {
+        self.used.iter().for_each(|used| used.store(false, Relaxed));
+    }
+
+    fn note(&self, engine: Engine) {
+        // Every worker reads this line for every command, so it is written only once.
+        if !self.used[engine as usize].load(Relaxed) {
+            self.used[engine as usize].store(true, Relaxed);
+        }
+    }
+}
+
+impl Store for FileStore {
+    fn session(self: Arc<Self>, waker: Arc<Waker>) -> Box<dyn Session> {
+        Box::new(FileSession::new(self, waker))
+    }
+
+    fn sync(&self) -> bool {
+        self.backing.file().sync_data().is_ok()
+    }
+
+    fn engine(&self) -> String {
+        let used =
+            Engine::ALL.into_iter().filter(|&engine| self.used[engine as usize].load(Relaxed));
+        let names: Vec<_> = used.map(|engine| engine.to_string()).collect();
+        if names.is_empty() { self.engine.to_string() } else { names.join("+") }
+    }
+}

@@ -1,0 +1,133 @@
+//! Opening a file or block device, and refusing what is neither.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::{self, Seek, SeekFrom},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use crate::{Error, Result, error};
+
+/// An open file or block device. Its length is taken once, and is never changed.
+#[derive(Debug)]
+pub struct Backing {
+    path: PathBuf,
+    file: File,
+    direct: io::Result<File>,
+    bytes: u64,
+    block_shift: u32,
+    writable: bool,
+}
+
+fn sector_bytes(device: &File) -> io::Result<u32> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: BLKSSZGET stores one int.
+    match unsafe { libc::ioctl(device.as_raw_fd(), libc::BLKSSZGET, &mut bytes) } {
+        0 => Ok(bytes as u32),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+impl Backing {
+    /// Opens `path`. To be written, a block device must not be mounted or held.
+    pub fn open(path: &Path, writable: bool) -> Result<Self> {
+        let name = path.display();
+        let purpose = if writable { " for writing" } else { "" };
+        let failed = |cause| Error::os(format!("cannot open {name}{purpose}"), cause);
+        // Looking first matters: opening a pipe blocks, and opening some devices has effects.
+        let kind = fs::metadata(path).map_err(failed)?.file_type();
+        if !kind.is_file() && !kind.is_block_device() {
+            let what = match () {
+                () if kind.is_dir() => "a directory",
+                () if kind.is_char_device() => "a character device",
+                () => "a pipe or socket",
+            };
+            return Err(error!(Invalid, "{name} is {what}, not a file or a block device"));
+        }
+        let mut options = OpenOptions::new();
+        options.read(true).write(writable);
+        let exclusive = if writable && kind.is_block_device() { libc::O_EXCL } else { 0 };
+        let mut file = options.custom_flags(exclusive).open(path).map_err(|cause| {
+            if cause.raw_os_error() != Some(libc::EBUSY) {
+                return failed(cause);
+            }
+            error!(Invalid, "cannot write to {name}: it is mounted, or held by another user of it")
+                .with_help("unmount it, or stop the swap, LVM, md or program that holds it")
+        })?;
+        let bytes = file.seek(SeekFrom::End(0)).map_err(failed)?;
+        if bytes == 0 {
+            return Err(error!(Invalid, "{name} is empty"));
+        }
+        let block = if kind.is_file() { 512 } else { sector_bytes(&file).map_err(failed)? };
+        let mut backing = Self {
+            path: path.into(),
+            file,
+            direct: Err(io::ErrorKind::Unsupported.into()),
+            bytes,
+            block_shift: block.ilog2(),
+            writable,
+        };
+        backing.direct = backing.reopen(libc::O_DIRECT);
+        Ok(backing)
+    }
+
+    /// Another descriptor of the same file, with flags and read-ahead state of its own.
+    pub(super) fn reopen(&self, flags: i32) -> io::Result<File> {
+        let mut options = OpenOptions::new();
+        let file = options.read(true).write(self.writable).custom_flags(flags).open(&self.path)?;
+        if self.is_same(&file.metadata()?) {
+            return Ok(file);
+        }
+        Err(io::Error::other("it was replaced while being opened"))
+    }
+
+    /// Whether `other` describes this very file or device, by whatever name.
+    pub fn is_same(&self, other: &fs::Metadata) -> bool {
+        self.file.metadata().is_ok_and(|own| {
+            let devices = own.file_type().is_block_device() && other.file_type().is_block_device();
+            (own.dev(), own.ino()) == (other.dev(), other.ino())
+                || devices && own.rdev() == other.rdev()
+        })
+    }
+
+    /// Reads the ordinary way, through the page cache. Past the end it gives zeros.
+    pub fn read_padded(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+        let inside = self.bytes.saturating_sub(offset).min(data.len() as u64);
+        let (inside, past) = data.split_at_mut(inside as usize);
+        past.fill(0);
+        self.file.read_exact_at(inside, offset).map_err(|cause| {
+            let what = format!("cannot read {} at byte {offset}", self.path.display());
+            match cause.kind() {
+                io::ErrorKind::UnexpectedEof => error!(Os, "{what}: it has become shorter"),
+                _ => Error::os(what, cause),
+            }
+        })
+    }
+
+    /// Its length.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// A block is 2^`block_shift` bytes: a device's sector, or 512 for a file.
+    pub fn block_shift(&self) -> u32 {
+        self.block_shift
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub(super) fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// The descriptor with `O_DIRECT`, or why there is none.
+    pub(super) fn direct(&self) -> std::result::Result<&File, &io::Error> {
+        self.direct.as_ref()
+    }
+}

@@ -1,0 +1,72 @@
+//! Blocking I/O on as many threads as there are jobs, so that the disk sees the queue's depth.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use crossbeam_channel::{Receiver, Sender, unbounded};
+
+use super::{Backing, job::Job};
+use crate::{
+    soft::store::{Tag, Waker},
+    spec::Status,
+};
+
+/// These threads wait for the disk rather than compute, so the CPU count is no limit for them.
+const MOST_THREADS: usize = 256;
+
+/// Where a job's result goes.
+#[derive(Clone)]
+pub struct Reply {
+    pub results: Sender<(Tag, Status)>,
+    pub waker: Arc<Waker>,
+}
+
+/// The threads end when this is dropped.
+pub struct Pool {
+    backing: Arc<Backing>,
+    jobs: Sender<(Job, Reply)>,
+    waiting: Receiver<(Job, Reply)>,
+    unfinished: Arc<AtomicUsize>,
+    threads: AtomicUsize,
+}
+
+impl Pool {
+    pub fn new(backing: Arc<Backing>) -> Self {
+        let (jobs, waiting) = unbounded();
+        Self { backing, jobs, waiting, unfinished: Arc::default(), threads: AtomicUsize::new(0) }
+    }
+
+    /// Returns the status if there is no thread to be had, and the job ran here.
+    pub fn start(&self, mut job: Job, reply: &Reply) -> Option<Status> {
+        let wanted = (self.unfinished.fetch_add(1, Relaxed) + 1).min(MOST_THREADS);
+        let grow = |threads| (threads < wanted).then_some(threads + 1);
+        if self.threads.fetch_update(Relaxed, Relaxed, grow).is_ok() && !self.spawn() {
+            self.threads.fetch_sub(1, Relaxed);
+            self.unfinished.fetch_sub(1, Relaxed);
+            return Some(job.finish(self.backing.file()));
+        }
+        self.jobs.send((job, reply.clone())).expect("the pool holds a receiver");
+        None
+    }
+
+    fn spawn(&self) -> bool {
+        let (backing, unfinished) = (self.backing.clone(), self.unfinished.clone());
+        let waiting = self.waiting.clone();
+        let serve = move || {
+            for (mut job, reply) in waiting {
+                let result = (job.tag, job.finish(backing.file()));
+                drop(job);
+                unfinished.fetch_sub(1, Relaxed);
+                // A worker that has gone wants no result.
+                let _ = reply.results.send(result);
+                reply.waker.wake();
+            }
+        };
+        thread::Builder::new().name("nvm-file".into()).stack_size(128 << 10).spawn(serve).is_ok()
+    }
+}

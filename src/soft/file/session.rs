@@ -1,0 +1,185 @@
+//! Chooses the engine for each of one worker's commands.
+
+use std::{cell::Cell, fs::File, sync::Arc};
+
+use crossbeam_channel::{Receiver, unbounded};
+use nix::sys::resource::{UsageWho, getrusage};
+
+use super::{Engine, FileStore, job::Job, pool::Reply, residency::Verdict, uring::Uring};
+use crate::{
+    soft::{
+        store::{Action, Operation, Session, Tag, Waker},
+        walk::Segment,
+    },
+    spec::{PAGE, Status},
+};
+
+/// Mapped reads between two looks at whether any had to wait for the disk.
+const READS_PER_FAULT_CHECK: u32 = 256;
+
+pub struct FileSession {
+    store: Arc<FileStore>,
+    /// Made on first use, and `Some(None)` if that failed.
+    uring: Option<Option<Uring>>,
+    reply: Reply,
+    results: Receiver<(Tag, Status)>,
+    mapped_reads: Cell<u32>,
+    major_faults: Cell<i64>,
+    /// Whether reads that must not wait are understood here.
+    no_wait: Cell<bool>,
+}
+
+/// The first `length` bytes of `segments`.
+fn clipped(segments: &[Segment], length: u64) -> impl Iterator<Item = Segment> {
+    let mut left = length as usize;
+    segments.iter().map_while(move |segment| {
+        let length = left.min(segment.length);
+        left -= length;
+        (length > 0).then_some(Segment { length, ..*segment })
+    })
+}
+
+/// Zeroes all but the first `length` bytes of a read.
+fn zero_tail(operation: &Operation<'_>, length: u64) {
+    let mut skip = length as usize;
+    for segment in operation.segments {
+        let part = skip.min(segment.length);
+        skip -= part;
+        // SAFETY: it is inside the segment, which `operation.map` keeps allocated.
+        unsafe { segment.start.add(part).write_bytes(0, segment.length - part) };
+    }
+}
+
+impl FileSession {
+    pub fn new(store: Arc<FileStore>, waker: Arc<Waker>) -> Self {
+        let (sender, results) = unbounded();
+        let reply = Reply { results: sender, waker };
+        let (mapped_reads, major_faults, no_wait) = (Cell::new(0), Cell::new(0), Cell::new(true));
+        Self { store, uring: None, reply, results, mapped_reads, major_faults, no_wait }
+    }
+
+    /// Returns false if the mapping has failed. Another engine then finds out whether these bytes
+    /// can still be read.
+    fn read_mapped(&self, operation: &Operation<'_>, length: u64) -> bool {
+        let Some(map) = &self.store.mapped else { return false };
+        let mut at = operation.offset;
+        for segment in clipped(operation.segments, length) {
+            // SAFETY: `operation.map` keeps the segment allocated.
+            unsafe { map.copy(at, segment.start, segment.length) };
+            at += segment.length as u64;
+        }
+        self.mapped_reads.set((self.mapped_reads.get() + 1) % READS_PER_FAULT_CHECK);
+        if self.mapped_reads.get() == 0 {
+            let faults =
+                getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |used| used.major_page_faults());
+            if self.major_faults.replace(faults) != faults {
+                self.store.residency.iter().for_each(|residency| residency.forget());
+            }
+        }
+        self.store.note(Engine::Mmap);
+        map.is_intact()
+    }
+
+    /// Reads what the page cache has, without waiting. Returns the status if that was everything.
+    fn read_cached(&self, job: &mut Job, file: &File) -> Option<Status> {
+        if !self.no_wait.get() {
+            return None;
+        }
+        match job.call(file, libc::RWF_NOWAIT) {
+            Ok(moved @ 1..) => job.advance(Ok(moved)),
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                self.no_wait.set(false);
+                None
+            }
+            _ => None,
+        }
+    }
+
+    fn read(&mut self, operation: &Operation<'_>, length: u64) -> Option<Status> {
+        if length < operation.length {
+            zero_tail(operation, length);
+        }
+        let map = self.store.mapped.as_ref().filter(|map| map.is_intact());
+        let verdict = match (map, &self.store.residency) {
+            (Some(map), Some(residency)) => residency.classify(map, operation.offset, length),
+            (Some(_), None) => Verdict::Cached,
+            (None, _) => Verdict::Missing,
+        };
+        let file = match verdict {
+            Verdict::Cached if self.read_mapped(operation, length) => return Some(Status::SUCCESS),
+            Verdict::Cached => None,
+            Verdict::Missing if self.store.direct => None,
+            Verdict::Missing => Some((self.store.backing.file(), false)),
+            Verdict::Unknown(file) => Some((file, true)),
+        };
+        let mut job = job(operation, length);
+        let Some((file, tell)) = file else {
+            job.direct = true;
+            return self.queue(job);
+        };
+        let status = self.read_cached(&mut job, file);
+        if let Some(residency) = self.store.residency.as_ref().filter(|_| tell) {
+            residency.note(operation.offset, status.is_some());
+        }
+        if status.is_some() {
+            self.store.note(Engine::Pread);
+            return status;
+        }
+        // The miss has started a read into the page cache, which this job joins.
+        self.queue(job)
+    }
+
+    fn queue(&mut self, mut job: Job) -> Option<Status> {
+        // A direct write beside a cached part of the same page can leave the cache stale.
+        let unit = if job.action == Action::Read { 512 } else { PAGE as usize };
+        let aligned =
+            |segment: &Segment| (segment.start as usize | segment.length).is_multiple_of(unit);
+        job.direct &= job.offset.is_multiple_of(unit as u64) && job.segments.iter().all(aligned);
+        let moves_data = job.action != Action::Flush;
+        if self.store.direct
+            && let Some(uring) = self.uring.get_or_insert_with(|| Uring::new().ok())
+        {
+            if moves_data {
+                self.store.note(Engine::IoUring);
+            }
+            uring.start(job);
+            return None;
+        }
+        if moves_data {
+            self.store.note(Engine::Pread);
+        }
+        self.store.pool.start(job, &self.reply)
+    }
+}
+
+fn job(operation: &Operation<'_>, length: u64) -> Job {
+    let Operation { tag, action, offset, map, .. } = *operation;
+    let segments = clipped(operation.segments, length).collect();
+    Job { tag, action, offset, segments, direct: false, _map: map.clone() }
+}
+
+impl Session for FileSession {
+    fn prefetch(&self, offset: u64, length: u64) {
+        if let Some(map) = &self.store.mapped {
+            map.prefetch(offset, length);
+        }
+    }
+
+    fn start(&mut self, operation: &Operation<'_>) -> Option<Status> {
+        // The last block may reach past the end of the file, which must not grow.
+        let length = operation.length.min(self.store.backing.bytes() - operation.offset);
+        if operation.action == Action::Read {
+            return self.read(operation, length);
+        }
+        // Beside a mapping, writes go through the page cache, which keeps the two coherent.
+        let direct = self.store.engine == Engine::IoUring;
+        self.queue(Job { direct, ..job(operation, length) })
+    }
+
+    fn collect(&mut self, done: &mut Vec<(Tag, Status)>) {
+        if let Some(Some(uring)) = &mut self.uring {
+            uring.collect(&self.store.backing, done);
+        }
+        done.extend(self.results.try_iter());
+    }
+}

@@ -1,0 +1,169 @@
+//! The registers. Admin commands run inside the write to their doorbell, so they need no thread.
+
+use std::sync::{Arc, atomic::Ordering};
+
+use parking_lot::Mutex;
+
+use super::{Backend, BusMap, Condition, Shape, Window, admin::Admin};
+use crate::{
+    Result,
+    dma::Mapping,
+    spec::registers::{ACQ, AQA, ASQ, CAP, CC, CSTS, DOORBELLS, GONE, VS, cc, csts},
+};
+
+/// NVMe 1.4.
+pub(super) const VERSION: u32 = 0x1_0400;
+
+#[derive(Default)]
+struct State {
+    cc: u32,
+    csts: u32,
+    aqa: u32,
+    asq: u64,
+    acq: u64,
+    /// Present while the controller is enabled.
+    admin: Option<Admin>,
+    map: Arc<BusMap>,
+}
+
+/// A controller with one namespace.
+pub struct Controller {
+    shape: Shape,
+    backend: Box<dyn Backend>,
+    state: Mutex<State>,
+}
+
+struct Unmap(Arc<Controller>, usize);
+
+impl Drop for Unmap {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        Arc::make_mut(&mut state.map).remove(self.1);
+        self.0.backend.remap(&state.map);
+    }
+}
+
+fn half(register: u64, offset: u64) -> u32 {
+    (register >> (offset % 8 * 8)) as u32
+}
+
+fn set_half(register: &mut u64, offset: u64, value: u32) {
+    let shift = offset % 8 * 8;
+    *register = *register & !(0xffff_ffff << shift) | u64::from(value) << shift;
+}
+
+impl Controller {
+    /// A controller that is not enabled.
+    pub fn new(shape: Shape, backend: Box<dyn Backend>) -> Arc<Self> {
+        Arc::new(Self { shape, backend, state: Mutex::default() })
+    }
+
+    /// What serves its I/O queues.
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// Puts memory on the bus. `release` is dropped once it is off again.
+    pub fn map(self: &Arc<Self>, window: Window, release: crate::dma::Guard) -> Result<Mapping> {
+        let mut state = self.state.lock();
+        let page_shift = window.page_shift;
+        let (number, pages) = Arc::make_mut(&mut state.map).insert(window)?;
+        self.backend.remap(&state.map);
+        Ok(Mapping::new(pages, page_shift, Box::new((Unmap(self.clone(), number), release))))
+    }
+
+    /// Reads a register.
+    pub fn read(&self, offset: u64) -> u32 {
+        let fatal = match self.backend.condition() {
+            Condition::Working => 0,
+            Condition::Fatal => csts::CFS,
+            Condition::Gone => return GONE,
+        };
+        let state = self.state.lock();
+        match (offset, offset & !4) {
+            (VS, _) => VERSION,
+            (CC, _) => state.cc,
+            (CSTS, _) => state.csts | fatal,
+            (AQA, _) => state.aqa,
+            (_, CAP) => half(self.shape.capabilities().encode(), offset),
+            (_, ASQ) => half(state.asq, offset),
+            (_, ACQ) => half(state.acq, offset),
+            _ => 0,
+        }
+    }
+
+    /// Writes a register or a doorbell.
+    pub fn write(&self, offset: u64, value: u32) {
+        if offset >= DOORBELLS {
+            return self.ring(offset - DOORBELLS, value);
+        }
+        if self.backend.condition() == Condition::Gone {
+            return;
+        }
+        let state = &mut *self.state.lock();
+        match (offset, offset & !4) {
+            (CC, _) => self.configure(state, value),
+            (AQA, _) => state.aqa = value,
+            (_, ASQ) => set_half(&mut state.asq, offset, value),
+            (_, ACQ) => set_half(&mut state.acq, offset, value),
+            _ => {}
+        }
+    }
+
+    /// Drops every queue, as clearing bus mastering would. Returns whether all DMA has ended.
+    pub fn stop(&self) -> bool {
+        self.disable(&mut self.state.lock())
+    }
+
+    fn ring(&self, offset: u64, value: u32) {
+        let queue = offset >> (self.shape.doorbell_stride.ilog2() + 1);
+        if queue > self.shape.queues.into()
+            || offset & u64::from(self.shape.doorbell_stride - 1) != 0
+        {
+            self.state.lock().csts |= csts::CFS;
+            return;
+        }
+        // Releases the entries that this value announces.
+        self.backend.doorbells().word(offset).store(value, Ordering::Release);
+        if queue > 0 {
+            return self.backend.rung(queue as u16);
+        }
+        let state = &mut *self.state.lock();
+        if state.csts == csts::RDY
+            && self.backend.condition() == Condition::Working
+            && let Some(admin) = &mut state.admin
+            && admin.serve(&self.shape, &*self.backend, &state.map).is_err()
+        {
+            state.csts |= csts::CFS;
+        }
+    }
+
+    fn configure(&self, state: &mut State, value: u32) {
+        let previous = std::mem::replace(&mut state.cc, value);
+        if value & cc::EN == 0 {
+            self.disable(state);
+        } else if previous & cc::EN == 0 {
+            let supported = value & (cc::CSS_MPS | cc::ENTRY_SIZES) == cc::STANDARD_ENTRIES;
+            // Enabling before the last reset has finished is the host's mistake.
+            if supported && state.admin.is_none() {
+                let rings = [state.asq, state.acq];
+                state.admin = Admin::new(&self.shape, &*self.backend, &state.map, state.aqa, rings);
+                state.csts = if state.admin.is_some() { csts::RDY } else { csts::CFS };
+            } else {
+                state.csts |= csts::CFS;
+            }
+        } else if value & cc::SHN != 0 {
+            state.csts |= if self.backend.shut_down() { csts::SHST_DONE } else { csts::CFS };
+        }
+    }
+
+    /// While file I/O is stuck the controller stays ready, so the host keeps its memory.
+    fn disable(&self, state: &mut State) -> bool {
+        let stopped = state.admin.as_mut().is_none_or(|admin| admin.detach_all(&*self.backend));
+        if stopped {
+            (state.admin, state.csts, state.cc) = (None, 0, state.cc & !cc::EN);
+            self.backend.reset();
+        }
+        stopped
+    }
+}

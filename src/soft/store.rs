@@ -1,0 +1,75 @@
+//! Where the software controller's blocks are kept.
+
+use std::{
+    sync::{Arc, OnceLock},
+    thread::Thread,
+};
+
+use super::{BusMap, walk::Segment};
+use crate::spec::Status;
+
+/// What a command does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Read,
+    Write { durable: bool },
+    Flush,
+}
+
+/// Which command a result belongs to.
+#[derive(Clone, Copy, Debug)]
+pub struct Tag {
+    pub queue: u16,
+    pub id: u16,
+}
+
+/// A checked command.
+pub struct Operation<'a> {
+    pub tag: Tag,
+    pub action: Action,
+    /// In bytes, as is `length`; both are whole blocks, and inside the store.
+    pub offset: u64,
+    pub length: u64,
+    pub segments: &'a [Segment],
+    /// Keeps the segments allocated. An operation that finishes later must hold a clone.
+    pub map: &'a Arc<BusMap>,
+}
+
+/// Wakes a worker's thread, if it has one.
+#[derive(Debug, Default)]
+pub struct Waker(pub OnceLock<Thread>);
+
+impl Waker {
+    pub fn wake(&self) {
+        if let Some(thread) = self.0.get() {
+            thread.unpark();
+        }
+    }
+}
+
+/// The blocks of a namespace.
+pub trait Store: Send + Sync {
+    /// A way in for one worker.
+    #[doc(hidden)]
+    fn session(self: Arc<Self>, waker: Arc<Waker>) -> Box<dyn Session>;
+
+    /// Moves completed writes to stable storage. Returns whether that worked.
+    fn sync(&self) -> bool {
+        true
+    }
+
+    /// What has moved the data so far.
+    fn engine(&self) -> String;
+}
+
+/// One worker's use of a store.
+pub trait Session: Send {
+    /// A read at this offset comes soon.
+    fn prefetch(&self, _offset: u64, _length: u64) {}
+
+    /// Returns the status, or nothing if `collect` will.
+    fn start(&mut self, operation: &Operation<'_>) -> Option<Status>;
+
+    /// Pushes started operations along, and adds the results of those that have finished.
+    fn collect(&mut self, _done: &mut Vec<(Tag, Status)>) {}
+}

@@ -1,0 +1,218 @@
+//! The backend that serves queues on CPU threads.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    Backend, BusMap, Condition, EmuConfig, Faults, MemoryStore, QueueSpec, Shape, Store, Timing,
+    ring::Rings,
+    store::Waker,
+    worker::{Shared, Worker},
+};
+use crate::{
+    Error, Result,
+    dma::{HostMemory, Peer},
+    error,
+};
+
+/// A GPU's doorbell is a store to memory, and wakes nobody. So an idle thread polls for `SPIN`, and
+/// then naps for an eighth of the time that it has been idle, up to `LONGEST_NAP`.
+const SPIN: Duration = Duration::from_micros(500);
+const LONGEST_NAP: Duration = Duration::from_millis(10);
+/// How long deleting a queue waits for file I/O that has started.
+const DRAIN: Duration = Duration::from_secs(5);
+
+struct Slot {
+    worker: Mutex<Worker>,
+    waker: Arc<Waker>,
+    /// I/O is expected, so the thread should poll again.
+    alerted: AtomicBool,
+    quit: AtomicBool,
+}
+
+impl Slot {
+    fn run(&self, epoch: Instant) {
+        // SAFETY: it only sets a property of this thread. The default slack adds 50 us to each nap.
+        unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000) };
+        let clock = || epoch.elapsed().as_nanos() as u64;
+        let mut idle_since = None;
+        while !self.quit.load(Relaxed) {
+            let mut worker = self.worker.lock();
+            let busy = worker.poll(&clock);
+            let (has_queues, due) = (worker.has_queues(), worker.next_due());
+            drop(worker);
+            if busy || self.alerted.swap(false, Relaxed) {
+                idle_since = None;
+                continue;
+            }
+            let idle = idle_since.get_or_insert_with(Instant::now).elapsed();
+            let until_due = due.map(|due| Duration::from_nanos(due.saturating_sub(clock())));
+            if !has_queues {
+                thread::park();
+            } else if idle < SPIN || until_due.is_some_and(|time| time < SPIN) {
+                thread::yield_now();
+            } else {
+                let nap = (idle / 8).min(LONGEST_NAP);
+                thread::park_timeout(until_due.map_or(nap, |time| nap.min(time / 2)));
+            }
+        }
+    }
+
+    fn alert(&self) {
+        self.alerted.store(true, Relaxed);
+        self.waker.wake();
+    }
+}
+
+/// CPU threads over a store. A thread starts when it gets its first queue.
+pub struct Workers {
+    shared: Arc<Shared>,
+    store: Arc<dyn Store>,
+    doorbells: Arc<HostMemory>,
+    slots: Vec<Arc<Slot>>,
+    /// The start of the threads' clock. Without it there are no threads, and a [`Stepper`] serves.
+    epoch: Option<Instant>,
+}
+
+/// Serves a controller in its caller's thread and on its caller's clock, so a run can be replayed.
+pub struct Stepper(Arc<Slot>);
+
+impl Stepper {
+    /// Does what is due at `now`, in nanoseconds.
+    pub fn step(&self, now: u64) {
+        self.0.worker.lock().poll(&|| now);
+    }
+}
+
+impl Workers {
+    /// Up to `threads` threads over `store`.
+    pub fn new(shape: Shape, store: Arc<dyn Store>, threads: usize) -> Result<Self> {
+        Self::build(Shared::new(shape, Timing::default(), Faults::default()), store, threads)
+    }
+
+    /// The same, over memory.
+    pub fn emulate(config: EmuConfig, threads: usize) -> Result<Self> {
+        let store = MemoryStore::new(config.shape.block_shift);
+        Self::build(Shared::new(config.shape, config.timing, config.faults), store, threads)
+    }
+
+    /// The same, with no threads.
+    pub fn stepped(config: EmuConfig) -> Result<(Self, Stepper)> {
+        let mut workers = Self::emulate(config, 1)?;
+        workers.epoch = None;
+        let stepper = Stepper(workers.slots[0].clone());
+        Ok((workers, stepper))
+    }
+
+    fn build(shared: Shared, store: Arc<dyn Store>, threads: usize) -> Result<Self> {
+        let doorbells = shared.shape.allocate_doorbells()?;
+        let shared = Arc::new(shared);
+        let slots = (0..threads.max(1) as u64).map(|number| {
+            let waker = Arc::new(Waker::default());
+            let worker = Worker::new(shared.clone(), store.clone().session(waker.clone()), number);
+            let (alerted, quit) = Default::default();
+            Arc::new(Slot { worker: Mutex::new(worker), waker, alerted, quit })
+        });
+        Ok(Self { slots: slots.collect(), shared, store, doorbells, epoch: Some(Instant::now()) })
+    }
+
+    fn slot(&self, id: u16) -> &Arc<Slot> {
+        &self.slots[usize::from(id) % self.slots.len()]
+    }
+}
+
+impl Backend for Workers {
+    fn doorbells(&self) -> &Arc<HostMemory> {
+        &self.doorbells
+    }
+
+    fn reaches(&self, peer: &Peer) -> bool {
+        peer.cpu_visible
+    }
+
+    fn remap(&self, map: &Arc<BusMap>) {
+        for slot in &self.slots {
+            // A worker that is stuck in a page fault keeps its old map, and so that map's memory.
+            // Commands that name newer memory fail there.
+            if let Some(mut worker) = slot.worker.try_lock_for(DRAIN) {
+                worker.map = map.clone();
+            }
+        }
+    }
+
+    fn attach(&self, queue: QueueSpec) -> Result<()> {
+        let slot = self.slot(queue.id);
+        if let Some(epoch) = self.epoch.filter(|_| slot.waker.0.get().is_none()) {
+            let own = slot.clone();
+            let thread = thread::Builder::new()
+                .name("nvm-controller".into())
+                .spawn(move || own.run(epoch))
+                .map_err(|cause| Error::os("cannot start a controller thread", cause))?;
+            slot.waker.0.get_or_init(|| thread.thread().clone());
+        }
+        let rings = Rings::new(queue, self.doorbells.clone(), self.shared.shape.doorbell_stride);
+        let worker = slot.worker.try_lock_for(DRAIN);
+        worker.ok_or_else(|| error!(Timeout, "a controller thread is stuck"))?.attach(rings);
+        slot.alert();
+        Ok(())
+    }
+
+    fn detach(&self, id: u16) -> bool {
+        let (slot, deadline) = (self.slot(id), Instant::now() + DRAIN);
+        while !slot.worker.try_lock_until(deadline).is_some_and(|mut worker| worker.detach(id)) {
+            if Instant::now() >= deadline {
+                return false;
+            }
+            slot.alert();
+            thread::sleep(Duration::from_micros(100));
+        }
+        true
+    }
+
+    fn rung(&self, id: u16) {
+        self.slot(id).waker.wake();
+    }
+
+    fn condition(&self) -> Condition {
+        self.shared.condition()
+    }
+
+    fn reset(&self) {
+        self.shared.reset();
+    }
+
+    fn shut_down(&self) -> bool {
+        !self.shared.shape.writable || self.store.sync()
+    }
+
+    fn begin_io(&self) -> Result<()> {
+        self.slots.iter().for_each(|slot| slot.alert());
+        Ok(())
+    }
+
+    fn engine(&self) -> String {
+        self.store.engine()
+    }
+
+    fn useful_queues(&self) -> u32 {
+        4 * self.slots.len() as u32
+    }
+}
+
+impl Drop for Workers {
+    /// The threads own all that they touch, so they need no joining, and a stuck one blocks nobody.
+    fn drop(&mut self) {
+        for slot in &self.slots {
+            slot.quit.store(true, Relaxed);
+            slot.waker.wake();
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Submission queue entries.
+
+/// Admin opcodes and their selectors.
+pub mod admin {
+    /// Delete an I/O submission queue.
+    pub const DELETE_SQ: u8 = 0x00;
+    /// Create an I/O submission queue.
+    pub const CREATE_SQ: u8 = 0x01;
+    /// Delete an I/O completion queue.
+    pub const DELETE_CQ: u8 = 0x04;
+    /// Create an I/O completion queue.
+    pub const CREATE_CQ: u8 = 0x05;
+    /// Identify.
+    pub const IDENTIFY: u8 = 0x06;
+    /// Set a feature.
+    pub const SET_FEATURES: u8 = 0x09;
+    /// Get a feature.
+    pub const GET_FEATURES: u8 = 0x0a;
+
+    /// Identify: one namespace.
+    pub const CNS_NAMESPACE: u32 = 0;
+    /// Identify: the controller.
+    pub const CNS_CONTROLLER: u32 = 1;
+    /// Identify: the active namespaces above a given one.
+    pub const CNS_ACTIVE_LIST: u32 = 2;
+    /// Feature: the number of I/O queues.
+    pub const FEATURE_QUEUES: u32 = 7;
+}
+
+/// Opcodes of the NVM command set.
+pub mod io {
+    /// Flush the write cache.
+    pub const FLUSH: u8 = 0x00;
+    /// Write.
+    pub const WRITE: u8 = 0x01;
+    /// Read.
+    pub const READ: u8 = 0x02;
+    /// In dword 12: complete only from stable storage.
+    pub const FORCE_UNIT_ACCESS: u32 = 1 << 30;
+
+    /// An opcode as a word for messages.
+    pub fn name(opcode: u8) -> &'static str {
+        match opcode {
+            FLUSH => "flush",
+            WRITE => "write",
+            READ => "read",
+            _ => "command",
+        }
+    }
+}
+
+/// A command's data pointer, as bus addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::IntoBytes, zerocopy::Immutable)]
+#[repr(C)]
+pub struct Prps {
+    /// The first byte.
+    pub first: u64,
+    /// Nothing, the second page, or a list of all pages but the first.
+    pub second: u64,
+}
+
+/// One submission queue entry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::IntoBytes, zerocopy::Immutable)]
+#[repr(C)]
+pub struct Command {
+    /// What to do.
+    pub opcode: u8,
+    /// Fusing and SGLs, which we never use.
+    pub flags: u8,
+    /// Unique among the queue's outstanding commands.
+    pub id: u16,
+    /// The namespace.
+    pub nsid: u32,
+    /// Dwords 2 to 5: reserved, and the metadata pointer.
+    pub unused: [u64; 2],
+    /// The data.
+    pub prps: Prps,
+    /// Dwords 10 to 15.
+    pub dwords: [u32; 6],
+}
+
+const _: () = assert!(size_of::<Command>() == 64);
+
+impl Command {
+    fn new(opcode: u8, nsid: u32, prps: Prps, dwords: [u32; 3]) -> Self {
+        let [a, b, c] = dwords;
+        Self { opcode, nsid, prps, dwords: [a, b, c, 0, 0, 0], ..Self::default() }
+    }
+
+    /// A read or write of 1 to 65536 blocks.
+    pub fn transfer(opcode: u8, nsid: u32, block: u64, blocks: u32, prps: Prps) -> Self {
+        debug_assert!((1..=65536).contains(&blocks));
+        Self::new(opcode, nsid, prps, [block as u32, (block >> 32) as u32, blocks - 1])
+    }
+
+    /// A flush.
+    pub fn flush(nsid: u32) -> Self {
+        Self::new(io::FLUSH, nsid, Prps::default(), [0; 3])
+    }
+
+    /// An identify command, which fills one page.
+    pub fn identify(cns: u32, nsid: u32, prps: Prps) -> Self {
+        Self::new(admin::IDENTIFY, nsid, prps, [cns, 0, 0])
+    }
+
+    /// Asks for `pairs` I/O queue pairs, at least one.
+    pub fn set_queue_count(pairs: u16) -> Self {
+        let zero_based = u32::from(pairs - 1);
+        let dwords = [admin::FEATURE_QUEUES, zero_based << 16 | zero_based, 0];
+        Self::new(admin::SET_FEATURES, 0, Prps::default(), dwords)
+    }
+
+    /// Creates a contiguous completion queue without interrupts.
+    pub fn create_cq(queue: u16, entries: u32, ring: u64) -> Self {
+        let dwords = [(entries - 1) << 16 | u32::from(queue), 1, 0];
+        Self::new(admin::CREATE_CQ, 0, Prps { first: ring, second: 0 }, dwords)
+    }
+
+    /// Creates a contiguous submission queue that completes to the queue of the same id.
+    pub fn create_sq(queue: u16, entries: u32, ring: u64) -> Self {
+        let dwords = [(entries - 1) << 16 | u32::from(queue), u32::from(queue) << 16 | 1, 0];
+        Self::new(admin::CREATE_SQ, 0, Prps { first: ring, second: 0 }, dwords)
+    }
+
+    /// Deletes a queue, with [`admin::DELETE_SQ`] or [`admin::DELETE_CQ`].
+    pub fn delete_queue(opcode: u8, queue: u16) -> Self {
+        Self::new(opcode, 0, Prps::default(), [queue.into(), 0, 0])
+    }
+
+    /// The first block of a read or write.
+    pub fn block(&self) -> u64 {
+        u64::from(self.dwords[1]) << 32 | u64::from(self.dwords[0])
+    }
+
+    /// The block count of a read or write.
+    pub fn blocks(&self) -> u32 {
+        (self.dwords[2] & 0xffff) + 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::IntoBytes;
+
+    use super::*;
+
+    #[test]
+    fn a_read_has_its_fields_at_the_specified_bytes() {
+        let prps = Prps { first: 0x11, second: 0x22 };
+        let read =
+            Command { id: 0x0504, ..Command::transfer(io::READ, 7, 3 << 32 | 9, 65536, prps) };
+        let mut expected = [0; 64];
+        let fields = [(0, 2), (2, 4), (3, 5), (4, 7), (24, 0x11), (32, 0x22), (40, 9), (44, 3)];
+        for (at, byte) in fields.into_iter().chain([(48, 0xff), (49, 0xff)]) {
+            expected[at] = byte;
+        }
+        assert_eq!(read.as_bytes(), expected);
+        assert_eq!((read.block(), read.blocks()), (3 << 32 | 9, 65536));
+    }
+}

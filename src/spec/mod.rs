@@ -1,0 +1,18 @@
+//! NVMe as plain data. Nothing here does I/O.
+
+mod command;
+mod completion;
+mod identify;
+pub mod registers;
+mod status;
+
+pub use command::{Command, Prps, admin, io};
+pub use completion::Completion;
+pub use identify::{ControllerData, IDENTIFY_BYTES, NamespaceData, namespace_list};
+pub use status::Status;
+
+/// The controller memory page that we program: the smallest there is, and the one Linux uses.
+pub const PAGE: u64 = 4096;
+
+#[cfg(target_endian = "big")]
+compile_error!("NVMe structures are laid out for little-endian machines");

@@ -1,0 +1,30 @@
+//! What a `--ctrl` string names.
+
+use std::{ffi::OsStr, path::PathBuf};
+
+use crate::{Result, soft::EmuConfig};
+
+/// A drive, not yet opened.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    /// `emu[:k=v,...]`.
+    Emu(EmuConfig),
+    /// `emu-gpu[:k=v,...]`.
+    EmuGpu(EmuConfig),
+    /// Anything else. A file that is called `emu` is `./emu`.
+    Path(PathBuf),
+}
+
+impl Target {
+    /// Parses a name.
+    pub fn parse(name: &OsStr) -> Result<Self> {
+        let text = name.to_string_lossy();
+        let (kind, keys) = text.split_once(':').unwrap_or((&text, ""));
+        let config = || EmuConfig::parse(keys).map_err(|error| error.context(kind));
+        Ok(match kind {
+            "emu" => Self::Emu(config()?),
+            "emu-gpu" => Self::EmuGpu(config()?),
+            _ => Self::Path(name.into()),
+        })
+    }
+}

@@ -1,0 +1,86 @@
+//! How the driver reaches a controller. Above this trait, all kinds of drive look the same.
+
+mod soft;
+
+use std::{fmt, sync::Arc};
+
+pub use soft::SoftTransport;
+
+use crate::{
+    Result,
+    dma::{Capacity, Contiguity, HostMemory, Mapping, Peer, Region},
+};
+
+/// What is behind a transport. Every result names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DriveKind {
+    /// A controller on the PCIe bus.
+    Pcie,
+    /// The software controller over a file or block device.
+    File,
+    /// The software controller over memory.
+    Emu,
+    /// A controller whose I/O queues a GPU kernel serves.
+    EmuGpu,
+}
+
+impl fmt::Display for DriveKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["pcie", "file", "emu", "emu-gpu"][*self as usize])
+    }
+}
+
+/// How a GPU can ring the doorbells. The memory starts at the admin queue's.
+#[derive(Clone)]
+pub enum Doorbells {
+    /// They are device registers, mapped here.
+    Mmio(Arc<HostMemory>),
+    /// They are memory that the controller polls.
+    Memory(Arc<HostMemory>),
+    /// Only [`Transport::write32`] reaches them, so a CPU thread must relay.
+    Relayed,
+}
+
+/// Registers and DMA memory of one controller.
+pub trait Transport: Send + Sync {
+    /// The kind of drive.
+    fn kind(&self) -> DriveKind;
+
+    /// Reads a register. A controller that is gone reads all ones.
+    fn read32(&self, offset: u64) -> u32;
+
+    /// Writes a register or doorbell, after every store that the caller has made to DMA memory.
+    fn write32(&self, offset: u64, value: u32);
+
+    /// The doorbells, for a GPU.
+    fn doorbells(&self) -> Doorbells;
+
+    /// Zeroed host memory that the controller can read and write.
+    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region>;
+
+    /// Lets the controller read and write a GPU's memory.
+    fn map_peer(&self, peer: &Peer, contiguity: Contiguity) -> Result<Mapping>;
+
+    /// Ends all DMA without the controller's help. If this fails, mapped memory is never freed.
+    fn stop_dma(&self) -> Result<()>;
+
+    /// I/O commands are about to be submitted. Calls nest, and each needs its `end_io`.
+    fn begin_io(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The commands that `begin_io` announced have completed, or never will.
+    fn end_io(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// What has moved a software controller's data so far.
+    fn engine(&self) -> Option<String> {
+        None
+    }
+
+    /// How many queues keep the controller busy.
+    fn useful_queues(&self) -> u32 {
+        16
+    }
+}

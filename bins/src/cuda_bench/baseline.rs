@@ -1,0 +1,93 @@
+//! `--block-device`: the usual way, for comparison. The CPU copies each round from a mapping of the
+//! file to pinned memory, and from there to the GPU.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use nvm_gpu::{
+    Result,
+    dma::Length,
+    gpu::{DeviceMemory, PinnedBytes},
+    soft::file::{Backing, Mapped},
+    transport::DriveKind,
+};
+
+use super::{
+    cli::Cli,
+    plan::{Medium, Plan, Workload},
+    progress::Progress,
+    summary,
+    window::Sink,
+};
+use crate::{
+    flags::Gpu,
+    output::Output,
+    process,
+    report::{Machine, Report},
+};
+
+/// A larger round goes in parts, so pinned memory does not grow with it.
+const STAGING_BYTES: u64 = 16 << 20;
+
+pub fn run(cli: &Cli, path: &Path) -> Result<Report<Workload>> {
+    let (file, name) = (Backing::open(path, false)?, path.display().to_string());
+    let mapped = Mapped::new(&file).map_err(|error| error.context(&name))?;
+    // As in libnvm, --offset counts 512-byte blocks whatever the device's are.
+    let plan = Plan::new(
+        cli,
+        &Medium { name: &name, bytes: file.bytes(), block_shift: 9, is_file: true },
+    )?;
+    let (device, _) = Gpu::open(cli.gpu, false)?;
+    plan.check_memory(&*device)?;
+    let output = cli.output.as_deref().map(|path| Output::create(path, Some(&file))).transpose()?;
+    let mut sink = Sink::new(&plan, plan.verify.then_some(&file), output);
+    let window = DeviceMemory::new(&device, Length(plan.round_bytes()))?;
+    let mut staging = PinnedBytes::new(&*device, Length(plan.round_bytes().min(STAGING_BYTES)))?;
+    summary::baseline_setup(device.info(), &plan);
+
+    let progress = Progress::new("copying", plan.requests, None);
+    let (range, shift) = (&plan.range, plan.block_shift);
+    let (mut elapsed, mut requests) = (Duration::ZERO, 0);
+    for first in range.clone().step_by((plan.round_bytes() >> shift) as usize) {
+        process::check_interrupt()?;
+        let end = range.end.min(first + (plan.round_bytes() >> shift));
+        let started = Instant::now();
+        for offset in (first << shift..end << shift).step_by(staging.len()) {
+            let length = staging.len().min(((end << shift) - offset) as usize);
+            let (real, padding) =
+                staging[..length].split_at_mut(length.min((file.bytes() - offset) as usize));
+            mapped.read(offset, real).map_err(|error| error.context(&name))?;
+            padding.fill(0);
+            window.upload(offset - (first << shift), &staging[..length])?;
+        }
+        elapsed += started.elapsed();
+        requests += (end - first).div_ceil(plan.chunk_blocks());
+        progress.show(requests, elapsed);
+        if plan.keeps_data {
+            let blocks: Vec<_> = (first + 1..=end).step_by(plan.chunk_blocks() as usize).collect();
+            sink.take(&window, &blocks)?;
+        }
+    }
+    sink.finish()?;
+
+    let mut warnings = summary::warnings(device.info(), &plan, DriveKind::File, None);
+    warnings.push("data may have come from the page cache".into());
+    Ok(Report {
+        drive: DriveKind::File.to_string(),
+        initiator: "cpu",
+        path: None,
+        doorbell: None,
+        engine: Some("mmap".into()),
+        warnings,
+        commands: requests,
+        ordering_commands: 0,
+        bytes: (range.end - range.start) << shift,
+        elapsed,
+        verified: plan.verify,
+        latency_ns: None,
+        workload: plan.workload(None),
+        machine: Machine::describe(device.info()),
+    })
+}

@@ -1,0 +1,267 @@
+//! Launching the kernel: once for the whole run, or once a window when the host must see the data.
+
+use std::time::Duration;
+
+use nvm_gpu::{
+    Result,
+    dma::{Layout, Length, Span},
+    error,
+    gpu::{
+        Buffer, DeviceMemory, GpuQueues, Grid, Kernel, Outcome, Program, Watch, sys::nvm_completion,
+    },
+};
+
+use super::{
+    cli::Rw,
+    histogram,
+    plan::Plan,
+    progress::Progress,
+    stats::StatsTable,
+    sys::{self, bench_params, bench_round, bench_totals},
+    window::Sink,
+};
+use crate::{process, report::Latency};
+
+pub const KERNEL: Program = nvm_gpu::program!(nvm_cuda_bench, "", "bench.cu", ["bench.h"]);
+
+/// What the timed launches did.
+#[derive(Default)]
+pub struct Measured {
+    pub outcome: Outcome,
+    pub blocks: u64,
+    pub latency: Option<Latency>,
+}
+
+pub struct Runner<'a> {
+    queues: GpuQueues,
+    plan: &'a Plan,
+    errors: &'a mut u64,
+    kernel: Kernel<bench_params>,
+    params: bench_params,
+    _buffer: Buffer,
+    window: DeviceMemory,
+    tables: DeviceMemory,
+    totals: Span,
+    histograms: Span,
+    window_blocks: Span,
+    round_stats: Span,
+    /// What the timed launches reached.
+    rounds: u64,
+    requests: u64,
+}
+
+fn flags(plan: &Plan) -> u32 {
+    let flags = [
+        (plan.rw != Rw::Write, sys::BENCH_READS),
+        (plan.rw != Rw::Read, sys::BENCH_WRITES),
+        (plan.random, sys::BENCH_RANDOM),
+        (!plan.random && plan.duration.is_some(), sys::BENCH_WRAP),
+        (plan.verify, sys::BENCH_POISON),
+        (plan.verify && !plan.is_file, sys::BENCH_CHECK),
+        (plan.double_buffer, sys::BENCH_DOUBLE_BUFFER),
+        (plan.keeps_data, sys::BENCH_KEEP),
+    ];
+    flags.into_iter().filter(|(on, _)| *on).map(|(_, flag)| flag).sum()
+}
+
+impl<'a> Runner<'a> {
+    /// Compiles and allocates. Writes will be of `generation`; failed requests go to `errors`.
+    pub fn new(
+        queues: GpuQueues,
+        plan: &'a Plan,
+        generation: u16,
+        errors: &'a mut u64,
+    ) -> Result<Self> {
+        let (device, threads) = (queues.device(), u64::from(plan.threads));
+        let kernel = Kernel::load(&**device, &KERNEL, queues.defines())?;
+        let buffer = queues.buffer(Length(plan.slots() * plan.round_bytes()))?;
+        let window = DeviceMemory::new(device, Length(plan.window_rounds() * plan.round_bytes()))?;
+
+        let (slots, mut layout) = (threads * plan.slots(), Layout::default());
+        let totals = layout.array::<bench_totals>(1)?;
+        let histograms =
+            layout.array::<u64>((sys::BENCH_HISTOGRAMS * sys::BENCH_BUCKETS).into())?;
+        let completions = layout.array::<nvm_completion>(slots)?;
+        let saved = layout.carve(
+            if plan.inflight > 1 { slots } else { 0 },
+            sys::BENCH_SAVED_BYTES.into(),
+            128,
+        )?;
+        let reached = layout.array::<u64>(threads.div_ceil(32))?;
+        let window_blocks =
+            layout.array::<u64>(u64::from(plan.keeps_data) * plan.window_rounds() * threads)?;
+        let round_stats = layout
+            .array::<bench_round>(plan.launch_rounds().filter(|_| plan.stats).unwrap_or(0))?;
+        let tables = DeviceMemory::new(device, layout.length())?;
+
+        let at = |span: Span| if span.length.0 == 0 { 0 } else { tables.address() + span.offset };
+        let params = bench_params {
+            drive: queues.descriptor(),
+            buffer: buffer.descriptor(),
+            completions: at(completions),
+            saved: at(saved),
+            totals: at(totals),
+            histograms: at(histograms),
+            reached: at(reached),
+            window: if plan.window_rounds() == 0 { 0 } else { window.address() },
+            window_blocks: at(window_blocks),
+            round_stats: at(round_stats),
+            requests: plan.requests.unwrap_or(u64::MAX),
+            first_block: plan.range.start,
+            end_block: plan.range.end,
+            end_byte: plan.end_byte,
+            chunks: plan.chunks(),
+            seed: plan.seed,
+            threads: plan.threads,
+            inflight: plan.inflight,
+            chunk_blocks: plan.chunk_blocks() as u32,
+            flags: flags(plan),
+            generation: generation.into(),
+            ..Default::default()
+        };
+        Ok(Self {
+            queues,
+            plan,
+            errors,
+            kernel,
+            params,
+            _buffer: buffer,
+            window,
+            tables,
+            totals,
+            histograms,
+            window_blocks,
+            round_stats,
+            rounds: 0,
+            requests: 0,
+        })
+    }
+
+    pub fn queues(&self) -> &GpuQueues {
+        &self.queues
+    }
+
+    pub fn into_queues(self) -> GpuQueues {
+        self.queues
+    }
+
+    /// The timed part.
+    pub fn measure(&mut self, sink: &mut Sink<'_>, stats: &mut StatsTable) -> Result<Measured> {
+        let (plan, mut measured, mut slowest) = (self.plan, Measured::default(), 0);
+        let progress = Progress::new("running", plan.requests, plan.duration);
+        let end = plan.rounds().unwrap_or(u64::MAX);
+        while self.rounds < end {
+            let left =
+                plan.duration.map(|duration| duration.saturating_sub(measured.outcome.elapsed));
+            let params = bench_params {
+                first_round: self.rounds,
+                end_round: plan.launch_rounds().map_or(end, |rounds| end.min(self.rounds + rounds)),
+                duration_ns: left.map_or(0, |left| left.as_nanos().max(1) as u64),
+                ..self.params
+            };
+            let (outcome, totals) =
+                self.launch(&params, &progress, self.requests, measured.outcome.elapsed)?;
+            self.drain(sink)?;
+            if plan.stats {
+                let rounds = (params.end_round - params.first_round) as usize;
+                stats
+                    .add(&self.tables.to_vec(self.round_stats.offset, rounds)?, plan.block_shift)?;
+            }
+            measured.outcome.elapsed += outcome.elapsed;
+            measured.outcome.commands += outcome.commands;
+            measured.outcome.ordering_commands += outcome.ordering_commands;
+            measured.blocks += totals.blocks;
+            slowest = slowest.max(totals.slowest);
+            (self.rounds, self.requests) = (totals.rounds, self.requests + totals.requests);
+            // Once any warp has stopped for the time, another launch would leave a gap in its rounds.
+            let whole = (params.end_round - params.first_round).saturating_mul(plan.threads.into());
+            if left.is_some_and(|left| outcome.elapsed >= left || totals.requests < whole) {
+                break;
+            }
+        }
+        if let Some(planned) = plan.requests.filter(|&planned| planned != self.requests) {
+            return Err(error!(Gpu, "the kernel finished {} of {planned} requests", self.requests));
+        }
+        if self.requests == 0 {
+            return Err(error!(Invalid, "the run ended before its first request")
+                .with_help("raise --duration"));
+        }
+        let counts =
+            self.tables.to_vec(self.histograms.offset, self.histograms.length.0 as usize / 8)?;
+        measured.latency = histogram::percentiles(&counts, slowest);
+        Ok(measured)
+    }
+
+    /// Has the GPU flush what was written.
+    pub fn flush(&mut self) -> Result<()> {
+        let mut params = bench_params { flags: sys::BENCH_FLUSH, ..self.params };
+        // A flush has the whole run's data to move, so one command's deadline is too short for it.
+        params.drive.timeout_ns = params.drive.timeout_ns.saturating_mul(30).min(1 << 62);
+        self.launch(&params, &Progress::new("flushing", None, None), 0, Duration::ZERO).map(drop)
+    }
+
+    /// Reads every chunk that was written, and checks that it has the new generation.
+    pub fn read_back(&mut self, sink: &mut Sink<'_>) -> Result<()> {
+        let all_written = (self.plan.rw == Rw::Write).then_some(self.requests);
+        let (progress, mut requests) = (Progress::new("verifying", all_written, None), 0);
+        let step = self.plan.launch_rounds().unwrap_or(self.rounds);
+        for first_round in (0..self.rounds).step_by(step as usize) {
+            let params = bench_params {
+                first_round,
+                end_round: self.rounds.min(first_round + step),
+                flags: self.params.flags | sys::BENCH_READ_BACK | sys::BENCH_CHECK,
+                histograms: 0,
+                ..self.params
+            };
+            requests += self.launch(&params, &progress, requests, Duration::ZERO)?.1.requests;
+            self.drain(sink)?;
+        }
+        Ok(())
+    }
+
+    /// One launch, after `requests` and `elapsed` of earlier ones.
+    fn launch(
+        &mut self,
+        params: &bench_params,
+        progress: &Progress,
+        requests: u64,
+        elapsed: Duration,
+    ) -> Result<(Outcome, bench_totals)> {
+        process::check_interrupt()?;
+        for span in [self.totals, self.window_blocks, self.round_stats] {
+            self.tables.fill(span.offset, span.length.0, 0)?;
+        }
+        let per_request = self.plan.chunk_blocks().div_ceil(1 << params.drive.command_shift);
+        let mut show = progress.follow(requests, elapsed, per_request);
+        let watch = Watch {
+            abort: Some(process::interrupted()),
+            progress: show.as_mut().map(|show| show as _),
+        };
+        let grid =
+            Grid::covering(if params.flags == sys::BENCH_FLUSH { 1 } else { params.threads });
+        // SAFETY: this is the kernel's structure, and `self` owns all that it names.
+        let result = unsafe { self.queues.run(&self.kernel, grid, params, watch) };
+        let mut totals = bench_totals::default();
+        let fetched = self.tables.download(self.totals.offset, &mut totals);
+        *self.errors += totals.failures;
+        let outcome = result?;
+        fetched?;
+        if totals.failures == 0 {
+            return Ok((outcome, totals));
+        }
+        let (byte, shift) = (!totals.least_wrong_byte, self.plan.block_shift);
+        let place = format!("block {}, from its byte {}", byte >> shift, byte & ((1 << shift) - 1));
+        Err(if params.flags & sys::BENCH_READ_BACK == 0 {
+            error!(Mismatch, "verification failed: {place}, is not the test pattern")
+        } else {
+            error!(Mismatch, "verification failed: {place}, is not what was written")
+        })
+    }
+
+    fn drain(&self, sink: &mut Sink<'_>) -> Result<()> {
+        let blocks = self
+            .tables
+            .to_vec(self.window_blocks.offset, self.window_blocks.length.0 as usize / 8)?;
+        sink.take(&self.window, &blocks)
+    }
+}

@@ -1,0 +1,87 @@
+//! Flag values that the tools share.
+
+use std::{sync::Arc, time::Duration};
+
+use nvm_gpu::{
+    Result, error,
+    gpu::{
+        Device,
+        cuda::{self, CudaDevice},
+        host::HostDevice,
+    },
+    units,
+};
+
+type Parsed<T> = std::result::Result<T, String>;
+
+/// A number or size of at least zero.
+pub fn number<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
+    let value = units::parse_size(text).map_err(|error| error.message().to_owned())?;
+    T::try_from(value).map_err(|_| format!("{value} is too large"))
+}
+
+/// A number or size of at least one.
+pub fn positive<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
+    if number::<u64>(text)? == 0 { Err("it must be at least 1".into()) } else { number(text) }
+}
+
+/// A time that is not zero.
+pub fn time(text: &str) -> Parsed<Duration> {
+    let time = units::parse_time(text).map_err(|error| error.message().to_owned())?;
+    if time.is_zero() { Err("it must be longer than zero".into()) } else { Ok(time) }
+}
+
+/// Every word that libnvm takes for a truth value.
+pub fn boolean(text: &str) -> Parsed<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "1" | "yes" | "y" | "on" | "enable" | "enabled" => Ok(true),
+        "false" | "0" | "no" | "n" | "off" | "disable" | "disabled" => Ok(false),
+        _ => Err("it must be true or false".into()),
+    }
+}
+
+/// For flags that only libnvm's SmartIO build has.
+pub fn smartio(_: &str) -> Parsed<bool> {
+    Err("it is for Dolphin SmartIO fabrics, which nvm-gpu does not drive; to reach a remote drive, \
+         connect it with NVMe over Fabrics and pass its block device to --ctrl"
+        .into())
+}
+
+/// The value of `--gpu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gpu {
+    Cuda(u32),
+    Host,
+}
+
+impl Gpu {
+    pub fn parse(text: &str) -> Parsed<Self> {
+        if text == "cpu" {
+            return Ok(Self::Host);
+        }
+        number(text).map(Self::Cuda).map_err(|_| "it must be a GPU's index, or cpu".into())
+    }
+
+    /// Opens what was asked for, or else GPU 0. The host build is chosen unasked only when there is
+    /// no GPU and `may_fall_back`; then this also returns why.
+    pub fn open(
+        asked: Option<Self>,
+        may_fall_back: bool,
+    ) -> Result<(Arc<dyn Device>, Option<String>)> {
+        let index = match asked {
+            Some(Self::Host) => return Ok((HostDevice::open(), None)),
+            Some(Self::Cuda(index)) => index,
+            None => 0,
+        };
+        let why = match cuda::count() {
+            Ok(0) => "CUDA finds none".into(),
+            Ok(_) => return Ok((CudaDevice::open(index)?, None)),
+            Err(error) => error.message().to_owned(),
+        };
+        if asked.is_none() && may_fall_back {
+            return Ok((HostDevice::open(), Some(format!("there is no GPU: {why}"))));
+        }
+        Err(error!(Unsupported, "there is no GPU {index}: {why}")
+            .with_help("--gpu=cpu runs the same code on CPU threads, for testing"))
+    }
+}

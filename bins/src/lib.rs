@@ -1,0 +1,10 @@
+//! The tools of nvm-gpu. This library exists for their binaries and tests; it is no interface.
+
+#![doc(hidden)]
+#![allow(missing_docs)]
+
+pub mod cuda_bench;
+mod flags;
+mod output;
+mod process;
+mod report;

@@ -1,0 +1,62 @@
+//! An output file that appears only when it is complete.
+
+use std::{
+    fs::{self, File, OpenOptions, Permissions},
+    io::Write,
+    os::unix::fs::{FileTypeExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use nvm_gpu::{Error, Result, error, soft::file::Backing};
+use tempfile::TempPath;
+
+/// A regular file is written under another name and renamed, so a failed run leaves what was there.
+pub struct Output {
+    file: File,
+    path: PathBuf,
+    temporary: Option<TempPath>,
+}
+
+impl Output {
+    /// Refuses `input` under any name, and every block device.
+    pub fn create(path: &Path, input: Option<&Backing>) -> Result<Self> {
+        let name = path.display();
+        let failed = |cause| Error::os(format!("cannot write {name}"), cause);
+        let existing = fs::metadata(path).ok();
+        if let Some(existing) = &existing {
+            if input.is_some_and(|input| input.is_same(existing)) {
+                return Err(error!(Invalid, "the output, {name}, is the input"));
+            }
+            if existing.file_type().is_block_device() {
+                return Err(error!(Invalid, "the output, {name}, is a block device"));
+            }
+            // For a regular file this only proves that we may replace it.
+            let file = OpenOptions::new().write(true).open(path).map_err(failed)?;
+            if !existing.is_file() {
+                return Ok(Self { file, path: path.into(), temporary: None });
+            }
+        }
+        // Through a symbolic link, it is the target that is replaced.
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(failed)?;
+        let directory = path.parent().unwrap_or(Path::new("/"));
+        fs::metadata(directory).map_err(failed)?;
+        let permissions = existing.map_or(Permissions::from_mode(0o666), |old| old.permissions());
+        let mut builder = tempfile::Builder::new();
+        let created =
+            builder.prefix(".nvm-output-").permissions(permissions).tempfile_in(directory);
+        let (file, temporary) = created.map_err(failed)?.into_parts();
+        Ok(Self { file, path, temporary: Some(temporary) })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let what = || format!("cannot write {}", self.path.display());
+        (&self.file).write_all(bytes).map_err(|cause| Error::os(what(), cause))
+    }
+
+    /// Puts the file in its place.
+    pub fn finish(self) -> Result<()> {
+        let Some(temporary) = self.temporary else { return Ok(()) };
+        (self.file.sync_data().and_then(|()| Ok(temporary.persist(&self.path)?)))
+            .map_err(|cause| Error::os(format!("cannot write {}", self.path.display()), cause))
+    }
+}

@@ -1,0 +1,50 @@
+//! What every tool does at its edges: signals, messages and the exit status.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use nvm_gpu::{Error, ErrorKind, Result, error};
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    flag,
+};
+
+static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// From now on Ctrl-C and SIGTERM ask for an orderly stop. A second one ends the process.
+pub fn catch_signals() -> Result<()> {
+    [SIGINT, SIGTERM].into_iter().try_for_each(|signal| {
+        flag::register_conditional_default(signal, INTERRUPTED.clone())
+            .and_then(|_| flag::register(signal, INTERRUPTED.clone()))
+            .map(drop)
+            .map_err(|cause| Error::os("cannot catch signals", cause))
+    })
+}
+
+/// Is set once a signal has arrived.
+pub fn interrupted() -> &'static AtomicBool {
+    &INTERRUPTED
+}
+
+pub fn check_interrupt() -> Result<()> {
+    if INTERRUPTED.load(Ordering::Relaxed) { Err(error!(Aborted, "interrupted")) } else { Ok(()) }
+}
+
+/// Prints a line on stderr. If that is closed there is nobody to tell, and no reason to stop.
+pub fn say(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Reports a tool's result: 0 on success, 2 on bad usage, and 1 on any other failure.
+pub fn exit_code(result: Result<()>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    say(format_args!("error: {error}"));
+    ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 })
+}

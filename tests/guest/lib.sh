@@ -186,8 +186,17 @@ start_holder() {
     wait_until 20 holds holder.out ready
 }
 
+# QEMU 7.2 can crash if a controller is reset just after a doorbell, before it has fetched the
+# commands. The guest's timers run in the loop that fetches them, so any sleep is long enough.
+pause_holder() {
+    kill -STOP "$HOLDER"
+    sleep 0.02
+}
+
+# On DRIVE_SLOW, the commands that QEMU has fetched are still in flight at the kill.
 kill_holder() {
     local status=0
+    pause_holder
     kill -KILL "$HOLDER"
     wait "$HOLDER" 2>/dev/null || status=$?
     ((status == 137)) || fail "the holder ended by itself, with status $status"

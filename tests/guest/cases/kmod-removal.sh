@@ -2,6 +2,12 @@
 # A drive that vanishes during I/O is removed at once, and its holder gets errors.
 # guests: 6.1-noiommu 6.12-iommu
 
+pull_drive() {
+    pause_holder
+    cut_power
+    kill -CONT "$HOLDER"
+}
+
 expect_revoked() {
     wait_until 10 holds holder.out $'ready\nrevoked'
     [[ ! -e $NODE ]]
@@ -15,7 +21,7 @@ expect_revoked() {
 load_modules
 give_to_libnvm "$DRIVE_HOTPLUG"
 start_holder removal
-cut_power
+pull_drive
 remove_device "$DRIVE_HOTPLUG"
 expect_revoked
 
@@ -25,7 +31,7 @@ start_holder removal
 unbind "$DRIVE_HOTPLUG" &
 unbinder=$!
 wait_until 10 kernel_logged "waiting for process $HOLDER"
-cut_power
+pull_drive
 wait "$unbinder"
 remove_device "$DRIVE_HOTPLUG"
 expect_revoked

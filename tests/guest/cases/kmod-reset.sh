@@ -26,7 +26,7 @@ start_holder keep-reading
 unbind "$DRIVE_SLOW" &
 unbinder=$!
 wait_until 10 kernel_logged "waiting for process $HOLDER"
-kill -STOP "$HOLDER"
+pause_holder
 setpci -s "$DRIVE_SLOW" COMMAND=0:2
 kill_holder
 wait "$unbinder"

@@ -21,6 +21,8 @@ static struct reader start_reading(const char* node) {
     reader.gpu = buffer_pinned(reader.drive.fd, NVM_MEMORY_GPU, GPU_PAGE);
     drive_submit_reads(&reader.drive, &reader.host, READS);
     drive_submit_reads(&reader.drive, &reader.gpu, READS);
+    // Lets QEMU fetch them before any reset: see pause_holder in lib.sh.
+    usleep(5000);
     return reader;
 }
 

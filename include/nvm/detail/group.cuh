@@ -44,21 +44,23 @@ struct Group {
     }
 };
 
-// The whole group copies one range, a multiple of 16 bytes. Loads go out four at a time, since
-// each may be a round trip over PCIe.
+// The whole group copies one range, a multiple of 16 bytes. Loads go out eight at a time, since
+// each may be a round trip over PCIe: a warp then moves 4 KiB in one.
 NVM_FN void copy(Group group, u64 to, u64 from, u32 bytes) {
+    constexpr u32 kLoads = 8;
     const u32 step = group.size() * sizeof(Chunk);
-    u32 at = group.rank() * sizeof(Chunk);
     NVM_NO_UNROLL
-    for (; at + 3 * step < bytes; at += 4 * step) {
-        Chunk chunks[4];
+    for (u32 at = group.rank() * sizeof(Chunk); at < bytes; at += kLoads * step) {
+        Chunk chunks[kLoads] = {};
         NVM_UNROLL
-        for (u32 i = 0; i < 4; ++i) chunks[i] = load_chunk(from + at + i * step);
+        for (u32 i = 0; i < kLoads; ++i) {
+            if (at + i * step < bytes) chunks[i] = load_chunk(from + at + i * step);
+        }
         NVM_UNROLL
-        for (u32 i = 0; i < 4; ++i) store_chunk(to + at + i * step, chunks[i]);
+        for (u32 i = 0; i < kLoads; ++i) {
+            if (at + i * step < bytes) store_chunk(to + at + i * step, chunks[i]);
+        }
     }
-    NVM_NO_UNROLL
-    for (; at < bytes; at += step) store_chunk(to + at, load_chunk(from + at));
 }
 
 // Performs the copy of every member that wants one, each with the whole group's lanes.

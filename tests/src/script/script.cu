@@ -54,7 +54,8 @@ NVM_FN void perform(const script_params& p, script_step& s, script_step& target)
             }
             return end(p, target, nvm::wait(p.drive, request(target)));
         case SCRIPT_IDLE:
-            for (const u64 start = nvm::detail::now_ns(); nvm::detail::now_ns() < start + s.offset;) {
+            for (const u64 start = nvm::detail::now_ns();
+                 nvm::detail::now_ns() < start + s.offset;) {
                 nvm::detail::nap(1000);
             }
             return;

@@ -1,0 +1,76 @@
+//! Memory and threads stay within bounds.
+
+use std::{fs, process::Command};
+
+use nvm_gpu::gpu::cuda::CudaDevice;
+
+use crate::run::{TestFile, command, program, start, watch};
+
+on_host_and_gpu![memory_grows_with_neither_the_file_nor_the_run];
+
+/// A field of `/proc/PID/status`. A process that has just ended has none.
+fn status(process: u32, key: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    let value = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1));
+    value.map_or(0, |value| value.parse().unwrap())
+}
+
+fn memory_grows_with_neither_the_file_nor_the_run(gpu: &str) {
+    let device = (gpu != "--gpu=cpu").then(|| CudaDevice::open(0).unwrap());
+    let free = || device.as_ref().map_or(0, |device| device.free_memory().unwrap());
+    // The most MiB of anonymous memory, which the pinned is part of, and of GPU memory.
+    let peak = |length: u64, flags: &str| {
+        let file = TestFile::zeros(length);
+        let flags = format!("{gpu} --ctrl={file} --threads=512 --io-size=64K --verify {flags}");
+        let (before, mut host, mut gpu) = (free(), 0, 0);
+        let look = |process| {
+            host = host.max(status(process, "RssAnon") >> 10);
+            gpu = gpu.max(before.saturating_sub(free()) >> 20);
+        };
+        watch(start(&mut command(&flags)), flags, look).succeeded();
+        (host, gpu)
+    };
+    // The first run may have to compile.
+    peak(1 << 20, "");
+    let pairs = [
+        (peak(256 << 20, "--output=/dev/null"), peak(2560 << 20, "--output=/dev/null")),
+        (peak(256 << 20, "--duration=100ms"), peak(256 << 20, "--duration=1s")),
+    ];
+    for (small, large) in pairs {
+        println!("host and GPU MiB: {small:?}, and with ten times as much: {large:?}");
+        assert!(
+            small.0 > 0 && large.0 <= small.0 + 24 && large.1 <= small.1 + 2,
+            "{small:?} {large:?}"
+        );
+    }
+}
+
+fn controller_threads(process: u32) -> Vec<std::path::PathBuf> {
+    let tasks = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    let is_controller = |task: &_| {
+        fs::read_to_string(std::path::Path::join(task, "comm"))
+            .is_ok_and(|name| name == "nvm-controller\n")
+    };
+    tasks.map(|task| task.path()).filter(|task| is_controller(task.as_path())).collect()
+}
+
+#[test]
+fn controller_threads_respect_the_affinity_and_sleep_when_idle() {
+    let allowed = fs::read_to_string("/proc/self/status").unwrap();
+    let allowed = allowed.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
+    let cpu = allowed.trim().split([',', '-']).next().unwrap();
+    let flags = "--gpu=cpu --ctrl=emu:late=2@2s --queues=16 --threads=1 --chunks=1";
+    let child =
+        start(Command::new("taskset").args(["-c", cpu]).arg(program()).args(flags.split(' ')));
+    let (mut threads, mut busy_ns) = (0, 0);
+    let look = |process| {
+        let found = controller_threads(process);
+        threads = threads.max(found.len());
+        let times = found.iter().filter_map(|task| fs::read_to_string(task.join("schedstat")).ok());
+        busy_ns =
+            busy_ns.max(times.filter_map(|text| text.split(' ').next()?.parse::<u64>().ok()).sum());
+    };
+    watch(child, flags.into(), look).succeeded();
+    assert_eq!(threads, 1);
+    assert!((1..200_000_000).contains(&busy_ns), "{busy_ns} ns of CPU in two idle seconds");
+}

@@ -1,0 +1,142 @@
+//! Running the program, and files to run it on.
+
+use std::{
+    env,
+    fs::{self, File},
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+/// The program that cargo built, or a copy that was carried to another machine.
+pub fn program() -> PathBuf {
+    let carried = env::var_os("NVM_TEST_BIN")
+        .map(|directory| PathBuf::from(directory).join("nvm-cuda-bench"));
+    carried.unwrap_or(env!("CARGO_BIN_EXE_nvm-cuda-bench").into())
+}
+
+pub fn command(arguments: &str) -> Command {
+    let mut command = Command::new(program());
+    command.args(arguments.split_whitespace());
+    command
+}
+
+pub fn start(command: &mut Command) -> Child {
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+pub struct Ended {
+    pub what: String,
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Waits for a run, calling `look` now and then. One that hangs fails the test.
+pub fn watch(mut child: Child, what: String, mut look: impl FnMut(u32)) -> Ended {
+    let start = Instant::now();
+    while child.try_wait().unwrap().is_none() {
+        if start.elapsed() > Duration::from_secs(180) {
+            child.kill().unwrap();
+            panic!("{what} hangs");
+        }
+        look(child.id());
+        thread::sleep(Duration::from_millis(5));
+    }
+    let output = child.wait_with_output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Ended {
+        what,
+        code: output.status.code(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
+}
+
+pub fn finish(command: &mut Command) -> Ended {
+    watch(start(command), format!("{command:?}"), |_| {})
+}
+
+pub fn run(arguments: &str) -> Ended {
+    finish(&mut command(arguments))
+}
+
+/// The report of a run with `--verify`, which must pass.
+#[track_caller]
+pub fn verified(arguments: &str) -> Value {
+    let report = run(&format!("{arguments} --verify --json")).report();
+    assert_eq!((&report["verified"], &report["errors"]), (&true.into(), &0.into()), "{arguments}");
+    report
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert_eq!(self.code, Some(0), "{}\n{}", self.what, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn report(self) -> Value {
+        serde_json::from_str(&self.succeeded().stdout).unwrap()
+    }
+
+    /// It must have failed with this status and one message, and printed no rate.
+    #[track_caller]
+    pub fn failed(self, code: i32, message: &str) -> Self {
+        let Self { what, stdout, stderr, .. } = &self;
+        assert_eq!(self.code, Some(code), "{what}\n{stderr}");
+        assert!(stderr.contains(message), "{what}\nshould say: {message}\n{stderr}");
+        assert_eq!(
+            stderr.lines().filter(|line| line.starts_with("error:")).count(),
+            1,
+            "{what}\n{stderr}"
+        );
+        for rate in ["MiB/s", "per second", "\"iops\"", "disk_bw"] {
+            assert!(!stdout.contains(rate) && !stderr.contains(rate), "{what}\n{stdout}{stderr}");
+        }
+        self
+    }
+}
+
+/// A file on a disk: `/tmp` may be in memory, where nothing is ever uncached.
+pub struct TestFile(NamedTempFile);
+
+impl TestFile {
+    pub fn zeros(length: u64) -> Self {
+        let file = NamedTempFile::new_in("/var/tmp").unwrap();
+        file.as_file().set_len(length).unwrap();
+        Self(file)
+    }
+
+    pub fn random(length: usize) -> Self {
+        let (file, mut bytes) = (Self::zeros(0), vec![0; length]);
+        fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
+        fs::write(&file.0, bytes).unwrap();
+        file
+    }
+
+    pub fn file(&self) -> &File {
+        self.0.as_file()
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        fs::read(&self.0).unwrap()
+    }
+
+    pub fn evict(&self) {
+        self.file().sync_all().unwrap();
+        posix_fadvise(self.file(), 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+    }
+}
+
+impl std::fmt::Display for TestFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.path().display().fmt(f)
+    }
+}

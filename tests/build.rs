@@ -1,0 +1,14 @@
+//! Compiles the test kernel for the host build.
+
+fn main() {
+    cc::Build::new()
+        .cpp(true)
+        .cpp_link_stdlib(None)
+        .std("c++17")
+        .flags(["-xc++", "-fno-exceptions", "-fno-strict-aliasing"])
+        .include("../include")
+        .file("src/script/script.cu")
+        .compile("nvm_script_kernel");
+    println!("cargo:rerun-if-changed=../include");
+    println!("cargo:rerun-if-changed=src/script");
+}

@@ -1,0 +1,152 @@
+//! Bring-up of controllers that are in an odd state, or that say odd things.
+
+use std::sync::Arc;
+
+use nvm_gpu::{
+    Result,
+    dma::{Capacity, Contiguity, Mapping, Peer, Region},
+    driver::QueuePair,
+    gpu::{GpuQueues, Path, QueueOptions, host::HostDevice},
+    soft::{EmuConfig, Workers},
+    spec::registers::{CAP, CC, CSTS, GONE, cc, csts},
+    storage::{Drive, DriveOptions},
+    transport::{Doorbells, DriveKind, SoftTransport, Transport},
+};
+
+use crate::rig::{self, assert_fails};
+
+fn emu() -> Arc<dyn Transport> {
+    let config = EmuConfig::parse("").unwrap();
+    SoftTransport::new(DriveKind::Emu, config.shape.clone(), Workers::emulate(config, 1).unwrap())
+}
+
+/// A controller whose registers read differently, and whose memory is never contiguous.
+struct Odd {
+    inner: Arc<dyn Transport>,
+    read: fn(u64, u32) -> u32,
+}
+
+impl Transport for Odd {
+    fn kind(&self) -> DriveKind {
+        self.inner.kind()
+    }
+
+    fn read32(&self, offset: u64) -> u32 {
+        (self.read)(offset, self.inner.read32(offset))
+    }
+
+    fn write32(&self, offset: u64, value: u32) {
+        self.inner.write32(offset, value);
+    }
+
+    fn doorbells(&self) -> Doorbells {
+        self.inner.doorbells()
+    }
+
+    fn allocate(&self, capacity: Capacity, _: Contiguity) -> Result<Region> {
+        self.inner.allocate(capacity, Contiguity::Any)
+    }
+
+    fn map_peer(&self, peer: &Peer, _: Contiguity) -> Result<Mapping> {
+        self.inner.map_peer(peer, Contiguity::Any)
+    }
+
+    fn stop_dma(&self) -> Result<()> {
+        self.inner.stop_dma()
+    }
+}
+
+fn open(transport: &Arc<dyn Transport>) -> Result<Drive> {
+    Drive::on_transport("odd", transport.clone(), &DriveOptions::default())
+}
+
+fn open_odd(read: fn(u64, u32) -> u32) -> Result<Drive> {
+    open(&(Arc::new(Odd { inner: emu(), read }) as _))
+}
+
+fn assert_reads(drive: &Drive) {
+    assert_eq!(rig::read(drive, 1, 1).unwrap(), rig::pattern_bytes(512, 512));
+}
+
+#[test]
+fn it_starts_from_any_state_and_ends_disabled() {
+    let leave: [fn(&Arc<dyn Transport>); 4] = [
+        |_| {},
+        // Enabled with no admin queue, which is fatal.
+        |transport| transport.write32(CC, cc::STANDARD_ENTRIES | cc::EN),
+        // Running, with a queue, by a process that died.
+        |transport| std::mem::forget(rig::queue(&open(transport).unwrap())),
+        // Shut down, but not reset.
+        |transport| {
+            std::mem::forget(open(transport).unwrap());
+            transport.write32(CC, transport.read32(CC) | cc::SHN_NORMAL);
+        },
+    ];
+    for leave in leave {
+        let transport = emu();
+        leave(&transport);
+        assert_reads(&open(&transport).unwrap());
+        assert_eq!((transport.read32(CC) & cc::EN, transport.read32(CSTS)), (0, 0));
+    }
+}
+
+#[test]
+fn controllers_that_cannot_work_are_refused_by_name() {
+    assert_fails(open_odd(|_, _| GONE), "cannot start odd: the controller is gone");
+    assert_fails(
+        open_odd(|at, value| if at == CAP + 4 { value | 2 << 16 } else { value }),
+        "smallest page is 16 KiB",
+    );
+    assert_fails(
+        open_odd(|at, value| if at == CAP + 4 { value ^ 0x81 << 5 } else { value }),
+        "lacks the NVM command set",
+    );
+    assert_fails(
+        open_odd(|at, value| if at == CSTS { value | csts::CFS } else { value }),
+        "fatal status",
+    );
+}
+
+#[test]
+fn waits_for_the_ready_bit_end_at_cap_to() {
+    fn impatient(offset: u64, value: u32) -> u32 {
+        if offset == CAP { value & 0xff_ffff | 1 << 24 } else { value }
+    }
+    assert_fails(
+        open_odd(|at, value| if at == CSTS { 0 } else { impatient(at, value) }),
+        "did not start within 500ms",
+    );
+    assert_fails(
+        open_odd(|at, value| if at == CSTS { csts::RDY } else { impatient(at, value) }),
+        "did not reset within 500ms",
+    );
+}
+
+#[test]
+fn rings_shrink_to_what_is_contiguous_and_say_so() {
+    let drive = open_odd(|_, value| value).unwrap();
+    assert_eq!(QueuePair::new(drive.namespace(), 1000, rig::TIMEOUT).unwrap().depth(), 63);
+    for (path, depth) in [(Path::Staged, 63), (Path::Direct, 1023)] {
+        let options = QueueOptions {
+            path: Some(path),
+            queues: Some(2),
+            depth: Some(5000),
+            ..QueueOptions::default()
+        };
+        let queues = GpuQueues::open(&HostDevice::open(), drive.namespace(), &options).unwrap();
+        let expected = format!(
+            "the depth is {depth}, not 5000: only rings of {} entries are contiguous on the bus",
+            depth + 1
+        );
+        assert_eq!(queues.warnings(), [expected]);
+    }
+    assert_reads(&drive);
+}
+
+#[test]
+fn a_missing_namespace_lists_the_others() {
+    for namespace in [0, 2, u32::MAX] {
+        let options = DriveOptions { namespace, ..DriveOptions::default() };
+        assert_fails(Drive::on_transport("emu", emu(), &options), "the active namespaces are: 1");
+    }
+}

@@ -1,0 +1,123 @@
+//! Every kernel compiles with NVRTC and nvcc, for the oldest and newest GPUs that each supports.
+//! `scripts/test.sh` installs the compilers.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use nvm_gpu::gpu::{HEADERS, PROBE, Program, cuda::Nvrtc, emu::CONTROLLER};
+
+use crate::script;
+
+/// The kernels that use the device header, as `(program, source file)`.
+pub const USERS: [(Program, &str); 3] = [
+    (PROBE, "src/gpu/probe.cu"),
+    (nvm_gpu_tools::cuda_bench::KERNEL, "bins/src/cuda_bench/bench.cu"),
+    (script::KERNEL, "tests/src/script/script.cu"),
+];
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn tool(path: &str) -> PathBuf {
+    let cache = env::var_os("XDG_CACHE_HOME")
+        .map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
+    let path = cache.join("nvm-gpu-test").join(path);
+    assert!(path.exists(), "{} is missing: scripts/test.sh installs it", path.display());
+    path
+}
+
+pub fn newest_nvrtc() -> Nvrtc {
+    Nvrtc::load(&tool("cuda-13.0/nvidia/cu13/lib/libnvrtc.so.13")).unwrap()
+}
+
+/// Each kernel with each set of macros, and the GPU to compile it for.
+fn builds(supported: &[u32]) -> Vec<(Program, &'static str, &'static [&'static str], u32)> {
+    let oldest = supported.iter().copied().filter(|&number| number >= 70).min().unwrap();
+    let mut targets = vec![oldest, 80, 90, *supported.iter().max().unwrap()];
+    targets.dedup();
+    let kernels = USERS.into_iter().chain([(CONTROLLER, "src/gpu/emu/controller.cu")]);
+    let plain = kernels.flat_map(|(program, file)| {
+        targets.iter().map(move |&target| (program, file, &[][..], target))
+    });
+    let direct =
+        targets.iter().map(|&target| (USERS[1].0, USERS[1].1, &["NVM_DIRECT_ONLY"][..], target));
+    plain.chain(direct).collect()
+}
+
+fn compile_all(nvrtc: &Nvrtc) {
+    for (program, _, defines, target) in builds(nvrtc.architectures()) {
+        let compiled =
+            nvrtc.compile(&program, target, defines).unwrap_or_else(|error| panic!("{error}"));
+        assert!(compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(program.entry));
+    }
+}
+
+#[test]
+fn nvrtc_13() {
+    compile_all(&newest_nvrtc());
+}
+
+#[test]
+fn nvrtc_12_from_sm_70() {
+    let nvrtc = Nvrtc::load(&tool("cuda-12.0/nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).unwrap();
+    assert!(nvrtc.architectures().contains(&70));
+    compile_all(&nvrtc);
+}
+
+#[test]
+fn nvcc_without_a_warning_or_a_spill() {
+    let nvcc = || Command::new(tool("cuda-13.0/nvidia/cu13/bin/nvcc"));
+    let listed = String::from_utf8(nvcc().arg("--list-gpu-code").output().unwrap().stdout).unwrap();
+    let supported: Vec<_> =
+        listed.lines().filter_map(|line| line.strip_prefix("sm_")?.parse().ok()).collect();
+    let directory = tempfile::tempdir().unwrap();
+    for (_, file, defines, target) in builds(&supported) {
+        let output = nvcc()
+            .args([
+                "-std=c++17",
+                "-c",
+                "-Werror=all-warnings",
+                "-Xptxas=--warn-on-spills,--warning-as-error",
+            ])
+            .arg(format!("-gencode=arch=compute_{target},code=sm_{target}"))
+            .args(defines.iter().map(|name| format!("-D{name}")))
+            .arg("-I")
+            .args([
+                root().join("include"),
+                root().join(file),
+                "-o".into(),
+                directory.path().join("kernel.o"),
+            ])
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success(),
+            "{file} for sm_{target}:\n{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+    }
+}
+
+#[test]
+fn an_error_in_a_kernel_comes_with_the_compilers_words() {
+    let broken = Program { source: "int nonsense = undeclared;", ..PROBE };
+    crate::rig::assert_fails(
+        newest_nvrtc().compile(&broken, 90, &[]),
+        "\"undeclared\" is undefined",
+    );
+}
+
+#[test]
+fn every_device_header_is_embedded() {
+    for entry in fs::read_dir(root().join("include/nvm/detail")).unwrap() {
+        let name = format!("nvm/detail/{}", entry.unwrap().file_name().display());
+        assert!(
+            name.ends_with("/host.cuh") || HEADERS.iter().any(|header| header.0 == name),
+            "{name}"
+        );
+    }
+}

@@ -1,0 +1,201 @@
+//! The device header under a seeded scheduler, which can stop any lane before any access to shared
+//! memory. The controller runs on the same clock, so a failure replays from its seed:
+//! `NVM_TEST_SEEDS=17..18 cargo test -p nvm-gpu-tests interleavings`.
+
+use std::{env, ops::Range, sync::Arc, time::Duration};
+
+use nvm_gpu::{
+    gpu::{
+        Device, Ordering, Path, QueueOptions,
+        host::{HostDevice, Replay},
+        sys::{NVM_OK, NVM_TIMEOUT},
+    },
+    soft::{EmuConfig, Workers},
+    storage::Drive,
+    transport::{DriveKind, SoftTransport},
+};
+
+use crate::{
+    rig,
+    script::{Player, Stress, step, sys::*, wait},
+};
+
+fn seeds(count: u64) -> Range<u64> {
+    let Ok(range) = env::var("NVM_TEST_SEEDS") else { return 0..count };
+    let (start, end) = range.split_once("..").expect("NVM_TEST_SEEDS is START..END");
+    start.parse().unwrap()..end.parse().unwrap()
+}
+
+fn seeded(seed: u64, keys: &str) -> (Arc<dyn Device>, Drive) {
+    let mut config = EmuConfig::parse(&format!("seed={seed},{keys}")).unwrap();
+    config.shape.writable = true;
+    let shape = config.shape.clone();
+    let (workers, stepper) = Workers::stepped(config).unwrap();
+    let transport = SoftTransport::new(DriveKind::Emu, shape, workers);
+    let drive = Drive::on_transport("emu", transport, &rig::writable()).unwrap();
+    (HostDevice::seeded(Replay::new(seed, move |now| stepper.step(now))), drive)
+}
+
+/// The time is the scheduler's: ten nanoseconds a step.
+fn options(path: Path, queues: u32, depth: u32) -> QueueOptions {
+    let (path, queues, depth, timeout) =
+        (Some(path), Some(queues), Some(depth), Duration::from_millis(200));
+    QueueOptions {
+        path,
+        queues,
+        depth,
+        timeout,
+        request_bytes: 16 << 10,
+        ..QueueOptions::default()
+    }
+}
+
+fn stress(seed: u64, threads: usize, longest_burst: usize, most_blocks: u32) -> Stress {
+    let first_block = (1 << 32) - 40;
+    Stress {
+        seed,
+        threads,
+        bursts: 2,
+        longest_burst,
+        most_blocks,
+        in_step: seed.is_multiple_of(3),
+        first_block,
+    }
+}
+
+fn play(stress: Stress, keys: &str, options: &QueueOptions) -> u64 {
+    let (device, drive) = seeded(stress.seed, &format!("size=64T,{keys}"));
+    let mut model = rig::pattern_bytes(
+        stress.first_block << drive.namespace().block_shift(),
+        stress.bytes(&drive),
+    );
+    let mut player = Player::new(&device, &drive, options);
+    let outcome = stress.play(&mut player, &mut model);
+    // The second launch reads what the first wrote, on queues that are part of the way round.
+    Stress { seed: !stress.seed, ..stress }.play(&mut player, &mut model);
+    outcome.ordering_commands
+}
+
+fn either_path(seed: u64) -> Path {
+    if seed.is_multiple_of(2) { Path::Direct } else { Path::Staged }
+}
+
+#[test]
+fn reordered_completions_with_divergent_lanes() {
+    for seed in seeds(60) {
+        let depth = [5, 31, 32, 100][seed as usize / 2 % 4];
+        let options = options(either_path(seed), 1 + seed as u32 / 8 % 2, depth);
+        play(stress(seed, 100, 3, 3), "reorder=1,tail=300us@0.02", &options);
+    }
+}
+
+#[test]
+fn tiny_rings() {
+    for seed in seeds(60) {
+        let entries = [2, 3, 4, 8][seed as usize / 2 % 4];
+        play(
+            stress(seed, 40, 2, 2),
+            &format!("mqes={entries},reorder=1"),
+            &options(either_path(seed), 1, 64),
+        );
+    }
+}
+
+#[test]
+fn threads_submit_more_than_the_ring_and_the_bounce_pool_hold() {
+    for seed in seeds(40) {
+        let threads = [1, 2, 35][seed as usize / 2 % 3];
+        play(stress(seed, threads, 24, 1), "reorder=1", &options(either_path(seed), 1, 3));
+    }
+}
+
+#[test]
+fn requests_are_split_and_use_lists() {
+    for seed in seeds(40) {
+        let keys = ["mdts=8K", "mdts=16K", "mdts=16K,block=4K"][seed as usize / 2 % 3];
+        let most_blocks = if keys.contains("block") { 12 } else { 90 };
+        play(
+            stress(seed, 34, 2, most_blocks),
+            &format!("{keys},reorder=1"),
+            &options(either_path(seed), 1, 7),
+        );
+    }
+}
+
+#[test]
+fn more_threads_than_can_run_at_once() {
+    for seed in seeds(6) {
+        play(stress(seed, 700, 2, 1), "reorder=1", &options(either_path(seed), 3, 20));
+    }
+}
+
+#[test]
+fn the_ordering_read_lands_lazy_data() {
+    for seed in seeds(40) {
+        let options = QueueOptions {
+            ordering: Some(Ordering::Read),
+            ..options(Path::Direct, 2, [1, 40][seed as usize % 2])
+        };
+        assert!(play(stress(seed, 70, 3, 2), "lazy-data=1,reorder=1", &options) > 0);
+    }
+}
+
+#[test]
+fn a_slow_command_holds_only_its_own_id() {
+    for seed in seeds(20) {
+        // Command 1 is the first read, and command 2 never completes. Two ids remain, and the
+        // requests of the warp that lost it, and of another, must all go round it.
+        let (device, drive) = seeded(seed, "drop=2");
+        let options =
+            QueueOptions { timeout: Duration::from_millis(30), ..options(either_path(seed), 1, 3) };
+        let script = |thread: u64| {
+            let submits =
+                (0..4).map(|n| step(SCRIPT_SUBMIT_READ, thread, 1, (thread * 4 + n) * 512));
+            submits.chain((0..4).map(|n| wait(SCRIPT_WAIT, n))).collect()
+        };
+        let mut scripts: Vec<Vec<_>> = (0..40).map(script).collect();
+        rig::assert_fails(
+            Player::new(&device, &drive, &options).play_alone(&mut scripts),
+            "did not complete within 30ms",
+        );
+        let codes = || scripts.iter().flat_map(|script| &script[..4]).map(|step| step.code);
+        assert_eq!(codes().filter(|&code| code == NVM_OK).count(), 159, "seed {seed}");
+        assert_eq!(codes().filter(|&code| code == NVM_TIMEOUT).count(), 1, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_thread_that_comes_late_to_wait_does_not_time_out() {
+    for seed in seeds(10) {
+        let (device, drive) = seeded(seed, "");
+        let options = QueueOptions {
+            timeout: Duration::from_micros(500),
+            ..options(either_path(seed), 1, 200)
+        };
+        // It waits for the last first, so 199 completions stand before the one that is overdue.
+        let submits = (0..200).map(|n| step(SCRIPT_SUBMIT_READ, n, 1, n * 512));
+        let waits =
+            (0..200).rev().map(|n| wait([SCRIPT_WAIT, SCRIPT_POLL][seed as usize / 2 % 2], n));
+        let script = submits.chain([step(SCRIPT_IDLE, 0, 0, 2_000_000)]).chain(waits).collect();
+        assert_eq!(
+            Player::new(&device, &drive, &options).play_alone(&mut [script]).unwrap().commands,
+            200
+        );
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let finish_times = |seed| {
+        let (device, drive) = seeded(seed, "reorder=1");
+        let script =
+            |thread| vec![step(SCRIPT_SUBMIT_READ, thread, 1, thread * 512), wait(SCRIPT_WAIT, 0)];
+        let mut scripts: Vec<_> = (0..64).map(script).collect();
+        Player::new(&device, &drive, &options(Path::Staged, 1, 9))
+            .play_alone(&mut scripts)
+            .unwrap();
+        scripts.iter().map(|script| script[0].completion.finished).collect::<Vec<_>>()
+    };
+    assert_eq!(finish_times(5), finish_times(5));
+    assert_ne!(finish_times(5), finish_times(6));
+}

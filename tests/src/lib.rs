@@ -1,0 +1,37 @@
+//! Tests of the driver and the device header. They are one program, which `scripts/test-gpu.sh` can
+//! carry to a machine without cargo.
+
+#![cfg(test)]
+
+/// Makes two tests of each function that takes a device: one on the host build, one on GPU 0.
+macro_rules! on_host_and_gpu {
+    ($($name:ident),* $(,)?) => {
+        mod host {
+            $(#[test]
+            fn $name() {
+                super::$name(&nvm_gpu::gpu::host::HostDevice::with_threads(2));
+            })*
+        }
+
+        mod gpu {
+            $(#[test]
+            #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
+            fn $name() {
+                super::$name(&nvm_gpu::gpu::cuda::CudaDevice::open(0).unwrap());
+            })*
+        }
+    };
+}
+
+mod bringup;
+mod compilers;
+mod cpu_queue;
+mod device_faults;
+mod device_queue;
+mod fences;
+mod files;
+mod interleavings;
+mod qemu;
+mod rig;
+mod script;
+mod strictness;

@@ -1,0 +1,114 @@
+//! What many tests need: drives, buffers and data.
+
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+use nvm_gpu::{
+    Result,
+    dma::{Contiguity, Length, Region},
+    driver::QueuePair,
+    gpu::Device,
+    pattern,
+    storage::{Drive, DriveOptions, Target},
+};
+use tempfile::NamedTempFile;
+
+/// Long enough for a busy machine.
+pub const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub fn writable() -> DriveOptions {
+    DriveOptions { writable: true, ..DriveOptions::default() }
+}
+
+pub fn open(name: impl AsRef<Path>, options: &DriveOptions) -> Drive {
+    Drive::open(&Target::parse(name.as_ref().as_os_str()).unwrap(), options).unwrap()
+}
+
+pub fn open_for(device: &Arc<dyn Device>, name: &str) -> Drive {
+    open(name, &DriveOptions { device: Some(device.clone()), ..writable() })
+}
+
+pub fn region(drive: &Drive, bytes: u64) -> Region {
+    drive.transport().allocate(Length(bytes).padded(4096).unwrap(), Contiguity::Any).unwrap()
+}
+
+pub fn queue(drive: &Drive) -> QueuePair {
+    QueuePair::new(drive.namespace(), 32, TIMEOUT).unwrap()
+}
+
+/// Reads through a new CPU queue, over poison.
+pub fn read(drive: &Drive, block: u64, blocks: u64) -> Result<Vec<u8>> {
+    let mut data = vec![0; (blocks << drive.namespace().block_shift()) as usize];
+    let buffer = region(drive, data.len() as u64);
+    buffer.memory.fill(0, data.len() as u64, 0xee);
+    queue(drive).read(block, blocks, &buffer.mapping, 0)?;
+    buffer.memory.read(0, &mut data);
+    Ok(data)
+}
+
+/// Writes and flushes through a new CPU queue.
+pub fn write(drive: &Drive, block: u64, data: &[u8]) -> Result<()> {
+    let (buffer, mut queue) = (region(drive, data.len() as u64), queue(drive));
+    buffer.memory.write(0, data);
+    queue.write(block, data.len() as u64 >> drive.namespace().block_shift(), &buffer.mapping, 0)?;
+    queue.flush()
+}
+
+pub fn random_bytes(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+pub fn pattern_bytes(offset: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    pattern::fill(&mut bytes, offset, 0);
+    bytes
+}
+
+/// A file on a disk: `/tmp` may be in memory, where nothing is ever uncached.
+pub fn file_with(bytes: &[u8]) -> NamedTempFile {
+    let file = NamedTempFile::new_in("/var/tmp").unwrap();
+    fs::write(&file, bytes).unwrap();
+    file
+}
+
+#[track_caller]
+pub fn assert_fails<T>(result: Result<T>, expected: &str) {
+    let Err(error) = result else { panic!("succeeded, but should fail with: {expected}") };
+    assert!(
+        error.to_string().contains(expected),
+        "failed with: {error}\nbut should with: {expected}"
+    );
+}
+
+/// Random reads and writes of any size and buffer offset through a CPU queue, against a model of
+/// the drive's first bytes.
+pub fn exercise_cpu_queue(drive: &Drive, model: &mut [u8], seed: u64, depth: u32) {
+    let (mut random, shift) = (fastrand::Rng::with_seed(seed), drive.namespace().block_shift());
+    let (all, size) = (model.len() as u64 >> shift, model.len() as u64 + 16384);
+    let buffer = region(drive, size);
+    let mut queue = QueuePair::new(drive.namespace(), depth, TIMEOUT).unwrap();
+    for _ in 0..60 {
+        let most = if random.u8(..6) == 0 { all } else { all.min(24) };
+        let blocks = random.u64(1..=most);
+        let block = random.u64(..=all - blocks);
+        let offset = 4096 + [0, 512, 4 * random.u64(..2048)][random.usize(..3)];
+        let part = &mut model[(block << shift) as usize..][..(blocks << shift) as usize];
+        if random.bool() {
+            random.fill(part);
+            buffer.memory.write(offset, part);
+            queue.write(block, blocks, &buffer.mapping, offset).unwrap();
+        } else {
+            let mut found = vec![0; part.len() + 8];
+            buffer.memory.fill(offset - 4, found.len() as u64, 0xee);
+            queue.read(block, blocks, &buffer.mapping, offset).unwrap();
+            buffer.memory.read(offset - 4, &mut found);
+            let expected = [&[0xee; 4], &*part, &[0xee; 4]].concat();
+            assert!(
+                found == expected,
+                "seed {seed}: {blocks} blocks from {block} to offset {offset}"
+            );
+        }
+    }
+    queue.flush().unwrap();
+}

@@ -1,0 +1,221 @@
+//! Running a script for each GPU thread, and random scripts that are checked against a model.
+
+#[rustfmt::skip]
+pub mod sys;
+
+use std::sync::Arc;
+
+use nvm_gpu::{
+    Result,
+    dma::Length,
+    gpu::{
+        Buffer, Device, DeviceMemory, GpuQueues, Grid, Kernel, Outcome, Program, QueueOptions,
+        Watch, sys::NVM_OK,
+    },
+    storage::Drive,
+};
+
+use self::sys::*;
+use crate::rig;
+
+pub const KERNEL: Program = nvm_gpu::program!(nvm_script, "", "script.cu", ["script.h"]);
+
+pub type Script = Vec<script_step>;
+
+pub fn step(action: script_action, block: u64, blocks: u32, offset: u64) -> script_step {
+    script_step { action, block, blocks, offset, ..Default::default() }
+}
+
+pub fn wait(action: script_action, target: usize) -> script_step {
+    script_step { action, target: target as u32, ..Default::default() }
+}
+
+pub fn checksum(bytes: &[u8]) -> u64 {
+    let words = bytes.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word));
+    words.fold(0, |sum, word| sum.wrapping_mul(31).wrapping_add(word))
+}
+
+pub struct Player {
+    pub queues: GpuQueues,
+    kernel: Kernel<script_params>,
+}
+
+impl Player {
+    pub fn new(device: &Arc<dyn Device>, drive: &Drive, options: &QueueOptions) -> Self {
+        let queues = GpuQueues::open(device, drive.namespace(), options).unwrap();
+        Self { kernel: Kernel::load(&**device, &KERNEL, queues.defines()).unwrap(), queues }
+    }
+
+    /// Runs a thread for each script, and leaves the results in the steps.
+    pub fn play(
+        &mut self,
+        buffer: &Buffer,
+        scripts: &mut [Script],
+        watch: Watch<'_>,
+    ) -> Result<Outcome> {
+        let length = scripts.iter().map(Vec::len).max().unwrap();
+        let padded = |script: &Script| {
+            script.clone().into_iter().chain(std::iter::repeat(script_step::default())).take(length)
+        };
+        let mut steps: Script = scripts.iter().flat_map(padded).collect();
+        let memory = DeviceMemory::with(self.queues.device(), &steps).unwrap();
+        let params = script_params {
+            drive: self.queues.descriptor(),
+            buffer: buffer.descriptor(),
+            steps: memory.address(),
+            threads: scripts.len() as u32,
+            length: length as u32,
+        };
+        // SAFETY: this is the kernel's structure, and all that it names outlives the call.
+        let outcome = unsafe {
+            self.queues.run(&self.kernel, Grid::covering(params.threads), &params, watch)
+        };
+        memory.download(0, &mut steps[..]).unwrap();
+        for (script, played) in scripts.iter_mut().zip(steps.chunks(length)) {
+            let count = script.len();
+            script.copy_from_slice(&played[..count]);
+        }
+        outcome
+    }
+
+    /// The same with a buffer of its own.
+    pub fn play_alone(&mut self, scripts: &mut [Script]) -> Result<Outcome> {
+        let buffer = self.queues.buffer(Length(1 << 20)).unwrap();
+        self.play(&buffer, scripts, Watch::default())
+    }
+}
+
+/// Random scripts. Each thread has blocks of its own, which it reads and writes in bursts: it submits
+/// a whole burst, and only then waits for its requests, in any order.
+#[derive(Clone, Copy, Debug)]
+pub struct Stress {
+    pub seed: u64,
+    pub threads: usize,
+    pub bursts: usize,
+    pub longest_burst: usize,
+    pub most_blocks: u32,
+    /// Whether all threads make the same calls, and so stay together.
+    pub in_step: bool,
+    pub first_block: u64,
+}
+
+/// A request's step and what it must have read, or will write.
+struct Expectation {
+    thread: usize,
+    step: usize,
+    data: Vec<u8>,
+}
+
+impl Stress {
+    fn blocks_per_thread(&self) -> u64 {
+        self.longest_burst as u64 * u64::from(self.most_blocks)
+    }
+
+    /// Returns the scripts and the buffer's first contents, and leaves the drive's last in `model`.
+    fn write_scripts(
+        &self,
+        shift: u32,
+        model: &mut [u8],
+        reads: &mut Vec<Expectation>,
+    ) -> (Vec<Script>, Vec<u8>) {
+        let (mut random, mut buffer, mut scripts) =
+            (fastrand::Rng::with_seed(self.seed), Vec::new(), Vec::new());
+        for thread in 0..self.threads {
+            let mut calls =
+                fastrand::Rng::with_seed(if self.in_step { self.seed } else { random.u64(..) });
+            let mut script = Script::new();
+            for _ in 0..calls.usize(usize::from(self.in_step)..=self.bursts) {
+                let mut unfinished = Vec::new();
+                for part in 0..calls.u64(1..=self.longest_burst as u64) {
+                    let blocks = random.u32(1..=self.most_blocks);
+                    let block = thread as u64 * self.blocks_per_thread()
+                        + part * u64::from(self.most_blocks);
+                    let data =
+                        &mut model[(block << shift) as usize..][..(blocks as usize) << shift];
+                    // The gaps give every alignment, and show a transfer that runs over.
+                    buffer.resize(buffer.len() + 16 * random.usize(1..40), 0xee);
+                    let offset = buffer.len() as u64;
+                    let (kind, blocking) =
+                        ([0, 0, 0, 0, 1, 1, 1, 2][calls.usize(..8)], calls.u8(..4) == 0);
+                    if kind == 1 {
+                        random.fill(data);
+                        buffer.extend_from_slice(data);
+                    } else if kind == 0 {
+                        reads.push(Expectation { thread, step: script.len(), data: data.to_vec() });
+                        buffer.resize(buffer.len() + data.len(), 0xee);
+                    }
+                    if !blocking {
+                        unfinished.push(script.len());
+                    }
+                    let action = kind + if blocking { SCRIPT_READ } else { SCRIPT_SUBMIT_READ };
+                    script.push(step(action, self.first_block + block, blocks, offset));
+                }
+                calls.shuffle(&mut unfinished);
+                let how = |target| {
+                    wait(if calls.u8(..3) == 0 { SCRIPT_POLL } else { SCRIPT_WAIT }, target)
+                };
+                script.extend(unfinished.into_iter().map(how));
+            }
+            script.push(script_step::default());
+            scripts.push(script);
+        }
+        buffer.resize(buffer.len() + 16, 0xee);
+        (scripts, buffer)
+    }
+
+    /// The drive's bytes that it uses.
+    pub fn bytes(&self, drive: &Drive) -> usize {
+        ((self.threads as u64 * self.blocks_per_thread()) << drive.namespace().block_shift())
+            as usize
+    }
+
+    /// Plays it on a drive that holds `model` from `first_block` on, and checks every request's status,
+    /// what each read saw when it ended, the whole buffer, and the number of commands.
+    pub fn play(&self, player: &mut Player, model: &mut [u8]) -> Outcome {
+        let (drive, mut reads) = (player.queues.descriptor(), Vec::new());
+        let (mut scripts, mut expected) = self.write_scripts(drive.block_shift, model, &mut reads);
+        let buffer = player.queues.buffer(Length(expected.len() as u64)).unwrap();
+        buffer.memory().upload(0, &expected[..]).unwrap();
+        let outcome = player.play(&buffer, &mut scripts, Watch::default());
+        let outcome = outcome.unwrap_or_else(|error| panic!("{self:?}: {error}"));
+
+        let mut commands = 0;
+        for step in scripts
+            .iter()
+            .flatten()
+            .filter(|step| (SCRIPT_READ..=SCRIPT_SUBMIT_FLUSH).contains(&step.action))
+        {
+            assert_eq!((step.ended, step.code), (1, NVM_OK), "{self:?}: {step:?}");
+            let flushes = matches!(step.action, SCRIPT_FLUSH | SCRIPT_SUBMIT_FLUSH);
+            commands +=
+                if flushes { 1 } else { u64::from(step.blocks.div_ceil(1 << drive.command_shift)) };
+        }
+        assert_eq!(outcome.commands, commands, "{self:?}");
+        for Expectation { thread, step, data } in reads {
+            let step = &scripts[thread][step];
+            assert_eq!(
+                step.checksum,
+                checksum(&data),
+                "{self:?}: thread {thread} saw wrong data: {step:?}"
+            );
+            expected[step.offset as usize..][..data.len()].copy_from_slice(&data);
+        }
+        assert!(
+            buffer.memory().to_vec::<u8>(0, expected.len()).unwrap() == expected,
+            "{self:?}: the buffer is wrong"
+        );
+        outcome
+    }
+
+    /// Plays it twice on a drive that holds the test pattern, and then has the CPU read the drive.
+    pub fn check(&self, device: &Arc<dyn Device>, drive: &Drive, options: &QueueOptions) {
+        let shift = drive.namespace().block_shift();
+        let mut model = rig::pattern_bytes(self.first_block << shift, self.bytes(drive));
+        let mut player = Player::new(device, drive, options);
+        self.play(&mut player, &mut model);
+        Self { seed: !self.seed, ..*self }.play(&mut player, &mut model);
+        drop(player);
+        let found = rig::read(drive, self.first_block, model.len() as u64 >> shift).unwrap();
+        assert!(found == model, "{self:?}: the drive is wrong");
+    }
+}

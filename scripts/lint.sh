@@ -1,0 +1,19 @@
+#!/bin/bash
+# Runs every linter, and installs those that are missing.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# shellcheck source=tests/guest/rig/packages.sh
+source tests/guest/rig/packages.sh
+install_packages clang-format shellcheck g++
+
+sources() {
+    git ls-files --cached --others --exclude-standard -- "$@"
+}
+
+cargo fmt --all --check
+cargo clippy --workspace --all-targets --locked -- -D warnings
+sources '*.c' '*.h' '*.cu' '*.cuh' ':!kmod' | xargs clang-format --dry-run --Werror
+sources '*.cu' | xargs g++ -std=c++17 -Wall -Wextra -Werror -fsyntax-only -Iinclude -xc++
+sources '*.sh' .ci/run | xargs shellcheck --external-sources
+scripts/lint-kmod.sh

@@ -1,0 +1,131 @@
+#!/bin/bash
+# Runs the tests that need a GPU. For a machine without cargo or QEMU, pack them elsewhere first.
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+# What automake and others take to mean "skipped".
+SKIPPED=77
+
+usage() {
+    cat <<EOF
+usage: scripts/test-gpu.sh [FILTER]             build, and run here
+       scripts/test-gpu.sh --pack DIR           build into DIR, with a copy of QEMU
+       scripts/test-gpu.sh --from DIR [FILTER]  run what was packed
+
+FILTER picks tests by a part of their name. Without a GPU the status is $SKIPPED.
+EOF
+}
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# build DIR: the tools in DIR/bin, and the test programs in DIR/tests.
+build() {
+    local program name
+    rm -rf "${1:?}/bin" "$1/tests"
+    mkdir -p "$1/bin" "$1/tests"
+    cargo test --manifest-path "$ROOT/Cargo.toml" --workspace --locked --no-run \
+        --message-format=json-render-diagnostics >"$1/artifacts"
+    while read -r program; do
+        name=$(basename "$program")
+        if [[ $program != */deps/* ]]; then
+            strip -o "$1/bin/$name" "$program"
+        elif [[ $("$program" --list --ignored) == *gpu::* ]]; then
+            strip -o "$1/tests/${name%-*}" "$program"
+        fi
+    done < <(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' "$1/artifacts")
+    rm "$1/artifacts"
+}
+
+# pack_qemu FILE: QEMU, with the firmware it loads and its libraries other than libc's own.
+pack_qemu() {
+    local qemu stage
+    qemu=$(command -v qemu-system-x86_64) || die "QEMU is missing; scripts/test.sh installs it"
+    stage=$(mktemp -d)
+    cp "$qemu" "$stage/qemu"
+    ldd "$qemu" | awk '$3 ~ /^\// && $1 !~ /^lib(c|m|dl|rt|pthread|resolv)\.so/ { print $3 }' |
+        xargs cp -L -t "$stage"
+    find -L /usr/lib/*/qemu /usr/share/{qemu,seabios} \
+        \( -name accel-tcg-x86_64.so -o -name bios-256k.bin -o -name kvmvapic.bin \) \
+        -exec cp -fL -t "$stage" {} +
+    cat >"$stage/run" <<'EOF'
+#!/bin/sh
+here=$(dirname "$0")
+LD_LIBRARY_PATH=$here QEMU_MODULE_DIR=$here exec "$here/qemu" -L "$here" "$@"
+EOF
+    chmod +x "$stage/run"
+    tar -czf "$1" -C "$stage" .
+    rm -r "$stage"
+}
+
+# check COMMAND...
+check() {
+    timeout 540 "$@" || failures+=("$*")
+}
+
+# The staged path under compute-sanitizer. emu-gpu cannot run there.
+check_memory() {
+    local memcheck=(compute-sanitizer --tool memcheck --error-exitcode 1)
+    local bench=("$1/bin/nvm-cuda-bench" --gpu=0 --path=staged --verify --timeout=60s)
+    head -c 3000001 /dev/urandom >"$scratch/file"
+    check "${memcheck[@]}" "${bench[@]}" --ctrl="$scratch/file" --threads=100 --pages=3 \
+        --double-buffer --stats --output="$scratch/copy"
+    check cmp "$scratch/file" "$scratch/copy"
+    check "${memcheck[@]}" "${bench[@]}" --ctrl=emu:mqes=8,mdts=8K,reorder=1 --threads=70 \
+        --pages=5 --chunks=4 --inflight=3 --rw=mixed
+    check "${memcheck[@]}" "$1/tests/nvm_gpu_tests" --ignored --exact \
+        device_queue::gpu::random_scripts_on_a_file device_queue::gpu::relayed_doorbells \
+        --test-threads=1
+}
+
+# run DIR [FILTER]
+run() {
+    local program failures=()
+    [[ -d $1/tests ]] || die "$1 holds no packed tests"
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    export NVM_TEST_BIN=$1/bin
+    if [[ -f $1/qemu.tar.gz ]]; then
+        tar -xzf "$1/qemu.tar.gz" -C "$scratch"
+        export NVM_TEST_QEMU=$scratch/run
+    fi
+    # One at a time: while emu-gpu's kernel is resident, another thread's free would wait for it.
+    for program in "$1"/tests/*; do
+        check "$program" --ignored --test-threads=1 --show-output "${2:-gpu::}"
+    done
+    if [[ ${2:-} ]]; then
+        echo "skipped: memcheck, since there is a filter"
+    elif command -v compute-sanitizer >/dev/null; then
+        check_memory "$1"
+    else
+        echo "skipped: memcheck, since compute-sanitizer is not installed"
+    fi
+    ((${#failures[@]} == 0)) || die "$(printf '\nfailed: %s' "${failures[@]}")"
+    echo "the GPU tests passed"
+}
+
+need_gpu() {
+    nvidia-smi --list-gpus 2>/dev/null && return
+    echo "skipped: there is no GPU"
+    exit "$SKIPPED"
+}
+
+case ${1:-}/$# in
+    --pack/2)
+        build "$2"
+        pack_qemu "$2/qemu.tar.gz"
+        ;;
+    --from/[23])
+        need_gpu
+        run "$(realpath "$2")" "${3:-}"
+        ;;
+    -h/1 | --help/1) usage ;;
+    -*/* | */[2-9]) usage >&2 && exit 2 ;;
+    *)
+        need_gpu
+        build "$ROOT/target/gpu-tests"
+        run "$ROOT/target/gpu-tests" "${1:-}"
+        ;;
+esac

@@ -1,0 +1,49 @@
+#!/bin/bash
+# Installs what the tests need, and runs all that need no GPU.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# shellcheck source=tests/guest/rig/packages.sh
+source tests/guest/rig/packages.sh
+
+guests=1
+case "$*" in
+    '') ;;
+    --no-guests) guests=0 ;;
+    *)
+        echo "usage: scripts/test.sh [--no-guests]" >&2
+        exit 2
+        ;;
+esac
+
+# unpack_wheels NAME REQUIREMENT...: into $CACHE/NAME, once.
+unpack_wheels() {
+    local dir=$CACHE/$1
+    shift
+    [[ ! -e $dir/complete ]] || return 0
+    echo "fetching $*"
+    rm -rf "$dir"
+    timeout 900 python3 -m pip install --quiet --no-deps --no-compile --target "$dir" "$@" ||
+        die "cannot install $*"
+    touch "$dir/complete"
+}
+
+if command -v apt-get >/dev/null; then
+    install_packages g++ libclang-dev qemu-system-x86 util-linux
+    python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
+else
+    echo "no apt here: install a C++ compiler, libclang, qemu-system-x86_64 and pip yourself"
+fi
+# The oldest NVRTC that we support, which also reaches sm_70, and the CUDA 13 compilers.
+unpack_wheels cuda-12.0 nvidia-cuda-nvrtc-cu12==12.0.140
+unpack_wheels cuda-13.0 nvidia-{cuda-nvrtc,cuda-nvcc,cuda-crt,nvvm}==13.0.88 \
+    'nvidia-cuda-'{runtime,cccl}'==13.0.*'
+
+cargo test --workspace --locked --no-fail-fast
+if ((!guests)); then
+    echo "skipped: the guest tests"
+elif grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then
+    scripts/test-guest.sh
+else
+    echo "skipped: the guest tests, which need Debian 12"
+fi

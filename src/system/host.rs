@@ -10,7 +10,7 @@ pub fn available_cpus() -> usize {
 }
 
 /// The value of the first line of `path` that starts with `key`.
-fn field(path: impl AsRef<Path>, key: &str) -> Option<String> {
+pub(super) fn field(path: impl AsRef<Path>, key: &str) -> Option<String> {
     let text = fs::read_to_string(path).ok()?;
     let value = text.lines().find_map(|line| line.strip_prefix(key))?;
     Some(value.trim_start_matches([':', ' ', '\t']).trim().to_owned())

@@ -1,0 +1,98 @@
+//! The tree that holds `/sys`, `/proc`, `/dev` and `/run`. Tests build their own.
+
+use std::{
+    fs,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use super::{PciAddress, PciDevice};
+
+/// A machine, as its kernel describes it.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    root: PathBuf,
+}
+
+/// A file's text without the white space around it.
+pub(super) fn read(path: impl AsRef<Path>) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).trim().to_owned())
+}
+
+/// The names in a directory, sorted. One that cannot be read has none.
+pub(super) fn names(directory: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
+    names
+}
+
+/// The last component of what a symbolic link leads to.
+pub(super) fn link_name(link: impl AsRef<Path>) -> Option<String> {
+    Some(fs::read_link(link).ok()?.file_name()?.to_str()?.to_owned())
+}
+
+impl Machine {
+    /// The one that we run on.
+    pub fn this() -> Self {
+        Self::at("/")
+    }
+
+    /// The one whose files are under `root`.
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    /// Where its file `absolute` is.
+    pub(super) fn path(&self, absolute: impl AsRef<Path>) -> PathBuf {
+        let absolute = absolute.as_ref();
+        self.root.join(absolute.strip_prefix("/").unwrap_or(absolute))
+    }
+
+    pub(super) fn read(&self, absolute: impl AsRef<Path>) -> Option<String> {
+        read(self.path(absolute))
+    }
+
+    /// The value in the first line of a file that starts with `key`.
+    pub(super) fn field(&self, absolute: &str, key: &str) -> Option<String> {
+        super::host::field(self.path(absolute), key)
+    }
+
+    /// The PCI function at `address`, if sysfs shows one.
+    pub fn device(&self, address: PciAddress) -> Option<PciDevice> {
+        PciDevice::at(&self.path(format!("/sys/bus/pci/devices/{address}")))
+    }
+
+    /// Every PCI function, in the order of their addresses.
+    pub fn devices(&self) -> Vec<PciDevice> {
+        let names = names(self.path("/sys/bus/pci/devices"));
+        names.iter().filter_map(|name| self.device(PciAddress::parse(name)?)).collect()
+    }
+
+    /// The PCI function that a character device belongs to.
+    pub fn device_behind(&self, node: &Path) -> Option<PciDevice> {
+        let node = fs::metadata(node).ok().filter(|node| node.file_type().is_char_device())?;
+        let (major, minor) = (libc::major(node.rdev()), libc::minor(node.rdev()));
+        PciDevice::at(&self.path(format!("/sys/dev/char/{major}:{minor}/device")))
+    }
+
+    /// Whether it is a virtual machine, whose sysfs hides the real IOMMU and PCIe tree.
+    pub fn is_virtual(&self) -> bool {
+        let flags = self.field("/proc/cpuinfo", "flags").unwrap_or_default();
+        flags.split(' ').any(|flag| flag == "hypervisor")
+    }
+
+    /// "process 42 (fio)".
+    pub fn describe_process(&self, pid: u32) -> String {
+        match self.read(format!("/proc/{pid}/comm")) {
+            Some(name) => format!("process {pid} ({})", name.escape_debug()),
+            None => format!("process {pid}"),
+        }
+    }
+
+    /// The ids of the processes that we can see.
+    pub(super) fn processes(&self) -> Vec<u32> {
+        names(self.path("/proc")).iter().filter_map(|name| name.parse().ok()).collect()
+    }
+}

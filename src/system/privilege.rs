@@ -1,0 +1,29 @@
+//! What this process is allowed to do.
+
+use super::Machine;
+
+/// A capability, by its bit.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Capability {
+    IpcLock = 14,
+}
+
+impl Machine {
+    /// Whether we have it where drivers look: root of a user namespace has none.
+    pub(super) fn is_capable(&self, capability: Capability) -> bool {
+        let all_users = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+        let bits = self.field("/proc/self/status", "CapEff");
+        let bits = bits.and_then(|bits| u64::from_str_radix(&bits, 16).ok()).unwrap_or(0);
+        bits >> capability as u32 & 1 == 1 && self.read("/proc/self/uid_map").is_none_or(all_users)
+    }
+
+    /// RLIMIT_MEMLOCK in bytes, if there is such a limit.
+    pub fn memlock_limit(&self) -> Option<u64> {
+        self.field("/proc/self/limits", "Max locked memory")?.split(' ').next()?.parse().ok()
+    }
+
+    /// Whether there is such a limit, and we are not exempt from it.
+    pub fn memlock_binds(&self) -> bool {
+        self.memlock_limit().is_some() && !self.is_capable(Capability::IpcLock)
+    }
+}

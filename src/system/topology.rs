@@ -1,0 +1,135 @@
+//! The PCIe tree: links, the route between two functions, and what redirects traffic on it.
+
+use std::{fmt, fs};
+
+use super::{Machine, PciAddress, PciDevice};
+
+/// The speed and width of a link.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Link {
+    /// Gigatransfers a second on each lane.
+    pub speed: f64,
+    /// The number of lanes.
+    pub width: u32,
+}
+
+impl Link {
+    /// What it carries in one direction after line coding. Packet headers take a part of that.
+    pub fn bytes_per_second(&self) -> u64 {
+        let coding = match self.speed {
+            ..8.0 => 8.0 / 10.0,
+            ..64.0 => 128.0 / 130.0,
+            _ => 242.0 / 256.0,
+        };
+        (self.speed * 1e9 * coding * f64::from(self.width) / 8.0) as u64
+    }
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} GT/s x{}", self.speed, self.width)
+    }
+}
+
+impl PciDevice {
+    fn link_from(&self, speed: &str, width: &str) -> Option<Link> {
+        let speed: f64 = self.attribute(speed)?.split(' ').next()?.parse().ok()?;
+        let width = self.attribute(width)?.parse().ok().filter(|width| (1..=32).contains(width))?;
+        (speed > 0.0).then_some(Link { speed, width })
+    }
+
+    /// Its link as it runs now.
+    pub fn link(&self) -> Option<Link> {
+        self.link_from("current_link_speed", "current_link_width")
+    }
+
+    /// The best link that it supports.
+    pub fn best_link(&self) -> Option<Link> {
+        self.link_from("max_link_speed", "max_link_width")
+    }
+
+    /// The slowest link between it and the CPU.
+    pub fn narrowest_link(&self) -> Option<Link> {
+        narrowest(&self.chain())
+    }
+
+    /// Whether this port's ACS sends peer traffic up to the root complex. `None` if its extended
+    /// configuration space cannot be read, which takes CAP_SYS_ADMIN.
+    pub fn acs_redirects(&self) -> Option<bool> {
+        const FIRST_EXTENDED: usize = 0x100;
+        const ACS: u32 = 0x000d;
+        /// Request redirect, completion redirect and egress control.
+        const REDIRECTS: u32 = 1 << 2 | 1 << 3 | 1 << 5;
+        let config =
+            fs::read(self.file("config")).ok().filter(|all| all.len() >= FIRST_EXTENDED)?;
+        let word = |at: usize| Some(u32::from_le_bytes(*config.get(at..)?.first_chunk()?));
+        let next = |&at: &usize| Some((word(at)? >> 20 & 0xffc) as usize).filter(|&at| at != 0);
+        // The limit ends a list that loops.
+        let mut list = std::iter::successors(Some(FIRST_EXTENDED), next).take(1024);
+        let acs = list.find(|&at| word(at).is_some_and(|header| header & 0xffff == ACS));
+        Some(acs.and_then(|at| word(at + 4)).is_some_and(|both| both >> 16 & REDIRECTS != 0))
+    }
+}
+
+/// Both ends of each link are in `devices`. An idle GPU lowers its link's speed, so this takes the
+/// most that each end supports, at the width in use.
+fn narrowest(devices: &[PciDevice]) -> Option<Link> {
+    let links =
+        devices.iter().filter_map(|it| it.link_from("max_link_speed", "current_link_width"));
+    links.min_by_key(Link::bytes_per_second)
+}
+
+/// Where traffic between two functions turns round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turn {
+    /// In a switch, which is named by its upstream port.
+    Switch(PciAddress),
+    /// In the host bridge that both are under.
+    HostBridge,
+    /// Between two host bridges.
+    BetweenHostBridges,
+    /// Between two NUMA nodes.
+    BetweenNodes(u32, u32),
+}
+
+/// The way from one function to another.
+#[derive(Clone, Debug)]
+pub struct Route {
+    /// Where it turns round.
+    pub turn: Turn,
+    /// The ports on it, from the first function to the second.
+    pub ports: Vec<PciDevice>,
+    /// Its slowest link.
+    pub narrowest: Option<Link>,
+}
+
+impl Route {
+    /// The route that packets take if no port redirects them.
+    pub fn between(from: &PciDevice, to: &PciDevice) -> Self {
+        let (mut up, down) = (from.chain(), to.chain());
+        let shared = up.iter().zip(&down).take_while(|(a, b)| a == b).count();
+        let turn = match (from.numa_node(), to.numa_node()) {
+            _ if shared > 0 => Turn::Switch(up[shared - 1].address()),
+            _ if from.host_bridge() == to.host_bridge() => Turn::HostBridge,
+            (Some(a), Some(b)) if a != b => Turn::BetweenNodes(a, b),
+            _ => Turn::BetweenHostBridges,
+        };
+        let mut ports: Vec<_> = up.drain(shared..).rev().collect();
+        ports.extend_from_slice(&down[shared..]);
+        let narrowest = narrowest(&ports);
+        ports.retain(|port| port != from && port != to);
+        Self { turn, ports, narrowest }
+    }
+}
+
+/// The most bytes a second that can pass between the function at `address` and the CPU, in one
+/// direction. `None` where sysfs does not say, and in a virtual machine, whose links are made up.
+pub fn link_ceiling(address: PciAddress) -> Option<u64> {
+    let machine = Some(Machine::this()).filter(|machine| !machine.is_virtual())?;
+    Some(machine.device(address)?.narrowest_link()?.bytes_per_second())
+}
+
+/// The CPUs of the NUMA node that the function at `address` is attached to.
+pub fn local_cpus(address: PciAddress) -> Option<Vec<usize>> {
+    Machine::this().device(address)?.local_cpus()
+}

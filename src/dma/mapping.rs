@@ -83,6 +83,8 @@ pub struct Peer {
     pub capacity: Capacity,
     /// Whether the CPU can use that address too, as in the host build.
     pub cpu_visible: bool,
+    /// The PCI address of the device that holds it. The host build's memory is in none.
+    pub device: Option<String>,
     /// Keeps it allocated.
     pub owner: Arc<dyn Any + Send + Sync>,
 }

@@ -6,8 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::quirks::Quirks;
 use crate::{
-    Result,
+    ErrorKind, Result,
     dma::BusAddr,
     error,
     spec::{
@@ -24,6 +25,7 @@ const POWER_CYCLE: &str = "power-cycle the drive; if that does not help, it has 
 pub struct Registers {
     pub transport: Arc<dyn Transport>,
     pub capabilities: Capabilities,
+    pub quirks: Quirks,
     ready_timeout: Duration,
 }
 
@@ -35,6 +37,12 @@ fn gone() -> crate::Error {
 impl Registers {
     /// Reads the capabilities, and refuses a controller that we cannot drive.
     pub fn new(transport: Arc<dyn Transport>) -> Result<Self> {
+        let quirks = Quirks::of(transport.pci_id());
+        if let Some(why) = quirks.refusal {
+            return Err(error!(Unsupported, "the controller is not standard NVMe: {why}")
+                .with_help("leave it with Linux's driver, and pass its block device"));
+        }
+        thread::sleep(quirks.before_start);
         // Two halves, low first, is the form that every controller takes.
         let (low, high) = (transport.read32(CAP), transport.read32(CAP + 4));
         if (low, high) == (GONE, GONE) {
@@ -54,7 +62,17 @@ impl Registers {
         let with_media = if capabilities.has_crto { transport.read32(CRTO) & 0xffff } else { 0 };
         let half_second = Duration::from_millis(500);
         let ready_timeout = capabilities.timeout.max(half_second * with_media.max(1));
-        Ok(Self { transport, capabilities, ready_timeout })
+        let registers = Self { transport, capabilities, quirks, ready_timeout };
+        if registers.reachable_queues() == 0 {
+            return Err(error!(Controller, "the controller's doorbells lie outside its BAR0"));
+        }
+        Ok(registers)
+    }
+
+    /// How many I/O queue pairs have their doorbells within the registers.
+    pub fn reachable_queues(&self) -> u16 {
+        let room = self.transport.register_bytes().saturating_sub(self.capabilities.sq_doorbell(1));
+        (room / (2 * u64::from(self.capabilities.doorbell_stride))).try_into().unwrap_or(u16::MAX)
     }
 
     fn read(&self, offset: u64) -> Result<u32> {
@@ -96,11 +114,16 @@ impl Registers {
             let _ = self.wait("start", self.ready_timeout, |s| s & (csts::RDY | csts::CFS) != 0);
         }
         self.transport.write32(CC, config & !(cc::EN | cc::SHN));
+        if config & cc::EN != 0 {
+            thread::sleep(self.quirks.after_disable);
+        }
         self.wait("reset", self.ready_timeout, |status| status & csts::RDY == 0).map(drop)
     }
 
     /// Enables a disabled controller, with an admin queue pair of `entries` each.
     pub fn enable(&self, sq: BusAddr, cq: BusAddr, entries: u32) -> Result<()> {
+        // Only now that it has forgotten its old queues may it reach memory.
+        self.transport.allow_dma()?;
         self.transport.write32(AQA, (entries - 1) << 16 | (entries - 1));
         for (register, BusAddr(address)) in [(ASQ, sq), (ACQ, cq)] {
             self.transport.write32(register, address as u32);
@@ -119,7 +142,11 @@ impl Registers {
         self.transport.write32(CC, self.read(CC)? & !cc::SHN | cc::SHN_NORMAL);
         let timeout = promised.clamp(Duration::from_secs(10), Duration::from_secs(60));
         let done = |status| status & csts::SHST == csts::SHST_DONE || status & csts::CFS != 0;
-        self.wait("shut down", timeout, done)?;
-        self.check_health()
+        match self.wait("shut down", timeout, done) {
+            Err(error) if !(self.quirks.silent_shutdown && error.kind() == ErrorKind::Timeout) => {
+                Err(error)
+            }
+            _ => self.check_health(),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! A running controller: what it is, and how it is stopped and started again.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, thread};
 
 use parking_lot::Mutex;
 
@@ -61,7 +61,8 @@ impl Controller {
                 .map_err(|e| e.context("asking for I/O queues"))
         });
         let granted = granted.inspect_err(|_| drop(self.halt_locked(state)))?;
-        Ok((granted as u16).min((granted >> 16) as u16).saturating_add(1))
+        let granted = (granted as u16).min((granted >> 16) as u16).saturating_add(1);
+        Ok(granted.min(self.registers.reachable_queues()))
     }
 
     /// Runs `work` on the admin queue, first restarting a controller that was halted.
@@ -81,7 +82,11 @@ impl Controller {
     }
 
     pub(super) fn run_locked(&self, state: &mut State, command: Command) -> Result<u32> {
-        self.with_admin(state, |admin| admin.run(&self.registers, command))
+        let result = self.with_admin(state, |admin| admin.run(&self.registers, command))?;
+        if matches!(command.opcode, admin::CREATE_CQ | admin::CREATE_SQ) {
+            thread::sleep(self.registers.quirks.after_create);
+        }
+        Ok(result)
     }
 
     /// One page of identify data.

@@ -6,6 +6,7 @@ mod controller;
 mod namespace;
 mod queue;
 mod queue_set;
+mod quirks;
 mod ring;
 
 pub use controller::Controller;

@@ -53,7 +53,8 @@ impl DeviceMemory {
     /// What a transport needs to map it.
     pub(super) fn as_peer(&self) -> Peer {
         let (cpu_visible, owner) = (self.device.info().is_host(), self.allocation.clone());
-        Peer { address: self.address, capacity: self.capacity, cpu_visible, owner }
+        let device = self.device.info().pci_address.clone();
+        Peer { address: self.address, capacity: self.capacity, cpu_visible, device, owner }
     }
 
     fn check(&self, offset: u64, length: u64) -> Result<u64> {

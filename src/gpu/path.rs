@@ -77,6 +77,9 @@ impl GpuQueues {
                     queues.reason = match (options.path, refusals.is_empty()) {
                         (_, false) => refusals.join("; "),
                         (Some(_), true) => "as asked".into(),
+                        (None, true) if is_pcie && device.info().pci_address.is_none() => {
+                            "host memory plays the GPU's, so this is no peer DMA".into()
+                        }
                         (None, true) => "the drive can write GPU memory".into(),
                     };
                     return Ok(queues);

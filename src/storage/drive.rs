@@ -13,7 +13,7 @@ use crate::{
         file::{Engine, FileStore},
     },
     system,
-    transport::{DriveKind, SoftTransport, Transport},
+    transport::{DriveKind, PcieTransport, SoftTransport, Transport},
 };
 
 /// How to open a drive.
@@ -76,6 +76,14 @@ impl Drive {
                     SoftTransport::new(DriveKind::EmuGpu, shape, EmuGpu::new(device, &config)?);
                 Self::on_transport("emu-gpu", transport, options)
             }
+            Target::Pci(address) => {
+                Self::on_transport(&address.to_string(), PcieTransport::open(*address)?, options)
+            }
+            Target::Node(node) => Self::on_transport(
+                &node.display().to_string(),
+                PcieTransport::open_node(node)?,
+                options,
+            ),
             Target::Path(path) => {
                 let file = FileStore::open(path, options.writable, options.engine)?;
                 let workers = Workers::new(file.shape(), file.clone(), threads)?;

@@ -1,14 +1,17 @@
 //! How the driver reaches a controller. Above this trait, all kinds of drive look the same.
 
+mod pcie;
 mod soft;
 
 use std::{fmt, sync::Arc};
 
+pub use pcie::PcieTransport;
 pub use soft::SoftTransport;
 
 use crate::{
     Result,
     dma::{Capacity, Contiguity, HostMemory, Mapping, Peer, Region},
+    system::{PciAddress, PciId},
 };
 
 /// What is behind a transport. Every result names it.
@@ -52,6 +55,11 @@ pub trait Transport: Send + Sync {
     /// Writes a register or doorbell, after every store that the caller has made to DMA memory.
     fn write32(&self, offset: u64, value: u32);
 
+    /// Where the registers end. A doorbell past that cannot be rung.
+    fn register_bytes(&self) -> u64 {
+        u64::MAX
+    }
+
     /// The doorbells, for a GPU.
     fn doorbells(&self) -> Doorbells;
 
@@ -63,6 +71,21 @@ pub trait Transport: Send + Sync {
 
     /// Ends all DMA without the controller's help. If this fails, mapped memory is never freed.
     fn stop_dma(&self) -> Result<()>;
+
+    /// Lets a controller that has just been reset do DMA, at first or after `stop_dma`.
+    fn allow_dma(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Where the controller is, if it is on this machine's PCIe bus.
+    fn pci_address(&self) -> Option<PciAddress> {
+        None
+    }
+
+    /// Its vendor and device, by which quirks are found.
+    fn pci_id(&self) -> Option<PciId> {
+        None
+    }
 
     /// I/O commands are about to be submitted. Calls nest, and each needs its `end_io`.
     fn begin_io(&self) -> Result<()> {

@@ -68,7 +68,7 @@ enum OrderingFlag {
 #[command(name = "nvm-cuda-bench", version, after_help = AFTER_HELP)]
 #[command(infer_long_args = true, args_override_self = true)]
 pub struct Cli {
-    /// The drive: a file, a block device, emu[:k=v,...] or emu-gpu[:k=v,...] [default: emu, verified]
+    /// The drive: a PCI address, /dev/libnvmN, a file, a block device, emu[:k=v,...] or emu-gpu[:k=v,...] [default: emu, verified]
     #[arg(short, long, value_name = "DRIVE", action = ArgAction::Append)]
     pub ctrl: Vec<OsString>,
 

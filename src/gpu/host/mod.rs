@@ -1,30 +1,41 @@
 //! The host build: the same kernels on CPU threads, each lane a coroutine and each warp 32 of them.
 //! It tests the algorithm where there is no GPU. Its speed means nothing.
 
+mod bar;
 mod lane;
 mod schedule;
 mod warp;
 
 use std::{
+    env,
     sync::Arc,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
 pub use self::schedule::Replay;
-use self::schedule::{RESIDENT_WARPS, Work};
+use self::{
+    bar::Bar,
+    schedule::{RESIDENT_WARPS, Work},
+};
 use super::{Device, DeviceInfo, Function, Grid, Launch, Program, Shared};
 use crate::{
     Error, Result,
-    dma::{Capacity, HostMemory},
-    error, system,
+    dma::{Capacity, HostMemory, Length},
+    error,
+    spec::PAGE,
+    system,
 };
+
+const DOORBELL_FAULT: &str = "NVM_TEST_GPU_DOORBELLS";
 
 /// CPU threads that play a GPU.
 pub struct HostDevice {
     info: DeviceInfo,
     threads: usize,
     replay: Option<Arc<Replay>>,
+    /// Where its memory is, if not in the host's.
+    bar: Result<Option<Bar>>,
 }
 
 impl HostDevice {
@@ -44,15 +55,17 @@ impl HostDevice {
     }
 
     fn build(threads: usize, replay: Option<Arc<Replay>>) -> Arc<dyn Device> {
+        let bar = Bar::from_environment();
+        let holder = bar.as_ref().ok().and_then(Option::as_ref);
         let info = DeviceInfo {
             index: None,
             name: "host build (CPU threads, no GPU)".into(),
-            pci_address: None,
+            pci_address: holder.map(|bar| bar.device.address().to_string()),
             resident_threads: (threads * RESIDENT_WARPS * 32) as u32,
             peer_dma: true,
             orders_peer_writes: true,
         };
-        Arc::new(Self { info, threads, replay })
+        Arc::new(Self { info, threads, replay, bar })
     }
 }
 
@@ -66,6 +79,9 @@ impl Device for HostDevice {
     }
 
     fn allocate(&self, capacity: Capacity) -> Result<Shared> {
+        if let Some(bar) = self.bar.as_ref().map_err(Clone::clone)? {
+            return self.share(&Arc::new(bar.allocate(capacity)?));
+        }
         system::check_memory(capacity)?;
         self.share(&Arc::new(HostMemory::anonymous(capacity)?))
     }
@@ -74,8 +90,19 @@ impl Device for HostDevice {
         Ok(Shared { address: memory.address(), guard: Box::new(memory.clone()) })
     }
 
+    /// For tests, it can play a GPU that may not write registers, or whose writes are dropped.
     fn share_registers(&self, registers: &Arc<HostMemory>) -> Result<Shared> {
-        self.share(registers)
+        match env::var(DOORBELL_FAULT).as_deref() {
+            Ok("refused") => {
+                Err(error!(Unsupported, "the GPU may not write the drive's doorbells")
+                    .with_help(format!("unset {DOORBELL_FAULT}")))
+            }
+            Ok("lost") => {
+                let elsewhere = HostMemory::anonymous(Length(registers.bytes()).padded(PAGE)?)?;
+                self.share(&Arc::new(elsewhere))
+            }
+            _ => self.share(registers),
+        }
     }
 
     unsafe fn upload(&self, address: u64, from: &[u8]) -> Result<()> {

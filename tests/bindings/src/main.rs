@@ -19,6 +19,11 @@ const ALL: &[Bindings] = &[
         import: None,
     },
     Bindings {
+        output: "src/transport/pcie/helper/sys.rs",
+        headers: &["include/nvm/ioctl.h"],
+        import: Some("libc"),
+    },
+    Bindings {
         output: "bins/src/cuda_bench/sys.rs",
         headers: &["bins/src/cuda_bench/bench.h"],
         import: Some("nvm_gpu::gpu::sys"),

@@ -1,0 +1,269 @@
+//! The transport to a controller on the PCIe bus, which the helper module or VFIO lends us.
+
+mod helper;
+mod huge;
+mod vfio;
+
+use std::{
+    fs::{self, File},
+    io, mem,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use memmap2::{Advice, MmapOptions};
+
+use super::{Doorbells, DriveKind, Transport};
+use crate::{
+    Error, Result,
+    dma::{BusAddr, Capacity, Contiguity, Guard, HostMemory, Length, Mapping, Peer, Region},
+    error,
+    spec::registers::DOORBELLS,
+    system::{self, HELPER_DRIVER, Machine, PciAddress, PciDevice, PciId, VFIO_DRIVER},
+    units::Bytes,
+};
+
+/// Room for every doorbell of any real drive. BAR0 may go on, with a memory buffer.
+const MOST_REGISTER_BYTES: u64 = 4 << 20;
+
+/// What the kernel does for a drive that it has lent us.
+trait Lender: Send + Sync {
+    /// Pins whole pages of this process, and maps them for the drive.
+    fn pin_host(&self, address: u64, capacity: Capacity) -> Result<Pinned>;
+
+    /// The same for memory in a GPU's BAR.
+    fn pin_gpu(&self, peer: &Peer) -> Result<Pinned>;
+
+    /// Whether an IOMMU makes every host pin contiguous on the bus.
+    fn translates(&self) -> bool;
+
+    fn stop_dma(&self) -> Result<()>;
+
+    fn allow_dma(&self) -> Result<()>;
+}
+
+/// Memory that a drive can reach until `release` is dropped.
+struct Pinned {
+    pages: Vec<BusAddr>,
+    page_shift: u32,
+    release: Guard,
+}
+
+/// A drive that has just been opened.
+struct Loan {
+    device: PciDevice,
+    registers: HostMemory,
+    /// A mapping of their own, in the form that CUDA accepts.
+    doorbells: Option<HostMemory>,
+    lender: Box<dyn Lender>,
+}
+
+/// A pin and then its memory, which are given up only if the drive is known to be under control.
+struct Hold {
+    parts: Option<(Guard, Guard)>,
+    runaway: Arc<AtomicBool>,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if self.runaway.load(Ordering::Relaxed) {
+            mem::forget(self.parts.take());
+        }
+    }
+}
+
+/// A controller on the PCIe bus. No other process can use it until this is dropped.
+pub struct PcieTransport {
+    address: PciAddress,
+    id: Option<PciId>,
+    registers: HostMemory,
+    doorbells: Doorbells,
+    lender: Box<dyn Lender>,
+    /// Set from when DMA could not be stopped until the controller has been reset.
+    runaway: Arc<AtomicBool>,
+}
+
+fn host_page() -> u64 {
+    // SAFETY: it takes no pointer, and this name is always known.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+fn map_registers(file: &File, offset: u64, bytes: u64) -> io::Result<HostMemory> {
+    let map = MmapOptions::new().offset(offset).len(bytes as usize).map_raw(file)?;
+    // A child that had them would keep the drive open.
+    let _ = map.advise(Advice::DontFork);
+    Ok(HostMemory::from_map(map))
+}
+
+/// How much of a BAR0 of this size to map.
+fn register_bytes(bar_bytes: u64) -> Result<u64> {
+    if bar_bytes <= DOORBELLS {
+        return Err(error!(Controller, "its BAR0 of {} has no doorbells", Bytes(bar_bytes)));
+    }
+    Ok(bar_bytes.min(MOST_REGISTER_BYTES))
+}
+
+fn over_memlock() -> Error {
+    let limit = Machine::this().memlock_limit();
+    let limit = limit.map(|limit| format!(" of {}", Bytes(limit))).unwrap_or_default();
+    error!(OutOfMemory, "that would pass the memlock limit{limit}")
+        .with_help("raise it with `ulimit -l unlimited`, or grant CAP_IPC_LOCK")
+}
+
+/// Orders our loads and stores of DMA memory before a store to a register. A C++ fence covers only
+/// other CPUs on Arm, and x86 never lets an uncached store pass an earlier access.
+#[inline]
+fn dma_barrier() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no memory and no register.
+    unsafe {
+        std::arch::asm!("dmb osh", options(nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    std::sync::atomic::fence(if cfg!(target_arch = "x86_64") {
+        Ordering::Release
+    } else {
+        Ordering::SeqCst
+    });
+}
+
+impl PcieTransport {
+    /// Opens the drive at `address`, through whichever of the helper module and VFIO holds it.
+    pub fn open(address: PciAddress) -> Result<Arc<Self>> {
+        let drive = Machine::this().drive(address)?;
+        let loan = match (drive.device().driver().as_deref(), drive.helper_node()) {
+            (Some(HELPER_DRIVER), Some(node)) => helper::open(&node),
+            (Some(VFIO_DRIVER), _) => vfio::open(&drive),
+            (driver, _) => {
+                let mut help = format!("`nvm-ctl bind {address}` gives it to the helper module");
+                if let Some(disk) = drive.disks().first() {
+                    help += &format!("; or leave it with Linux, and pass /dev/{}", disk.name);
+                }
+                let driver = driver.unwrap_or("no driver");
+                Err(error!(Invalid, "{driver} holds it; it must be the helper module or vfio-pci")
+                    .with_help(help))
+            }
+        };
+        loan.map(Self::new).map_err(|error| error.context(format!("cannot open {address}")))
+    }
+
+    /// Whether `path` is named like a node of the helper module, or is a link to one.
+    pub fn is_node(path: &Path) -> bool {
+        let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+        let index = path.to_str().and_then(|path| path.strip_prefix("/dev/libnvm"));
+        index.is_some_and(|index| index.parse::<u32>().is_ok())
+    }
+
+    /// Opens the drive behind a `/dev/libnvmN`.
+    pub fn open_node(node: &Path) -> Result<Arc<Self>> {
+        let what = || format!("cannot open {}", node.display());
+        helper::open(node).map(Self::new).map_err(|error| error.context(what()))
+    }
+
+    fn new(Loan { device, registers, doorbells, lender }: Loan) -> Arc<Self> {
+        let doorbells = doorbells.map_or(Doorbells::Relayed, |it| Doorbells::Mmio(Arc::new(it)));
+        let (address, id) = (device.address(), device.id());
+        Arc::new(Self { address, id, registers, doorbells, lender, runaway: Arc::default() })
+    }
+
+    fn hold(&self, Pinned { pages, page_shift, release }: Pinned, memory: Guard) -> Mapping {
+        let hold = Hold { parts: Some((release, memory)), runaway: self.runaway.clone() };
+        Mapping::new(pages, page_shift, Box::new(hold))
+    }
+
+    /// Pins the first `capacity` of `memory`.
+    fn pin(&self, memory: HostMemory, capacity: Capacity) -> Result<Region> {
+        let what = || format!("cannot pin {capacity} of host memory for {}", self.address);
+        let pinned = self.lender.pin_host(memory.address(), capacity);
+        let (pinned, memory) = (pinned.map_err(|error| error.context(what()))?, Arc::new(memory));
+        Ok(Region { mapping: self.hold(pinned, Box::new(memory.clone())), memory })
+    }
+
+    fn register(&self, offset: u64) -> *mut u32 {
+        self.registers.word(offset).as_ptr()
+    }
+}
+
+impl Transport for PcieTransport {
+    fn kind(&self) -> DriveKind {
+        DriveKind::Pcie
+    }
+
+    fn read32(&self, offset: u64) -> u32 {
+        // SAFETY: `register` checks that the word is aligned and inside the mapping.
+        u32::from_le(unsafe { self.register(offset).read_volatile() })
+    }
+
+    fn write32(&self, offset: u64, value: u32) {
+        // Entries must be in memory, and completions read, before the drive is told so.
+        dma_barrier();
+        // SAFETY: as in `read32`.
+        unsafe { self.register(offset).write_volatile(value.to_le()) }
+    }
+
+    fn register_bytes(&self) -> u64 {
+        self.registers.bytes()
+    }
+
+    fn doorbells(&self) -> Doorbells {
+        self.doorbells.clone()
+    }
+
+    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region> {
+        let capacity = Length(capacity.bytes()).padded(host_page())?;
+        system::check_memory(capacity)?;
+        let contiguous_anyway = self.lender.translates() || capacity.bytes() == host_page();
+        if contiguity == Contiguity::Any || contiguous_anyway {
+            return self.pin(HostMemory::anonymous(capacity)?, capacity);
+        }
+        huge::allocate(capacity, |memory| self.pin(memory, capacity))
+    }
+
+    /// Where GPU pages lie on the bus is for the GPU's driver to say, so contiguity has no part.
+    fn map_peer(&self, peer: &Peer, _: Contiguity) -> Result<Mapping> {
+        let (pinned, whose) = match &peer.device {
+            Some(gpu) => (self.lender.pin_gpu(peer), format!("GPU {gpu}")),
+            None => (self.lender.pin_host(peer.address, peer.capacity), "host memory".into()),
+        };
+        let what = || format!("cannot pin {} of {whose} for {}", peer.capacity, self.address);
+        Ok(self.hold(pinned.map_err(|error| error.context(what()))?, Box::new(peer.owner.clone())))
+    }
+
+    fn stop_dma(&self) -> Result<()> {
+        let result = self.lender.stop_dma();
+        self.runaway.store(result.is_err(), Ordering::Relaxed);
+        result.map_err(|error| error.context(format!("cannot stop the DMA of {}", self.address)))
+    }
+
+    fn allow_dma(&self) -> Result<()> {
+        self.lender.allow_dma().map_err(|error| error.context("cannot allow DMA"))?;
+        self.runaway.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn pci_address(&self) -> Option<PciAddress> {
+        Some(self.address)
+    }
+
+    fn pci_id(&self) -> Option<PciId> {
+        self.id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_outlives_a_drive_that_could_not_be_stopped() {
+        for runaway in [false, true] {
+            let (pin, memory) = (Arc::new(()), Arc::new(()));
+            let parts: (Guard, Guard) = (Box::new(pin.clone()), Box::new(memory.clone()));
+            drop(Hold { parts: Some(parts), runaway: Arc::new(runaway.into()) });
+            assert_eq!([&pin, &memory].map(Arc::strong_count), [1 + usize::from(runaway); 2]);
+        }
+    }
+}

@@ -3,6 +3,7 @@
 #![doc(hidden)]
 #![allow(missing_docs)]
 
+pub mod ctl;
 pub mod cuda_bench;
 mod flags;
 mod output;

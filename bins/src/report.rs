@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::process::say;
 
-const SCHEMA: u32 = 1;
+pub const SCHEMA: u32 = 1;
 
 /// Prints a summary line, in libnvm's layout.
 pub fn line(label: &str, value: impl Display) {

@@ -1,0 +1,64 @@
+//! `nvm-ctl`. Each subcommand has a file with its flags and its `run`.
+
+mod bind;
+mod list;
+
+use std::{
+    env,
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+use nvm_gpu::{Error, Result, system::Machine};
+use serde_json::json;
+
+use crate::{process, report};
+
+/// Lists, binds and checks NVMe drives.
+#[derive(Parser)]
+#[command(name = "nvm-ctl", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show every NVMe drive, its driver, and what is using it
+    List(list::List),
+    /// Take drives that are not in use from their driver, for nvm-gpu
+    Bind(bind::Bind),
+    /// Give drives back to the driver that they had
+    Unbind(bind::Unbind),
+}
+
+pub fn main() -> ExitCode {
+    process::exit_code(match Cli::parse().command {
+        Command::List(list) => list.run(),
+        Command::Bind(bind) => bind.run(),
+        Command::Unbind(unbind) => unbind.run(),
+    })
+}
+
+/// This machine, or the tree that a test has built.
+fn machine() -> Machine {
+    env::var_os("NVM_TEST_ROOT").map_or_else(Machine::this, Machine::at)
+}
+
+/// Prints a line on stdout. A reader that has seen enough, such as `head`, is no failure.
+fn print(line: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::os("cannot print the result", cause))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Prints a JSON object, with the schema's number added.
+fn print_json(mut object: serde_json::Value) -> Result<()> {
+    object["schema"] = json!(report::SCHEMA);
+    print(format_args!("{object:#}"))
+}

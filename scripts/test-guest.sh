@@ -4,6 +4,7 @@ set -euo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 WORK=$ROOT/target/guest
+TOOLS=$(cd "$ROOT" && realpath -m "${CARGO_TARGET_DIR:-target}/debug")
 GUESTS=(6.1-iommu 6.1-noiommu 6.12-iommu 6.12-noiommu)
 BOOT_SECONDS=180
 DEFAULT_CASE_SECONDS=90
@@ -103,7 +104,7 @@ CASES='${plan[$1]}'
 VERBOSE=$verbose
 MODULES='$WORK/modules-$series'
 MODPROBE_OPTIONS='-C /dev/null -d $CACHE/linux-$series'
-PATH='$WORK/bin:$ROOT/target/release':\$PATH
+PATH='$WORK/bin:$TOOLS:$TOOLS/examples':\$PATH
 TMPDIR=/run/scratch
 HOME=/run/scratch
 EOF
@@ -155,9 +156,10 @@ mkdir -p "$WORK/bin"
 exec 9>"$WORK/lock"
 flock -w 1800 9 || die "another run holds $WORK"
 install_packages qemu-system-x86 busybox-static kmod gcc libc6-dev make libelf1 xz-utils pciutils \
-    e2fsprogs
+    e2fsprogs jq dmsetup
 fetch_nvidia_header
 build_kmod_check "$WORK/bin/kmod-check"
+build_tools
 
 passed=0 failures=()
 for guest in "${GUESTS[@]}"; do

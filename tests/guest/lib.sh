@@ -178,6 +178,50 @@ compare_with_linux() {
     expect_no_pins
 }
 
+# bench ARGUMENT...: runs the host build on a drive. Its JSON goes to the file "result".
+bench() {
+    nvm-cuda-bench --gpu=cpu --json "$@" >result 2>summary || fail "nvm-cuda-bench $*: $(<summary)"
+}
+
+# result_is FILTER: a jq filter finds the file "result" true.
+result_is() {
+    jq -e "$1" result >/dev/null || fail "not $1: $(jq -c . result)"
+}
+
+# From here on, the host build's "GPU memory" is the stand-in's BAR.
+use_peer_bar() {
+    export NVM_TEST_GPU_MEMORY=/dev/nv-p2p-standin
+}
+
+# exchange_with_linux DRIVE NSID DRIVER [ARGUMENT...]: compare_with_linux for our own driver. The
+# arguments are for nvm-cuda-bench, which reads; the CPU's queue pair writes.
+exchange_with_linux() {
+    local drive=$1 nsid=$2 driver=$3
+    head -c 1M /dev/urandom >from-linux
+    head -c 1M /dev/urandom >from-us
+
+    give_to_linux "$drive" "$nsid"
+    dd if=from-linux of="$DISK" bs=1M oflag=direct status=none
+    nvm-ctl bind --driver="$driver" "$drive"
+    bench --ctrl="$drive" --namespace="$nsid" --threads=8 --chunks=2 --io-size=64K --output=read "${@:4}"
+    cmp from-linux read
+    guest-write "$drive" "$nsid" from-us
+    nvm-ctl unbind "$drive"
+    wait_until 20 find_disk "$drive" "$nsid"
+    dd if="$DISK" of=read-back bs=1M count=1 iflag=direct status=none
+    cmp from-us read-back
+    expect_no_pins
+}
+
+# start_bench DRIVE [ARGUMENT...]: sets HOLDER to a benchmark that is reading.
+start_bench() {
+    rm -f holder.out
+    nvm-cuda-bench --gpu=cpu --duration=60s --ctrl="$1" "${@:2}" 2>holder.out &
+    HOLDER=$!
+    wait_until 20 grep -qs ^Queues holder.out
+    sleep 0.3
+}
+
 # start_holder SCENARIO: starts kmod-check on NODE, sets HOLDER, and waits until it has I/O going.
 start_holder() {
     rm -f holder.out

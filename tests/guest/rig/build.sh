@@ -42,6 +42,11 @@ build_kmod_check() {
         -I"$ROOT/include" -o "$1" "$ROOT"/tests/guest/kmod-check/*.c
 }
 
+# The dev profile is optimised, and keeps its assertions and overflow checks.
+build_tools() {
+    (cd "$ROOT" && cargo build --quiet --bins --example guest-write)
+}
+
 # build_initramfs SERIES DIR: packs DIR, with enough added to mount the host's root, as DIR.cpio.
 build_initramfs() {
     local kernel=$CACHE/linux-$1 dir=$2 module name

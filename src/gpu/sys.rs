@@ -231,7 +231,6 @@ pub type nvm_emu_order = ::std::os::raw::c_uint;
     zerocopy::Immutable
 )]
 pub struct nvm_emu_control {
-    pub order: nvm_u32,
     pub all_running: nvm_u32,
     pub fatal: nvm_u32,
 }
@@ -246,6 +245,8 @@ pub struct nvm_emu_control {
     zerocopy::Immutable
 )]
 pub struct nvm_emu_counters {
+    pub order: nvm_u32,
+    pub reserved: nvm_u32,
     pub warps: nvm_u64,
     pub next_slot: nvm_u64,
     pub epoch: nvm_u64,

@@ -181,7 +181,7 @@ struct Server {
 };
 
 NVM_FN u32 read_order(const nvm_emu& emu, Group warp) {
-    const u64 order = NVM_AT(emu.control, nvm_emu_control, order);
+    const u64 order = NVM_AT(emu.counters, nvm_emu_counters, order);
     return warp.from_leader(warp.leads() ? acquire32_system(order) : 0);
 }
 
@@ -208,8 +208,8 @@ NVM_FN void run(const nvm_emu& emu) {
     nvm_emu_queue& saved = reinterpret_cast<nvm_emu_queue*>(emu.queues)[thread_index() / 32];
     Server server = {emu, saved, warp, saved.sq_head, wrap(saved.cq_tail + 1, saved.cq_entries), 0};
     if (!stand_by(emu, warp)) return;
-    // Doorbells and orders are in host memory, so each look is a round trip over PCIe.
     for (u32 turn = 1; turn % 32 || read_order(emu, warp) == NVM_EMU_SERVE; ++turn) {
+        // Doorbells are in host memory, so each look is a round trip over PCIe.
         if ((!server.waiting() || !server.room()) && !server.read_doorbells()) {
             store32_system(NVM_AT(emu.control, nvm_emu_control, fatal), 1);
             return;

@@ -55,12 +55,14 @@ enum nvm_emu_order {
 
 /* In host memory. */
 struct nvm_emu_control {
-    nvm_u32 order;
     nvm_u32 all_running; /* every queue has its warp */
     nvm_u32 fatal;       /* a doorbell value was out of range */
 };
 
+/* In GPU memory. Every warp polls `order`, and polls of one word in host memory take turns. */
 struct nvm_emu_counters {
+    nvm_u32 order;
+    nvm_u32 reserved;
     nvm_u64 warps;     /* that have started */
     nvm_u64 next_slot; /* for the iops cap, in 1/256 ns since `epoch` */
     nvm_u64 epoch;

@@ -154,8 +154,10 @@ impl EmuGpu {
         self.control.word(field as u64)
     }
 
-    fn order(&self, order: sys::nvm_emu_order) {
-        self.control(offset_of!(sys::nvm_emu_control, order)).store(order, Ordering::Release);
+    /// If this fails the context is lost, and the kernel with it.
+    fn order(&self, order: sys::nvm_emu_order) -> Result<()> {
+        self.memory
+            .upload(self.counters.offset + offset_of!(sys::nvm_emu_counters, order) as u64, &order)
     }
 
     fn start(&self, state: &mut State) -> Result<()> {
@@ -174,12 +176,12 @@ impl EmuGpu {
         let queues: Vec<_> = state.queues.values().map(|queue| queue.state).collect();
         self.memory.upload(self.windows.offset, &windows[..])?;
         self.memory.upload(self.queues.offset, &queues[..])?;
-        // The count of warps and the cap's clock start again. What was written stays.
+        // The order is to stand by, and the warps and the cap's clock count from zero.
+        // What was written stays.
         self.memory
             .upload(self.counters.offset, &[0u8; offset_of!(sys::nvm_emu_counters, stored)])?;
         let all_running = self.control(offset_of!(sys::nvm_emu_control, all_running));
         all_running.store(0, Ordering::Relaxed);
-        self.order(sys::NVM_EMU_STAND_BY);
 
         let in_host = |queue: &sys::nvm_emu_queue| {
             let mut windows = (0..WINDOWS).filter_map(|number| state.map.window(number));
@@ -202,13 +204,12 @@ impl EmuGpu {
             }
         };
         if !matches!(ready, Ok(true)) {
-            self.order(sys::NVM_EMU_LEAVE);
-            ready?;
+            ready.and(self.order(sys::NVM_EMU_LEAVE))?;
             return Err(error!(Gpu, "emu-gpu's kernel cannot run beside another").with_help(
                 "it does not work under a debugger, a sanitizer or CUDA_LAUNCH_BLOCKING; emu does",
             ));
         }
-        self.order(sys::NVM_EMU_SERVE);
+        self.order(sys::NVM_EMU_SERVE)?;
         let ids = state.queues.keys().copied().collect();
         state.running = Some(Running { launch, _map: state.map.clone(), ids });
         Ok(())
@@ -216,7 +217,7 @@ impl EmuGpu {
 
     fn stop(&self, state: &mut State) -> Result<()> {
         let Some(Running { mut launch, _map, ids }) = state.running.take() else { return Ok(()) };
-        self.order(sys::NVM_EMU_LEAVE);
+        self.order(sys::NVM_EMU_LEAVE)?;
         launch.wait()?;
         for (id, saved) in ids.iter().zip(self.memory.to_vec(self.queues.offset, ids.len())?) {
             state.queues.get_mut(id).expect("detaching stops the kernel first").state = saved;
@@ -310,6 +311,6 @@ impl Backend for EmuGpu {
 
 impl Drop for EmuGpu {
     fn drop(&mut self) {
-        self.order(sys::NVM_EMU_LEAVE);
+        let _ = self.order(sys::NVM_EMU_LEAVE);
     }
 }

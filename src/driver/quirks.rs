@@ -65,7 +65,71 @@ impl Quirks {
 
 #[cfg(test)]
 mod tests {
+    use std::{sync::Arc, time::Instant};
+
     use super::*;
+    use crate::{
+        Result,
+        dma::{Capacity, Contiguity, Mapping, Peer, Region},
+        driver::Controller,
+        soft::{EmuConfig, Workers},
+        transport::{Doorbells, DriveKind, SoftTransport, Transport},
+    };
+
+    /// The software controller, with a real drive's id and a BAR0 of this size.
+    struct Disguised(Arc<SoftTransport>, PciId, u64);
+
+    impl Transport for Disguised {
+        fn kind(&self) -> DriveKind {
+            self.0.kind()
+        }
+        fn read32(&self, offset: u64) -> u32 {
+            self.0.read32(offset)
+        }
+        fn write32(&self, offset: u64, value: u32) {
+            self.0.write32(offset, value);
+        }
+        fn doorbells(&self) -> Doorbells {
+            self.0.doorbells()
+        }
+        fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region> {
+            self.0.allocate(capacity, contiguity)
+        }
+        fn map_peer(&self, peer: &Peer, contiguity: Contiguity) -> Result<Mapping> {
+            self.0.map_peer(peer, contiguity)
+        }
+        fn stop_dma(&self) -> Result<()> {
+            self.0.stop_dma()
+        }
+        fn pci_id(&self) -> Option<PciId> {
+            Some(self.1)
+        }
+        fn register_bytes(&self) -> u64 {
+            self.2
+        }
+    }
+
+    fn open(id: PciId, register_bytes: u64) -> Result<Arc<Controller>> {
+        let config = EmuConfig::parse("dstrd=2,queues=64")?;
+        let soft =
+            SoftTransport::new(DriveKind::Emu, config.shape.clone(), Workers::emulate(config, 1)?);
+        Controller::open("drive", Arc::new(Disguised(soft, id, register_bytes)))
+    }
+
+    #[test]
+    fn bring_up_follows_the_table() {
+        let refusal = open(PciId(0x106b, 0x2005), 0x4000).err().unwrap();
+        assert!(refusal.message().contains("128 bytes"));
+        let (samsung, start) = (open(PciId(0x144d, 0xa822), 0x4000).unwrap(), Instant::now());
+        samsung.halt().unwrap();
+        assert!(start.elapsed() >= SLOW_TO_SETTLE.after_disable);
+    }
+
+    #[test]
+    fn queues_whose_doorbells_lie_outside_the_bar_are_not_used() {
+        assert_eq!(open(PciId(1, 1), 0x1000 + 4 * 32).unwrap().queue_pairs(), 3);
+        assert!(open(PciId(1, 1), 0x1000 + 32).is_err());
+    }
 
     #[test]
     fn the_helper_module_waits_for_the_same_drives() {

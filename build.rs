@@ -11,7 +11,7 @@ fn main() {
         .std("c++17")
         .flags(["-xc++", "-fno-exceptions", "-fno-strict-aliasing"])
         .include(&include)
-        .files(["src/gpu/probe.cu", "src/gpu/emu/controller.cu"])
+        .files(["src/gpu/probe.cu", "src/gpu/legs.cu", "src/gpu/emu/controller.cu"])
         .compile("nvm_kernels");
     println!("cargo:include={}", include.display());
     println!("cargo:rerun-if-changed=include");

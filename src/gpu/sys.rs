@@ -296,6 +296,19 @@ pub struct nvm_emu {
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
+pub struct nvm_ring_params {
+    pub doorbell: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
 pub struct nvm_probe_params {
     pub drive: nvm_drive,
     pub buffer: nvm_buffer,

@@ -7,6 +7,7 @@ mod holders;
 mod host;
 mod machine;
 mod pci;
+pub mod preflight;
 mod privilege;
 mod topology;
 

@@ -6,6 +6,8 @@ use super::Machine;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Capability {
     IpcLock = 14,
+    SysRawio = 17,
+    SysAdmin = 21,
 }
 
 impl Machine {

@@ -1,6 +1,7 @@
 //! `nvm-ctl`. Each subcommand has a file with its flags and its `run`.
 
 mod bind;
+mod doctor;
 mod list;
 
 use std::{
@@ -32,6 +33,8 @@ enum Command {
     Bind(bind::Bind),
     /// Give drives back to the driver that they had
     Unbind(bind::Unbind),
+    /// Say whether this machine can do it, and if not, what to change
+    Doctor(doctor::Doctor),
 }
 
 pub fn main() -> ExitCode {
@@ -39,6 +42,7 @@ pub fn main() -> ExitCode {
         Command::List(list) => list.run(),
         Command::Bind(bind) => bind.run(),
         Command::Unbind(unbind) => unbind.run(),
+        Command::Doctor(doctor) => doctor.run(),
     })
 }
 

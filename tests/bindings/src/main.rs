@@ -15,7 +15,12 @@ struct Bindings {
 const ALL: &[Bindings] = &[
     Bindings {
         output: "src/gpu/sys.rs",
-        headers: &["include/nvm/layout.h", "src/gpu/emu/emu.h", "src/gpu/probe.h"],
+        headers: &[
+            "include/nvm/layout.h",
+            "src/gpu/emu/emu.h",
+            "src/gpu/legs.h",
+            "src/gpu/probe.h",
+        ],
         import: None,
     },
     Bindings {

@@ -1,0 +1,130 @@
+//! `nvm-ctl doctor`: whether this machine can do it, and if not, what to change.
+
+mod survey;
+mod trials;
+
+use std::ffi::OsString;
+
+use clap::Args;
+use nvm_gpu::{
+    Result, error,
+    gpu::Path,
+    storage::Target,
+    system::preflight::{Check, Status},
+};
+use serde_json::json;
+
+use super::{machine, print, print_json};
+use crate::{
+    flags::{self, Gpu},
+    process,
+};
+
+#[derive(Args)]
+#[command(after_help = "\
+It writes no data. It exits with 1 if something that it tried failed; warnings do not count.")]
+pub struct Doctor {
+    /// Also reset this drive, and try each leg of the direct path on it
+    #[arg(short, long, value_name = "DRIVE")]
+    ctrl: Option<OsString>,
+
+    /// The GPU's index, or cpu for the host build [default: 0]
+    #[arg(short, long, value_name = "INDEX", value_parser = Gpu::parse)]
+    gpu: Option<Gpu>,
+
+    /// The namespace whose first block is read
+    #[arg(short = 'i', long, value_name = "ID", default_value = "1", requires = "ctrl", value_parser = flags::positive::<u32>)]
+    namespace: u32,
+
+    /// Print one JSON object on stdout
+    #[arg(long)]
+    json: bool,
+}
+
+/// The checks so far. As text each is printed at once, so that a slow drive shows where it is slow.
+struct Findings {
+    checks: Vec<Check>,
+    quiet: bool,
+}
+
+impl Findings {
+    fn add(&mut self, checks: impl IntoIterator<Item = Check>) -> Result<()> {
+        for check in checks {
+            if !self.quiet {
+                let Check { name, subject, status, message, help } = &check;
+                let subject = subject.as_ref().map(|it| format!("{it}: ")).unwrap_or_default();
+                print(format_args!("{status:<4}  {name:<18}  {subject}{message}"))?;
+                help.iter().try_for_each(|help| print(format_args!("{:26}help: {help}", "")))?;
+            }
+            self.checks.push(check);
+        }
+        process::check_interrupt()
+    }
+
+    fn failed(&self) -> Vec<&'static str> {
+        let failed = self.checks.iter().filter(|check| check.status == Status::Fail);
+        failed.map(|check| check.name).collect()
+    }
+
+    /// The keys are an interface.
+    fn to_json(&self, path: Option<Path>) -> serde_json::Value {
+        let checks = self.checks.iter().map(|Check { name, subject, status, message, help }| {
+            let status = status.to_string();
+            json!({ "name": name, "subject": subject, "status": status, "message": message, "help": help })
+        });
+        json!({ "path": path.map(|path| path.to_string()), "checks": checks.collect::<Vec<_>>() })
+    }
+}
+
+impl Doctor {
+    pub fn run(&self) -> Result<()> {
+        let target = self.ctrl.as_deref().map(Target::parse).transpose()?;
+        let mut findings = Findings { checks: Vec::new(), quiet: self.json };
+        let gpu = Gpu::open(self.gpu, false).map(|(device, _)| device);
+        findings.add(survey::checks(&machine(), &gpu, self.gpu.is_some(), target.as_ref()))?;
+
+        process::catch_signals()?;
+        let gpu = gpu.ok();
+        let path = match (&target, &gpu) {
+            (Some(target), _) => trials::run(target, self.namespace, gpu.as_ref(), &mut findings)?,
+            // It shows that kernels compile and run, and that files can be read. It is no drive.
+            (None, Some(_)) => {
+                trials::run(&Target::parse("emu".as_ref())?, 1, gpu.as_ref(), &mut findings)?;
+                None
+            }
+            (None, None) => {
+                findings.add(trials::skipped("there is no GPU, and no --ctrl")).map(|()| None)?
+            }
+        };
+
+        let failed = findings.failed();
+        if self.json {
+            print_json(findings.to_json(path))?;
+        } else {
+            let on_host = gpu.as_ref().map(|gpu| gpu.info().is_host());
+            let verdict = verdict(target.is_some(), on_host, path, failed.is_empty());
+            print(format_args!("\n{verdict}"))?;
+        }
+        if failed.is_empty() {
+            Ok(())
+        } else {
+            Err(error!(Unsupported, "failed: {}", failed.join(", ")))
+        }
+    }
+}
+
+/// `on_host` is whether the GPU is the host build, if there is either.
+fn verdict(named: bool, on_host: Option<bool>, path: Option<Path>, sound: bool) -> String {
+    let who = if on_host == Some(true) { "The host build" } else { "The GPU" };
+    match path {
+        Some(path) => format!("{who} reads this drive on the {path} path."),
+        None if on_host.is_none() => {
+            "CUDA offers no GPU. --gpu=cpu runs the same code on CPU threads.".into()
+        }
+        None if named => format!("{who} cannot read this drive."),
+        None if sound => {
+            format!("{who} can read files. No PCIe drive was tried: --ctrl=ADDRESS tries one.")
+        }
+        None => format!("{who} cannot read even the software controller."),
+    }
+}

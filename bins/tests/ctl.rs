@@ -1,0 +1,377 @@
+//! `nvm-ctl` on machines made of files. What needs a kernel is in `tests/guest/cases/`.
+
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use nvm_gpu::system::{Machine, PciAddress};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const DRIVE: &str = "0000:03:00.0";
+const GPU: &str = "0000:04:00.0";
+/// A root port, a switch's upstream port, and the downstream port of each.
+const TO_DRIVE: &str = "pci0000:00/0000:00:01.0/0000:01:00.0/0000:02:00.0/0000:03:00.0";
+const TO_GPU: &str = "pci0000:00/0000:00:01.0/0000:01:00.0/0000:02:01.0/0000:04:00.0";
+
+struct Tree(TempDir);
+
+struct Run {
+    code: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl Tree {
+    fn empty() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    /// A Gen4 x4 drive with Linux's driver, under a Gen5 switch, and the helper module loaded.
+    fn with_drive() -> Self {
+        let tree = Self::empty();
+        tree.device(TO_DRIVE, "0x010802", "0x144d");
+        tree.link(DRIVE, 16, 4);
+        tree.link("0000:02:00.0", 32, 4);
+        tree.bind(DRIVE, "nvme");
+        tree.set(DRIVE, "nvme/nvme0/model", "Test Drive   ");
+        tree.set(DRIVE, "nvme/nvme0/serial", "S123");
+        tree.set(DRIVE, "nvme/nvme0/nvme0c0n1/hidden", "1");
+        tree.write("sys/block/nvme0n1/size", "4194304");
+        tree.write("sys/block/nvme0n1/dev", "259:0");
+        tree.write("sys/block/nvme0n1/nvme0n1p1/dev", "259:1");
+        for node in ["nvme0", "nvme0n1", "nvme0n1p1"] {
+            tree.write(&format!("dev/{node}"), "");
+        }
+        tree.write("sys/bus/pci/drivers/libnvm helper/unbind", "");
+        tree.write("sys/bus/pci/drivers_probe", "");
+        tree
+    }
+
+    fn path(&self, path: &str) -> PathBuf {
+        let path = self.0.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        path
+    }
+
+    fn write(&self, path: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(path), content).unwrap();
+    }
+
+    fn set(&self, address: &str, attribute: &str, content: impl AsRef<[u8]>) {
+        self.write(&format!("sys/bus/pci/devices/{address}/{attribute}"), content);
+    }
+
+    fn symlink(&self, target: impl AsRef<Path>, link: &str) {
+        let _ = fs::remove_file(self.path(link));
+        symlink(target, self.path(link)).unwrap();
+    }
+
+    /// A function and the bridges above it, all with Gen5 x16 links.
+    fn device(&self, chain: &str, class: &str, vendor: &str) {
+        let directory = self.path("sys/devices").join(chain);
+        fs::create_dir_all(&directory).unwrap();
+        for directory in directory.ancestors().take(chain.matches('/').count()) {
+            let address = directory.file_name().unwrap().to_str().unwrap();
+            self.symlink(directory, &format!("sys/bus/pci/devices/{address}"));
+            self.set(address, "config", [0; 4096]);
+            self.link(address, 32, 16);
+        }
+        let address = chain.rsplit('/').next().unwrap();
+        for (name, value) in [("class", class), ("vendor", vendor), ("device", "0xa80a")] {
+            self.set(address, name, value);
+        }
+        self.set(address, "driver_override", "(null)");
+    }
+
+    /// With three 64-bit BARs, as an H100 has.
+    fn gpu(&self, chain: &str, bar1: u64) {
+        self.device(chain, "0x030200", "0x10de");
+        let bar = |bytes: u64| {
+            format!("{:#x} {:#x} 0x14220c\n0x0 0x0 0x0\n", 1u64 << 44, (1 << 44) + bytes - 1)
+        };
+        self.set(
+            chain.rsplit('/').next().unwrap(),
+            "resource",
+            [16 << 20, bar1, 32 << 20].map(bar).concat(),
+        );
+    }
+
+    fn link(&self, address: &str, speed: u32, width: u32) {
+        for which in ["current", "max"] {
+            self.set(address, &format!("{which}_link_speed"), format!("{speed}.0 GT/s PCIe"));
+            self.set(address, &format!("{which}_link_width"), width.to_string());
+        }
+    }
+
+    fn bind(&self, address: &str, driver: &str) {
+        self.write(&format!("sys/bus/pci/drivers/{driver}/unbind"), "");
+        let directory = self.path(&format!("sys/bus/pci/drivers/{driver}"));
+        self.symlink(directory, &format!("sys/bus/pci/devices/{address}/driver"));
+    }
+
+    fn iommu(&self, address: &str, group: u32, kind: &str) {
+        self.write(&format!("sys/kernel/iommu_groups/{group}/type"), kind);
+        let directory = self.path(&format!("sys/kernel/iommu_groups/{group}"));
+        self.symlink(directory, &format!("sys/bus/pci/devices/{address}/iommu_group"));
+    }
+
+    /// With any real GPU hidden, so that the tree's is the one that is judged.
+    fn run(&self, arguments: &str) -> Run {
+        let output = Command::new(env!("CARGO_BIN_EXE_nvm-ctl"))
+            .args(arguments.split_whitespace())
+            .env("NVM_TEST_ROOT", self.0.path())
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .current_dir(self.0.path())
+            .output()
+            .unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        Run { code: output.status.code().unwrap(), stdout, stderr }
+    }
+
+    #[track_caller]
+    fn json(&self, arguments: &str, code: i32) -> Value {
+        let run = self.run(&format!("{arguments} --json"));
+        assert_eq!(run.code, code, "{}{}", run.stdout, run.stderr);
+        serde_json::from_str(&run.stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn fails(&self, arguments: &str, code: i32, text: &str) {
+        let run = self.run(arguments);
+        assert!(run.code == code && run.stderr.contains(text), "{}: {}", run.code, run.stderr);
+    }
+
+    /// `doctor` has a check of this name and status, which says `text`.
+    #[track_caller]
+    fn finds(&self, name: &str, status: &str, text: &str) {
+        let report = self.json("doctor", 0);
+        let checks = report["checks"].as_array().unwrap().iter();
+        let named: Vec<_> = checks.filter(|check| check["name"] == name).collect();
+        let fits = |check: &&Value| check["status"] == status && check.to_string().contains(text);
+        assert!(named.iter().any(fits), "{named:#?}");
+    }
+}
+
+fn trial_statuses(report: &Value) -> String {
+    let checks = report["checks"].as_array().unwrap();
+    let trials = checks.iter().skip_while(|check| check["name"] != "host-read");
+    trials.map(|check| check["status"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn bad_usage_exits_with_2_and_help_with_0() {
+    let tree = Tree::empty();
+    for arguments in
+        ["", "frob", "bind", "unbind", "bind --driver=uio 03:00.0", "doctor --ctrl=emu:x=1"]
+    {
+        assert_eq!(tree.run(arguments).code, 2, "{arguments}");
+    }
+    assert_eq!(tree.run("doctor --help").code, 0);
+}
+
+#[test]
+fn list_shows_drives_and_nothing_else() {
+    assert_eq!(Tree::empty().json("list", 0), json!({ "schema": 1, "drives": [] }));
+    let tree = Tree::with_drive();
+    tree.gpu(TO_GPU, 1 << 28);
+    let drive = json!({
+        "address": DRIVE, "id": "144d:a80a", "driver": "nvme", "model": "Test Drive", "serial": "S123",
+        "bytes": 2u64 << 30, "nodes": ["/dev/nvme0", "/dev/nvme0n1"], "holders": [],
+    });
+    assert_eq!(tree.json("list", 0)["drives"], json!([drive]));
+    let row = "0000:03:00.0  nvme    Test Drive  S123    2 GiB  /dev/nvme0 /dev/nvme0n1";
+    assert_eq!(tree.run("list").stdout.lines().nth(1), Some(row));
+}
+
+#[test]
+fn bind_names_each_kind_of_holder_and_touches_nothing() {
+    let holders = "sys/block/nvme0n1/nvme0n1p1/holders";
+    type Use<'a> = (&'a dyn Fn(&Tree), &'a str);
+    let uses: [Use<'_>; 8] = [
+        (
+            &|it| {
+                it.write(
+                    "proc/self/mountinfo",
+                    "29 1 259:1 / /my\\040data rw shared:1 - ext4 /dev/root rw",
+                )
+            },
+            "/dev/nvme0n1p1 is mounted on /my data",
+        ),
+        (
+            &|it| it.write("proc/self/mountinfo", "29 1 0:33 /@ / rw - btrfs /dev/nvme0n1 rw"),
+            "/dev/nvme0n1 is mounted on /",
+        ),
+        (
+            &|it| it.write("proc/swaps", "Filename Type\n/dev/nvme0n1p1 partition"),
+            "swapoff /dev/nvme0n1p1",
+        ),
+        (&|it| it.write(&format!("{holders}/md127/dev"), "9:127"), "part of md array md127"),
+        (&|it| it.write(&format!("{holders}/dm-0/dm/name"), "crypt"), "device-mapper volume crypt"),
+        (&|it| it.write("sys/block/loop3/loop/backing_file", "/dev/nvme0n1"), "part of /dev/loop3"),
+        (&|it| it.symlink("/dev/ng0n1", "proc/42/fd/5"), "/dev/ng0n1 is open in process 42"),
+        (&|it| it.set(DRIVE, "sriov_numvfs", "2"), "2 SR-IOV virtual functions"),
+    ];
+    for (prepare, text) in uses {
+        let tree = Tree::with_drive();
+        prepare(&tree);
+        tree.fails("bind /dev/nvme0n1", 1, text);
+        assert_eq!(fs::read(tree.path("sys/bus/pci/drivers/nvme/unbind")).unwrap(), b"");
+        assert!(!tree.path("run").exists());
+    }
+}
+
+#[test]
+fn bind_refuses_what_it_cannot_do_or_cannot_check() {
+    let tree = Tree::with_drive();
+    tree.gpu(TO_GPU, 1 << 28);
+    tree.fails("bind 09:00.0", 1, "there is no PCI device 0000:09:00.0");
+    tree.fails("bind 04:00.0", 1, "not an NVMe controller");
+    tree.fails("unbind /dev/sda", 1, "neither a PCI address nor");
+    tree.fails("bind --driver=vfio-pci 03:00.0", 1, "VFIO needs an IOMMU");
+    tree.iommu(DRIVE, 7, "DMA");
+    tree.fails("bind --driver=vfio-pci 03:00.0", 1, "modprobe vfio-pci");
+    fs::remove_file(tree.path("dev/nvme0n1")).unwrap();
+    tree.fails("bind 03:00.0", 1, "cannot tell whether /dev/nvme0n1 is in use");
+}
+
+#[test]
+fn a_drive_that_the_new_driver_does_not_take_is_left_as_it_was() {
+    let tree = Tree::with_drive();
+    tree.fails("bind 03:00.0", 1, "libnvm helper did not take it");
+    let attribute = tree.path(&format!("sys/bus/pci/devices/{DRIVE}/driver_override"));
+    assert_eq!(fs::read(attribute).unwrap(), b"\n");
+    assert!(tree.run("unbind 03:00.0").stdout.contains("stays with nvme"));
+}
+
+#[test]
+fn doctor_is_useful_with_no_gpu_and_no_drive() {
+    let tree = Tree::empty();
+    tree.finds("gpu", "warn", "there is no GPU");
+    tree.finds("nvidia-driver", "warn", "none is loaded");
+    tree.finds("drive", "warn", "no NVMe drive");
+    tree.finds("helper-module", "warn", "insmod.sh");
+    tree.finds("data-write", "skip", "no GPU");
+    assert_eq!(tree.json("doctor", 0)["path"], Value::Null);
+    tree.fails("doctor --gpu=0", 1, "failed: gpu");
+}
+
+#[test]
+fn doctor_tells_nvidias_drivers_apart() {
+    let tree = Tree::empty();
+    for (line, status, text) in [
+        ("Open Kernel Module for x86_64  580.65.06  Release Build", "ok", "open driver 580.65.06"),
+        (
+            "Open Kernel Module for x86_64  545.29.06  Release Build",
+            "warn",
+            "open driver 545.29.06",
+        ),
+        ("x86_64 Kernel Module  570.86.15  Thu Jan 23 2025", "warn", "closed driver 570.86.15"),
+    ] {
+        tree.write(
+            "proc/driver/nvidia/version",
+            format!("NVRM version: NVIDIA UNIX {line}\nGCC version: 12.2.0"),
+        );
+        tree.finds("nvidia-driver", status, text);
+    }
+}
+
+#[test]
+fn doctor_reads_privileges_and_limits() {
+    let tree = Tree::empty();
+    tree.write(
+        "proc/self/limits",
+        "Max locked memory         8388608              8388608              bytes",
+    );
+    tree.write("proc/self/status", "CapEff:\t000001ffffffffff");
+    tree.finds("memlock", "ok", "CAP_IPC_LOCK lifts it");
+    tree.finds("doorbell-privilege", "ok", "CAP_SYS_ADMIN");
+
+    tree.write("proc/self/uid_map", "0 1000 1");
+    tree.finds("memlock", "warn", "8 MiB");
+    tree.finds("drive-privilege", "warn", "CAP_SYS_RAWIO");
+    tree.finds("doorbell-privilege", "warn", "PeerMappingOverride");
+    tree.write("proc/driver/nvidia/params", "RegistryDwords: \"A=0; PeerMappingOverride=0x1;\"");
+    tree.finds("doorbell-privilege", "ok", "PeerMappingOverride");
+
+    tree.write("sys/kernel/security/lockdown", "none [integrity] confidentiality");
+    tree.finds("module-signing", "warn", "locked down (integrity)");
+    tree.write("sys/module/libnvm/parameters/num_ctrls", "64");
+    tree.finds("helper-module", "warn", "libnvm's own");
+}
+
+#[test]
+fn doctor_follows_a_route_through_a_switch() {
+    let tree = Tree::with_drive();
+    tree.gpu(TO_GPU, 128 << 30);
+    tree.link("0000:02:00.0", 32, 4);
+    tree.iommu(GPU, 1, "DMA-FQ");
+    tree.iommu(DRIVE, 2, "identity");
+    // An idle GPU, and a slow link above the switch, are no limit to this route.
+    tree.set(GPU, "current_link_speed", "2.5 GT/s PCIe");
+    tree.link("0000:00:01.0", 8, 4);
+    tree.finds("route", "ok", "switch at 0000:01:00.0; 16 GT/s x4, at most 7.88 GB/s");
+    tree.finds("link", "warn", "8 GT/s x4, at most 3.94 GB/s; it supports 16 GT/s x4");
+    tree.finds("bar1", "ok", "128 GiB");
+    tree.finds("iommu", "warn", "iommu=pt");
+    tree.finds("iommu", "ok", "identity");
+    tree.finds("acs", "ok", "no port");
+
+    // Error reporting, and then ACS with request redirect on.
+    let mut config = [0; 4096];
+    config[0x100..0x104].copy_from_slice(&0x1481_0001u32.to_le_bytes());
+    config[0x148..0x150].copy_from_slice(&[0x0d, 0, 1, 0, 0x5f, 0, 0x04, 0]);
+    tree.set("0000:02:00.0", "config", config);
+    tree.finds("acs", "warn", "root complex at 0000:02:00.0");
+    tree.set("0000:02:00.0", "config", [0; 64]);
+    tree.finds("acs", "skip", "only root");
+}
+
+#[test]
+fn doctor_warns_of_a_route_between_sockets_and_a_small_bar() {
+    let tree = Tree::with_drive();
+    tree.gpu("pci0000:80/0000:80:01.0/0000:81:00.0", 256 << 20);
+    tree.set(DRIVE, "numa_node", "0");
+    tree.set("0000:81:00.0", "numa_node", "1");
+    tree.finds("route", "warn", "from NUMA node 0 to node 1");
+    tree.finds("bar1", "warn", "256 MiB");
+    tree.write("proc/cpuinfo", "flags\t: fpu hypervisor");
+    tree.finds("iommu", "ok", "virtual machine");
+}
+
+#[test]
+fn a_device_knows_its_ceiling_and_its_cpus() {
+    let tree = Tree::with_drive();
+    tree.set(DRIVE, "local_cpulist", "0-2,8\n");
+    let drive = Machine::at(tree.0.path()).device(PciAddress::parse(DRIVE).unwrap()).unwrap();
+    assert_eq!(drive.local_cpus().unwrap(), [0, 1, 2, 8]);
+    assert_eq!(drive.narrowest_link().unwrap().bytes_per_second(), 7_876_923_076);
+}
+
+#[test]
+fn doctor_tries_each_leg_of_a_software_controller() {
+    let tree = Tree::empty();
+    tree.write("file", [7; 4096]);
+    for drive in ["emu", "emu:block=64K,dstrd=2", "emu-gpu", "file"] {
+        let report = tree.json(&format!("doctor --gpu=cpu --ctrl={drive}"), 0);
+        assert_eq!(trial_statuses(&report), "ok ok ok ok ok ok", "{drive}");
+        assert_eq!(report["path"], "direct");
+    }
+}
+
+/// The CPU's read is two commands, and each leg is one more.
+#[test]
+fn doctor_blames_the_leg_whose_command_was_lost() {
+    for (fault, statuses) in [
+        ("lose=1", "fail skip skip skip skip skip"),
+        ("drop=3", "ok fail ok ok ok ok"),
+        ("lose=5", "ok ok ok fail ok ok"),
+    ] {
+        let report = Tree::empty().json(&format!("doctor --gpu=cpu --ctrl=emu:{fault}"), 1);
+        assert_eq!(trial_statuses(&report), statuses, "{fault}");
+    }
+}

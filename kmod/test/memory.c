@@ -38,7 +38,7 @@ static phys_addr_t standin_take_page(void)
 	return pool.start + pool.cursor * STANDIN_PAGE_SIZE;
 }
 
-static struct standin_allocation *standin_allocate(unsigned long pages)
+struct standin_allocation *standin_allocate(unsigned long pages)
 {
 	struct standin_allocation *allocation = NULL;
 	unsigned long i;

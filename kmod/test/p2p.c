@@ -34,6 +34,10 @@ static bool refuse_peer;
 module_param(refuse_peer, bool, 0644);
 MODULE_PARM_DESC(refuse_peer, "Pin, but refuse to map for any device");
 
+static bool misroute;
+module_param(misroute, bool, 0644);
+MODULE_PARM_DESC(misroute, "Play a route that loses transfers: pin other, zeroed pages");
+
 static unsigned int pins;
 module_param(pins, uint, 0444);
 MODULE_PARM_DESC(pins, "Counter: live pins");
@@ -224,6 +228,13 @@ int nvidia_p2p_get_pages_persistent(u64 address, u64 length, struct nvidia_p2p_p
 	allocation = standin_find(address, length, &first);
 	if (!allocation)
 		return -EINVAL;
+	if (READ_ONCE(misroute)) {
+		standin_put(allocation);
+		allocation = standin_allocate(length / STANDIN_PAGE_SIZE);
+		if (!allocation)
+			return -ENOMEM;
+		first = 0;
+	}
 
 	mutex_lock(&pin_lock);
 	if (!limit || pinned_bytes + length <= limit)

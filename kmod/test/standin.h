@@ -21,6 +21,7 @@ struct standin_allocation {
 	phys_addr_t physical[];
 };
 
+struct standin_allocation *standin_allocate(unsigned long pages);
 struct standin_allocation *standin_find(u64 address, u64 length, unsigned long *first_page);
 void standin_put(struct standin_allocation *allocation);
 

@@ -94,6 +94,12 @@ load_modules() {
     insmod "$STANDIN_KO"
 }
 
+# The scripts look for the module beside themselves, and the guest's is built elsewhere.
+copy_scripts() {
+    mkdir scripts
+    cp "$ROOT"/scripts/{insmod,rmmod}.sh scripts/
+}
+
 # bound_to DRIVE DRIVER
 bound_to() {
     [[ -e /sys/bus/pci/drivers/$2/$1 ]]

@@ -1,0 +1,38 @@
+# shellcheck shell=bash
+# The direct path, verified, with queues and data in the peer's BAR.
+# timeout: 180
+
+direct() {
+    bench --ctrl="$NODE" --path=direct --verify --threads=64 --chunks=4 "$@"
+    result_is '.verified and .path == "direct" and .doorbell == "mmio" and .errors == 0'
+}
+
+load_modules
+use_peer_bar
+give_to_libnvm "$DRIVE_WIDE"
+direct --rw=write --force --io-size=16K
+
+# Each of these runs took pins from the stand-in, and gave them back with the drive still running.
+before=$(<"$STANDIN/live_unmaps")
+direct
+(($(<"$STANDIN/live_unmaps") - before >= 3)) || fail "the rings and the data were not in the BAR"
+result_is '.commands == 256 and .ordering_commands == 0'
+
+direct --ordering=read
+result_is '.commands == 256 and .ordering_commands > 0'
+direct --sq=host --queues=128 --io-size=512 --inflight=2
+# One request spans scattered pages, and is split at MDTS.
+direct --threads=2 --chunks=2 --io-size=1M
+result_is '.commands == 8'
+
+if [[ $IOMMU == on ]]; then
+    echo 1 >"$STANDIN/untranslated"
+    direct --rw=mixed
+fi
+
+# The check is real: it finds a block that Linux has changed.
+give_to_linux "$DRIVE_WIDE"
+dd if=/dev/urandom of="$DISK" bs=512 seek=77 count=1 oflag=direct status=none
+give_to_libnvm "$DRIVE_WIDE"
+expect_failure "block 77" nvm-cuda-bench --gpu=cpu --ctrl="$NODE" --path=direct --verify
+expect_no_pins

@@ -171,6 +171,7 @@ fn bad_usage_exits_with_2_and_help_with_0() {
     {
         assert_eq!(tree.run(arguments).code, 2, "{arguments}");
     }
+    assert!(tree.json("doctor --ctrl=emu:x=1", 2)["error"]["message"].is_string());
     assert_eq!(tree.run("doctor --help").code, 0);
 }
 

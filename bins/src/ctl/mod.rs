@@ -61,6 +61,11 @@ fn print(line: impl Display) -> Result<()> {
     }
 }
 
+/// The object of a run that has no result. The message on stderr follows in any case.
+fn print_json_error(error: &Error) {
+    let _ = print_json(json!({ "error": { "message": error.message(), "help": error.help() } }));
+}
+
 /// Prints a JSON object, with the schema's number added.
 fn print_json(mut object: serde_json::Value) -> Result<()> {
     object["schema"] = json!(report::SCHEMA);

@@ -14,7 +14,7 @@ use nvm_gpu::{
 };
 use serde_json::json;
 
-use super::{machine, print, print_json};
+use super::{machine, print, print_json, print_json_error};
 use crate::{
     flags::{self, Gpu},
     process,
@@ -78,6 +78,20 @@ impl Findings {
 
 impl Doctor {
     pub fn run(&self) -> Result<()> {
+        match self.examine() {
+            Ok(failed) if failed.is_empty() => Ok(()),
+            Ok(failed) => Err(error!(Unsupported, "these checks failed: {}", failed.join(", "))),
+            Err(error) => {
+                if self.json {
+                    print_json_error(&error);
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// Prints the report, and returns the names of the checks that failed.
+    fn examine(&self) -> Result<Vec<&'static str>> {
         let target = self.ctrl.as_deref().map(Target::parse).transpose()?;
         let mut findings = Findings { checks: Vec::new(), quiet: self.json };
         let gpu = Gpu::open(self.gpu, false).map(|(device, _)| device);
@@ -105,11 +119,7 @@ impl Doctor {
             let verdict = verdict(target.is_some(), on_host, path, failed.is_empty());
             print(format_args!("\n{verdict}"))?;
         }
-        if failed.is_empty() {
-            Ok(())
-        } else {
-            Err(error!(Unsupported, "failed: {}", failed.join(", ")))
-        }
+        Ok(failed)
     }
 }
 

@@ -12,7 +12,7 @@ use_peer_bar
 give_to_libnvm "$DRIVE_WIDE"
 direct --rw=write --force --io-size=16K
 
-# Each of these runs took pins from the stand-in, and gave them back with the drive still running.
+# The stand-in counts the pins that a run gives back.
 before=$(<"$STANDIN/live_unmaps")
 direct
 (($(<"$STANDIN/live_unmaps") - before >= 3)) || fail "the rings and the data were not in the BAR"
@@ -30,8 +30,10 @@ if [[ $IOMMU == on ]]; then
     direct --rw=mixed
 fi
 
-# The check is real: it finds a block that Linux has changed.
+# Linux reads what the direct path wrote, and the check finds a block that Linux has changed.
+direct --output=written
 give_to_linux "$DRIVE_WIDE"
+dd if="$DISK" bs=1M count=1 iflag=direct status=none | cmp - written
 dd if=/dev/urandom of="$DISK" bs=512 seek=77 count=1 oflag=direct status=none
 give_to_libnvm "$DRIVE_WIDE"
 expect_failure "block 77" nvm-cuda-bench --gpu=cpu --ctrl="$NODE" --path=direct --verify

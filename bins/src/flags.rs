@@ -1,6 +1,6 @@
 //! Flag values that the tools share.
 
-use std::{sync::Arc, time::Duration};
+use std::{ffi::OsString, sync::Arc, time::Duration};
 
 use nvm_gpu::{
     Result, error,
@@ -9,6 +9,7 @@ use nvm_gpu::{
         cuda::{self, CudaDevice},
         host::HostDevice,
     },
+    storage::Target,
     units,
 };
 
@@ -25,9 +26,13 @@ pub fn positive<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
     if number::<u64>(text)? == 0 { Err("it must be at least 1".into()) } else { number(text) }
 }
 
+pub fn time_or_zero(text: &str) -> Parsed<Duration> {
+    units::parse_time(text).map_err(|error| error.message().to_owned())
+}
+
 /// A time that is not zero.
 pub fn time(text: &str) -> Parsed<Duration> {
-    let time = units::parse_time(text).map_err(|error| error.message().to_owned())?;
+    let time = time_or_zero(text)?;
     if time.is_zero() { Err("it must be longer than zero".into()) } else { Ok(time) }
 }
 
@@ -45,6 +50,15 @@ pub fn smartio(_: &str) -> Parsed<bool> {
     Err("it is for Dolphin SmartIO fabrics, which nvm-gpu does not drive; to reach a remote drive, \
          connect it with NVMe over Fabrics and pass its block device to --ctrl"
         .into())
+}
+
+/// The one value of `--ctrl`. It is a list so that a repeat is refused, not silently dropped.
+pub fn one_drive(names: &[OsString]) -> Result<Target> {
+    match names {
+        [] => Target::parse("emu".as_ref()),
+        [name] => Target::parse(name),
+        _ => Err(error!(Usage, "--ctrl was given {} times; a run has one drive", names.len())),
+    }
 }
 
 /// The value of `--gpu`.

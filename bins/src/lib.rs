@@ -6,6 +6,10 @@
 pub mod ctl;
 pub mod cuda_bench;
 mod flags;
+mod guard;
+pub mod latency_bench;
 mod output;
 mod process;
+mod progress;
 mod report;
+mod verify;

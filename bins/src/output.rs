@@ -3,11 +3,11 @@
 use std::{
     fs::{self, File, OpenOptions, Permissions},
     io::Write,
-    os::unix::fs::{FileTypeExt, PermissionsExt},
+    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
-use nvm_gpu::{Error, Result, error, soft::file::Backing};
+use nvm_gpu::{Error, Result, error};
 use tempfile::TempPath;
 
 /// A regular file is written under another name and renamed, so a failed run leaves what was there.
@@ -18,13 +18,14 @@ pub struct Output {
 }
 
 impl Output {
-    /// Refuses `input` under any name, and every block device.
-    pub fn create(path: &Path, input: Option<&Backing>) -> Result<Self> {
+    /// Refuses each of `inputs` under any name, and every block device.
+    pub fn create(path: &Path, inputs: &[&Path]) -> Result<Self> {
         let name = path.display();
         let failed = |cause| Error::os(format!("cannot write {name}"), cause);
         let existing = fs::metadata(path).ok();
         if let Some(existing) = &existing {
-            if input.is_some_and(|input| input.is_same(existing)) {
+            let same = |input: fs::Metadata| (input.dev(), input.ino()) == (existing.dev(), existing.ino());
+            if inputs.iter().any(|input| fs::metadata(input).is_ok_and(same)) {
                 return Err(error!(Invalid, "the output, {name}, is the input"));
             }
             if existing.file_type().is_block_device() {
@@ -46,6 +47,11 @@ impl Output {
             builder.prefix(".nvm-output-").permissions(permissions).tempfile_in(directory);
         let (file, temporary) = created.map_err(failed)?.into_parts();
         Ok(Self { file, path, temporary: Some(temporary) })
+    }
+
+    /// For writers that report their own errors.
+    pub fn file(&self) -> &File {
+        &self.file
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {

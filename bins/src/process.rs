@@ -17,6 +17,7 @@ use signal_hook::{
 };
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+static QUIET: AtomicBool = AtomicBool::new(false);
 
 /// From now on Ctrl-C and SIGTERM ask for an orderly stop. A second one ends the process.
 pub fn catch_signals() -> Result<()> {
@@ -39,7 +40,22 @@ pub fn check_interrupt() -> Result<()> {
 
 /// Prints a line on stderr. If that is closed there is nobody to tell, and no reason to stop.
 pub fn say(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    begin_line(format_args!("{line}\n"));
+}
+
+/// The same, without ending the line.
+pub fn begin_line(text: impl Display) {
+    if !QUIET.load(Ordering::Relaxed) {
+        let _ = io::stderr().write_all(text.to_string().as_bytes());
+    }
+}
+
+/// Runs `work` with nothing said.
+pub fn quietly<T>(work: impl FnOnce() -> T) -> T {
+    QUIET.store(true, Ordering::Relaxed);
+    let result = work();
+    QUIET.store(false, Ordering::Relaxed);
+    result
 }
 
 /// Reports a tool's result: 0 on success, 2 on bad usage, and 1 on any other failure.

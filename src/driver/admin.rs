@@ -23,7 +23,7 @@ pub struct AdminQueue {
 impl AdminQueue {
     pub fn allocate(registers: &Registers) -> Result<Self> {
         let page = registers.transport.allocate(Length(PAGE).padded(PAGE)?, Contiguity::Any)?;
-        Ok(Self { rings: Rings::allocate(registers, 0, ENTRIES)?, page, next_id: 0 })
+        Ok(Self { rings: Rings::allocate(registers, 0, ENTRIES, ENTRIES, None)?, page, next_id: 0 })
     }
 
     /// Resets the controller and enables it with this queue.
@@ -31,17 +31,16 @@ impl AdminQueue {
         registers.disable()?;
         self.rings.clear();
         let (sq, cq) = self.rings.addresses();
-        registers.enable(sq, cq, self.rings.entries())
+        registers.enable(sq, cq, ENTRIES)
     }
 
     /// Returns the command's result. After any error but [`ErrorKind::Command`] it may still be
     /// running, and the controller must be reset.
     pub fn run(&mut self, registers: &Registers, command: Command) -> Result<u32> {
         self.next_id = (self.next_id + 1) % 0x8000;
-        self.rings.push(&Command { id: self.next_id, ..command });
-        self.rings.ring(registers);
-        let completion = self.rings.wait(registers, TIMEOUT)?;
-        self.rings.ring(registers);
+        self.rings.push(Command { id: self.next_id, ..command });
+        self.rings.ring(&*registers.transport)?;
+        let completion = self.rings.wait(registers, TIMEOUT, None)?;
         if completion.id != self.next_id {
             let id = completion.id;
             return Err(error!(
@@ -56,17 +55,13 @@ impl AdminQueue {
         Ok(completion.result)
     }
 
-    pub fn identify(
-        &mut self,
-        registers: &Registers,
-        cns: u32,
-        nsid: u32,
-    ) -> Result<[u8; IDENTIFY_BYTES]> {
+    /// Runs a command that returns up to a page of data.
+    pub fn fetch(&mut self, registers: &Registers, command: impl FnOnce(Prps) -> Command) -> Result<[u8; IDENTIFY_BYTES]> {
         // Behind an IOMMU a write can be dropped while its command succeeds.
         const POISON: u8 = 0xa5;
         self.page.memory.fill(0, PAGE, POISON);
         let prps = Prps { first: self.page.mapping.bus(0).0, second: 0 };
-        self.run(registers, Command::identify(cns, nsid, prps))?;
+        self.run(registers, command(prps))?;
         let mut data = [0; IDENTIFY_BYTES];
         self.page.memory.read(0, &mut data);
         if data.iter().all(|&byte| byte == POISON) {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::{admin::AdminQueue, bringup::Registers};
 use crate::{
     ErrorKind, Result,
-    spec::{Command, ControllerData, IDENTIFY_BYTES, PAGE, admin, registers::Capabilities},
+    spec::{Command, ControllerData, IDENTIFY_BYTES, PAGE, Prps, admin, log::{self, Health}, registers::Capabilities},
     transport::Transport,
 };
 
@@ -89,10 +89,25 @@ impl Controller {
         Ok(result)
     }
 
+    fn fetch(&self, command: impl FnOnce(Prps) -> Command) -> Result<[u8; IDENTIFY_BYTES]> {
+        self.with_admin(&mut self.state.lock(), |admin| admin.fetch(&self.registers, command))
+    }
+
     /// One page of identify data.
     pub fn identify(&self, cns: u32, nsid: u32) -> Result<[u8; IDENTIFY_BYTES]> {
-        self.with_admin(&mut self.state.lock(), |admin| admin.identify(&self.registers, cns, nsid))
-            .map_err(|error| error.context("identify failed"))
+        self.fetch(|prps| Command::identify(cns, nsid, prps)).map_err(|error| error.context("identify failed"))
+    }
+
+    /// The first `bytes` of one of the controller's logs: a multiple of 4, up to a page.
+    pub fn log(&self, id: u8, bytes: usize) -> Result<Vec<u8>> {
+        let page = self.fetch(|prps| Command::get_log(id, bytes as u32, prps));
+        let page = page.map_err(|error| error.context(format!("cannot read log {id} of {}", self.name)))?;
+        Ok(page[..bytes].to_vec())
+    }
+
+    /// Its health log.
+    pub fn health(&self) -> Result<Health> {
+        self.log(log::HEALTH, log::HEALTH_BYTES).map(|page| Health::decode(&page))
     }
 
     /// Ends all DMA, so that memory which commands name can be reused. Every queue is lost; its

@@ -4,6 +4,7 @@ mod admin;
 mod bringup;
 mod controller;
 mod namespace;
+mod pipeline;
 mod queue;
 mod queue_set;
 mod quirks;
@@ -11,6 +12,7 @@ mod ring;
 
 pub use controller::Controller;
 pub use namespace::Namespace;
-pub use queue::QueuePair;
+pub use pipeline::Pipeline;
+pub use queue::{PairOptions, QueuePair};
 pub use queue_set::QueueSet;
-pub use ring::RingShape;
+pub use ring::{PeerRing, RingShape};

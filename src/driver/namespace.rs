@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Controller;
 use crate::{
     Error, ErrorKind, Result, error,
-    spec::{NamespaceData, Status, admin, io, namespace_list},
+    spec::{IDENTIFY_BYTES, NamespaceData, Status, admin, io, namespace_list},
     units::Bytes,
 };
 
@@ -21,31 +21,49 @@ pub struct Namespace {
 
 fn no_such_namespace(controller: &Controller, id: u32) -> Error {
     let error = error!(Invalid, "{} has no active namespace {id}", controller.name());
-    // Controllers before NVMe 1.1 have no such list.
-    let Ok(page) = controller.identify(admin::CNS_ACTIVE_LIST, 0) else { return error };
-    let ids: Vec<_> = namespace_list(&page).iter().take(32).map(u32::to_string).collect();
+    let Ok(ids) = Namespace::active(controller) else { return error };
+    let ids: Vec<_> = ids.iter().take(32).map(u32::to_string).collect();
     if ids.is_empty() {
         return error.with_help("it has none; create and attach one with nvme-cli");
     }
     error.with_help(format!("the active namespaces are: {}", ids.join(", ")))
 }
 
+/// An inactive id gives a page of zeros, or an error.
+fn identify_if_active(controller: &Controller, id: u32) -> Result<Option<[u8; IDENTIFY_BYTES]>> {
+    if id == 0 || id == u32::MAX || id > controller.data().max_nsid {
+        return Ok(None);
+    }
+    let page = match controller.identify(admin::CNS_NAMESPACE, id) {
+        Err(error) if error.kind() == ErrorKind::Command(Status::INVALID_NAMESPACE) => return Ok(None),
+        page => page.map_err(|error| error.context(format!("namespace {id} of {}", controller.name())))?,
+    };
+    let data = NamespaceData::decode(&page);
+    Ok((data.capacity > 0 && data.blocks > 0).then_some(page))
+}
+
 impl Namespace {
-    /// Identifies namespace `id`. Unless it is `writable`, no write reaches the drive.
+    /// The ids of a controller's first 1024 active namespaces. They may have gaps.
+    pub fn active(controller: &Controller) -> Result<Vec<u32>> {
+        match controller.identify(admin::CNS_ACTIVE_LIST, 0) {
+            // Controllers before NVMe 1.1 have no such list.
+            Err(error) if matches!(error.kind(), ErrorKind::Command(_)) => {
+                let ids = 1..=controller.data().max_nsid.min(1024);
+                Ok(ids.filter(|&id| matches!(identify_if_active(controller, id), Ok(Some(_)))).collect())
+            }
+            page => Ok(namespace_list(&page?)),
+        }
+    }
+
+    /// The identify data of an active namespace, whatever its format.
+    pub fn identify(controller: &Controller, id: u32) -> Result<[u8; IDENTIFY_BYTES]> {
+        identify_if_active(controller, id)?.ok_or_else(|| no_such_namespace(controller, id))
+    }
+
+    /// Opens namespace `id`. Unless it is `writable`, no write reaches the drive.
     pub fn open(controller: &Arc<Controller>, id: u32, writable: bool) -> Result<Self> {
         let name = format!("namespace {id} of {}", controller.name());
-        if id == 0 || id == u32::MAX || id > controller.data().max_nsid {
-            return Err(no_such_namespace(controller, id));
-        }
-        let data = match controller.identify(admin::CNS_NAMESPACE, id) {
-            Err(error) if error.kind() == ErrorKind::Command(Status::INVALID_NAMESPACE) => {
-                NamespaceData::default()
-            }
-            page => NamespaceData::decode(&page.map_err(|error| error.context(&name))?),
-        };
-        if data.capacity == 0 || data.blocks == 0 {
-            return Err(no_such_namespace(controller, id));
-        }
+        let data = NamespaceData::decode(&Self::identify(controller, id)?);
         let block_shift = u32::from(data.block_shift);
         if !(9..=16).contains(&block_shift) || 1 << block_shift > controller.max_transfer() {
             return Err(error!(Unsupported, "{name} has blocks of 2^{block_shift} bytes")

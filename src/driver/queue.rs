@@ -2,82 +2,122 @@
 
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
-
-use super::{Namespace, QueueSet, ring::Rings};
+use super::{Namespace, PeerRing, Pipeline, QueueSet, RingShape, ring::Rings};
 use crate::{
-    Error, ErrorKind, Result,
+    Result,
     dma::{Contiguity, Length, Mapping, Region, prp},
-    error,
-    spec::{Command, Completion, PAGE, io},
+    spec::{Command, PAGE, io},
 };
 
 /// Larger commands gain nothing, and each id has a list of this reach.
 const LARGEST_COMMAND: u64 = 4 << 20;
+/// A page of completions. The room beyond the depth saves that many doorbells.
+const LEAST_CQ_ENTRIES: u32 = 256;
+
+/// Allocates a submission ring of this length in another device's memory.
+pub type PlaceRing<'a> = &'a dyn Fn(Length) -> Result<Box<dyn PeerRing>>;
+
+/// How to make a queue pair.
+#[derive(Clone, Copy)]
+pub struct PairOptions<'a> {
+    /// Its id, or any that is free.
+    pub id: Option<u16>,
+    /// Commands in flight. It gets fewer if the controller or the memory allows no more.
+    pub depth: u32,
+    /// How long to wait for a completion.
+    pub timeout: Duration,
+    /// Where the submission ring goes, if not in host memory.
+    pub peer_sq: Option<PlaceRing<'a>>,
+}
+
+/// What an id is doing.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Slot {
+    pub block: u64,
+    pub opcode: u8,
+    pub in_flight: bool,
+}
 
 /// A queue pair on one namespace. No call returns while the drive may still touch its memory.
 pub struct QueuePair {
     set: QueueSet,
-    rings: Rings,
-    lists: Region,
-    namespace: Namespace,
-    timeout: Duration,
-    max_bytes: u64,
-    list_bytes: u64,
-    free_ids: Vec<u16>,
-    /// The opcode and block of each id that is in flight.
-    in_flight: Vec<Option<(u8, u64)>>,
+    pub(super) rings: Rings,
+    pub(super) lists: Region,
+    pub(super) namespace: Namespace,
+    pub(super) timeout: Duration,
+    pub(super) max_blocks: u32,
+    pub(super) list_bytes: u64,
+    /// A stack, so that the id used last, whose memory is in the cache, is used next.
+    pub(super) free_ids: Vec<u16>,
+    pub(super) slots: Vec<Slot>,
 }
 
 impl QueuePair {
-    /// A queue with `depth` commands in flight, or as many as the controller and memory allow.
+    /// A queue in host memory with any free id.
     pub fn new(namespace: &Namespace, depth: u32, timeout: Duration) -> Result<Self> {
+        Self::with_options(namespace, PairOptions { id: None, depth, timeout, peer_sq: None })
+    }
+
+    /// Creates it on the controller.
+    pub fn with_options(namespace: &Namespace, options: PairOptions<'_>) -> Result<Self> {
         let controller = namespace.controller();
-        let set = QueueSet::reserve(controller, 1)?;
-        let entries = depth.saturating_add(1).clamp(2, controller.capabilities().max_entries);
-        let rings = Rings::allocate(&controller.registers, set.first(), entries)?;
-        let depth = rings.entries() - 1;
-        let max_bytes = namespace.max_transfer().min(LARGEST_COMMAND);
+        let set = match options.id {
+            Some(id) => QueueSet::reserve_id(controller, id),
+            None => QueueSet::reserve(controller, 1),
+        }?;
+        let most = controller.capabilities().max_entries;
+        let sq_entries = options.depth.saturating_add(1).clamp(2, most);
+        let cq_entries = (2 * sq_entries).max(LEAST_CQ_ENTRIES).min(most);
+        let peer_sq = options.peer_sq.map(|place| place(Length(RingShape::submission(sq_entries).stride)));
+        let rings = Rings::allocate(&controller.registers, set.first(), sq_entries, cq_entries, peer_sq.transpose()?)?;
+        let max_bytes = Self::max_transfer(namespace);
         let list_bytes = prp::list_bytes(max_bytes);
-        let lists = Length::product("the PRP lists", &[depth.into(), list_bytes])?.padded(PAGE)?;
+        let lists = Length::product("the PRP lists", &[rings.depth().into(), list_bytes])?.padded(PAGE)?;
         let mut queue = Self {
             set,
+            slots: vec![Slot::default(); rings.depth() as usize],
             rings,
             lists: controller.transport().allocate(lists, Contiguity::Any)?,
             namespace: namespace.clone(),
-            timeout,
-            max_bytes,
+            timeout: options.timeout,
+            max_blocks: (max_bytes >> namespace.block_shift()) as u32,
             list_bytes,
             free_ids: Vec::new(),
-            in_flight: vec![None; depth as usize],
         };
         queue.revive()?;
         Ok(queue)
     }
 
+    /// The most bytes in one command of a queue pair.
+    pub fn max_transfer(namespace: &Namespace) -> u64 {
+        namespace.max_transfer().min(LARGEST_COMMAND)
+    }
+
     /// How many commands can be in flight.
     pub fn depth(&self) -> u32 {
-        self.in_flight.len() as u32
+        self.rings.depth()
+    }
+
+    /// Starts a series of commands on `data`.
+    pub fn pipeline<'a>(&'a mut self, data: &'a Mapping) -> Result<Pipeline<'a>> {
+        self.revive()?;
+        Pipeline::begin(self, Some(data))
     }
 
     /// Reads `blocks` blocks from `block` into `data` at `offset`, a multiple of 4.
     pub fn read(&mut self, block: u64, blocks: u64, data: &Mapping, offset: u64) -> Result<()> {
-        self.transfer(io::READ, block, blocks, data, offset)
+        self.pipeline(data)?.transfer(io::READ, block, blocks, offset)
     }
 
     /// The opposite transfer.
     pub fn write(&mut self, block: u64, blocks: u64, data: &Mapping, offset: u64) -> Result<()> {
-        if !self.namespace.is_writable() {
-            let what = self.namespace.describe(io::WRITE, block);
-            return Err(error!(Invalid, "{what}: the drive was opened for reading only"));
-        }
-        self.transfer(io::WRITE, block, blocks, data, offset)
+        self.pipeline(data)?.transfer(io::WRITE, block, blocks, offset)
     }
 
     /// Moves completed writes to stable storage.
     pub fn flush(&mut self) -> Result<()> {
-        let flush = Command::flush(self.namespace.id());
-        self.run(1, |_, _, _| flush)
+        self.revive()?;
+        Pipeline::begin(self, None)?.flush()
     }
 
     /// Runs one command as it is, but for its id.
@@ -85,38 +125,9 @@ impl QueuePair {
     /// # Safety
     /// The drive will read or write whatever memory the command names.
     pub unsafe fn run_raw(&mut self, command: Command) -> Result<()> {
-        self.run(1, |_, _, _| command)
-    }
-
-    fn transfer(
-        &mut self,
-        opcode: u8,
-        block: u64,
-        blocks: u64,
-        data: &Mapping,
-        offset: u64,
-    ) -> Result<()> {
-        self.namespace.check_range(block, blocks)?;
-        let (shift, nsid) = (self.namespace.block_shift(), self.namespace.id());
-        let length = blocks << shift;
-        if !offset.is_multiple_of(4) {
-            return Err(error!(Invalid, "buffer offset {offset} is not a multiple of 4"));
-        }
-        if offset.checked_add(length).is_none_or(|end| end > data.bytes()) {
-            let size = data.bytes();
-            return Err(error!(
-                Invalid,
-                "{length} bytes at {offset} do not fit a buffer of {size}"
-            ));
-        }
-        let (most, list_bytes) = (self.max_bytes, self.list_bytes);
-        self.run(length.div_ceil(most), |index, id, lists| {
-            let (done, list) = (index * most, u64::from(id) * list_bytes);
-            let bytes = most.min(length - done);
-            let store = |at, entry: crate::dma::BusAddr| lists.memory.write(at, entry.as_bytes());
-            let prps = prp::build(data, offset + done, bytes, &lists.mapping, list, store);
-            Command::transfer(opcode, nsid, block + (done >> shift), (bytes >> shift) as u32, prps)
-        })
+        self.revive()?;
+        let timeout = self.timeout;
+        Pipeline::begin(self, None)?.run_alone(command, timeout)
     }
 
     /// Creates the queue, if it is new or a reset has removed it.
@@ -125,67 +136,9 @@ impl QueuePair {
             return Ok(());
         }
         self.rings.clear();
-        self.in_flight.fill(None);
+        self.slots.fill(Slot::default());
         self.free_ids = (0..self.depth()).rev().map(|id| id as u16).collect();
-        let (entries, addresses) = (self.rings.entries(), self.rings.addresses());
-        self.set.create(entries, entries, |_| addresses)
-    }
-
-    /// Runs `count` commands, which `build` makes from their index, their id and the PRP lists.
-    fn run(&mut self, count: u64, build: impl Fn(u64, u16, &Region) -> Command) -> Result<()> {
-        self.revive()?;
-        let controller = self.namespace.controller().clone();
-        controller.transport().begin_io()?;
-        let result = self.pump(count, build);
-        let ended = controller.transport().end_io();
-        if self.free_ids.len() < self.in_flight.len() {
-            // The caller is about to have its memory back. The error to report is the first.
-            let _ = controller.halt();
-        }
-        result.and(ended)
-    }
-
-    /// After a command fails it submits no more, and waits for the rest.
-    fn pump(&mut self, count: u64, build: impl Fn(u64, u16, &Region) -> Command) -> Result<()> {
-        let controller = self.namespace.controller().clone();
-        let mut indices = 0..count;
-        let mut result = Ok(());
-        loop {
-            while result.is_ok()
-                && !self.free_ids.is_empty()
-                && let Some(index) = indices.next()
-                && let Some(id) = self.free_ids.pop()
-            {
-                let command = Command { id, ..build(index, id, &self.lists) };
-                self.in_flight[usize::from(id)] = Some((command.opcode, command.block()));
-                self.rings.push(&command);
-            }
-            self.rings.ring(&controller.registers);
-            let Some(&(opcode, block)) = self.in_flight.iter().flatten().next() else {
-                return result;
-            };
-            let first = self.rings.wait(&controller.registers, self.timeout);
-            let mut next =
-                Some(first.map_err(|e| e.context(self.namespace.describe(opcode, block)))?);
-            while let Some(completion) = next {
-                result = result.and(self.retire(completion)?);
-                next = self.rings.pop();
-            }
-        }
-    }
-
-    /// Frees a completion's id. The outer error is the controller's, the inner the command's.
-    fn retire(&mut self, Completion { id, status, .. }: Completion) -> Result<Result<()>> {
-        let command = self.in_flight.get_mut(usize::from(id)).and_then(Option::take);
-        let (opcode, block) = command.ok_or_else(|| {
-            let name = self.namespace.controller().name();
-            error!(Controller, "{name} completed command {id}, which was not in flight")
-        })?;
-        self.free_ids.push(id);
-        if status.is_success() {
-            return Ok(Ok(()));
-        }
-        let what = self.namespace.describe(opcode, block);
-        Ok(Err(Error::new(ErrorKind::Command(status), format!("{what} failed: {status}"))))
+        let ((sq_entries, cq_entries), addresses) = (self.rings.entries(), self.rings.addresses());
+        self.set.create(sq_entries, cq_entries, |_| addresses)
     }
 }

@@ -44,6 +44,19 @@ impl QueueSet {
         Ok(Self { controller: controller.clone(), ids, epoch: None })
     }
 
+    /// Reserves one id, which is not 0.
+    pub fn reserve_id(controller: &Arc<Controller>, id: u16) -> Result<Self> {
+        let (name, all) = (controller.name(), controller.queue_pairs());
+        if id == 0 || id > all {
+            return Err(error!(Invalid, "there is no queue {id}: {name} has {all} queue pairs")
+                .with_help(format!("a queue's number is its id, from 1 to {all}")));
+        }
+        if !controller.state.lock().used_ids.insert(id) {
+            return Err(error!(Invalid, "queue {id} of {name} is in use"));
+        }
+        Ok(Self { controller: controller.clone(), ids: id.into()..u32::from(id) + 1, epoch: None })
+    }
+
     /// The first id.
     pub fn first(&self) -> u16 {
         self.ids.start as u16

@@ -2,7 +2,9 @@
 
 use std::{
     hint,
-    sync::atomic::Ordering,
+    ops::Range,
+    slice,
+    sync::atomic::{AtomicBool, AtomicU32, Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -15,7 +17,12 @@ use crate::{
     dma::{BusAddr, Contiguity, Layout, Mapping, Region},
     error,
     spec::{Command, Completion, PAGE},
+    transport::Transport,
 };
+
+/// A wait spins this often, yields the CPU until `POLL_FOR` has passed, and then sleeps.
+const SPINS: u32 = 200;
+const POLL_FOR: Duration = Duration::from_millis(20);
 
 /// The size and spacing of a row of rings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,86 +83,158 @@ impl Cursor {
     }
 }
 
-/// Two rings of equal size in host memory. With fewer commands outstanding than entries, neither
-/// can overflow.
-pub struct Rings {
-    region: Region,
-    cq_offset: u64,
-    entries: u32,
-    queue: u16,
-    tail: Cursor,
-    head: Cursor,
-    /// Where the controller believes them to be.
-    rung_tail: u32,
-    rung_head: u32,
+/// Another device's memory, into which the CPU can only copy.
+pub trait PeerRing: Send {
+    /// The drive's view of it.
+    fn mapping(&self) -> &Mapping;
+
+    /// Copies `bytes` to `offset`. They are there when this returns.
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
 }
 
+/// A queue pair's rings. With at most `depth` commands outstanding, neither can overflow.
+pub struct Rings {
+    region: Region,
+    /// Where the drive reads commands, if not from `region`, in which they are then only put together.
+    peer_sq: Option<Box<dyn PeerRing>>,
+    sq: *mut Command,
+    cq: *const [AtomicU32; 4],
+    cq_offset: u64,
+    sq_entries: u32,
+    cq_entries: u32,
+    sq_doorbell: u64,
+    cq_doorbell: u64,
+    tail: Cursor,
+    head: Cursor,
+    /// Where the controller believes the tail to be.
+    rung_tail: u32,
+    /// How many more completions may be taken before the controller must hear of them.
+    cq_slack: i32,
+}
+
+// SAFETY: the pointers lead into `region`, which it owns.
+unsafe impl Send for Rings {}
+
 impl Rings {
-    /// Rings for queue pair `queue`, of `entries` or as many as are contiguous.
-    pub fn allocate(registers: &Registers, queue: u16, entries: u32) -> Result<Self> {
-        let (sq, cq) = (RingShape::submission(entries), RingShape::completion(entries));
+    /// Rings for queue pair `queue`, of these sizes or as large as is contiguous.
+    pub fn allocate(
+        registers: &Registers,
+        queue: u16,
+        sq_entries: u32,
+        cq_entries: u32,
+        peer_sq: Option<Box<dyn PeerRing>>,
+    ) -> Result<Self> {
+        let (sq, cq) = (RingShape::submission(sq_entries), RingShape::completion(cq_entries));
         let mut layout = Layout::default();
         layout.carve(1, sq.stride, sq.stride)?;
         let cq_offset = layout.carve(1, cq.stride, cq.stride)?.offset;
         let contiguity = if sq.stride > PAGE { Contiguity::Wanted } else { Contiguity::Any };
         let region = registers.transport.allocate(layout.length().padded(PAGE)?, contiguity)?;
-        let (sq, cq) = (sq.fit(&region.mapping, 0, 1), cq.fit(&region.mapping, cq_offset, 1));
-        let (entries, tail, head) = (sq.entries.min(cq.entries), Cursor::START, Cursor::START);
-        Ok(Self { region, cq_offset, entries, queue, tail, head, rung_tail: 0, rung_head: 0 })
+        let sq_mapping = peer_sq.as_ref().map_or(&region.mapping, |peer| peer.mapping());
+        let cq_entries = cq.fit(&region.mapping, cq_offset, 1).entries;
+        let mut rings = Self {
+            sq_entries: sq.fit(sq_mapping, 0, 1).entries.min(cq_entries),
+            cq_entries,
+            sq: region.memory.pointer(0, sq.stride).cast(),
+            cq: region.memory.pointer(cq_offset, cq.stride).cast(),
+            cq_offset,
+            region,
+            peer_sq,
+            sq_doorbell: registers.capabilities.sq_doorbell(queue),
+            cq_doorbell: registers.capabilities.cq_doorbell(queue),
+            tail: Cursor::START,
+            head: Cursor::START,
+            rung_tail: 0,
+            cq_slack: 0,
+        };
+        rings.clear();
+        Ok(rings)
     }
 
-    pub fn entries(&self) -> u32 {
-        self.entries
+    /// The entries of the submission and completion rings.
+    pub fn entries(&self) -> (u32, u32) {
+        (self.sq_entries, self.cq_entries)
     }
 
-    /// The bus addresses of the submission and completion rings.
+    /// Their bus addresses.
     pub fn addresses(&self) -> (BusAddr, BusAddr) {
-        (self.region.mapping.bus(0), self.region.mapping.bus(self.cq_offset))
+        let sq = self.peer_sq.as_ref().map_or(&self.region.mapping, |peer| peer.mapping());
+        (sq.bus(0), self.region.mapping.bus(self.cq_offset))
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.sq_entries - 1
     }
 
     /// Makes them as new, for a controller that has forgotten them.
     pub fn clear(&mut self) {
         self.region.memory.fill(0, self.region.memory.bytes(), 0);
-        (self.tail, self.head, self.rung_tail, self.rung_head) =
-            (Cursor::START, Cursor::START, 0, 0);
+        (self.tail, self.head, self.rung_tail) = (Cursor::START, Cursor::START, 0);
+        self.cq_slack = (self.cq_entries - self.sq_entries) as i32;
     }
 
     /// Writes an entry. The controller learns of it at the next `ring`.
     #[inline]
-    pub fn push(&mut self, command: &Command) {
-        self.region.memory.write(u64::from(self.tail.index) * 64, command.as_bytes());
-        self.tail.advance(self.entries);
+    pub fn push(&mut self, command: Command) {
+        // SAFETY: a cursor stays inside its ring, and the controller has left this slot.
+        unsafe { self.sq.add(self.tail.index as usize).write(command) };
+        self.tail.advance(self.sq_entries);
     }
 
     /// Takes the next completion, if there is one.
     #[inline]
     pub fn pop(&mut self) -> Option<Completion> {
-        let (memory, entry) =
-            (&self.region.memory, self.cq_offset + u64::from(self.head.index) * Completion::BYTES);
+        // SAFETY: a cursor stays inside its ring, which is aligned to a page.
+        let entry = unsafe { &*self.cq.add(self.head.index as usize) };
         // One load gets id, phase and status untorn, and acquires the data and the other dwords.
-        let last = memory.word(entry + 12).load(Ordering::Acquire);
+        let last = entry[3].load(Ordering::Acquire);
         if Completion::phase(last) != self.head.phase {
             return None;
         }
-        self.head.advance(self.entries);
-        Some(Completion::decode(memory.word(entry).load(Ordering::Relaxed), last))
+        self.head.advance(self.cq_entries);
+        self.cq_slack -= 1;
+        Some(Completion::decode(entry[0].load(Ordering::Relaxed), last))
     }
 
-    /// Tells the controller what has been popped and pushed: in that order, so that a new command's
-    /// completion always has room.
+    /// Tells the controller of the entries that were pushed; but first, if their completions might
+    /// lack room, of those that were popped.
     #[inline]
-    pub fn ring(&mut self, registers: &Registers) {
-        let Registers { transport, capabilities, .. } = registers;
-        if std::mem::replace(&mut self.rung_head, self.head.index) != self.head.index {
-            transport.write32(capabilities.cq_doorbell(self.queue), self.head.index);
+    pub fn ring(&mut self, transport: &dyn Transport) -> Result<()> {
+        if self.rung_tail == self.tail.index {
+            return Ok(());
         }
-        if std::mem::replace(&mut self.rung_tail, self.tail.index) != self.tail.index {
-            transport.write32(capabilities.sq_doorbell(self.queue), self.tail.index);
+        if self.peer_sq.is_some() {
+            self.copy_to_peer()?;
         }
+        if self.cq_slack < 0 {
+            self.cq_slack = (self.cq_entries - self.sq_entries) as i32;
+            transport.write32(self.cq_doorbell, self.head.index);
+        }
+        self.rung_tail = self.tail.index;
+        transport.write32(self.sq_doorbell, self.tail.index);
+        Ok(())
     }
 
-    /// Waits for the next completion. It gives up early on a controller that has failed.
-    pub fn wait(&mut self, registers: &Registers, timeout: Duration) -> Result<Completion> {
+    #[cold]
+    fn copy_to_peer(&self) -> Result<()> {
+        let (from, to) = (self.rung_tail as usize, self.tail.index as usize);
+        // SAFETY: it is the whole ring, which only we write and the drive does not use.
+        let ring = unsafe { slice::from_raw_parts(self.sq, self.sq_entries as usize) };
+        let parts = if from < to { [from..to, 0..0] } else { [from..ring.len(), 0..to] };
+        let copy = |peer: &dyn PeerRing, part: Range<usize>| peer.write(part.start as u64 * 64, ring[part].as_bytes());
+        self.peer_sq.as_deref().map_or(Ok(()), |peer| parts.into_iter().try_for_each(|part| copy(peer, part)))
+    }
+
+    /// Waits for the next completion. It gives up early on a controller that has failed, and when
+    /// `abort` is set.
+    pub fn wait(&mut self, registers: &Registers, timeout: Duration, abort: Option<&AtomicBool>) -> Result<Completion> {
+        // Where reading the clock is slow, that alone would add to a fast command's latency.
+        for _ in 0..SPINS {
+            if let Some(completion) = self.pop() {
+                return Ok(completion);
+            }
+            hint::spin_loop();
+        }
         let start = Instant::now();
         loop {
             // Judged before the look, so that time spent descheduled is no timeout.
@@ -163,17 +242,18 @@ impl Rings {
             if let Some(completion) = self.pop() {
                 return Ok(completion);
             }
-            if waited < Duration::from_micros(20) {
-                hint::spin_loop();
-            } else if waited < Duration::from_millis(2) {
+            if waited < POLL_FOR.min(timeout) {
                 thread::yield_now();
-            } else {
-                registers.check_health()?;
-                if waited > timeout {
-                    return Err(error!(Timeout, "no completion within {timeout:?}"));
-                }
-                thread::sleep((waited / 16).min(Duration::from_millis(5)));
+                continue;
             }
+            registers.check_health()?;
+            if waited > timeout {
+                return Err(error!(Timeout, "no completion within {timeout:?}"));
+            }
+            if abort.is_some_and(|flag| flag.load(Ordering::Relaxed)) {
+                return Err(error!(Aborted, "interrupted"));
+            }
+            thread::sleep((waited / 128).min(Duration::from_millis(5)));
         }
     }
 }

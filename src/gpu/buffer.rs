@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{Device, DeviceMemory, Placement, Shared, sys};
+use super::{Device, DeviceMemory, PeerMemory, Placement, Shared, sys};
 use crate::{
     Result,
     dma::{Contiguity, HostMemory, Length, Mapping},
@@ -36,9 +36,8 @@ impl DmaArea {
         contiguity: Contiguity,
     ) -> Result<Self> {
         if placement == Placement::Gpu {
-            let memory = DeviceMemory::new(device, length)?;
-            let (mapping, address) =
-                (transport.map_peer(&memory.as_peer(), contiguity)?, memory.address());
+            let PeerMemory { mapping, memory } = PeerMemory::new(device, transport, length, contiguity)?;
+            let address = memory.address();
             return Ok(Self { _registration: None, mapping, home: Home::Gpu(memory), address });
         }
         let region = transport.allocate(length.padded(PAGE)?, contiguity)?;
@@ -102,15 +101,15 @@ impl Buffer {
         length: Length,
         owner: u32,
     ) -> Result<Self> {
-        let memory = DeviceMemory::new(device, length)?;
-        let data = memory.address();
         let Some(transport) = transport else {
+            let memory = DeviceMemory::new(device, length)?;
+            let data = memory.address();
             let descriptor = sys::nvm_buffer { data, bytes: length.0, owner, ..Default::default() };
             return Ok(Self { _mapped: None, memory, descriptor });
         };
-        let mapping = transport.map_peer(&memory.as_peer(), Contiguity::Any)?;
+        let PeerMemory { mapping, memory } = PeerMemory::new(device, transport, length, Contiguity::Any)?;
         let table = PageTable::new(device, &mapping)?;
-        let descriptor = table.describe(data, length, owner);
+        let descriptor = table.describe(memory.address(), length, owner);
         Ok(Self { _mapped: Some((mapping, table)), memory, descriptor })
     }
 

@@ -113,9 +113,6 @@ impl GpuQueues {
         probe: &Kernel<sys::nvm_probe_params>,
     ) -> Result<Self> {
         let kind = namespace.controller().transport().kind();
-        if route.path == Path::Direct && kind == DriveKind::Pcie && !device.info().peer_dma {
-            return Err(error!(Unsupported, "{} has no GPUDirect RDMA", device.info().name));
-        }
         let mut queues = Self::create(device, namespace, options, route)?;
         // A block could hold one poison by chance, but not two.
         for poison in [0xa5, 0x5a] {

@@ -16,7 +16,7 @@ use super::{
     walk,
 };
 use crate::spec::{
-    Command, Completion, ControllerData, IDENTIFY_BYTES, NamespaceData, PAGE, Status, admin,
+    Command, Completion, ControllerData, IDENTIFY_BYTES, NamespaceData, PAGE, Status, admin, log,
 };
 
 /// A ring that lies whole in one window.
@@ -125,6 +125,13 @@ impl Admin {
             require(dword11 & 1 == 1, Status::INVALID_FIELD)?;
             Ring::find(map, command.prps.first, entries, entry_bytes)
         };
+        let send = |data: &[u8]| {
+            let mut segments = Vec::new();
+            walk::walk(map, command.prps, data.len() as u64, &mut segments)?;
+            // SAFETY: the segments come from `map`, which we hold.
+            unsafe { walk::scatter(data, &segments) };
+            Ok(())
+        };
         match command.opcode {
             admin::CREATE_CQ => {
                 let ring = new_ring(self.cqs.contains_key(&id), Completion::BYTES)?;
@@ -158,12 +165,12 @@ impl Admin {
                 }
                 return Ok(u32::from(shape.queues - 1) * 0x1_0001);
             }
-            admin::IDENTIFY => {
-                let data = identify(shape, dword10 & 0xff, command.nsid)?;
-                let mut segments = Vec::new();
-                walk::walk(map, command.prps, data.len() as u64, &mut segments)?;
-                // SAFETY: the segments come from `map`, which we hold.
-                unsafe { walk::scatter(&data, &segments) };
+            admin::IDENTIFY => send(&identify(shape, dword10 & 0xff, command.nsid)?)?,
+            admin::GET_LOG => {
+                // It has no sensors and lives no longer than its process, so its logs are empty.
+                require(matches!(dword10 as u8, log::ERRORS | log::HEALTH), Status::INVALID_LOG)?;
+                let data = [0; PAGE as usize];
+                send(data.get(..4 * entries as usize).ok_or(Status::INVALID_FIELD)?)?;
             }
             _ => return Err(Status::INVALID_OPCODE),
         }

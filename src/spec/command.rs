@@ -6,6 +6,8 @@ pub mod admin {
     pub const DELETE_SQ: u8 = 0x00;
     /// Create an I/O submission queue.
     pub const CREATE_SQ: u8 = 0x01;
+    /// Get a log page.
+    pub const GET_LOG: u8 = 0x02;
     /// Delete an I/O completion queue.
     pub const DELETE_CQ: u8 = 0x04;
     /// Create an I/O completion queue.
@@ -101,6 +103,11 @@ impl Command {
     /// An identify command, which fills one page.
     pub fn identify(cns: u32, nsid: u32, prps: Prps) -> Self {
         Self::new(admin::IDENTIFY, nsid, prps, [cns, 0, 0])
+    }
+
+    /// Asks for the first `bytes` of a log of the whole controller.
+    pub fn get_log(id: u8, bytes: u32, prps: Prps) -> Self {
+        Self::new(admin::GET_LOG, u32::MAX, prps, [(bytes / 4 - 1) << 16 | u32::from(id), 0, 0])
     }
 
     /// Asks for `pairs` I/O queue pairs, at least one.

@@ -8,7 +8,7 @@ pub const IDENTIFY_BYTES: usize = 4096;
 type Page = [u8; IDENTIFY_BYTES];
 
 fn get(page: &Page, field: Range<usize>) -> u64 {
-    page[field].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
+    super::log::number(page, field.start, field.len()) as u64
 }
 
 fn put(page: &mut Page, field: Range<usize>, value: u64) {
@@ -17,13 +17,13 @@ fn put(page: &mut Page, field: Range<usize>, value: u64) {
 }
 
 /// A drive's strings end up on terminals, so anything unprintable is replaced.
-fn get_text(page: &Page, field: Range<usize>) -> String {
+pub fn text(field: &[u8]) -> String {
     let printable = |&byte: &u8| match byte {
         0 => ' ',
         b' '..=b'~' => char::from(byte),
         _ => '?',
     };
-    page[field].iter().map(printable).collect::<String>().trim().to_owned()
+    field.iter().map(printable).collect::<String>().trim().to_owned()
 }
 
 fn put_text(page: &mut Page, field: Range<usize>, text: &str) {
@@ -70,9 +70,9 @@ impl ControllerData {
     pub fn decode(page: &Page) -> Self {
         Self {
             vendor: get(page, Self::VENDOR) as u16,
-            serial: get_text(page, Self::SERIAL),
-            model: get_text(page, Self::MODEL),
-            firmware: get_text(page, Self::FIRMWARE),
+            serial: text(&page[Self::SERIAL]),
+            model: text(&page[Self::MODEL]),
+            firmware: text(&page[Self::FIRMWARE]),
             mdts: page[Self::MDTS],
             version: get(page, Self::VERSION) as u32,
             shutdown_time: Duration::from_micros(get(page, Self::RTD3E)),

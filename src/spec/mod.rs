@@ -3,12 +3,13 @@
 mod command;
 mod completion;
 mod identify;
+pub mod log;
 pub mod registers;
 mod status;
 
 pub use command::{Command, Prps, admin, io};
 pub use completion::Completion;
-pub use identify::{ControllerData, IDENTIFY_BYTES, NamespaceData, namespace_list};
+pub use identify::{ControllerData, IDENTIFY_BYTES, NamespaceData, namespace_list, text};
 pub use status::Status;
 
 /// The controller memory page that we program: the smallest there is, and the one Linux uses.

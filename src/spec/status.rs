@@ -55,7 +55,7 @@ statuses! {
     0x101 INVALID_QUEUE_ID "invalid queue id",
     0x102 INVALID_QUEUE_SIZE "invalid queue size",
     0x108 "invalid interrupt vector",
-    0x109 "invalid log page",
+    0x109 INVALID_LOG "invalid log page",
     0x10a "invalid format",
     0x10c INVALID_DELETION "invalid queue deletion",
     0x10d "feature cannot be saved",
@@ -82,6 +82,11 @@ impl Status {
     /// From the 15 bits of a completion's status field.
     pub fn from_field(field: u16) -> Self {
         Self(field & 0x7ff)
+    }
+
+    /// The type and the code: 0x281 is an unrecovered read error.
+    pub fn code(self) -> u16 {
+        self.0
     }
 
     /// The status field that our controllers post: an error says "do not retry".

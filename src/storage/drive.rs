@@ -44,6 +44,9 @@ impl DriveOptions {
     }
 }
 
+/// A drive's name, the way to it, and its file.
+type Connection = (String, Arc<dyn Transport>, Option<Arc<FileStore>>);
+
 /// A namespace of a running controller, and the file behind it if there is one.
 pub struct Drive {
     namespace: Namespace,
@@ -53,6 +56,17 @@ pub struct Drive {
 impl Drive {
     /// Opens, resets and identifies a drive.
     pub fn open(target: &Target, options: &DriveOptions) -> Result<Self> {
+        let (name, transport, file) = Self::connect(target, options)?;
+        Ok(Self { file, ..Self::on_transport(&name, transport, options)? })
+    }
+
+    /// Opens only the controller, whatever namespaces it has.
+    pub fn open_controller(target: &Target, options: &DriveOptions) -> Result<Arc<Controller>> {
+        let (name, transport, _) = Self::connect(target, options)?;
+        Controller::open(&name, transport)
+    }
+
+    fn connect(target: &Target, options: &DriveOptions) -> Result<Connection> {
         if options.engine != Engine::Auto && !matches!(target, Target::Path(_)) {
             return Err(error!(Usage, "only a file or block device has an engine to choose"));
         }
@@ -66,7 +80,7 @@ impl Drive {
                 let (shape, config) = opened(config);
                 let transport =
                     SoftTransport::new(DriveKind::Emu, shape, Workers::emulate(config, threads)?);
-                Self::on_transport("emu", transport, options)
+                Ok(("emu".into(), transport, None))
             }
             Target::EmuGpu(config) => {
                 let (shape, config) = opened(config);
@@ -74,22 +88,17 @@ impl Drive {
                     options.device.as_ref().ok_or_else(|| error!(Usage, "emu-gpu needs a GPU"))?;
                 let transport =
                     SoftTransport::new(DriveKind::EmuGpu, shape, EmuGpu::new(device, &config)?);
-                Self::on_transport("emu-gpu", transport, options)
+                Ok(("emu-gpu".into(), transport, None))
             }
             Target::Pci(address) => {
-                Self::on_transport(&address.to_string(), PcieTransport::open(*address)?, options)
+                Ok((address.to_string(), PcieTransport::open(*address)?, None))
             }
-            Target::Node(node) => Self::on_transport(
-                &node.display().to_string(),
-                PcieTransport::open_node(node)?,
-                options,
-            ),
+            Target::Node(node) => Ok((node.display().to_string(), PcieTransport::open_node(node)?, None)),
             Target::Path(path) => {
                 let file = FileStore::open(path, options.writable, options.engine)?;
                 let workers = Workers::new(file.shape(), file.clone(), threads)?;
                 let transport = SoftTransport::new(DriveKind::File, file.shape(), workers);
-                let drive = Self::on_transport(&path.display().to_string(), transport, options)?;
-                Ok(Self { file: Some(file), ..drive })
+                Ok((path.display().to_string(), transport, Some(file)))
             }
         }
     }
@@ -110,6 +119,11 @@ impl Drive {
     /// The namespace.
     pub fn namespace(&self) -> &Namespace {
         &self.namespace
+    }
+
+    /// What messages call it.
+    pub fn name(&self) -> &str {
+        self.namespace.controller().name()
     }
 
     /// The way to its controller.

@@ -2,7 +2,11 @@
 
 mod bind;
 mod doctor;
+mod drive_flags;
+mod inspect;
 mod list;
+mod manuals;
+mod transfer;
 
 use std::{
     env,
@@ -17,7 +21,7 @@ use serde_json::json;
 
 use crate::{process, report};
 
-/// Lists, binds and checks NVMe drives.
+/// Lists, binds, checks, reads and writes NVMe drives.
 #[derive(Parser)]
 #[command(name = "nvm-ctl", version)]
 struct Cli {
@@ -35,6 +39,22 @@ enum Command {
     Unbind(bind::Unbind),
     /// Say whether this machine can do it, and if not, what to change
     Doctor(doctor::Doctor),
+    /// Show what a controller says of itself and its namespaces
+    Identify(inspect::Identify),
+    /// Show a drive's temperature, wear and counters
+    Smart(inspect::Smart),
+    /// Show a drive's error log
+    Errors(inspect::Errors),
+    /// Copy bytes of a drive to a file
+    Read(transfer::Read),
+    /// Put a file on a drive, and flush it
+    Write(transfer::Write),
+    /// Write the test pattern, and flush it
+    Fill(transfer::Fill),
+    /// Check that a drive holds a file, or the test pattern
+    Verify(transfer::Verify),
+    /// Install man pages and shell completions for all the tools
+    Manuals(manuals::Manuals),
 }
 
 pub fn main() -> ExitCode {
@@ -43,6 +63,14 @@ pub fn main() -> ExitCode {
         Command::Bind(bind) => bind.run(),
         Command::Unbind(unbind) => unbind.run(),
         Command::Doctor(doctor) => doctor.run(),
+        Command::Identify(identify) => identify.run(),
+        Command::Smart(smart) => smart.run(),
+        Command::Errors(errors) => errors.run(),
+        Command::Read(read) => read.run(),
+        Command::Write(write) => write.run(),
+        Command::Fill(fill) => fill.run(),
+        Command::Verify(verify) => verify.run(),
+        Command::Manuals(manuals) => manuals.run(),
     })
 }
 

@@ -16,22 +16,21 @@ use nvm_gpu::{
 
 use super::{
     cli::Cli,
-    plan::{Medium, Plan, Workload},
-    progress::Progress,
+    plan::{Medium, Plan},
     summary,
     window::Sink,
 };
 use crate::{
     flags::Gpu,
-    output::Output,
     process,
-    report::{Machine, Report},
+    progress::Progress,
+    report::{Measured, Report},
 };
 
 /// A larger round goes in parts, so pinned memory does not grow with it.
 const STAGING_BYTES: u64 = 16 << 20;
 
-pub fn run(cli: &Cli, path: &Path) -> Result<Report<Workload>> {
+pub fn run(cli: &Cli, path: &Path) -> Result<Report> {
     let (file, name) = (Backing::open(path, false)?, path.display().to_string());
     let mapped = Mapped::new(&file).map_err(|error| error.context(&name))?;
     // As in libnvm, --offset counts 512-byte blocks whatever the device's are.
@@ -41,8 +40,7 @@ pub fn run(cli: &Cli, path: &Path) -> Result<Report<Workload>> {
     )?;
     let (device, _) = Gpu::open(cli.gpu, false)?;
     plan.check_memory(&*device)?;
-    let output = cli.output.as_deref().map(|path| Output::create(path, Some(&file))).transpose()?;
-    let mut sink = Sink::new(&plan, plan.verify.then_some(&file), output);
+    let mut sink = Sink::new(&plan, plan.verify.then_some(&file), cli.create_output()?);
     let window = DeviceMemory::new(&device, Length(plan.round_bytes()))?;
     let mut staging = PinnedBytes::new(&*device, Length(plan.round_bytes().min(STAGING_BYTES)))?;
     summary::baseline_setup(device.info(), &plan);
@@ -72,22 +70,12 @@ pub fn run(cli: &Cli, path: &Path) -> Result<Report<Workload>> {
     }
     sink.finish()?;
 
-    let mut warnings = summary::warnings(device.info(), &plan, DriveKind::File, None);
-    warnings.push("data may have come from the page cache".into());
-    Ok(Report {
-        drive: DriveKind::File.to_string(),
-        initiator: "cpu",
-        path: None,
-        doorbell: None,
-        engine: Some("mmap".into()),
-        warnings,
-        commands: requests,
-        ordering_commands: 0,
-        bytes: (range.end - range.start) << shift,
-        elapsed,
-        verified: plan.verify,
-        latency_ns: None,
-        workload: plan.workload(None),
-        machine: Machine::describe(device.info()),
-    })
+    let bytes = (range.end - range.start) << shift;
+    let measured = Measured { commands: requests, bytes, elapsed, ..Measured::default() };
+    let mut report = Report::new(measured, plan.workload(None), Some(device.info()));
+    (report.ctrl, report.drive) = (name, DriveKind::File.to_string());
+    (report.engine, report.verified) = (Some("mmap".into()), plan.verify);
+    report.fio = plan.fio_job(Some(path)).command(&report);
+    report.warnings.push("data may have come from the page cache".into());
+    Ok(report)
 }

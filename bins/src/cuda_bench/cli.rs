@@ -8,10 +8,9 @@ use nvm_gpu::{
     gpu::{Ordering, Path, Placement, QueueOptions},
     soft::file::Engine,
 };
-use serde::Serialize;
 
 use super::plan::Plan;
-use crate::flags::{self, Gpu};
+use crate::{flags::{self, Gpu}, output::Output, report::{Axis, Point, ResultFlags, Rw}};
 
 const AFTER_HELP: &str = "\
 Sizes take 4096, 0x1000 or 4K; times take 80us, 5ms or 2s.
@@ -31,14 +30,6 @@ pub enum Chunks {
 
 fn chunks(text: &str) -> std::result::Result<Chunks, String> {
     if text == "all" { Ok(Chunks::All) } else { flags::positive(text).map(Chunks::Count) }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Rw {
-    Read,
-    Write,
-    Mixed,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -64,7 +55,7 @@ enum OrderingFlag {
 /// GPU threads read or write an NVMe drive or a file, and report how fast.
 ///
 /// In round r, thread t moves chunk r * threads + t.
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 #[command(name = "nvm-cuda-bench", version, after_help = AFTER_HELP)]
 #[command(infer_long_args = true, args_override_self = true)]
 pub struct Cli {
@@ -176,10 +167,6 @@ pub struct Cli {
         hide_default_value = true, action = ArgAction::Set, value_parser = flags::boolean, help_heading = "Results")]
     pub stats: bool,
 
-    /// Print the result as one JSON object on stdout
-    #[arg(long, help_heading = "Results")]
-    pub json: bool,
-
     #[arg(short, long, hide = true, value_parser = flags::smartio)]
     fdid: Option<bool>,
 
@@ -188,17 +175,38 @@ pub struct Cli {
 
     #[arg(short = 'S', long, hide = true, value_parser = flags::smartio)]
     segment: Option<bool>,
+
+    #[command(flatten)]
+    pub results: ResultFlags,
 }
 
 impl Cli {
+    /// The flags of one run, which may be a point of a sweep.
+    pub(super) fn at(&self, point: Option<Point>) -> Result<Self> {
+        let mut cli = self.clone();
+        match point {
+            None => {}
+            Some(Point { axis: Axis::Size, value }) => cli.io_size = Some(value.into()),
+            Some(Point { axis: Axis::Depth, value }) => cli.depth = Some(value),
+            Some(Point { axis: Axis::Queues, value }) => cli.queues = Some(value),
+            Some(Point { axis: Axis::Threads, value }) => cli.threads = value,
+        }
+        cli.check().map(|()| cli)
+    }
+
+    /// What no output may be.
+    pub(super) fn inputs(&self) -> Vec<&std::path::Path> {
+        self.ctrl.iter().map(AsRef::as_ref).chain(self.block_device.as_deref()).collect()
+    }
+
+    pub(super) fn create_output(&self) -> Result<Option<Output>> {
+        self.output.as_deref().map(|path| Output::create(path, &self.inputs())).transpose()
+    }
+
     /// The rules between flags that depend on their values.
-    pub fn check(&self) -> Result<()> {
-        if self.ctrl.len() > 1 {
-            return Err(error!(
-                Usage,
-                "--ctrl was given {} times; a run has one drive",
-                self.ctrl.len()
-            ));
+    fn check(&self) -> Result<()> {
+        if self.block_device.is_some() && self.depth.or(self.queues).is_some() {
+            return Err(error!(Usage, "--block-device has no queues"));
         }
         if self.block_device.is_some() && self.double_buffer {
             return Err(error!(Usage, "--block-device has no double buffering"));
@@ -225,7 +233,7 @@ impl Cli {
         self.verify.unwrap_or(self.ctrl.is_empty() && self.block_device.is_none())
     }
 
-    pub fn queue_options(&self, plan: &Plan) -> QueueOptions {
+    pub(super) fn queue_options(&self, plan: &Plan) -> QueueOptions {
         QueueOptions {
             path: match self.path {
                 PathFlag::Auto => None,

@@ -1,7 +1,7 @@
-//! Percentiles from the histograms that the kernel fills.
+//! The histograms that the kernel fills.
 
 use super::sys::{BENCH_BUCKET_BITS, BENCH_BUCKETS};
-use crate::report::Latency;
+use crate::report::Latencies;
 
 /// The middle of a bucket, which is within 0.8% of every latency in it.
 fn middle(bucket: usize) -> u64 {
@@ -11,26 +11,18 @@ fn middle(bucket: usize) -> u64 {
 }
 
 /// `counts` is any number of histograms, one after another. `max` was measured exactly.
-pub fn percentiles(counts: &[u64], max: u64) -> Option<Latency> {
-    let buckets = BENCH_BUCKETS as usize;
-    let merged = (0..buckets).map(|bucket| counts[bucket..].iter().step_by(buckets).sum::<u64>());
-    let so_far: Vec<u64> = merged
-        .scan(0, |sum, count| {
-            *sum += count;
-            Some(*sum)
-        })
-        .collect();
-    let total = *so_far.last().filter(|&&total| total > 0)?;
-    let per_mille = |share: u128| {
-        let rank = (u128::from(total) * share).div_ceil(1000) as u64;
-        middle(so_far.partition_point(|&sum| sum < rank)).min(max)
-    };
-    Some(Latency { p50: per_mille(500), p99: per_mille(990), p999: per_mille(999), max })
+pub fn merge(counts: &[u64], max: u64) -> Latencies {
+    let mut latencies = Latencies::default();
+    for (index, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
+        latencies.record(middle(index % BENCH_BUCKETS as usize).min(max), count);
+    }
+    Latencies { max, ..latencies }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::report::Latency;
 
     #[test]
     fn buckets_are_exact_when_small_and_narrow_when_large() {
@@ -38,13 +30,10 @@ mod tests {
     }
 
     #[test]
-    fn a_percentile_is_a_sample_of_that_rank() {
+    fn the_copies_add_up() {
         let mut counts = vec![0; 2 * BENCH_BUCKETS as usize];
-        assert_eq!(percentiles(&counts, 0), None);
-        counts[10] = 1;
-        assert_eq!(percentiles(&counts, 10), Some(Latency { p50: 10, p99: 10, p999: 10, max: 10 }));
-        (counts[10], counts[BENCH_BUCKETS as usize + 20], counts[30], counts[40]) =
-            (500, 490, 9, 1);
-        assert_eq!(percentiles(&counts, 40), Some(Latency { p50: 10, p99: 20, p999: 30, max: 40 }));
+        (counts[10], counts[BENCH_BUCKETS as usize + 20], counts[30], counts[40]) = (500, 490, 9, 1);
+        let expected = Latency { p50: 10, p99: 20, p999: 30, p9999: 40, max: 40 };
+        assert_eq!(merge(&counts, 40).percentiles(), Some(expected));
     }
 }

@@ -1,22 +1,22 @@
 //! From the flags and the drive's size to a run that is known to fit.
 
-use std::{ops::Range, time::Duration};
+use std::{ops::Range, path::Path, time::Duration};
 
 use nvm_gpu::{
     Result,
     dma::Length,
     error,
-    gpu::{Device, GpuQueues},
+    gpu::{Device, DeviceInfo, GpuQueues},
     spec::PAGE,
     storage::Drive,
     units::Bytes,
 };
-use serde::Serialize;
 
 use super::{
-    cli::{Chunks, Cli, Rw},
+    cli::{Chunks, Cli},
     sys,
 };
+use crate::report::{Amount, FioJob, Rw, Workload};
 
 const MOST_THREADS: u32 = 1 << 30;
 const LARGEST_CHUNK: u64 = 1 << 30;
@@ -67,18 +67,6 @@ pub struct Plan {
     pub is_file: bool,
     /// Whether the host looks at the data.
     pub keeps_data: bool,
-}
-
-/// The part of the JSON report that says what was run.
-#[derive(Serialize)]
-pub struct Workload {
-    rw: Rw,
-    random: bool,
-    threads: u32,
-    inflight: u32,
-    io_size: u64,
-    queues: Option<u32>,
-    depth: Option<u32>,
 }
 
 fn chunk_bytes(cli: &Cli, medium: &Medium<'_>) -> Result<u64> {
@@ -230,6 +218,23 @@ impl Plan {
         let what = format!("{threads} threads x {chunks} x {size} need {needed}");
         Err(error!(OutOfMemory, "{what}, and {name} has {} of memory free", Bytes(free))
             .with_help("lower --threads, --inflight or the chunk's size"))
+    }
+
+    /// What a reader must know of this kind of run.
+    pub fn warnings(&self, device: &DeviceInfo) -> impl Iterator<Item = String> {
+        let one_timed_launch = self.duration.is_some() && self.launch_rounds().is_none();
+        let crowded = one_timed_launch && self.threads > device.resident_threads;
+        let warnings = [
+            (self.is_file && self.rw != Rw::Read, "the time leaves out the flush, so writes may have reached only a cache"),
+            (crowded, "not all threads fit the GPU at once; those that had to wait made no request"),
+        ];
+        warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned())
+    }
+
+    pub fn fio_job<'a>(&self, file: Option<&'a Path>) -> FioJob<'a> {
+        let range = self.range.start << self.block_shift..self.range.end << self.block_shift;
+        let amount = self.duration.map_or(Amount::Bytes, Amount::Time);
+        FioJob { file, range, shares: !self.random, amount, in_windows: false, rate: None }
     }
 
     pub fn workload(&self, queues: Option<&GpuQueues>) -> Workload {

@@ -1,6 +1,6 @@
 //! Launching the kernel: once for the whole run, or once a window when the host must see the data.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nvm_gpu::{
     Result,
@@ -9,28 +9,19 @@ use nvm_gpu::{
     gpu::{
         Buffer, DeviceMemory, GpuQueues, Grid, Kernel, Outcome, Program, Watch, sys::nvm_completion,
     },
+    storage::Drive,
 };
 
 use super::{
-    cli::Rw,
     histogram,
     plan::Plan,
-    progress::Progress,
     stats::StatsTable,
     sys::{self, bench_params, bench_round, bench_totals},
     window::Sink,
 };
-use crate::{process, report::Latency};
+use crate::{process, progress::Progress, report::{Measured, Rw, Timeline}, verify};
 
 pub const KERNEL: Program = nvm_gpu::program!(nvm_cuda_bench, "", "bench.cu", ["bench.h"]);
-
-/// What the timed launches did.
-#[derive(Default)]
-pub struct Measured {
-    pub outcome: Outcome,
-    pub blocks: u64,
-    pub latency: Option<Latency>,
-}
 
 pub struct Runner<'a> {
     queues: GpuQueues,
@@ -146,31 +137,38 @@ impl<'a> Runner<'a> {
     }
 
     /// The timed part.
-    pub fn measure(&mut self, sink: &mut Sink<'_>, stats: &mut StatsTable) -> Result<Measured> {
-        let (plan, mut measured, mut slowest) = (self.plan, Measured::default(), 0);
+    pub fn measure(&mut self, drive: &Drive, sink: &mut Sink<'_>, stats: &mut StatsTable) -> Result<Measured> {
+        let mut measured = Measured { timeline: Timeline::begin(drive), ..Measured::default() };
+        let (plan, mut slowest) = (self.plan, 0);
         let progress = Progress::new("running", plan.requests, plan.duration);
         let end = plan.rounds().unwrap_or(u64::MAX);
         while self.rounds < end {
             let left =
-                plan.duration.map(|duration| duration.saturating_sub(measured.outcome.elapsed));
+                plan.duration.map(|duration| duration.saturating_sub(measured.elapsed));
             let params = bench_params {
                 first_round: self.rounds,
                 end_round: plan.launch_rounds().map_or(end, |rounds| end.min(self.rounds + rounds)),
                 duration_ns: left.map_or(0, |left| left.as_nanos().max(1) as u64),
                 ..self.params
             };
-            let (outcome, totals) =
-                self.launch(&params, &progress, self.requests, measured.outcome.elapsed)?;
+            let (per_request, start) = (self.commands_per_request(), Instant::now());
+            let (outcome, totals) = self.launch(&params, &mut |commands| {
+                let (commands, time) = (measured.commands + commands, measured.elapsed + start.elapsed());
+                measured.timeline.note(time, commands, drive);
+                progress.show(commands / per_request, time);
+            })?;
             self.drain(sink)?;
             if plan.stats {
                 let rounds = (params.end_round - params.first_round) as usize;
                 stats
                     .add(&self.tables.to_vec(self.round_stats.offset, rounds)?, plan.block_shift)?;
             }
-            measured.outcome.elapsed += outcome.elapsed;
-            measured.outcome.commands += outcome.commands;
-            measured.outcome.ordering_commands += outcome.ordering_commands;
-            measured.blocks += totals.blocks;
+            measured.elapsed += outcome.elapsed;
+            measured.commands += outcome.commands;
+            measured.ordering_commands += outcome.ordering_commands;
+            measured.bytes += totals.blocks << plan.block_shift;
+            measured.timeline.note(measured.elapsed, measured.commands, drive);
+            progress.show(self.requests + totals.requests, measured.elapsed);
             slowest = slowest.max(totals.slowest);
             (self.rounds, self.requests) = (totals.rounds, self.requests + totals.requests);
             // Once any warp has stopped for the time, another launch would leave a gap in its rounds.
@@ -188,7 +186,8 @@ impl<'a> Runner<'a> {
         }
         let counts =
             self.tables.to_vec(self.histograms.offset, self.histograms.length.0 as usize / 8)?;
-        measured.latency = histogram::percentiles(&counts, slowest);
+        measured.latencies = histogram::merge(&counts, slowest);
+        measured.timeline.end(drive);
         Ok(measured)
     }
 
@@ -197,7 +196,8 @@ impl<'a> Runner<'a> {
         let mut params = bench_params { flags: sys::BENCH_FLUSH, ..self.params };
         // A flush has the whole run's data to move, so one command's deadline is too short for it.
         params.drive.timeout_ns = params.drive.timeout_ns.saturating_mul(30).min(1 << 62);
-        self.launch(&params, &Progress::new("flushing", None, None), 0, Duration::ZERO).map(drop)
+        let progress = Progress::new("flushing", None, None);
+        self.launch(&params, &mut |_| _ = progress.show(0, Duration::ZERO)).map(drop)
     }
 
     /// Reads every chunk that was written, and checks that it has the new generation.
@@ -213,30 +213,26 @@ impl<'a> Runner<'a> {
                 histograms: 0,
                 ..self.params
             };
-            requests += self.launch(&params, &progress, requests, Duration::ZERO)?.1.requests;
+            let per_request = self.commands_per_request();
+            let mut show = |commands| _ = progress.show(requests + commands / per_request, Duration::ZERO);
+            show(0);
+            requests += self.launch(&params, &mut show)?.1.requests;
             self.drain(sink)?;
         }
         Ok(())
     }
 
-    /// One launch, after `requests` and `elapsed` of earlier ones.
-    fn launch(
-        &mut self,
-        params: &bench_params,
-        progress: &Progress,
-        requests: u64,
-        elapsed: Duration,
-    ) -> Result<(Outcome, bench_totals)> {
+    fn commands_per_request(&self) -> u64 {
+        self.plan.chunk_blocks().div_ceil(1 << self.params.drive.command_shift)
+    }
+
+    /// One launch. `progress` is told now and then how many commands it has completed.
+    fn launch(&mut self, params: &bench_params, progress: &mut dyn FnMut(u64)) -> Result<(Outcome, bench_totals)> {
         process::check_interrupt()?;
         for span in [self.totals, self.window_blocks, self.round_stats] {
             self.tables.fill(span.offset, span.length.0, 0)?;
         }
-        let per_request = self.plan.chunk_blocks().div_ceil(1 << params.drive.command_shift);
-        let mut show = progress.follow(requests, elapsed, per_request);
-        let watch = Watch {
-            abort: Some(process::interrupted()),
-            progress: show.as_mut().map(|show| show as _),
-        };
+        let watch = Watch { abort: Some(process::interrupted()), progress: Some(progress) };
         let grid =
             Grid::covering(if params.flags == sys::BENCH_FLUSH { 1 } else { params.threads });
         // SAFETY: this is the kernel's structure, and `self` owns all that it names.
@@ -249,13 +245,8 @@ impl<'a> Runner<'a> {
         if totals.failures == 0 {
             return Ok((outcome, totals));
         }
-        let (byte, shift) = (!totals.least_wrong_byte, self.plan.block_shift);
-        let place = format!("block {}, from its byte {}", byte >> shift, byte & ((1 << shift) - 1));
-        Err(if params.flags & sys::BENCH_READ_BACK == 0 {
-            error!(Mismatch, "verification failed: {place}, is not the test pattern")
-        } else {
-            error!(Mismatch, "verification failed: {place}, is not what was written")
-        })
+        let written = params.flags & sys::BENCH_READ_BACK != 0;
+        Err(verify::pattern_mismatch(!totals.least_wrong_byte, self.plan.block_shift, written))
     }
 
     fn drain(&self, sink: &mut Sink<'_>) -> Result<()> {

@@ -7,19 +7,11 @@ use nvm_gpu::{
     gpu::{DeviceInfo, GpuQueues},
     spec::PAGE,
     storage::Drive,
-    transport::DriveKind,
     units::Bytes,
 };
 
-use super::{
-    cli::Rw,
-    plan::{Plan, Workload},
-    stats::StatsTable,
-};
-use crate::{
-    process::say,
-    report::{Report, line},
-};
+use super::{plan::Plan, stats::StatsTable};
+use crate::report::{self, Report, line};
 
 fn device_line(device: &DeviceInfo) {
     match (device.index, &device.pci_address) {
@@ -72,68 +64,16 @@ pub fn route(drive: &Drive, queues: &GpuQueues) {
     line("Queues", format!("{count} of depth {depth}, {} doorbells", queues.doorbell()));
 }
 
-/// What a reader must know to take the rate for what it is.
-pub fn warnings(
-    device: &DeviceInfo,
-    plan: &Plan,
-    kind: DriveKind,
-    engine: Option<&str>,
-) -> Vec<String> {
-    let engine = engine.unwrap_or_default();
-    let crowded = plan.duration.is_some()
-        && plan.launch_rounds().is_none()
-        && plan.threads > device.resident_threads;
-    let warnings = [
-        (device.is_host(), "the host build ran on CPU threads; its rate says nothing about a GPU"),
-        (kind == DriveKind::Emu, "emu is not a drive: this rate is the queue's and the CPU's"),
-        (kind == DriveKind::EmuGpu, "emu-gpu is not a drive: this rate is the queue's"),
-        (engine.contains("mmap"), "data came from the page cache, not from the disk"),
-        (
-            engine.contains("pread") && !engine.contains("mmap"),
-            "data may have come from the page cache",
-        ),
-        (
-            plan.is_file && plan.rw != Rw::Read,
-            "the time leaves out the flush, so writes may have reached only a cache",
-        ),
-        (crowded, "not all threads fit the GPU at once; those that had to wait made no request"),
-    ];
-    warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned()).collect()
-}
-
 /// With `json`, stdout is kept for that alone.
-pub fn results(report: &Report<Workload>, stats: StatsTable, json: bool) -> Result<()> {
-    report.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-    if let Some(engine) = report.engine.as_ref().filter(|_| report.drive == "file") {
-        line("Engine", engine);
-    }
-    line("Verified", if report.verified { "yes" } else { "no" });
-    line(
-        "Commands",
-        format!("{} ({:.0} per second)", report.commands, report.per_second(report.commands)),
-    );
-    if report.ordering_commands > 0 {
-        line("Ordering reads", report.ordering_commands);
-    }
-    if let Some(latency) = report.latency_ns {
-        let parts = [
-            ("p50", latency.p50),
-            ("p99", latency.p99),
-            ("p99.9", latency.p999),
-            ("max", latency.max),
-        ];
-        line(
-            "Latency",
-            parts.map(|(name, ns)| format!("{name} {:.1} µs", ns as f64 / 1e3)).join(", "),
-        );
-    }
+pub fn results(report: &Report, stats: StatsTable, json: bool) -> Result<()> {
+    report::details(report);
     let printed =
         if json { stats.print(&mut io::stderr()) } else { stats.print(&mut io::stdout()) };
     printed.map_err(|cause| Error::os("cannot print the --stats table", cause))?;
-    line("Event time elapsed", format!("{:.3} µs", report.elapsed.as_secs_f64() * 1e6));
+    line("Event time elapsed", format!("{:.3} µs", report.seconds * 1e6));
     line(
         "Estimated bandwidth",
-        format!("{:.3} MiB/s", report.per_second(report.bytes) / f64::from(1 << 20)),
+        format!("{:.3} MiB/s", report.bytes_per_second / f64::from(1 << 20)),
     );
     Ok(())
 }

@@ -1,9 +1,9 @@
 //! Data that has reached GPU memory, on its way to the host's checks and to `--output`.
 
-use nvm_gpu::{Result, error, gpu::DeviceMemory, soft::file::Backing};
+use nvm_gpu::{Result, gpu::DeviceMemory, soft::file::Backing};
 
 use super::plan::Plan;
-use crate::{output::Output, process};
+use crate::{output::Output, process, verify::Reference};
 
 /// The window comes over in pieces of this size, so host memory does not grow with it.
 const PIECE_BYTES: u64 = 8 << 20;
@@ -56,18 +56,7 @@ impl<'a> Sink<'a> {
     fn accept(&mut self, offset: u64, start: usize, length: usize) -> Result<()> {
         let data = &self.piece[start..start + length];
         if let Some(file) = self.reference {
-            self.expected.resize(length, 0);
-            file.read_padded(offset, &mut self.expected)?;
-            if data != self.expected {
-                let same = data.iter().zip(&self.expected).take_while(|(a, b)| a == b).count();
-                let byte = offset + same as u64;
-                let block = byte >> self.plan.block_shift;
-                return Err(error!(
-                    Mismatch,
-                    "verification failed: block {block} differs from the file at byte {byte}"
-                )
-                .with_help("if nothing else writes to the file, this is a bug in nvm-gpu"));
-            }
+            Reference::File(file, 0).check(offset, data, self.plan.block_shift, &mut self.expected)?;
         }
         // The zeros that fill a file's last block are not part of the file.
         let real = length.min(self.plan.end_byte.saturating_sub(offset) as usize);

@@ -25,7 +25,7 @@ NVM_FN Reaped claim_completions(Queue queue, Group group, u32& entry) {
     const u32 head = static_cast<u32>(word >> 1);
     if (word & 1) return {head, 0};
 
-    // Further ahead than the ids reach, an old entry can have the phase of a new one.
+    // There are never more new entries than ids, so the run ends before it could lap a small ring.
     const bool in_reach = group.rank() < drive.ids;
     if (in_reach) entry = queue.load_completion(head + group.rank());
     const u32 fresh = group.where(in_reach && queue.is_new(entry, head + group.rank()));

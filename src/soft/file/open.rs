@@ -3,12 +3,15 @@
 use std::{
     fs::{self, File, OpenOptions},
     io::{self, Seek, SeekFrom},
+    ops::Range,
     os::{
         fd::AsRawFd,
         unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
 };
+
+use nix::unistd::{Whence, lseek};
 
 use crate::{Error, Result, error};
 
@@ -106,6 +109,26 @@ impl Backing {
                 _ => Error::os(what, cause),
             }
         })
+    }
+
+    /// The share of `range`, in bytes, that lies in holes, where the file system says so.
+    pub fn hole_share(&self, range: Range<u64>) -> f64 {
+        const SAMPLES: u64 = 64;
+        let step = (range.end.min(self.bytes).saturating_sub(range.start) / SAMPLES).max(1);
+        let offsets = (range.start..range.end.min(self.bytes)).step_by(step as usize);
+        // Every read names its own offset, so moving the file's position disturbs none.
+        let is_hole = |&offset: &u64| lseek(&self.file, offset as i64, Whence::SeekHole) == Ok(offset as i64);
+        offsets.clone().filter(is_hole).count() as f64 / offsets.count().max(1) as f64
+    }
+
+    /// The path that it was opened by.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether it is a block device.
+    pub fn is_device(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| !metadata.is_file())
     }
 
     /// Its length.

@@ -1,0 +1,138 @@
+//! `read`, `write`, `fill` and `verify`. They stream, so a file of any size needs the same memory.
+
+mod job;
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use nvm_gpu::{Result, error, pattern, soft::file::Backing, storage::Drive};
+
+use self::job::Job;
+use super::drive_flags::DataFlags;
+use crate::{flags, output::Output, verify::Reference};
+
+#[derive(Args)]
+pub struct Read {
+    #[command(flatten)]
+    data: DataFlags,
+
+    /// How many bytes [default: to the end of the drive]
+    #[arg(long, value_name = "SIZE", value_parser = flags::positive::<u64>)]
+    length: Option<u64>,
+
+    /// The file to make
+    #[arg(short, long, value_name = "PATH")]
+    output: PathBuf,
+}
+
+impl Read {
+    pub fn run(&self) -> Result<()> {
+        self.data.drive.report(|| {
+            let drive = self.data.open(false)?;
+            let job = Job::new(&self.data, &drive, self.length)?;
+            let inputs: Vec<&Path> = self.data.drive.ctrl.iter().map(AsRef::as_ref).collect();
+            let mut output = Output::create(&self.output, &inputs)?;
+            let done = job.read("reading", |_, piece| output.write(piece))?;
+            output.finish()?;
+            Ok(done.report("read", false))
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Write {
+    #[command(flatten)]
+    data: DataFlags,
+
+    /// The file or block device to copy
+    #[arg(short, long, value_name = "PATH")]
+    input: PathBuf,
+
+    /// Write even over data that is neither zeros nor the test pattern
+    #[arg(long)]
+    force: bool,
+}
+
+impl Write {
+    pub fn run(&self) -> Result<()> {
+        self.data.drive.report(|| {
+            let (input, drive) = (Backing::open(&self.input, false)?, self.data.open(true)?);
+            let is_input = |file: &Backing| self.input.metadata().is_ok_and(|input| file.is_same(&input));
+            if drive.file().is_some_and(|file| is_input(file.backing())) {
+                return Err(error!(Invalid, "the drive, {}, is the input", drive.name()));
+            }
+            let job = Job::new(&self.data, &drive, Some(input.bytes()))?;
+            let done = job.write("writing", self.force, |at, piece| input.read_padded(at - self.data.offset, piece))?;
+            Ok(done.report("wrote and flushed", false))
+        })
+    }
+}
+
+/// The pattern is checked block by block.
+fn check_pattern_offset(data: &DataFlags, drive: &Drive) -> Result<()> {
+    let (offset, block) = (data.offset, drive.namespace().block_bytes());
+    if offset.is_multiple_of(block) {
+        return Ok(());
+    }
+    Err(error!(Invalid, "the test pattern starts on a block, and byte {offset} is inside one of {block} bytes"))
+}
+
+#[derive(Args)]
+pub struct Fill {
+    #[command(flatten)]
+    data: DataFlags,
+
+    /// How many bytes [default: to the end of the drive]
+    #[arg(long, value_name = "SIZE", value_parser = flags::positive::<u64>)]
+    length: Option<u64>,
+
+    /// Write even over data that is neither zeros nor the test pattern
+    #[arg(long)]
+    force: bool,
+}
+
+impl Fill {
+    pub fn run(&self) -> Result<()> {
+        self.data.drive.report(|| {
+            let drive = self.data.open(true)?;
+            check_pattern_offset(&self.data, &drive)?;
+            let job = Job::new(&self.data, &drive, self.length)?;
+            let fill = |at, piece: &mut [u8]| {
+                pattern::fill(piece, at, 0);
+                Ok(())
+            };
+            Ok(job.write("filling", self.force, fill)?.report("filled and flushed", false))
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Verify {
+    #[command(flatten)]
+    data: DataFlags,
+
+    /// The file that should be there [default: the test pattern]
+    #[arg(short, long, value_name = "PATH")]
+    input: Option<PathBuf>,
+
+    /// How many bytes of the pattern [default: to the end of the drive]
+    #[arg(long, value_name = "SIZE", value_parser = flags::positive::<u64>, conflicts_with = "input")]
+    length: Option<u64>,
+}
+
+impl Verify {
+    pub fn run(&self) -> Result<()> {
+        self.data.drive.report(|| {
+            let input = self.input.as_deref().map(|path| Backing::open(path, false)).transpose()?;
+            let drive = self.data.open(false)?;
+            let reference = match &input {
+                Some(input) => Reference::File(input, self.data.offset),
+                None => check_pattern_offset(&self.data, &drive).map(|()| Reference::Pattern(None))?,
+            };
+            let job = Job::new(&self.data, &drive, input.as_ref().map(Backing::bytes).or(self.length))?;
+            let (shift, mut scratch) = (drive.namespace().block_shift(), Vec::new());
+            let done = job.read("verifying", |at, piece| reference.check(at, piece, shift, &mut scratch))?;
+            Ok(done.report("verified", true))
+        })
+    }
+}

@@ -1,0 +1,86 @@
+//! `--report`: one page that needs nothing else, and may load and run nothing.
+
+use std::{collections::BTreeSet, env};
+
+use serde_json::{Value, json};
+
+use super::{Report, plots, terminal};
+
+const HEAD: &str = r#"<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em; color: #1a1a1a; background: #fff }
+h1, code, .facts td { overflow-wrap: anywhere }
+h2 { margin-top: 1.6em; font-size: 1.15em }
+table { border-collapse: collapse; width: 100% }
+th, td { padding: .3em .6em; border-bottom: 1px solid #ddd; text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
+th:first-child, td:first-child, .facts td { text-align: left }
+.facts td + td { white-space: normal; width: 100% }
+.wide { overflow-x: auto }
+.warning { background: #fff4d6; border-left: 4px solid #e69f00; padding: .4em .8em }
+svg { max-width: 100%; height: auto }
+</style>
+"#;
+
+/// What the page says of the run and the machine, and where that is in the JSON object.
+const FACTS: [(&str, &str); 13] = [
+    ("Drive", "/ctrl"),
+    ("Model", "/model"),
+    ("Kind of drive", "/drive"),
+    ("Engine", "/engine"),
+    ("Initiator", "/initiator"),
+    ("Path", "/path"),
+    ("Doorbell", "/doorbell"),
+    ("PCIe ceiling, bytes a second", "/pcie_bytes_per_second"),
+    ("Verified", "/verified"),
+    ("GPU", "/machine/gpu"),
+    ("CPU", "/machine/cpu"),
+    ("CPUs", "/machine/cpus"),
+    ("Linux", "/machine/kernel"),
+];
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+fn row(tag: &str, cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let cells: String = cells.into_iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(cell.as_ref()))).collect();
+    format!("<tr>{cells}</tr>\n")
+}
+
+fn facts(report: &Report) -> String {
+    let object = json!(report);
+    let fact = |(name, place): (&str, &str)| match object.pointer(place)? {
+        Value::Null => None,
+        Value::String(text) => Some(row("td", [name, text])),
+        Value::Bool(yes) => Some(row("td", [name, if *yes { "yes" } else { "no" }])),
+        other => Some(row("td", [name, &other.to_string()])),
+    };
+    FACTS.into_iter().filter_map(fact).collect()
+}
+
+pub fn page(tool: &str, reports: &[Report]) -> String {
+    let title = escape(&format!("{tool} on {}", reports[0].ctrl));
+    let mut page = format!("{HEAD}<title>{title}</title>\n<h1>{title}</h1>\n");
+    for warning in reports.iter().flat_map(|report| &report.warnings).collect::<BTreeSet<_>>() {
+        page += &format!("<p class=\"warning\">Warning: {}</p>\n", escape(warning));
+    }
+    let mut section = |heading: &str, body: &str| page += &format!("<h2>{heading}</h2>\n{body}\n");
+    let results: String = reports.iter().map(|report| row("td", terminal::row(report))).collect();
+    section("Results", &format!("<div class=\"wide\"><table>{}{results}</table></div>", row("th", terminal::HEADS)));
+    if let Some(plot) = plots::latency(reports) {
+        section("Latency by percentile", &plot);
+    }
+    let commands = plots::throughput(reports, "commands a second", |iops, _| iops);
+    section("Throughput", &(commands + &plots::throughput(reports, "bytes a second", |_, bytes| bytes)));
+    section("Measured on", &format!("<table class=\"facts\">{}</table>", facts(&reports[0])));
+    let arguments: Vec<_> = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let own = format!("{tool} {}", arguments.join(" "));
+    let code = |command: &str| format!("<p><code>{}</code></p>\n", escape(command));
+    section(&format!("The command, in version {}", env!("CARGO_PKG_VERSION")), &code(&own));
+    section("The same job with fio", &reports.iter().map(|report| code(&report.fio)).collect::<String>());
+    page + "</html>\n"
+}

@@ -1,0 +1,173 @@
+//! A benchmark's result, and every form that it is given in. The JSON keys and CSV columns are an
+//! interface.
+
+mod caveats;
+mod files;
+mod fio;
+mod html;
+mod latency;
+mod plots;
+mod run;
+mod sweep;
+mod terminal;
+mod timeline;
+
+use std::{fmt, time::Duration};
+
+use clap::ValueEnum;
+use nvm_gpu::{gpu::DeviceInfo, storage::Drive, system};
+use serde::Serialize;
+
+pub use self::{
+    fio::{Amount, FioJob},
+    latency::{Latencies, Latency},
+    run::{ResultFlags, benchmark, error_json},
+    sweep::{Axis, Point},
+    terminal::{details, line, warnings},
+    timeline::Timeline,
+};
+
+pub const SCHEMA: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Rw {
+    Read,
+    Write,
+    Mixed,
+}
+
+impl fmt::Display for Rw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["read", "write", "mixed"][*self as usize])
+    }
+}
+
+/// What was run. Where queues differ, `io_size` and `depth` are the largest.
+#[derive(Clone, Copy, Serialize)]
+pub struct Workload {
+    pub rw: Rw,
+    pub random: bool,
+    pub threads: u32,
+    pub inflight: u32,
+    pub io_size: u64,
+    pub queues: Option<u32>,
+    pub depth: Option<u32>,
+}
+
+#[derive(Serialize)]
+pub struct Machine {
+    /// None for the host build, and where no GPU took part.
+    gpu: Option<String>,
+    cpu: Option<String>,
+    cpus: usize,
+    kernel: Option<String>,
+}
+
+/// What a timed run counted.
+#[derive(Default)]
+pub struct Measured {
+    pub commands: u64,
+    pub ordering_commands: u64,
+    pub bytes: u64,
+    pub elapsed: Duration,
+    pub latencies: Latencies,
+    pub timeline: Timeline,
+}
+
+/// A run that succeeded.
+#[derive(Serialize)]
+pub struct Report {
+    schema: u32,
+    pub ctrl: String,
+    model: Option<String>,
+    pub drive: String,
+    pub initiator: &'static str,
+    pub path: Option<String>,
+    pub doorbell: Option<String>,
+    pub engine: Option<String>,
+    pub warnings: Vec<String>,
+    pub commands: u64,
+    pub ordering_commands: u64,
+    pub bytes: u64,
+    pub seconds: f64,
+    pub iops: f64,
+    pub bytes_per_second: f64,
+    pcie_bytes_per_second: Option<u64>,
+    errors: u64,
+    pub verified: bool,
+    latency_ns: Option<Latency>,
+    timeline: Vec<timeline::Interval>,
+    pub fio: String,
+    pub workload: Workload,
+    machine: Machine,
+    #[serde(skip)]
+    latencies: Latencies,
+    #[serde(skip)]
+    throttled: bool,
+    /// Its place in a sweep.
+    #[serde(skip)]
+    point: Option<Point>,
+}
+
+impl Report {
+    /// A report that the CPU initiated, unverified, with nothing said of the drive yet.
+    pub fn new(measured: Measured, workload: Workload, device: Option<&DeviceInfo>) -> Self {
+        let Measured { commands, ordering_commands, bytes, elapsed, latencies, timeline } = measured;
+        let seconds = elapsed.as_secs_f64().max(1e-9);
+        let host_build = "the host build ran on CPU threads; its rate says nothing about a GPU";
+        Self {
+            schema: SCHEMA,
+            ctrl: String::new(),
+            model: None,
+            drive: String::new(),
+            initiator: "cpu",
+            path: None,
+            doorbell: None,
+            engine: None,
+            warnings: device.filter(|device| device.is_host()).map(|_| host_build.into()).into_iter().collect(),
+            commands,
+            ordering_commands,
+            bytes,
+            seconds,
+            iops: commands as f64 / seconds,
+            bytes_per_second: bytes as f64 / seconds,
+            pcie_bytes_per_second: None,
+            errors: 0,
+            verified: false,
+            latency_ns: latencies.percentiles(),
+            timeline: timeline.intervals(elapsed, commands, bytes),
+            fio: String::new(),
+            workload,
+            machine: Machine {
+                gpu: device.filter(|device| !device.is_host()).map(|device| device.name.clone()),
+                cpu: system::cpu_model(),
+                cpus: system::available_cpus(),
+                kernel: system::kernel_release(),
+            },
+            latencies,
+            throttled: timeline.throttled(),
+            point: None,
+        }
+    }
+
+    /// Says what it was measured on. The engine is what has moved data up to now.
+    #[must_use]
+    pub fn on(self, drive: &Drive) -> Self {
+        let transport = drive.transport();
+        let address = transport.pci_address();
+        Self {
+            ctrl: drive.name().into(),
+            model: address.map(|_| drive.namespace().controller().data().model.clone()),
+            drive: transport.kind().to_string(),
+            engine: transport.engine(),
+            pcie_bytes_per_second: address.and_then(system::link_ceiling),
+            ..self
+        }
+    }
+
+    /// What tells it from the other results of a run: `read`, or `depth=8/write`.
+    fn label(&self) -> String {
+        self.point.map_or(self.workload.rw.to_string(), |point| format!("{point}/{}", self.workload.rw))
+    }
+}

@@ -1,0 +1,98 @@
+//! Reading and writing any bytes of a drive from the CPU, through a buffer of fixed size.
+
+use std::{ops::Range, time::Duration};
+
+use super::Drive;
+use crate::{
+    Result,
+    dma::{Contiguity, Length, Region},
+    driver::QueuePair,
+    error,
+    spec::PAGE,
+    units::Bytes,
+};
+
+const DEPTH: u32 = 32;
+const POISON: u8 = 0xa5;
+
+/// A queue pair and its buffer.
+pub struct Stream<'a> {
+    drive: &'a Drive,
+    queue: QueuePair,
+    buffer: Region,
+    piece_blocks: u64,
+}
+
+impl<'a> Stream<'a> {
+    /// It moves `piece_bytes` at a time, or a block if that is more.
+    pub fn new(drive: &'a Drive, piece_bytes: u64, timeout: Duration) -> Result<Self> {
+        let shift = drive.namespace().block_shift();
+        // An unaligned piece touches one block more.
+        let piece_blocks = (piece_bytes >> shift) + 1;
+        let buffer = drive.transport().allocate(Length(piece_blocks << shift).padded(PAGE)?, Contiguity::Any)?;
+        Ok(Self { drive, queue: QueuePair::new(drive.namespace(), DEPTH, timeout)?, buffer, piece_blocks })
+    }
+
+    /// An error unless `length` bytes at `offset` are all on `drive`.
+    pub fn check(drive: &Drive, offset: u64, length: u64) -> Result<()> {
+        if offset.checked_add(length).is_some_and(|end| end <= drive.bytes()) {
+            return Ok(());
+        }
+        let (name, size) = (drive.name(), drive.bytes());
+        let drive = format!("{name}, which has {size} bytes ({})", Bytes(size));
+        Err(error!(Invalid, "{length} bytes from byte {offset} reach past the end of {drive}"))
+    }
+
+    /// Cuts a range of bytes into pieces: each one's blocks, and its bytes within the range.
+    fn pieces(&self, offset: u64, length: usize) -> impl Iterator<Item = (Range<u64>, Range<usize>)> + use<> {
+        let (shift, step, end) = (self.drive.namespace().block_shift(), self.piece_blocks, offset + length as u64);
+        let end_block = if length == 0 { 0 } else { end.div_ceil(1 << shift) };
+        (offset >> shift..end_block).step_by(step as usize).map(move |first| {
+            let blocks = first..end_block.min(first + step);
+            let within = |block: u64| ((block << shift).clamp(offset, end) - offset) as usize;
+            (blocks.clone(), within(blocks.start)..within(blocks.end))
+        })
+    }
+
+    /// Reads blocks to the buffer from its block `at`, over poison, so that stale data cannot pass.
+    fn fetch(&mut self, blocks: Range<u64>, at: u64) -> Result<()> {
+        let (shift, count) = (self.drive.namespace().block_shift(), blocks.end - blocks.start);
+        self.buffer.memory.fill(at << shift, count << shift, POISON);
+        self.queue.read(blocks.start, count, &self.buffer.mapping, at << shift)
+    }
+
+    /// Fills `data` from byte `offset`.
+    pub fn read(&mut self, offset: u64, data: &mut [u8]) -> Result<()> {
+        Self::check(self.drive, offset, data.len() as u64)?;
+        let shift = self.drive.namespace().block_shift();
+        for (blocks, bytes) in self.pieces(offset, data.len()) {
+            let skip = offset + bytes.start as u64 - (blocks.start << shift);
+            self.fetch(blocks, 0)?;
+            self.buffer.memory.read(skip, &mut data[bytes]);
+        }
+        Ok(())
+    }
+
+    /// Writes `data` at byte `offset`. The rest of a block that it partly covers is kept.
+    pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<()> {
+        Self::check(self.drive, offset, data.len() as u64)?;
+        let shift = self.drive.namespace().block_shift();
+        for (blocks, bytes) in self.pieces(offset, data.len()) {
+            let (skip, count) = (offset + bytes.start as u64 - (blocks.start << shift), blocks.end - blocks.start);
+            if skip > 0 {
+                self.fetch(blocks.start..blocks.start + 1, 0)?;
+            }
+            if skip + (bytes.len() as u64) < count << shift {
+                self.fetch(blocks.end - 1..blocks.end, count - 1)?;
+            }
+            self.buffer.memory.write(skip, &data[bytes]);
+            self.queue.write(blocks.start, count, &self.buffer.mapping, 0)?;
+        }
+        Ok(())
+    }
+
+    /// Moves completed writes to stable storage.
+    pub fn flush(&mut self) -> Result<()> {
+        self.queue.flush()
+    }
+}

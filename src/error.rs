@@ -37,7 +37,11 @@ pub enum ErrorKind {
 
 /// A failure, with a remedy where we know one.
 #[derive(Clone, Debug)]
-pub struct Error {
+pub struct Error(Box<Details>);
+
+/// Boxed, so that a result fits in registers on the paths that seldom fail.
+#[derive(Clone, Debug)]
+struct Details {
     kind: ErrorKind,
     message: String,
     help: Option<String>,
@@ -46,7 +50,7 @@ pub struct Error {
 impl Error {
     /// An error that says what failed and why.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), help: None }
+        Self(Box::new(Details { kind, message: message.into(), help: None }))
     }
 
     /// An error of the operating system, met while doing `what`.
@@ -64,37 +68,37 @@ impl Error {
     /// Sets the remedy.
     #[must_use]
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
-        self.help = Some(help.into());
+        self.0.help = Some(help.into());
         self
     }
 
     /// Puts what was being tried in front of the message.
     #[must_use]
     pub fn context(mut self, what: impl fmt::Display) -> Self {
-        self.message = format!("{what}: {}", self.message);
+        self.0.message = format!("{what}: {}", self.0.message);
         self
     }
 
     /// The kind of failure.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// What failed and why.
     pub fn message(&self) -> &str {
-        &self.message
+        &self.0.message
     }
 
     /// What to do about it.
     pub fn help(&self) -> Option<&str> {
-        self.help.as_deref()
+        self.0.help.as_deref()
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)?;
-        self.help.iter().try_for_each(|help| write!(f, "\nhelp: {help}"))
+        f.write_str(&self.0.message)?;
+        self.0.help.iter().try_for_each(|help| write!(f, "\nhelp: {help}"))
     }
 }
 

@@ -41,13 +41,19 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 #[inline(never)]
-fn measured_submit(pipeline: &mut Pipeline<'_>, block: u64, blocks: u32, offset: u64) -> bool {
-    pipeline.submit(io::READ, block, blocks, offset).is_ok() && pipeline.ring().is_ok()
+fn measured_submit(
+    pipeline: &mut Pipeline<'_>,
+    block: u64,
+    blocks: u32,
+    offset: u64,
+) -> Result<()> {
+    pipeline.submit(io::READ, block, blocks, offset)?;
+    pipeline.ring()
 }
 
 #[inline(never)]
-fn measured_reap(pipeline: &mut Pipeline<'_>) -> bool {
-    matches!(pipeline.poll(), Ok(Some(_)))
+fn measured_reap(pipeline: &mut Pipeline<'_>) -> Result<Option<u16>> {
+    pipeline.poll()
 }
 
 fn without_allocating(work: impl FnOnce() -> bool) {
@@ -57,18 +63,23 @@ fn without_allocating(work: impl FnOnce() -> bool) {
 }
 
 fn main() -> Result<()> {
-    let reads: u64 = env::args().nth(1).and_then(|count| count.parse().ok()).expect("usage: queue-cost READS");
+    let reads: u64 =
+        env::args().nth(1).and_then(|count| count.parse().ok()).expect("usage: queue-cost READS");
     let config = EmuConfig::parse("")?;
     let (shape, (workers, controller)) = (config.shape.clone(), Workers::stepped(config)?);
-    let drive = Drive::on_transport("emu", SoftTransport::new(DriveKind::Emu, shape, workers), &DriveOptions::default())?;
+    let drive = Drive::on_transport(
+        "emu",
+        SoftTransport::new(DriveKind::Emu, shape, workers),
+        &DriveOptions::default(),
+    )?;
     let buffer = drive.transport().allocate(Length(1 << 16).padded(4096)?, Contiguity::Any)?;
     let mut queue = QueuePair::new(drive.namespace(), 32, Duration::from_secs(10))?;
     let mut pipeline = queue.pipeline(&buffer.mapping)?;
     for read in 0..reads {
         let (block, blocks, offset) = std::hint::black_box((read * 8, 8, read % 16 * 4096));
-        without_allocating(|| measured_submit(&mut pipeline, block, blocks, offset));
+        without_allocating(|| measured_submit(&mut pipeline, block, blocks, offset).is_ok());
         controller.step(0);
-        without_allocating(|| measured_reap(&mut pipeline));
+        without_allocating(|| matches!(measured_reap(&mut pipeline), Ok(Some(_))));
     }
     Ok(())
 }

@@ -10,17 +10,26 @@ use nvm_gpu::{
 
 /// Refuses to let `blocks` be overwritten while the drive holds data, unless with `force`. Returns a
 /// generation of the test pattern that is new to the drive.
-pub fn allow_writing(drive: &Drive, blocks: Range<u64>, force: bool, timeout: Duration) -> Result<u16> {
+pub fn allow_writing(
+    drive: &Drive,
+    blocks: Range<u64>,
+    force: bool,
+    timeout: Duration,
+) -> Result<u16> {
     // An emulated drive was made a moment ago.
     if matches!(drive.transport().kind(), DriveKind::Emu | DriveKind::EmuGpu) {
         return Ok(Survey::default().new_generation());
     }
     let survey = match storage::survey(drive, blocks, timeout) {
         // Blocks that cannot be read are often just what someone wants to overwrite.
-        Err(error) if force && matches!(error.kind(), nvm_gpu::ErrorKind::Command(_)) => Survey::default(),
+        Err(error) if force && matches!(error.kind(), nvm_gpu::ErrorKind::Command(_)) => {
+            Survey::default()
+        }
         survey => survey?,
     };
-    let Some(block) = survey.foreign_block.filter(|_| !force) else { return Ok(survey.new_generation()) };
+    let Some(block) = survey.foreign_block.filter(|_| !force) else {
+        return Ok(survey.new_generation());
+    };
     let name = drive.name();
     Err(error!(Invalid, "{name} holds data: block {block} is neither zeros nor the test pattern")
         .with_help("pass --force to overwrite it"))

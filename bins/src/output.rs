@@ -24,7 +24,9 @@ impl Output {
         let failed = |cause| Error::os(format!("cannot write {name}"), cause);
         let existing = fs::metadata(path).ok();
         if let Some(existing) = &existing {
-            let same = |input: fs::Metadata| (input.dev(), input.ino()) == (existing.dev(), existing.ino());
+            let same = |input: fs::Metadata| {
+                (input.dev(), input.ino()) == (existing.dev(), existing.ino())
+            };
             if inputs.iter().any(|input| fs::metadata(input).is_ok_and(same)) {
                 return Err(error!(Invalid, "the output, {name}, is the input"));
             }

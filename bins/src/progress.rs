@@ -16,7 +16,9 @@ impl Progress {
     /// For work that ends after `total` of something, or after `duration`, or nobody knows when.
     pub fn new(what: &str, total: Option<u64>, duration: Option<Duration>) -> Self {
         let (bar, template) = match duration.map(|time| time.as_millis() as u64).or(total) {
-            Some(length) => (ProgressBar::new(length), "{prefix} {wide_bar} {percent:>3}%, {eta} left"),
+            Some(length) => {
+                (ProgressBar::new(length), "{prefix} {wide_bar} {percent:>3}%, {eta} left")
+            }
             None => (ProgressBar::no_length(), "{prefix} {spinner} {elapsed}"),
         };
         let style = ProgressStyle::with_template(template).expect("the template is valid");

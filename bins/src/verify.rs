@@ -24,17 +24,29 @@ fn first_difference(a: &[u8], b: &[u8]) -> Option<u64> {
 
 impl Reference<'_> {
     /// Checks `data`, read at byte `offset`; for the pattern, that is the start of a block.
-    pub fn check(&self, offset: u64, data: &[u8], block_shift: u32, scratch: &mut Vec<u8>) -> Result<()> {
+    pub fn check(
+        &self,
+        offset: u64,
+        data: &[u8],
+        block_shift: u32,
+        scratch: &mut Vec<u8>,
+    ) -> Result<()> {
         match *self {
             Self::File(file, start) => {
                 scratch.resize(data.len(), 0);
                 file.read_padded(offset - start, scratch)?;
                 let Some(same) = first_difference(data, scratch) else { return Ok(()) };
-                let (block, byte, name) = ((offset + same) >> block_shift, offset + same - start, file.path().display());
-                Err(error!(Mismatch, "verification failed: block {block} differs from {name} at byte {byte}"))
+                let (block, byte, name) =
+                    ((offset + same) >> block_shift, offset + same - start, file.path().display());
+                Err(error!(
+                    Mismatch,
+                    "verification failed: block {block} differs from {name} at byte {byte}"
+                ))
             }
             Self::Pattern(wanted) => {
-                for (at, block) in (offset..).step_by(1 << block_shift).zip(data.chunks(1 << block_shift)) {
+                for (at, block) in
+                    (offset..).step_by(1 << block_shift).zip(data.chunks(1 << block_shift))
+                {
                     let found = pattern::generation_of(block, at);
                     // A file's last few bytes may be too few to have a generation.
                     if found.is_some() && (wanted.is_none() || found == wanted || block.len() < 8) {

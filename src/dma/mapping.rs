@@ -27,13 +27,19 @@ pub enum Contiguity {
 pub struct Mapping {
     pages: Vec<BusAddr>,
     page_shift: u32,
+    page_mask: u64,
     _release: Guard,
 }
 
 impl Mapping {
     /// A mapping with one bus address for each 2^`page_shift` bytes.
     pub fn new(pages: Vec<BusAddr>, page_shift: u32, release: Guard) -> Self {
-        Self { pages, page_shift, _release: release }
+        Self { pages, page_shift, page_mask: (1 << page_shift) - 1, _release: release }
+    }
+
+    /// A mapping of nothing, for commands that move no data.
+    pub fn empty() -> Self {
+        Self::new(Vec::new(), 0, Box::new(()))
     }
 
     /// The page table.
@@ -55,7 +61,7 @@ impl Mapping {
     #[inline]
     pub fn bus(&self, offset: u64) -> BusAddr {
         let page = self.pages[(offset >> self.page_shift) as usize];
-        BusAddr(page.0 + (offset & ((1 << self.page_shift) - 1)))
+        BusAddr(page.0 + (offset & self.page_mask))
     }
 
     /// Whether `length` bytes at `offset` follow each other on the bus.

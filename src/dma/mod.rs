@@ -1,11 +1,13 @@
 //! Memory that a drive reads and writes: typed addresses and sizes, regions, and PRPs.
 
+mod barrier;
 mod layout;
 mod mapping;
 mod memory;
 pub mod prp;
 mod size;
 
+pub use barrier::barrier;
 pub use layout::{Layout, Span};
 pub use mapping::{BusAddr, Contiguity, Guard, Mapping, Peer, Region};
 pub use memory::HostMemory;

@@ -19,11 +19,16 @@ pub fn list_bytes(bytes: u64) -> u64 {
     }
 }
 
+/// The data pointer of a transfer that touches one page, if this is one.
+#[inline(always)]
+pub fn one_page(data: &Mapping, offset: u64, length: u64) -> Option<Prps> {
+    (offset % PAGE + length <= PAGE).then(|| Prps { first: data.bus(offset).0, second: 0 })
+}
+
 /// The data pointer for `length` bytes at `offset` in `data`, where `offset` is a multiple of 4.
 ///
 /// Beyond two pages it needs a list, for which [`list_bytes`] are free at `list_offset` in `lists`.
 /// It calls `store` with the offset in `lists` and the value of each entry.
-#[inline]
 pub fn build(
     data: &Mapping,
     offset: u64,
@@ -32,12 +37,10 @@ pub fn build(
     list_offset: u64,
     mut store: impl FnMut(u64, BusAddr),
 ) -> Prps {
-    let first = data.bus(offset).0;
-    let end = offset + length;
-    let mut page = (offset / PAGE + 1) * PAGE;
-    if end <= page {
-        return Prps { first, second: 0 };
+    if let Some(prps) = one_page(data, offset, length) {
+        return prps;
     }
+    let (first, mut page, end) = (data.bus(offset).0, (offset / PAGE + 1) * PAGE, offset + length);
     if end <= page + PAGE {
         return Prps { first, second: data.bus(page).0 };
     }

@@ -39,7 +39,7 @@ impl AdminQueue {
     pub fn run(&mut self, registers: &Registers, command: Command) -> Result<u32> {
         self.next_id = (self.next_id + 1) % 0x8000;
         self.rings.push(Command { id: self.next_id, ..command });
-        self.rings.ring(&*registers.transport)?;
+        self.rings.ring()?;
         let completion = self.rings.wait(registers, TIMEOUT, None)?;
         if completion.id != self.next_id {
             let id = completion.id;
@@ -56,7 +56,11 @@ impl AdminQueue {
     }
 
     /// Runs a command that returns up to a page of data.
-    pub fn fetch(&mut self, registers: &Registers, command: impl FnOnce(Prps) -> Command) -> Result<[u8; IDENTIFY_BYTES]> {
+    pub fn fetch(
+        &mut self,
+        registers: &Registers,
+        command: impl FnOnce(Prps) -> Command,
+    ) -> Result<[u8; IDENTIFY_BYTES]> {
         // Behind an IOMMU a write can be dropped while its command succeeds.
         const POISON: u8 = 0xa5;
         self.page.memory.fill(0, PAGE, POISON);

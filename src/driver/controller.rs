@@ -7,7 +7,11 @@ use parking_lot::Mutex;
 use super::{admin::AdminQueue, bringup::Registers};
 use crate::{
     ErrorKind, Result,
-    spec::{Command, ControllerData, IDENTIFY_BYTES, PAGE, Prps, admin, log::{self, Health}, registers::Capabilities},
+    spec::{
+        Command, ControllerData, IDENTIFY_BYTES, PAGE, Prps, admin,
+        log::{self, Health},
+        registers::Capabilities,
+    },
     transport::Transport,
 };
 
@@ -95,13 +99,15 @@ impl Controller {
 
     /// One page of identify data.
     pub fn identify(&self, cns: u32, nsid: u32) -> Result<[u8; IDENTIFY_BYTES]> {
-        self.fetch(|prps| Command::identify(cns, nsid, prps)).map_err(|error| error.context("identify failed"))
+        self.fetch(|prps| Command::identify(cns, nsid, prps))
+            .map_err(|error| error.context("identify failed"))
     }
 
     /// The first `bytes` of one of the controller's logs: a multiple of 4, up to a page.
     pub fn log(&self, id: u8, bytes: usize) -> Result<Vec<u8>> {
         let page = self.fetch(|prps| Command::get_log(id, bytes as u32, prps));
-        let page = page.map_err(|error| error.context(format!("cannot read log {id} of {}", self.name)))?;
+        let page =
+            page.map_err(|error| error.context(format!("cannot read log {id} of {}", self.name)))?;
         Ok(page[..bytes].to_vec())
     }
 

@@ -3,6 +3,7 @@
 mod admin;
 mod bringup;
 mod controller;
+mod doorbell;
 mod namespace;
 mod pipeline;
 mod queue;

@@ -35,8 +35,12 @@ fn identify_if_active(controller: &Controller, id: u32) -> Result<Option<[u8; ID
         return Ok(None);
     }
     let page = match controller.identify(admin::CNS_NAMESPACE, id) {
-        Err(error) if error.kind() == ErrorKind::Command(Status::INVALID_NAMESPACE) => return Ok(None),
-        page => page.map_err(|error| error.context(format!("namespace {id} of {}", controller.name())))?,
+        Err(error) if error.kind() == ErrorKind::Command(Status::INVALID_NAMESPACE) => {
+            return Ok(None);
+        }
+        page => {
+            page.map_err(|error| error.context(format!("namespace {id} of {}", controller.name())))?
+        }
     };
     let data = NamespaceData::decode(&page);
     Ok((data.capacity > 0 && data.blocks > 0).then_some(page))
@@ -49,7 +53,9 @@ impl Namespace {
             // Controllers before NVMe 1.1 have no such list.
             Err(error) if matches!(error.kind(), ErrorKind::Command(_)) => {
                 let ids = 1..=controller.data().max_nsid.min(1024);
-                Ok(ids.filter(|&id| matches!(identify_if_active(controller, id), Ok(Some(_)))).collect())
+                Ok(ids
+                    .filter(|&id| matches!(identify_if_active(controller, id), Ok(Some(_))))
+                    .collect())
             }
             page => Ok(namespace_list(&page?)),
         }

@@ -12,7 +12,7 @@ use crate::{
     Error, ErrorKind, Result,
     dma::{BusAddr, Mapping, prp},
     error,
-    spec::{Command, Completion, io},
+    spec::{Command, Completion, Status, io},
     transport::Transport,
 };
 
@@ -24,7 +24,7 @@ const FLUSH_TIMEOUTS: u32 = 30;
 pub struct Pipeline<'a> {
     queue: &'a mut QueuePair,
     transport: Arc<dyn Transport>,
-    data: Option<&'a Mapping>,
+    data: &'a Mapping,
     /// What every command is checked against, copied here to be near.
     data_bytes: u64,
     blocks: u64,
@@ -37,14 +37,14 @@ pub struct Pipeline<'a> {
 }
 
 impl<'a> Pipeline<'a> {
-    pub(super) fn begin(queue: &'a mut QueuePair, data: Option<&'a Mapping>) -> Result<Self> {
+    pub(super) fn begin(queue: &'a mut QueuePair, data: &'a Mapping) -> Result<Self> {
         let namespace = &queue.namespace;
         let transport = namespace.controller().transport().clone();
         transport.begin_io()?;
         Ok(Self {
             transport,
             data,
-            data_bytes: data.map_or(0, Mapping::bytes),
+            data_bytes: data.bytes(),
             blocks: namespace.blocks(),
             block_shift: namespace.block_shift(),
             nsid: namespace.id(),
@@ -63,49 +63,62 @@ impl<'a> Pipeline<'a> {
     /// The id that the next command will have, if there is room for one. Ids are below the depth.
     #[inline]
     pub fn next_id(&self) -> Option<u16> {
-        self.queue.free_ids.last().copied()
+        Some(self.queue.first_free).filter(|&id| usize::from(id) < self.queue.slots.len())
     }
 
     /// How many commands have been submitted and not reaped.
     #[inline]
     pub fn in_flight(&self) -> usize {
-        self.queue.slots.len() - self.queue.free_ids.len()
+        self.queue.in_flight as usize
     }
 
     /// Queues one read or write, for which there must be room. The drive learns of it at `ring`.
     #[inline(always)]
     pub fn submit(&mut self, opcode: u8, block: u64, blocks: u32, offset: u64) -> Result<()> {
         let length = u64::from(blocks) << self.block_shift;
-        // Neither size is near 2^64, so once the start is inside, the end cannot overflow.
         let fits = blocks.wrapping_sub(1) < self.queue.max_blocks
-            && block < self.blocks
-            && block + u64::from(blocks) <= self.blocks
-            && offset < self.data_bytes
-            && offset + length <= self.data_bytes
+            && self.blocks.checked_sub(blocks.into()).is_some_and(|last| block <= last)
+            && self.data_bytes.checked_sub(length).is_some_and(|last| offset <= last)
             && offset.is_multiple_of(4)
             && (opcode == io::READ || opcode == io::WRITE && self.writable);
-        let (true, Some(data), Some(id)) = (fits, self.data, self.next_id()) else {
+        if !fits || self.next_id().is_none() {
             return Err(self.refusal(opcode, block, blocks.into(), offset));
-        };
-        let lists = &self.queue.lists;
-        let store = |at, entry: BusAddr| lists.memory.write(at, entry.as_bytes());
-        let prps = prp::build(data, offset, length, &lists.mapping, u64::from(id) * self.queue.list_bytes, store);
-        self.push(Command { id, ..Command::transfer(opcode, self.nsid, block, blocks, prps) }, block);
+        }
+        match prp::one_page(self.data, offset, length) {
+            Some(prps) => {
+                self.push(Command::transfer(opcode, self.nsid, block, blocks, prps), block)
+            }
+            None => self.push_long(opcode, block, blocks, offset),
+        }
         Ok(())
     }
 
-    /// The command has the id that `next_id` gave.
+    /// Out of line, since it would cost the one-page command its registers.
+    #[inline(never)]
+    fn push_long(&mut self, opcode: u8, block: u64, blocks: u32, offset: u64) {
+        let QueuePair { lists, first_free, list_bytes, .. } = &*self.queue;
+        let (length, list) =
+            (u64::from(blocks) << self.block_shift, u64::from(*first_free) * list_bytes);
+        let store = |at, entry: BusAddr| lists.memory.write(at, entry.as_bytes());
+        let prps = prp::build(self.data, offset, length, &lists.mapping, list, store);
+        self.push(Command::transfer(opcode, self.nsid, block, blocks, prps), block);
+    }
+
+    /// Gives the command the next id. There must be one.
     #[inline(always)]
     fn push(&mut self, command: Command, block: u64) {
-        self.queue.free_ids.pop();
-        self.queue.slots[usize::from(command.id)] = Slot { block, opcode: command.opcode, in_flight: true };
+        let command = Command { id: self.queue.first_free, ..command };
+        let slot = &mut self.queue.slots[usize::from(command.id)];
+        (slot.block, slot.opcode, slot.in_flight) = (block, command.opcode, true);
+        self.queue.first_free = slot.next_free;
+        self.queue.in_flight += 1;
         self.queue.rings.push(command);
     }
 
     /// Rings once for all that has been submitted.
     #[inline(always)]
     pub fn ring(&mut self) -> Result<()> {
-        self.queue.rings.ring(&*self.transport)
+        self.queue.rings.ring()
     }
 
     /// The id of a command that has completed, if one has. A command's failure is an error.
@@ -144,12 +157,19 @@ impl<'a> Pipeline<'a> {
 
     #[inline(always)]
     fn retire(&mut self, completion: Completion) -> Result<u16> {
-        let Some(slot) = self.queue.slots.get_mut(usize::from(completion.id)).filter(|slot| slot.in_flight) else {
+        let Some(slot) =
+            self.queue.slots.get_mut(usize::from(completion.id)).filter(|slot| slot.in_flight)
+        else {
             return Err(self.stray(completion.id));
         };
         slot.in_flight = false;
-        self.queue.free_ids.push(completion.id);
-        if completion.status.is_success() { Ok(completion.id) } else { Err(self.failure(completion)) }
+        slot.next_free = std::mem::replace(&mut self.queue.first_free, completion.id);
+        self.queue.in_flight -= 1;
+        if completion.status.is_success() {
+            Ok(completion.id)
+        } else {
+            Err(self.failure(completion.id, completion.status))
+        }
     }
 
     #[cold]
@@ -160,7 +180,7 @@ impl<'a> Pipeline<'a> {
     }
 
     #[cold]
-    fn failure(&self, Completion { id, status, .. }: Completion) -> Error {
+    fn failure(&self, id: u16, status: Status) -> Error {
         let Slot { opcode, block, .. } = self.queue.slots[usize::from(id)];
         let what = self.queue.namespace.describe(opcode, block);
         Error::new(ErrorKind::Command(status), format!("{what} failed: {status}"))
@@ -186,19 +206,34 @@ impl<'a> Pipeline<'a> {
     #[cold]
     fn refusal(&self, opcode: u8, block: u64, blocks: u64, offset: u64) -> Error {
         self.check(opcode, block, blocks, offset).err().unwrap_or_else(|| {
-            let (what, most) = (self.queue.namespace.describe(opcode, block), self.queue.max_blocks);
-            error!(Invalid, "{what}: a command needs a free id and 1 to {most} blocks; it has {blocks}")
+            let (what, most) =
+                (self.queue.namespace.describe(opcode, block), self.queue.max_blocks);
+            error!(
+                Invalid,
+                "{what}: a command needs a free id and 1 to {most} blocks; it has {blocks}"
+            )
         })
     }
 
     /// Runs a transfer of any length to its end, in as many commands as that takes.
-    pub(super) fn transfer(&mut self, opcode: u8, block: u64, blocks: u64, offset: u64) -> Result<()> {
+    pub(super) fn transfer(
+        &mut self,
+        opcode: u8,
+        block: u64,
+        blocks: u64,
+        offset: u64,
+    ) -> Result<()> {
         self.check(opcode, block, blocks, offset)?;
         let mut done = 0;
         while done < blocks || self.in_flight() > 0 {
             while done < blocks && self.next_id().is_some() {
                 let count = (blocks - done).min(self.queue.max_blocks.into());
-                self.submit(opcode, block + done, count as u32, offset + (done << self.block_shift))?;
+                self.submit(
+                    opcode,
+                    block + done,
+                    count as u32,
+                    offset + (done << self.block_shift),
+                )?;
                 done += count;
             }
             self.ring()?;
@@ -218,7 +253,7 @@ impl<'a> Pipeline<'a> {
         while self.in_flight() > 0 {
             self.wait()?;
         }
-        self.push(Command { id: self.next_id().expect("every id is free"), ..command }, command.block());
+        self.push(command, command.block());
         self.ring()?;
         self.wait_for(timeout).map(drop)
     }

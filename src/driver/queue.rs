@@ -36,6 +36,8 @@ pub(super) struct Slot {
     pub block: u64,
     pub opcode: u8,
     pub in_flight: bool,
+    /// While it is free, the id that was freed before it.
+    pub next_free: u16,
 }
 
 /// A queue pair on one namespace. No call returns while the drive may still touch its memory.
@@ -47,8 +49,10 @@ pub struct QueuePair {
     pub(super) timeout: Duration,
     pub(super) max_blocks: u32,
     pub(super) list_bytes: u64,
-    /// A stack, so that the id used last, whose memory is in the cache, is used next.
-    pub(super) free_ids: Vec<u16>,
+    /// The top of a stack, so that the id used last, whose memory is in the cache, is used next. It
+    /// is the depth when none is free.
+    pub(super) first_free: u16,
+    pub(super) in_flight: u32,
     pub(super) slots: Vec<Slot>,
 }
 
@@ -68,11 +72,19 @@ impl QueuePair {
         let most = controller.capabilities().max_entries;
         let sq_entries = options.depth.saturating_add(1).clamp(2, most);
         let cq_entries = (2 * sq_entries).max(LEAST_CQ_ENTRIES).min(most);
-        let peer_sq = options.peer_sq.map(|place| place(Length(RingShape::submission(sq_entries).stride)));
-        let rings = Rings::allocate(&controller.registers, set.first(), sq_entries, cq_entries, peer_sq.transpose()?)?;
+        let peer_sq =
+            options.peer_sq.map(|place| place(Length(RingShape::submission(sq_entries).stride)));
+        let rings = Rings::allocate(
+            &controller.registers,
+            set.first(),
+            sq_entries,
+            cq_entries,
+            peer_sq.transpose()?,
+        )?;
         let max_bytes = Self::max_transfer(namespace);
         let list_bytes = prp::list_bytes(max_bytes);
-        let lists = Length::product("the PRP lists", &[rings.depth().into(), list_bytes])?.padded(PAGE)?;
+        let lists =
+            Length::product("the PRP lists", &[rings.depth().into(), list_bytes])?.padded(PAGE)?;
         let mut queue = Self {
             set,
             slots: vec![Slot::default(); rings.depth() as usize],
@@ -82,7 +94,8 @@ impl QueuePair {
             timeout: options.timeout,
             max_blocks: (max_bytes >> namespace.block_shift()) as u32,
             list_bytes,
-            free_ids: Vec::new(),
+            first_free: 0,
+            in_flight: 0,
         };
         queue.revive()?;
         Ok(queue)
@@ -101,7 +114,7 @@ impl QueuePair {
     /// Starts a series of commands on `data`.
     pub fn pipeline<'a>(&'a mut self, data: &'a Mapping) -> Result<Pipeline<'a>> {
         self.revive()?;
-        Pipeline::begin(self, Some(data))
+        Pipeline::begin(self, data)
     }
 
     /// Reads `blocks` blocks from `block` into `data` at `offset`, a multiple of 4.
@@ -116,8 +129,7 @@ impl QueuePair {
 
     /// Moves completed writes to stable storage.
     pub fn flush(&mut self) -> Result<()> {
-        self.revive()?;
-        Pipeline::begin(self, None)?.flush()
+        self.pipeline(&Mapping::empty())?.flush()
     }
 
     /// Runs one command as it is, but for its id.
@@ -125,9 +137,8 @@ impl QueuePair {
     /// # Safety
     /// The drive will read or write whatever memory the command names.
     pub unsafe fn run_raw(&mut self, command: Command) -> Result<()> {
-        self.revive()?;
         let timeout = self.timeout;
-        Pipeline::begin(self, None)?.run_alone(command, timeout)
+        self.pipeline(&Mapping::empty())?.run_alone(command, timeout)
     }
 
     /// Creates the queue, if it is new or a reset has removed it.
@@ -136,8 +147,10 @@ impl QueuePair {
             return Ok(());
         }
         self.rings.clear();
-        self.slots.fill(Slot::default());
-        self.free_ids = (0..self.depth()).rev().map(|id| id as u16).collect();
+        for (next, slot) in (1..=u16::MAX).zip(&mut self.slots) {
+            *slot = Slot { next_free: next, ..Slot::default() };
+        }
+        (self.first_free, self.in_flight) = (0, 0);
         let ((sq_entries, cq_entries), addresses) = (self.rings.entries(), self.rings.addresses());
         self.set.create(sq_entries, cq_entries, |_| addresses)
     }

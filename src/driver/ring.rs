@@ -1,9 +1,7 @@
 //! The host's side of a queue pair's rings, and where rings can be put.
 
 use std::{
-    hint,
-    ops::Range,
-    slice,
+    hint, slice,
     sync::atomic::{AtomicBool, AtomicU32, Ordering},
     thread,
     time::{Duration, Instant},
@@ -11,13 +9,12 @@ use std::{
 
 use zerocopy::IntoBytes;
 
-use super::bringup::Registers;
+use super::{bringup::Registers, doorbell::Doorbell};
 use crate::{
     Result,
     dma::{BusAddr, Contiguity, Layout, Mapping, Region},
     error,
     spec::{Command, Completion, PAGE},
-    transport::Transport,
 };
 
 /// A wait spins this often, yields the CPU until `POLL_FOR` has passed, and then sleeps.
@@ -68,17 +65,18 @@ impl RingShape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Cursor {
     index: u32,
-    phase: bool,
+    /// In its place in a completion's last dword.
+    phase: u32,
 }
 
 impl Cursor {
-    const START: Self = Self { index: 0, phase: true };
+    const START: Self = Self { index: 0, phase: Completion::PHASE };
 
     #[inline]
     fn advance(&mut self, entries: u32) {
         self.index += 1;
         if self.index == entries {
-            *self = Self { index: 0, phase: !self.phase };
+            *self = Self { index: 0, phase: self.phase ^ Completion::PHASE };
         }
     }
 }
@@ -102,8 +100,8 @@ pub struct Rings {
     cq_offset: u64,
     sq_entries: u32,
     cq_entries: u32,
-    sq_doorbell: u64,
-    cq_doorbell: u64,
+    sq_doorbell: Doorbell,
+    cq_doorbell: Doorbell,
     tail: Cursor,
     head: Cursor,
     /// Where the controller believes the tail to be.
@@ -132,6 +130,9 @@ impl Rings {
         let region = registers.transport.allocate(layout.length().padded(PAGE)?, contiguity)?;
         let sq_mapping = peer_sq.as_ref().map_or(&region.mapping, |peer| peer.mapping());
         let cq_entries = cq.fit(&region.mapping, cq_offset, 1).entries;
+        // A software controller runs admin commands in the call, and a peer's ring needs a copy first.
+        let by_call = queue == 0 || peer_sq.is_some();
+        let doorbell = |offset| Doorbell::new(&registers.transport, offset, by_call);
         let mut rings = Self {
             sq_entries: sq.fit(sq_mapping, 0, 1).entries.min(cq_entries),
             cq_entries,
@@ -140,8 +141,8 @@ impl Rings {
             cq_offset,
             region,
             peer_sq,
-            sq_doorbell: registers.capabilities.sq_doorbell(queue),
-            cq_doorbell: registers.capabilities.cq_doorbell(queue),
+            sq_doorbell: doorbell(registers.capabilities.sq_doorbell(queue)),
+            cq_doorbell: doorbell(registers.capabilities.cq_doorbell(queue)),
             tail: Cursor::START,
             head: Cursor::START,
             rung_tail: 0,
@@ -188,7 +189,7 @@ impl Rings {
         let entry = unsafe { &*self.cq.add(self.head.index as usize) };
         // One load gets id, phase and status untorn, and acquires the data and the other dwords.
         let last = entry[3].load(Ordering::Acquire);
-        if Completion::phase(last) != self.head.phase {
+        if (last ^ self.head.phase) & Completion::PHASE != 0 {
             return None;
         }
         self.head.advance(self.cq_entries);
@@ -198,36 +199,49 @@ impl Rings {
 
     /// Tells the controller of the entries that were pushed; but first, if their completions might
     /// lack room, of those that were popped.
-    #[inline]
-    pub fn ring(&mut self, transport: &dyn Transport) -> Result<()> {
+    #[inline(always)]
+    pub fn ring(&mut self) -> Result<()> {
         if self.rung_tail == self.tail.index {
             return Ok(());
         }
-        if self.peer_sq.is_some() {
-            self.copy_to_peer()?;
+        if self.cq_slack >= 0 && self.sq_doorbell.try_store(self.tail.index) {
+            self.rung_tail = self.tail.index;
+            return Ok(());
         }
+        self.ring_slowly()
+    }
+
+    #[inline(never)]
+    fn ring_slowly(&mut self) -> Result<()> {
+        self.copy_to_peer()?;
         if self.cq_slack < 0 {
             self.cq_slack = (self.cq_entries - self.sq_entries) as i32;
-            transport.write32(self.cq_doorbell, self.head.index);
+            self.cq_doorbell.ring(self.head.index);
         }
         self.rung_tail = self.tail.index;
-        transport.write32(self.sq_doorbell, self.tail.index);
+        self.sq_doorbell.ring(self.tail.index);
         Ok(())
     }
 
-    #[cold]
     fn copy_to_peer(&self) -> Result<()> {
+        let Some(peer) = &self.peer_sq else { return Ok(()) };
         let (from, to) = (self.rung_tail as usize, self.tail.index as usize);
         // SAFETY: it is the whole ring, which only we write and the drive does not use.
         let ring = unsafe { slice::from_raw_parts(self.sq, self.sq_entries as usize) };
         let parts = if from < to { [from..to, 0..0] } else { [from..ring.len(), 0..to] };
-        let copy = |peer: &dyn PeerRing, part: Range<usize>| peer.write(part.start as u64 * 64, ring[part].as_bytes());
-        self.peer_sq.as_deref().map_or(Ok(()), |peer| parts.into_iter().try_for_each(|part| copy(peer, part)))
+        parts
+            .into_iter()
+            .try_for_each(|part| peer.write(part.start as u64 * 64, ring[part].as_bytes()))
     }
 
     /// Waits for the next completion. It gives up early on a controller that has failed, and when
     /// `abort` is set.
-    pub fn wait(&mut self, registers: &Registers, timeout: Duration, abort: Option<&AtomicBool>) -> Result<Completion> {
+    pub fn wait(
+        &mut self,
+        registers: &Registers,
+        timeout: Duration,
+        abort: Option<&AtomicBool>,
+    ) -> Result<Completion> {
         // Where reading the clock is slow, that alone would add to a fast command's latency.
         for _ in 0..SPINS {
             if let Some(completion) = self.pop() {
@@ -278,7 +292,7 @@ mod tests {
         ) {
             let mut cursor = Cursor::START;
             (0..steps).for_each(|_| cursor.advance(entries));
-            let expected = Cursor { index: steps % entries, phase: (steps / entries) % 2 == 0 };
+            let expected = Cursor { index: steps % entries, phase: (1 - steps / entries % 2) << 16 };
             prop_assert_eq!(cursor, expected);
         }
 

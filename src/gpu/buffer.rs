@@ -36,7 +36,8 @@ impl DmaArea {
         contiguity: Contiguity,
     ) -> Result<Self> {
         if placement == Placement::Gpu {
-            let PeerMemory { mapping, memory } = PeerMemory::new(device, transport, length, contiguity)?;
+            let PeerMemory { mapping, memory } =
+                PeerMemory::new(device, transport, length, contiguity)?;
             let address = memory.address();
             return Ok(Self { _registration: None, mapping, home: Home::Gpu(memory), address });
         }
@@ -107,7 +108,8 @@ impl Buffer {
             let descriptor = sys::nvm_buffer { data, bytes: length.0, owner, ..Default::default() };
             return Ok(Self { _mapped: None, memory, descriptor });
         };
-        let PeerMemory { mapping, memory } = PeerMemory::new(device, transport, length, Contiguity::Any)?;
+        let PeerMemory { mapping, memory } =
+            PeerMemory::new(device, transport, length, Contiguity::Any)?;
         let table = PageTable::new(device, &mapping)?;
         let descriptor = table.describe(memory.address(), length, owner);
         Ok(Self { _mapped: Some((mapping, table)), memory, descriptor })

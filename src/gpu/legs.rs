@@ -118,7 +118,7 @@ impl Area {
         };
         // The data is read only after the entry that announces it.
         fence(Ordering::Acquire);
-        Ok(Completion::phase(last).then(|| Completion::decode(0, last)))
+        Ok((last & Completion::PHASE != 0).then(|| Completion::decode(0, last)))
     }
 }
 

@@ -21,7 +21,12 @@ pub struct PeerMemory {
 
 impl PeerMemory {
     /// Allocates and maps. Where the drive cannot reach the GPU, the error's kind is `Unsupported`.
-    pub fn new(device: &Arc<dyn Device>, transport: &dyn Transport, length: Length, contiguity: Contiguity) -> Result<Self> {
+    pub fn new(
+        device: &Arc<dyn Device>,
+        transport: &dyn Transport,
+        length: Length,
+        contiguity: Contiguity,
+    ) -> Result<Self> {
         if transport.kind() == DriveKind::Pcie && !device.info().peer_dma {
             return Err(error!(Unsupported, "{} has no GPUDirect RDMA", device.info().name));
         }

@@ -1,6 +1,6 @@
 //! What the front end asks of whoever serves the I/O queues.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicU32};
 
 use super::BusMap;
 use crate::{
@@ -60,6 +60,11 @@ pub trait Backend: Send + Sync {
 
     /// The CPU has written one of this pair's doorbells.
     fn rung(&self, _id: u16) {}
+
+    /// How many of its threads are napping, and would like to be told with `rung`.
+    fn sleepers(&self) -> Arc<AtomicU32> {
+        Arc::default()
+    }
 
     /// Its state.
     fn condition(&self) -> Condition;

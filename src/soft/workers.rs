@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     thread,
     time::{Duration, Instant},
@@ -39,7 +39,7 @@ struct Slot {
 }
 
 impl Slot {
-    fn run(&self, epoch: Instant) {
+    fn run(&self, epoch: Instant, sleepers: &AtomicU32) {
         // SAFETY: it only sets a property of this thread. The default slack adds 50 us to each nap.
         unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000) };
         let clock = || epoch.elapsed().as_nanos() as u64;
@@ -61,7 +61,10 @@ impl Slot {
                 thread::yield_now();
             } else {
                 let nap = (idle / 8).min(LONGEST_NAP);
+                // A doorbell that just misses this count waits for the nap, as a GPU's does.
+                sleepers.fetch_add(1, Relaxed);
                 thread::park_timeout(until_due.map_or(nap, |time| nap.min(time / 2)));
+                sleepers.fetch_sub(1, Relaxed);
             }
         }
     }
@@ -78,6 +81,7 @@ pub struct Workers {
     store: Arc<dyn Store>,
     doorbells: Arc<HostMemory>,
     slots: Vec<Arc<Slot>>,
+    sleepers: Arc<AtomicU32>,
     /// The start of the threads' clock. Without it there are no threads, and a [`Stepper`] serves.
     epoch: Option<Instant>,
 }
@@ -121,7 +125,14 @@ impl Workers {
             let (alerted, quit) = Default::default();
             Arc::new(Slot { worker: Mutex::new(worker), waker, alerted, quit })
         });
-        Ok(Self { slots: slots.collect(), shared, store, doorbells, epoch: Some(Instant::now()) })
+        Ok(Self {
+            slots: slots.collect(),
+            sleepers: Arc::default(),
+            shared,
+            store,
+            doorbells,
+            epoch: Some(Instant::now()),
+        })
     }
 
     fn slot(&self, id: u16) -> &Arc<Slot> {
@@ -151,10 +162,10 @@ impl Backend for Workers {
     fn attach(&self, queue: QueueSpec) -> Result<()> {
         let slot = self.slot(queue.id);
         if let Some(epoch) = self.epoch.filter(|_| slot.waker.0.get().is_none()) {
-            let own = slot.clone();
+            let (own, sleepers) = (slot.clone(), self.sleepers.clone());
             let thread = thread::Builder::new()
                 .name("nvm-controller".into())
-                .spawn(move || own.run(epoch))
+                .spawn(move || own.run(epoch, &sleepers))
                 .map_err(|cause| Error::os("cannot start a controller thread", cause))?;
             slot.waker.0.get_or_init(|| thread.thread().clone());
         }
@@ -179,6 +190,10 @@ impl Backend for Workers {
 
     fn rung(&self, id: u16) {
         self.slot(id).waker.wake();
+    }
+
+    fn sleepers(&self) -> Arc<AtomicU32> {
+        self.sleepers.clone()
     }
 
     fn condition(&self) -> Condition {

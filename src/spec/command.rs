@@ -84,12 +84,14 @@ pub struct Command {
 const _: () = assert!(size_of::<Command>() == 64);
 
 impl Command {
+    #[inline]
     fn new(opcode: u8, nsid: u32, prps: Prps, dwords: [u32; 3]) -> Self {
         let [a, b, c] = dwords;
         Self { opcode, nsid, prps, dwords: [a, b, c, 0, 0, 0], ..Self::default() }
     }
 
     /// A read or write of 1 to 65536 blocks.
+    #[inline]
     pub fn transfer(opcode: u8, nsid: u32, block: u64, blocks: u32, prps: Prps) -> Self {
         debug_assert!((1..=65536).contains(&blocks));
         Self::new(opcode, nsid, prps, [block as u32, (block >> 32) as u32, blocks - 1])

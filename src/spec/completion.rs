@@ -18,9 +18,7 @@ impl Completion {
     pub const BYTES: u64 = 16;
 
     /// The phase bit of an entry's last dword.
-    pub fn phase(last: u32) -> bool {
-        last >> 16 & 1 == 1
-    }
+    pub const PHASE: u32 = 1 << 16;
 
     /// Decodes an entry from its first and last dwords.
     pub fn decode(first: u32, last: u32) -> Self {

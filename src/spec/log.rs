@@ -33,7 +33,11 @@ impl Health {
     pub fn decode(page: &[u8]) -> Self {
         let both = |offset| (number(page, offset, 4) + number(page, offset + 4, 4)) as u64;
         let kelvin = number(page, 1, 2) as i32;
-        Self { celsius: (kelvin > 0).then_some(kelvin - 273), throttle_count: both(216), throttle_seconds: both(224) }
+        Self {
+            celsius: (kelvin > 0).then_some(kelvin - 273),
+            throttle_count: both(216),
+            throttle_seconds: both(224),
+        }
     }
 }
 
@@ -88,7 +92,14 @@ mod tests {
         for (at, byte) in [(0, 7), (8, 2), (10, 9), (12, 0x03), (13, 0x85), (20, 1), (24, 5)] {
             log[ERROR_BYTES + at] = byte;
         }
-        let expected = LoggedError { count: 7, queue: 2, id: 9, status: Status::READ_ERROR, block: 1 << 32, nsid: 5 };
+        let expected = LoggedError {
+            count: 7,
+            queue: 2,
+            id: 9,
+            status: Status::READ_ERROR,
+            block: 1 << 32,
+            nsid: 5,
+        };
         assert_eq!(LoggedError::decode_all(&log), [expected]);
     }
 }

@@ -90,10 +90,10 @@ impl Drive {
                     SoftTransport::new(DriveKind::EmuGpu, shape, EmuGpu::new(device, &config)?);
                 Ok(("emu-gpu".into(), transport, None))
             }
-            Target::Pci(address) => {
-                Ok((address.to_string(), PcieTransport::open(*address)?, None))
+            Target::Pci(address) => Ok((address.to_string(), PcieTransport::open(*address)?, None)),
+            Target::Node(node) => {
+                Ok((node.display().to_string(), PcieTransport::open_node(node)?, None))
             }
-            Target::Node(node) => Ok((node.display().to_string(), PcieTransport::open_node(node)?, None)),
             Target::Path(path) => {
                 let file = FileStore::open(path, options.writable, options.engine)?;
                 let workers = Workers::new(file.shape(), file.clone(), threads)?;

@@ -14,7 +14,12 @@ enum Home {
     Host(Region),
     Direct(PeerMemory),
     /// The drive uses `region`, and the CPU copies between that and the GPU.
-    Staged { _pinned: Shared, region: Region, memory: DeviceMemory, why: String },
+    Staged {
+        _pinned: Shared,
+        region: Region,
+        memory: DeviceMemory,
+        why: String,
+    },
 }
 
 /// A zeroed buffer.
@@ -27,7 +32,8 @@ impl IoBuffer {
         let Some(device) = device else { return Ok(Self(Home::Host(region()?))) };
         Ok(Self(match PeerMemory::new(device, &**drive.transport(), length, Contiguity::Any) {
             Err(error) if error.kind() == ErrorKind::Unsupported => {
-                let (region, memory, why) = (region()?, DeviceMemory::new(device, length)?, error.message().into());
+                let (region, memory, why) =
+                    (region()?, DeviceMemory::new(device, length)?, error.message().into());
                 Home::Staged { _pinned: device.share(&region.memory)?, region, memory, why }
             }
             peer => Home::Direct(peer?),
@@ -71,7 +77,9 @@ impl IoBuffer {
     pub fn read(&self, offset: u64, to: &mut [u8]) -> Result<()> {
         match &self.0 {
             Home::Host(region) => region.memory.read(offset, to),
-            Home::Direct(PeerMemory { memory, .. }) | Home::Staged { memory, .. } => memory.download(offset, to)?,
+            Home::Direct(PeerMemory { memory, .. }) | Home::Staged { memory, .. } => {
+                memory.download(offset, to)?
+            }
         }
         Ok(())
     }
@@ -83,7 +91,9 @@ impl IoBuffer {
         }
         match &self.0 {
             Home::Host(_) => Ok(()),
-            Home::Direct(PeerMemory { memory, .. }) | Home::Staged { memory, .. } => memory.upload(offset, from),
+            Home::Direct(PeerMemory { memory, .. }) | Home::Staged { memory, .. } => {
+                memory.upload(offset, from)
+            }
         }
     }
 }

@@ -29,8 +29,15 @@ impl<'a> Stream<'a> {
         let shift = drive.namespace().block_shift();
         // An unaligned piece touches one block more.
         let piece_blocks = (piece_bytes >> shift) + 1;
-        let buffer = drive.transport().allocate(Length(piece_blocks << shift).padded(PAGE)?, Contiguity::Any)?;
-        Ok(Self { drive, queue: QueuePair::new(drive.namespace(), DEPTH, timeout)?, buffer, piece_blocks })
+        let buffer = drive
+            .transport()
+            .allocate(Length(piece_blocks << shift).padded(PAGE)?, Contiguity::Any)?;
+        Ok(Self {
+            drive,
+            queue: QueuePair::new(drive.namespace(), DEPTH, timeout)?,
+            buffer,
+            piece_blocks,
+        })
     }
 
     /// An error unless `length` bytes at `offset` are all on `drive`.
@@ -44,8 +51,13 @@ impl<'a> Stream<'a> {
     }
 
     /// Cuts a range of bytes into pieces: each one's blocks, and its bytes within the range.
-    fn pieces(&self, offset: u64, length: usize) -> impl Iterator<Item = (Range<u64>, Range<usize>)> + use<> {
-        let (shift, step, end) = (self.drive.namespace().block_shift(), self.piece_blocks, offset + length as u64);
+    fn pieces(
+        &self,
+        offset: u64,
+        length: usize,
+    ) -> impl Iterator<Item = (Range<u64>, Range<usize>)> + use<> {
+        let (shift, step, end) =
+            (self.drive.namespace().block_shift(), self.piece_blocks, offset + length as u64);
         let end_block = if length == 0 { 0 } else { end.div_ceil(1 << shift) };
         (offset >> shift..end_block).step_by(step as usize).map(move |first| {
             let blocks = first..end_block.min(first + step);
@@ -78,7 +90,8 @@ impl<'a> Stream<'a> {
         Self::check(self.drive, offset, data.len() as u64)?;
         let shift = self.drive.namespace().block_shift();
         for (blocks, bytes) in self.pieces(offset, data.len()) {
-            let (skip, count) = (offset + bytes.start as u64 - (blocks.start << shift), blocks.end - blocks.start);
+            let (skip, count) =
+                (offset + bytes.start as u64 - (blocks.start << shift), blocks.end - blocks.start);
             if skip > 0 {
                 self.fetch(blocks.start..blocks.start + 1, 0)?;
             }

@@ -33,7 +33,8 @@ fn spread(range: &Range<u64>, count: u64, blocks: u64) -> impl Iterator<Item = (
     let room = (range.end - range.start).saturating_sub(blocks);
     let gaps = room.div_ceil(blocks).min(count - 1);
     (0..=gaps).map(move |index| {
-        let start = range.start + (u128::from(room) * u128::from(index) / u128::from(gaps.max(1))) as u64;
+        let start =
+            range.start + (u128::from(room) * u128::from(index) / u128::from(gaps.max(1))) as u64;
         (start, range.end.min(start + blocks))
     })
 }
@@ -45,7 +46,8 @@ fn sample(
     timeout: Duration,
     mut visit: impl FnMut(u64, &[u8]),
 ) -> Result<()> {
-    let (shift, mut stream) = (drive.namespace().block_shift(), Stream::new(drive, SAMPLE_BYTES, timeout)?);
+    let (shift, mut stream) =
+        (drive.namespace().block_shift(), Stream::new(drive, SAMPLE_BYTES, timeout)?);
     let mut data = Vec::new();
     for (start, end) in runs.collect::<BTreeSet<_>>() {
         data.resize(((end << shift).min(drive.bytes()) - (start << shift)) as usize, 0);
@@ -94,7 +96,10 @@ mod tests {
     #[test]
     fn samples_cover_a_small_range_and_reach_both_ends_of_a_large_one() {
         assert_eq!(spread(&(5..8), 256, 128).collect::<Vec<_>>(), [(5, 8)]);
-        assert_eq!(spread(&(0..300), 256, 128).collect::<Vec<_>>(), [(0, 128), (86, 214), (172, 300)]);
+        assert_eq!(
+            spread(&(0..300), 256, 128).collect::<Vec<_>>(),
+            [(0, 128), (86, 214), (172, 300)]
+        );
         let large: Vec<_> = spread(&(0..1 << 60), 256, 128).collect();
         assert_eq!((large.len(), large[0].0, large[255].1), (256, 0, 1 << 60));
     }

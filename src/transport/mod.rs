@@ -3,7 +3,10 @@
 mod pcie;
 mod soft;
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicU32},
+};
 
 pub use pcie::PcieTransport;
 pub use soft::SoftTransport;
@@ -62,6 +65,12 @@ pub trait Transport: Send + Sync {
 
     /// The doorbells, for a GPU.
     fn doorbells(&self) -> Doorbells;
+
+    /// While this is not zero, a plain store to a doorbell would wake nobody, and the CPU should use
+    /// [`Transport::write32`].
+    fn sleepers(&self) -> Arc<AtomicU32> {
+        Arc::default()
+    }
 
     /// Zeroed host memory that the controller can read and write.
     fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region>;

@@ -1,6 +1,6 @@
 //! The transport to the software controller.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicU32};
 
 use super::{Doorbells, DriveKind, Transport};
 use crate::{
@@ -40,6 +40,10 @@ impl Transport for SoftTransport {
 
     fn doorbells(&self) -> Doorbells {
         Doorbells::Memory(self.controller.backend().doorbells().clone())
+    }
+
+    fn sleepers(&self) -> Arc<AtomicU32> {
+        self.controller.backend().sleepers()
     }
 
     fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region> {

@@ -29,7 +29,8 @@ pub struct DriveFlags {
 impl DriveFlags {
     fn target(&self, namespace: u32, writable: bool) -> Result<(Target, DriveOptions)> {
         let target = flags::one_drive(&self.ctrl)?;
-        let device = matches!(target, Target::EmuGpu(_)).then(|| Gpu::open(None, false)).transpose()?;
+        let device =
+            matches!(target, Target::EmuGpu(_)).then(|| Gpu::open(None, false)).transpose()?;
         let device = device.map(|(device, _)| device);
         Ok((target, DriveOptions { namespace, writable, device, ..DriveOptions::default() }))
     }

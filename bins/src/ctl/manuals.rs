@@ -37,8 +37,11 @@ fn install(share: &Path, mut tool: Command) -> io::Result<()> {
 
 impl Manuals {
     pub fn run(&self) -> Result<()> {
-        let tools = [cuda_bench::Cli::command(), latency_bench::Cli::command(), super::Cli::command()];
+        let tools =
+            [cuda_bench::Cli::command(), latency_bench::Cli::command(), super::Cli::command()];
         let installed = tools.into_iter().try_for_each(|tool| install(&self.share, tool));
-        installed.map_err(|cause| Error::os(format!("cannot write under {}", self.share.display()), cause))
+        installed.map_err(|cause| {
+            Error::os(format!("cannot write under {}", self.share.display()), cause)
+        })
     }
 }

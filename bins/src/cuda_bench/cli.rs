@@ -10,7 +10,11 @@ use nvm_gpu::{
 };
 
 use super::plan::Plan;
-use crate::{flags::{self, Gpu}, output::Output, report::{Axis, Point, ResultFlags, Rw}};
+use crate::{
+    flags::{self, Gpu},
+    output::Output,
+    report::{Axis, Point, ResultFlags, Rw},
+};
 
 const AFTER_HELP: &str = "\
 Sizes take 4096, 0x1000 or 4K; times take 80us, 5ms or 2s.

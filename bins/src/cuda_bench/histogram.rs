@@ -32,7 +32,8 @@ mod tests {
     #[test]
     fn the_copies_add_up() {
         let mut counts = vec![0; 2 * BENCH_BUCKETS as usize];
-        (counts[10], counts[BENCH_BUCKETS as usize + 20], counts[30], counts[40]) = (500, 490, 9, 1);
+        (counts[10], counts[BENCH_BUCKETS as usize + 20], counts[30], counts[40]) =
+            (500, 490, 9, 1);
         let expected = Latency { p50: 10, p99: 20, p999: 30, p9999: 40, max: 40 };
         assert_eq!(merge(&counts, 40).percentiles(), Some(expected));
     }

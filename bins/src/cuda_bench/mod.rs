@@ -35,16 +35,21 @@ use crate::{
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    process::exit_code(report::benchmark("nvm-cuda-bench", &cli.results, &cli.inputs(), |point, errors| {
-        let (cli, mut stats) = (cli.at(point)?, StatsTable::new());
-        let reports = vec![match &cli.block_device {
-            Some(path) => baseline::run(&cli, path)?,
-            None => through_queues(&cli, &mut stats, errors)?,
-        }];
-        report::warnings(&reports);
-        summary::results(&reports[0], stats, cli.results.json)?;
-        Ok(reports)
-    }))
+    process::exit_code(report::benchmark(
+        "nvm-cuda-bench",
+        &cli.results,
+        &cli.inputs(),
+        |point, errors| {
+            let (cli, mut stats) = (cli.at(point)?, StatsTable::new());
+            let reports = vec![match &cli.block_device {
+                Some(path) => baseline::run(&cli, path)?,
+                None => through_queues(&cli, &mut stats, errors)?,
+            }];
+            report::warnings(&reports);
+            summary::results(&reports[0], stats, cli.results.json)?;
+            Ok(reports)
+        },
+    ))
 }
 
 /// Also returns why the host build was chosen, if that was not asked for.
@@ -52,7 +57,12 @@ fn open(cli: &Cli) -> Result<(Arc<dyn Device>, Drive, Option<String>)> {
     let target = flags::one_drive(&cli.ctrl)?;
     let gpu = Gpu::open(cli.gpu, cli.ctrl.is_empty());
     let device = gpu.as_ref().ok().map(|(device, _)| device.clone());
-    let options = DriveOptions { namespace: cli.namespace, writable: cli.writes(), engine: cli.engine, device };
+    let options = DriveOptions {
+        namespace: cli.namespace,
+        writable: cli.writes(),
+        engine: cli.engine,
+        device,
+    };
     // A mistake in the drive's name is worth more to the user than the news that there is no GPU.
     let drive = match (&target, &gpu) {
         (Target::EmuGpu(_), Err(error)) => Err(error.clone()),
@@ -69,7 +79,9 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     plan.check_memory(&*device)?;
     let file = drive.file().map(|file| &**file.backing());
     let mut sink = Sink::new(&plan, file.filter(|_| plan.verify), cli.create_output()?);
-    let generation = cli.writes().then(|| guard::allow_writing(&drive, plan.range.clone(), cli.force, cli.timeout));
+    let generation = cli
+        .writes()
+        .then(|| guard::allow_writing(&drive, plan.range.clone(), cli.force, cli.timeout));
     let generation = generation.transpose()?.unwrap_or(0);
 
     let queues = GpuQueues::open(&device, drive.namespace(), &cli.queue_options(&plan))?;
@@ -79,7 +91,8 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
 
     drive.file().inspect(|file| file.forget_engines());
     let measured = runner.measure(&drive, &mut sink, stats)?;
-    let mut report = Report::new(measured, plan.workload(Some(runner.queues())), Some(device.info())).on(&drive);
+    let mut report =
+        Report::new(measured, plan.workload(Some(runner.queues())), Some(device.info())).on(&drive);
     if cli.writes() {
         runner.flush()?;
         if plan.verify {

@@ -225,8 +225,14 @@ impl Plan {
         let one_timed_launch = self.duration.is_some() && self.launch_rounds().is_none();
         let crowded = one_timed_launch && self.threads > device.resident_threads;
         let warnings = [
-            (self.is_file && self.rw != Rw::Read, "the time leaves out the flush, so writes may have reached only a cache"),
-            (crowded, "not all threads fit the GPU at once; those that had to wait made no request"),
+            (
+                self.is_file && self.rw != Rw::Read,
+                "the time leaves out the flush, so writes may have reached only a cache",
+            ),
+            (
+                crowded,
+                "not all threads fit the GPU at once; those that had to wait made no request",
+            ),
         ];
         warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned())
     }

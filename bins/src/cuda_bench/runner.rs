@@ -19,7 +19,12 @@ use super::{
     sys::{self, bench_params, bench_round, bench_totals},
     window::Sink,
 };
-use crate::{process, progress::Progress, report::{Measured, Rw, Timeline}, verify};
+use crate::{
+    process,
+    progress::Progress,
+    report::{Measured, Rw, Timeline},
+    verify,
+};
 
 pub const KERNEL: Program = nvm_gpu::program!(nvm_cuda_bench, "", "bench.cu", ["bench.h"]);
 
@@ -137,14 +142,18 @@ impl<'a> Runner<'a> {
     }
 
     /// The timed part.
-    pub fn measure(&mut self, drive: &Drive, sink: &mut Sink<'_>, stats: &mut StatsTable) -> Result<Measured> {
+    pub fn measure(
+        &mut self,
+        drive: &Drive,
+        sink: &mut Sink<'_>,
+        stats: &mut StatsTable,
+    ) -> Result<Measured> {
         let mut measured = Measured { timeline: Timeline::begin(drive), ..Measured::default() };
         let (plan, mut slowest) = (self.plan, 0);
         let progress = Progress::new("running", plan.requests, plan.duration);
         let end = plan.rounds().unwrap_or(u64::MAX);
         while self.rounds < end {
-            let left =
-                plan.duration.map(|duration| duration.saturating_sub(measured.elapsed));
+            let left = plan.duration.map(|duration| duration.saturating_sub(measured.elapsed));
             let params = bench_params {
                 first_round: self.rounds,
                 end_round: plan.launch_rounds().map_or(end, |rounds| end.min(self.rounds + rounds)),
@@ -153,7 +162,8 @@ impl<'a> Runner<'a> {
             };
             let (per_request, start) = (self.commands_per_request(), Instant::now());
             let (outcome, totals) = self.launch(&params, &mut |commands| {
-                let (commands, time) = (measured.commands + commands, measured.elapsed + start.elapsed());
+                let (commands, time) =
+                    (measured.commands + commands, measured.elapsed + start.elapsed());
                 measured.timeline.note(time, commands, drive);
                 progress.show(commands / per_request, time);
             })?;
@@ -214,7 +224,8 @@ impl<'a> Runner<'a> {
                 ..self.params
             };
             let per_request = self.commands_per_request();
-            let mut show = |commands| _ = progress.show(requests + commands / per_request, Duration::ZERO);
+            let mut show =
+                |commands| _ = progress.show(requests + commands / per_request, Duration::ZERO);
             show(0);
             requests += self.launch(&params, &mut show)?.1.requests;
             self.drain(sink)?;
@@ -227,7 +238,11 @@ impl<'a> Runner<'a> {
     }
 
     /// One launch. `progress` is told now and then how many commands it has completed.
-    fn launch(&mut self, params: &bench_params, progress: &mut dyn FnMut(u64)) -> Result<(Outcome, bench_totals)> {
+    fn launch(
+        &mut self,
+        params: &bench_params,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<(Outcome, bench_totals)> {
         process::check_interrupt()?;
         for span in [self.totals, self.window_blocks, self.round_stats] {
             self.tables.fill(span.offset, span.length.0, 0)?;

@@ -56,7 +56,12 @@ impl<'a> Sink<'a> {
     fn accept(&mut self, offset: u64, start: usize, length: usize) -> Result<()> {
         let data = &self.piece[start..start + length];
         if let Some(file) = self.reference {
-            Reference::File(file, 0).check(offset, data, self.plan.block_shift, &mut self.expected)?;
+            Reference::File(file, 0).check(
+                offset,
+                data,
+                self.plan.block_shift,
+                &mut self.expected,
+            )?;
         }
         // The zeros that fill a file's last block are not part of the file.
         let real = length.min(self.plan.end_byte.saturating_sub(offset) as usize);

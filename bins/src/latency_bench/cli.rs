@@ -9,12 +9,7 @@ use std::{
 use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use nvm_gpu::{Result, error, soft::file::Engine, spec::PAGE};
 
-use super::{
-    pinning::Cpus,
-    plan::Plan,
-    queue_spec::QueueSpec,
-    tables::StatsTo,
-};
+use super::{pinning::Cpus, plan::Plan, queue_spec::QueueSpec, tables::StatsTo};
 use crate::{
     flags::{self, Gpu},
     output::Output,
@@ -173,7 +168,13 @@ pub struct Cli {
     pub output: Option<PathBuf>,
 
     /// Write a row for each sample, to a file or stdout
-    #[arg(short = 'S', long, visible_alias = "statistics", value_name = "PATH", help_heading = "Results")]
+    #[arg(
+        short = 'S',
+        long,
+        visible_alias = "statistics",
+        value_name = "PATH",
+        help_heading = "Results"
+    )]
     pub stats: Option<Option<PathBuf>>,
 
     /// Describe the set-up, also in the --stats output
@@ -236,12 +237,16 @@ impl Cli {
         let Some(Point { axis, value }) = point else { return Ok(cli) };
         let small = u16::try_from(value).map_err(|_| error!(Usage, "it must be at most 65535"));
         match axis {
-            Axis::Size => cli.queue.iter_mut().for_each(|queue| queue.chunk_bytes = Some(value.into())),
+            Axis::Size => {
+                cli.queue.iter_mut().for_each(|queue| queue.chunk_bytes = Some(value.into()))
+            }
             Axis::Depth => {
                 let depth = Some(small?);
                 cli.queue.iter_mut().for_each(|queue| queue.depth = depth);
             }
-            Axis::Queues | Axis::Threads => cli.queue = (1..=small?).map(|id| QueueSpec { id, ..cli.queue[0] }).collect(),
+            Axis::Queues | Axis::Threads => {
+                cli.queue = (1..=small?).map(|id| QueueSpec { id, ..cli.queue[0] }).collect()
+            }
         }
         Ok(cli)
     }

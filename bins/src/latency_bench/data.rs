@@ -50,16 +50,20 @@ impl<'a> Data<'a> {
     ) -> Result<Self> {
         let (starts, length) = Self::layout(plan)?;
         let buffer = IoBuffer::new(drive, device, length).map_err(|error| match plan.buffers {
-            Buffers::Whole(_) if error.help().is_none() => {
-                error.with_help("--input, --output and --shared keep the whole range in memory; nvm-ctl streams")
-            }
+            Buffers::Whole(_) if error.help().is_none() => error.with_help(
+                "--input, --output and --shared keep the whole range in memory; nvm-ctl streams",
+            ),
             _ => error,
         })?;
         let (start, end_byte) = (plan.bytes().start, drive.bytes());
         let (reference, known_end) = match (input, drive.file()) {
-            (Some(input), _) if generation.is_none() => (Reference::File(input, start), start + input.bytes()),
+            (Some(input), _) if generation.is_none() => {
+                (Reference::File(input, start), start + input.bytes())
+            }
             (Some(input), _) => (Reference::File(input, start), end_byte),
-            (None, Some(file)) if generation.is_none() => (Reference::File(file.backing(), 0), end_byte),
+            (None, Some(file)) if generation.is_none() => {
+                (Reference::File(file.backing(), 0), end_byte)
+            }
             (None, _) => (Reference::Pattern(generation), end_byte),
         };
         let (generation, known_end) = (generation.unwrap_or(0), known_end.min(end_byte));
@@ -71,10 +75,13 @@ impl<'a> Data<'a> {
     }
 
     fn layout(plan: &Plan) -> Result<(Vec<u64>, Length)> {
-        let (mut layout, mut starts, range) = (nvm_gpu::dma::Layout::default(), Vec::new(), plan.bytes());
+        let (mut layout, mut starts, range) =
+            (nvm_gpu::dma::Layout::default(), Vec::new(), plan.bytes());
         for (index, queue) in plan.queues.iter().enumerate() {
             starts.push(match plan.buffers {
-                Buffers::Slots => layout.carve(queue.depth.into(), Self::slot_bytes(plan, index), PAGE)?.offset,
+                Buffers::Slots => {
+                    layout.carve(queue.depth.into(), Self::slot_bytes(plan, index), PAGE)?.offset
+                }
                 Buffers::Whole(copies) if index as u64 >= copies => 0,
                 Buffers::Whole(_) => layout.carve(1, range.end - range.start, PAGE)?.offset,
             });
@@ -97,7 +104,9 @@ impl<'a> Data<'a> {
         scratch.resize((bytes.end - bytes.start) as usize, 0);
         match (rw, self.input) {
             (Rw::Read, _) => scratch.fill(POISON),
-            (_, Some(input)) => input.read_padded(bytes.start - self.plan.bytes().start, scratch)?,
+            (_, Some(input)) => {
+                input.read_padded(bytes.start - self.plan.bytes().start, scratch)?
+            }
             (_, None) => pattern::fill(scratch, bytes.start, self.generation),
         }
         self.buffer.write(offset, scratch)
@@ -110,7 +119,8 @@ impl<'a> Data<'a> {
     }
 
     fn bytes(&self, chunk: Chunk) -> Range<u64> {
-        chunk.block << self.plan.block_shift..(chunk.block + u64::from(chunk.blocks)) << self.plan.block_shift
+        chunk.block << self.plan.block_shift
+            ..(chunk.block + u64::from(chunk.blocks)) << self.plan.block_shift
     }
 
     /// Readies a slot for its next command.
@@ -128,8 +138,13 @@ impl<'a> Data<'a> {
     }
 
     /// Calls `visit` with the copy, the buffer offset and the drive's bytes of each piece of a whole range.
-    fn each_piece(&self, mut visit: impl FnMut(usize, u64, Range<u64>) -> Result<()>) -> Result<()> {
-        let (Buffers::Whole(copies), range) = (self.plan.buffers, self.plan.bytes()) else { return Ok(()) };
+    fn each_piece(
+        &self,
+        mut visit: impl FnMut(usize, u64, Range<u64>) -> Result<()>,
+    ) -> Result<()> {
+        let (Buffers::Whole(copies), range) = (self.plan.buffers, self.plan.bytes()) else {
+            return Ok(());
+        };
         for (copy, start) in self.starts[..copies as usize].iter().enumerate() {
             for at in range.clone().step_by(PIECE_BYTES as usize) {
                 process::check_interrupt()?;

@@ -46,7 +46,12 @@ impl Info<'_> {
         let device = self.device?;
         let index = device.index.map_or("cpu".into(), |index| index.to_string());
         let address = device.pci_address.as_deref().unwrap_or("none");
-        Some(fields!["device" = index, "fdid" = 0, "bdf" = address, "name" = format!("'{}'", device.name)])
+        Some(fields![
+            "device" = index,
+            "fdid" = 0,
+            "bdf" = address,
+            "name" = format!("'{}'", device.name)
+        ])
     }
 
     fn first_page(&self, index: usize) -> u64 {
@@ -54,46 +59,118 @@ impl Info<'_> {
     }
 
     pub fn lines(&self) -> Vec<String> {
-        let (namespace, length, mut lines) = (self.drive.namespace(), self.data.length.0, Vec::new());
+        let (namespace, length, mut lines) =
+            (self.drive.namespace(), self.data.length.0, Vec::new());
         let mut add = |head, fields| lines.push(join(&format!("- {head}"), fields, " "));
         for queue in &self.plan.queues {
             let location = if queue.on_gpu { "gpu" } else { "host" };
-            add("QUEUE", fields!["no" = queue.id, "location" = location, "cmds" = queue.depth, "prps" = self.pages(queue.chunk_blocks)]);
+            add(
+                "QUEUE",
+                fields![
+                    "no" = queue.id,
+                    "location" = location,
+                    "cmds" = queue.depth,
+                    "prps" = self.pages(queue.chunk_blocks)
+                ],
+            );
         }
         let blocks = namespace.blocks();
-        add("CTRL", fields!["fdid" = 0, "namespace" = namespace.id(), "total-blocks" = blocks, "total-prps" = self.pages(blocks)]);
+        add(
+            "CTRL",
+            fields![
+                "fdid" = 0,
+                "namespace" = namespace.id(),
+                "total-blocks" = blocks,
+                "total-prps" = self.pages(blocks)
+            ],
+        );
         self.gpu().into_iter().for_each(|fields| add("GPU", fields));
         let blocks = length >> self.plan.block_shift;
-        add("BUFFER", fields!["location" = self.buffer(), "size" = length, "prps" = self.pages(blocks), "blocks" = blocks]);
+        add(
+            "BUFFER",
+            fields![
+                "location" = self.buffer(),
+                "size" = length,
+                "prps" = self.pages(blocks),
+                "blocks" = blocks
+            ],
+        );
         for (index, queue) in self.plan.queues.iter().enumerate() {
             let blocks = queue.blocks.end - queue.blocks.start;
-            let total = blocks.min(queue.commands * queue.chunk_blocks / u64::from(self.cli.repeat)).saturating_mul(self.cli.repeat.into());
-            let counts = fields!["total-cmds" = queue.commands, "total-blocks" = total, "total-prps" = self.pages(total)];
-            let place = fields!["block-start" = queue.blocks.start, "block-count" = blocks, "prp-start" = self.first_page(index), "prp-count" = self.pages(blocks)];
-            add("TRANSFER", [fields!["queue" = queue.id, "pattern" = self.pattern()], counts, place].concat());
+            let total = blocks
+                .min(queue.commands * queue.chunk_blocks / u64::from(self.cli.repeat))
+                .saturating_mul(self.cli.repeat.into());
+            let counts = fields![
+                "total-cmds" = queue.commands,
+                "total-blocks" = total,
+                "total-prps" = self.pages(total)
+            ];
+            let place = fields![
+                "block-start" = queue.blocks.start,
+                "block-count" = blocks,
+                "prp-start" = self.first_page(index),
+                "prp-count" = self.pages(blocks)
+            ];
+            add(
+                "TRANSFER",
+                [fields!["queue" = queue.id, "pattern" = self.pattern()], counts, place].concat(),
+            );
         }
         lines
     }
 
     pub fn comments(&self) -> Vec<String> {
         let (cli, plan, mut lines) = (self.cli, self.plan, Vec::new());
-        let mut add = |head: String, fields| lines.push(join(&format!("### {head}:"), fields, "; "));
+        let mut add =
+            |head: String, fields| lines.push(join(&format!("### {head}:"), fields, "; "));
         for (index, queue) in plan.queues.iter().enumerate() {
-            let size = fields!["prps" = self.pages(queue.chunk_blocks), "transfer-size" = queue.chunk_blocks << plan.block_shift];
-            let place = fields!["remote" = false, "memory" = if queue.on_gpu { "gpu" } else { "ram" }];
-            add(format!("queue[{index}]"), [fields!["no" = queue.id, "cmds" = queue.depth], size, place].concat());
+            let size = fields![
+                "prps" = self.pages(queue.chunk_blocks),
+                "transfer-size" = queue.chunk_blocks << plan.block_shift
+            ];
+            let place =
+                fields!["remote" = false, "memory" = if queue.on_gpu { "gpu" } else { "ram" }];
+            add(
+                format!("queue[{index}]"),
+                [fields!["no" = queue.id, "cmds" = queue.depth], size, place].concat(),
+            );
         }
         self.gpu().into_iter().for_each(|fields| add("gpu[0]".into(), fields));
         for (index, queue) in plan.queues.iter().enumerate() {
-            let buffer = fields!["buffer" = self.buffer(), "buffer-prps" = self.data.length.0.div_ceil(PAGE), "prp-offset" = self.first_page(index)];
-            let place = fields!["block-count" = queue.blocks.end - queue.blocks.start, "block-offset" = queue.blocks.start, "cmds" = queue.commands];
-            add(format!("transfer[{index}]"), [fields!["queue" = queue.id, "pattern" = self.pattern()], buffer, place].concat());
+            let buffer = fields![
+                "buffer" = self.buffer(),
+                "buffer-prps" = self.data.length.0.div_ceil(PAGE),
+                "prp-offset" = self.first_page(index)
+            ];
+            let place = fields![
+                "block-count" = queue.blocks.end - queue.blocks.start,
+                "block-offset" = queue.blocks.start,
+                "cmds" = queue.commands
+            ];
+            add(
+                format!("transfer[{index}]"),
+                [fields!["queue" = queue.id, "pattern" = self.pattern()], buffer, place].concat(),
+            );
         }
         let kind = if plan.mode == Mode::Bandwidth { "bandwidth" } else { "latency" };
         let iterations = if plan.duration.is_some() { 0 } else { plan.iterations };
-        let drive = fields!["ctrl" = self.drive.name().escape_debug(), "block-size" = 1 << plan.block_shift, "prp-size" = PAGE, "type" = kind];
-        let flags = fields!["write" = cli.write, "verified" = plan.verify, "parallel" = plan.parallel, "shared" = cli.shared];
-        let order = fields!["random" = plan.order != Order::Sequential, "repeat" = cli.repeat, "iterations" = iterations];
+        let drive = fields![
+            "ctrl" = self.drive.name().escape_debug(),
+            "block-size" = 1 << plan.block_shift,
+            "prp-size" = PAGE,
+            "type" = kind
+        ];
+        let flags = fields![
+            "write" = cli.write,
+            "verified" = plan.verify,
+            "parallel" = plan.parallel,
+            "shared" = cli.shared
+        ];
+        let order = fields![
+            "random" = plan.order != Order::Sequential,
+            "repeat" = cli.repeat,
+            "iterations" = iterations
+        ];
         add("benchmark".into(), [drive, flags, order].concat());
         lines
     }

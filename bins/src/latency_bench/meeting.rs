@@ -37,7 +37,14 @@ pub struct Meeting {
 impl Meeting {
     pub fn new(threads: usize, keeps_rows: bool) -> Self {
         let aggregate = Samples::new(None, keeps_rows);
-        let state = State { arrived: 0, work: Work::default(), opened: Instant::now(), go_on: true, go_on_next: false, aggregate };
+        let state = State {
+            arrived: 0,
+            work: Work::default(),
+            opened: Instant::now(),
+            go_on: true,
+            go_on_next: false,
+            aggregate,
+        };
         let (round, started, failed, error) = Default::default();
         Self { threads, state: Mutex::new(state), round, started, failed, error }
     }

@@ -45,13 +45,25 @@ pub fn main() -> ExitCode {
 
 /// A GPU is opened only if something is to be on it.
 fn open(cli: &Cli, target: &Target) -> Result<(Drive, Option<Arc<dyn Device>>)> {
-    let needed = cli.gpu.is_some() || matches!(target, Target::EmuGpu(_)) || cli.queue.iter().any(|queue| queue.on_gpu);
+    let needed = cli.gpu.is_some()
+        || matches!(target, Target::EmuGpu(_))
+        || cli.queue.iter().any(|queue| queue.on_gpu);
     let device = needed.then(|| Gpu::open(cli.gpu, false)).transpose()?.map(|(device, _)| device);
-    let options = DriveOptions { namespace: cli.namespace, writable: cli.write, engine: cli.engine, device: device.clone() };
+    let options = DriveOptions {
+        namespace: cli.namespace,
+        writable: cli.write,
+        engine: cli.engine,
+        device: device.clone(),
+    };
     Ok((Drive::open(target, &options)?, device))
 }
 
-fn create_queues(cli: &Cli, drive: &Drive, device: Option<&Arc<dyn Device>>, plan: &mut Plan) -> Result<Vec<QueuePair>> {
+fn create_queues(
+    cli: &Cli,
+    drive: &Drive,
+    device: Option<&Arc<dyn Device>>,
+    plan: &mut Plan,
+) -> Result<Vec<QueuePair>> {
     let on_gpu = |length| -> Result<Box<dyn PeerRing>> {
         let device = device.expect("a queue on the GPU opens one");
         let ring = PeerMemory::new(device, &**drive.transport(), length, Contiguity::Wanted);
@@ -60,11 +72,14 @@ fn create_queues(cli: &Cli, drive: &Drive, device: Option<&Arc<dyn Device>>, pla
     let mut pairs = Vec::new();
     for queue in &mut plan.queues {
         let peer_sq = queue.on_gpu.then_some(&on_gpu as _);
-        let options = PairOptions { id: Some(queue.id), depth: queue.depth, timeout: cli.timeout, peer_sq };
+        let options =
+            PairOptions { id: Some(queue.id), depth: queue.depth, timeout: cli.timeout, peer_sq };
         let pair = QueuePair::with_options(drive.namespace(), options)?;
         if pair.depth() < queue.depth {
-            let what = format!("queue {} has depth {}, not {}", queue.id, pair.depth(), queue.depth);
-            plan.warnings.push(format!("{what}: the controller or the memory allows no larger ring"));
+            let what =
+                format!("queue {} has depth {}, not {}", queue.id, pair.depth(), queue.depth);
+            plan.warnings
+                .push(format!("{what}: the controller or the memory allows no larger ring"));
         }
         queue.depth = pair.depth();
         pairs.push(pair);
@@ -77,17 +92,30 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
     let (drive, device) = step("Resetting controller", || open(cli, &target))?;
     let (mut plan, mut pairs, generation) = step("Preparing queues", || {
         let mut plan = Plan::new(cli, &drive)?;
-        let generation = cli.write.then(|| guard::allow_writing(&drive, plan.range.clone(), cli.force, cli.timeout));
+        let generation = cli
+            .write
+            .then(|| guard::allow_writing(&drive, plan.range.clone(), cli.force, cli.timeout));
         let generation = generation.transpose()?;
-        create_queues(cli, &drive, device.as_ref(), &mut plan).map(|pairs| (plan, pairs, generation))
+        create_queues(cli, &drive, device.as_ref(), &mut plan)
+            .map(|pairs| (plan, pairs, generation))
     })?;
-    let input = cli.input.as_deref().map(|path| step("Reading input file", || plan.open_input(path))).transpose()?;
+    let input = cli
+        .input
+        .as_deref()
+        .map(|path| step("Reading input file", || plan.open_input(path)))
+        .transpose()?;
     let buffer_device = device.as_ref().filter(|_| cli.gpu.is_some());
     let (data, outputs, stats) = step("Preparing buffers and transfer lists", || {
         let data = Data::new(&drive, buffer_device, &plan, input.as_ref(), generation)?;
         Ok((data, cli.create_outputs(&plan)?, cli.create_stats_file()?))
     })?;
-    let info = info::Info { cli, drive: &drive, device: buffer_device.map(|device| device.info()), plan: &plan, data: &data };
+    let info = info::Info {
+        cli,
+        drive: &drive,
+        device: buffer_device.map(|device| device.info()),
+        plan: &plan,
+        data: &data,
+    };
     if cli.info {
         info.lines().iter().for_each(say);
     }
@@ -95,9 +123,12 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
     let (mut reports, mut tables, mut written) = (Vec::new(), Vec::new(), None);
     for rw in [Rw::Write, Rw::Read].into_iter().filter(|&rw| cli.write || rw == Rw::Read) {
         data.prepare(rw)?;
-        let phase = Phase { drive: &drive, plan: &plan, data: &data, rw, written: written.as_deref() };
+        let phase =
+            Phase { drive: &drive, plan: &plan, data: &data, rw, written: written.as_deref() };
         let (measured, samples, issued) = phase.run(&mut pairs)?;
-        let mut report = Report::new(measured, plan.workload(rw), device.as_ref().map(|device| device.info())).on(&drive);
+        let mut report =
+            Report::new(measured, plan.workload(rw), device.as_ref().map(|device| device.info()))
+                .on(&drive);
         report.path = data.buffer.path().map(|(path, _)| path.to_string());
         report.verified = cli.verifies();
         report.fio = plan.fio_job(drive.file().map(|file| file.backing().path())).command(&report);
@@ -108,11 +139,17 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
     }
     drop(pairs);
 
-    let outputs = if outputs.is_empty() { outputs } else { step("Writing to output file", || data.save(outputs))? };
+    let outputs = if outputs.is_empty() {
+        outputs
+    } else {
+        step("Writing to output file", || data.save(outputs))?
+    };
     if cli.verifies() {
         step("Verifying buffers", || data.verify_buffers())?;
     }
-    reports.iter_mut().try_for_each(|report| report.judge(&drive, plan.range.clone(), cli.timeout))?;
+    reports
+        .iter_mut()
+        .try_for_each(|report| report.judge(&drive, plan.range.clone(), cli.timeout))?;
     drive.namespace().controller().shut_down()?;
     outputs.into_iter().try_for_each(crate::output::Output::finish)?;
 
@@ -125,7 +162,12 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
         report::details(report);
     }
     if let Some(stats) = stats {
-        tables::stats(stats, if cli.info { info.comments() } else { Vec::new() }, tables, plan.block_shift)?;
+        tables::stats(
+            stats,
+            if cli.info { info.comments() } else { Vec::new() },
+            tables,
+            plan.block_shift,
+        )?;
     }
     Ok(reports)
 }

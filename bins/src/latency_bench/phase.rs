@@ -43,7 +43,10 @@ impl Phase<'_> {
         let kind = if self.plan.mode == Mode::Bandwidth { "bandwidth" } else { "latency" };
         let doing = if self.rw == Rw::Write { "writing" } else { "reading" };
         let order = if self.plan.order == Order::Sequential { "sequential" } else { "random" };
-        let length = self.plan.duration.map_or(format!("{} iterations", self.plan.iterations), |time| format!("{time:?}"));
+        let length = self
+            .plan
+            .duration
+            .map_or(format!("{} iterations", self.plan.iterations), |time| format!("{time:?}"));
         format!("Running {kind} benchmark ({doing}, {order}, {length})")
     }
 
@@ -52,7 +55,8 @@ impl Phase<'_> {
     pub fn run(&self, pairs: &mut [QueuePair]) -> Result<(Measured, Vec<Samples>, Vec<u64>)> {
         self.drive.file().inspect(|file| file.forget_engines());
         let meeting = Meeting::new(pairs.len(), self.plan.keeps_rows);
-        let mut measured = Measured { timeline: Timeline::begin(self.drive), ..Measured::default() };
+        let mut measured =
+            Measured { timeline: Timeline::begin(self.drive), ..Measured::default() };
         let outcomes = step(&self.title(), || {
             let outcomes = self.run_threads(pairs, &meeting, &mut measured.timeline);
             meeting.error.get().cloned().map_or(Ok(outcomes), Err)
@@ -66,12 +70,18 @@ impl Phase<'_> {
             measured.latencies.merge(&outcome.latencies);
         }
         let issued = outcomes.iter().map(|outcome| outcome.issued).collect();
-        let samples = outcomes.into_iter().map(|outcome| outcome.samples).chain([meeting.into_aggregate()]);
+        let samples =
+            outcomes.into_iter().map(|outcome| outcome.samples).chain([meeting.into_aggregate()]);
         Ok((measured, samples.collect(), issued))
     }
 
     /// A failure is left in `meeting`.
-    fn run_threads(&self, pairs: &mut [QueuePair], meeting: &Meeting, timeline: &mut Timeline) -> Vec<Outcome> {
+    fn run_threads(
+        &self,
+        pairs: &mut [QueuePair],
+        meeting: &Meeting,
+        timeline: &mut Timeline,
+    ) -> Vec<Outcome> {
         let counters: Vec<_> = pairs.iter().map(|_| Counter::default()).collect();
         let (watcher, count) = (&thread::current(), pairs.len());
         thread::scope(|scope| {
@@ -80,10 +90,12 @@ impl Phase<'_> {
                 let work = move || {
                     let pinned = self.plan.cpus.pin(index, count);
                     let pipeline = pinned.and_then(|()| pair.pipeline(self.data.buffer.mapping()));
-                    let outcome = pipeline.map_err(|error| meeting.fail(error)).ok().and_then(|mut pipeline| {
-                        pipeline.abort_on(&meeting.failed);
-                        Worker::new(self, meeting, index, pipeline, &counter.0).run()
-                    });
+                    let outcome = pipeline.map_err(|error| meeting.fail(error)).ok().and_then(
+                        |mut pipeline| {
+                            pipeline.abort_on(&meeting.failed);
+                            Worker::new(self, meeting, index, pipeline, &counter.0).run()
+                        },
+                    );
                     watcher.unpark();
                     outcome
                 };
@@ -92,15 +104,31 @@ impl Phase<'_> {
                     Err(cause) => meeting.fail(Error::os("cannot start a queue's thread", cause)),
                 }
             }
-            self.watch(meeting, &counters, timeline, || threads.iter().all(|thread| thread.is_finished()));
-            threads.into_iter().filter_map(|thread| thread.join().expect("a queue's thread panicked")).collect()
+            self.watch(meeting, &counters, timeline, || {
+                threads.iter().all(|thread| thread.is_finished())
+            });
+            threads
+                .into_iter()
+                .filter_map(|thread| thread.join().expect("a queue's thread panicked"))
+                .collect()
         })
     }
 
-    fn watch(&self, meeting: &Meeting, counters: &[Counter], timeline: &mut Timeline, finished: impl Fn() -> bool) {
-        let total = self.plan.queues.iter().map(|queue| queue.commands.saturating_mul(self.plan.iterations));
+    fn watch(
+        &self,
+        meeting: &Meeting,
+        counters: &[Counter],
+        timeline: &mut Timeline,
+        finished: impl Fn() -> bool,
+    ) {
+        let total = self
+            .plan
+            .queues
+            .iter()
+            .map(|queue| queue.commands.saturating_mul(self.plan.iterations));
         let title = format!("{}...", self.title());
-        let progress = Progress::new(&title, Some(total.fold(0, u64::saturating_add)), self.plan.duration);
+        let progress =
+            Progress::new(&title, Some(total.fold(0, u64::saturating_add)), self.plan.duration);
         let mut shown = false;
         while !finished() {
             thread::park_timeout(LOOK_EVERY);
@@ -108,7 +136,8 @@ impl Phase<'_> {
                 meeting.fail(error);
             }
             if let Some(started) = meeting.started.get().filter(|_| meeting.check().is_ok()) {
-                let commands = counters.iter().map(|counter| counter.0.load(Ordering::Relaxed)).sum();
+                let commands =
+                    counters.iter().map(|counter| counter.0.load(Ordering::Relaxed)).sum();
                 let time = Instant::now() - *started;
                 timeline.note(time, commands, self.drive);
                 shown |= progress.show(commands, time);

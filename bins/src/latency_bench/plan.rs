@@ -2,7 +2,10 @@
 
 use std::{ops::Range, path::Path, time::Duration};
 
-use nvm_gpu::{Result, dma::Length, driver::QueuePair, error, soft::file::Backing, spec::PAGE, storage::Drive, units::Bytes};
+use nvm_gpu::{
+    Result, dma::Length, driver::QueuePair, error, soft::file::Backing, spec::PAGE, storage::Drive,
+    units::Bytes,
+};
 
 use super::{
     cli::{Cli, Random, Unit},
@@ -79,14 +82,21 @@ pub struct Plan {
 }
 
 fn chunk_blocks(asked: Option<u64>, cli: &Cli, drive: &Drive) -> Result<u64> {
-    let (name, block, most) = (drive.name(), drive.namespace().block_bytes(), QueuePair::max_transfer(drive.namespace()));
+    let (name, block, most) =
+        (drive.name(), drive.namespace().block_bytes(), QueuePair::max_transfer(drive.namespace()));
     let bytes = asked.unwrap_or(cli.usual_chunk().map_or(most, |usual| usual.max(block)));
     if bytes > most {
         let (bytes, most) = (Bytes(bytes), Bytes(most));
-        return Err(error!(Invalid, "a command of {bytes} is more than the {most} that {name} takes at once"));
+        return Err(error!(
+            Invalid,
+            "a command of {bytes} is more than the {most} that {name} takes at once"
+        ));
     }
     if !bytes.is_multiple_of(block) {
-        return Err(error!(Invalid, "a command of {bytes} bytes is not a whole number of {name}'s {block}-byte blocks"));
+        return Err(error!(
+            Invalid,
+            "a command of {bytes} bytes is not a whole number of {name}'s {block}-byte blocks"
+        ));
     }
     Ok(bytes / block)
 }
@@ -101,13 +111,22 @@ fn range(cli: &Cli, drive: &Drive, first_chunk_blocks: u64) -> Result<Range<u64>
     };
     let offset = Length::product("the offset", &[cli.offset, unit])?.0;
     if !offset.is_multiple_of(block) {
-        return Err(error!(Invalid, "the offset, byte {offset}, is not at the start of a {block}-byte block"));
+        return Err(error!(
+            Invalid,
+            "the offset, byte {offset}, is not at the start of a {block}-byte block"
+        ));
     }
     let rest = namespace.blocks().saturating_sub(offset / block).max(1);
     let blocks = match cli.count {
         Some(count) => Length::product("the count", &[count, unit])?.0.div_ceil(block),
-        None if cli.input.is_some() || cli.output.is_some() || cli.shared => rest.min(USUAL_RANGE / block),
-        None if cli.duration.is_some() || matches!(cli.random, Some(Random::Auto | Random::Uniform)) => rest,
+        None if cli.input.is_some() || cli.output.is_some() || cli.shared => {
+            rest.min(USUAL_RANGE / block)
+        }
+        None if cli.duration.is_some()
+            || matches!(cli.random, Some(Random::Auto | Random::Uniform)) =>
+        {
+            rest
+        }
         None => rest.min(USUAL_RANGE / block),
     };
     namespace.check_range(offset / block, blocks).map(|()| offset / block..offset / block + blocks)
@@ -118,11 +137,15 @@ impl Plan {
         let sizes = cli.queue.iter().map(|queue| chunk_blocks(queue.chunk_bytes, cli, drive));
         let sizes = sizes.collect::<Result<Vec<_>>>()?;
         let (range, count) = (range(cli, drive, sizes[0])?, sizes.len() as u64);
-        let (parallel, whole) = (cli.parallel || cli.shared, cli.shared || cli.input.is_some() || cli.output.is_some());
+        let (parallel, whole) =
+            (cli.parallel || cli.shared, cli.shared || cli.input.is_some() || cli.output.is_some());
         let order = match cli.random {
             None => Order::Sequential,
             Some(Random::Uniform) if whole => {
-                return Err(error!(Usage, "--random=uniform may miss chunks, so it excludes --input, --output and --shared"));
+                return Err(error!(
+                    Usage,
+                    "--random=uniform may miss chunks, so it excludes --input, --output and --shared"
+                ));
             }
             Some(Random::Uniform) => Order::Uniform,
             Some(Random::Auto) if cli.count.is_none() && !whole => Order::Uniform,
@@ -130,7 +153,8 @@ impl Plan {
         };
         let blocks = range.end - range.start;
         if blocks < count && !parallel {
-            return Err(error!(Invalid, "{count} queues cannot share {blocks} blocks").with_help("raise the count, or pass --parallel"));
+            return Err(error!(Invalid, "{count} queues cannot share {blocks} blocks")
+                .with_help("raise the count, or pass --parallel"));
         }
         // Shares start on a page where they can, since a drive is slower off one.
         let (share, page) = (blocks / count, (PAGE >> drive.namespace().block_shift()).max(1));
@@ -140,13 +164,21 @@ impl Plan {
         for (index, (spec, chunk_blocks)) in (0..).zip(cli.queue.iter().zip(sizes)) {
             let start = range.start + index * share;
             let own = start..if index + 1 == count { range.end } else { start + share };
-            let (id, depth, on_gpu) = (spec.id, spec.depth.unwrap_or(USUAL_DEPTH).into(), spec.on_gpu);
+            let (id, depth, on_gpu) =
+                (spec.id, spec.depth.unwrap_or(USUAL_DEPTH).into(), spec.on_gpu);
             let blocks = if parallel { range.clone() } else { own };
             let mut queue = QueuePlan { id, depth, chunk_blocks, on_gpu, blocks, commands: 0 };
             let drawn = order == Order::Uniform && cli.count.is_none();
-            let list = if drawn { USUAL_DRAWS.next_multiple_of(depth.into()) } else { queue.chunks() };
+            let list =
+                if drawn { USUAL_DRAWS.next_multiple_of(depth.into()) } else { queue.chunks() };
             queue.commands = Length::product("chunks x repeats", &[list, cli.repeat.into()])?.0;
-            Length::product("commands x iterations", &[queue.commands, if cli.duration.is_some() { 4 } else { 4 * u64::from(cli.iterations) }])?;
+            Length::product(
+                "commands x iterations",
+                &[
+                    queue.commands,
+                    if cli.duration.is_some() { 4 } else { 4 * u64::from(cli.iterations) },
+                ],
+            )?;
             queues.push(queue);
         }
         let copies = if cli.parallel && !cli.shared { count } else { 1 };
@@ -154,7 +186,9 @@ impl Plan {
             range,
             block_shift: drive.namespace().block_shift(),
             queues,
-            mode: cli.rate.map_or(if cli.bandwidth { Mode::Bandwidth } else { Mode::Latency }, Mode::Rate),
+            mode: cli
+                .rate
+                .map_or(if cli.bandwidth { Mode::Bandwidth } else { Mode::Latency }, Mode::Rate),
             order,
             buffers: if whole { Buffers::Whole(copies) } else { Buffers::Slots },
             parallel,
@@ -199,10 +233,19 @@ impl Plan {
     pub fn workload(&self, rw: Rw) -> Workload {
         let threads = self.queues.len() as u32;
         let depth = self.queues.iter().map(|queue| queue.depth).max().unwrap_or(0);
-        let chunk = |queue: &QueuePlan| queue.chunk_blocks.min(queue.blocks.end - queue.blocks.start);
+        let chunk =
+            |queue: &QueuePlan| queue.chunk_blocks.min(queue.blocks.end - queue.blocks.start);
         let io_size = self.queues.iter().map(chunk).max().unwrap_or(0) << self.block_shift;
         let random = self.order != Order::Sequential;
-        Workload { rw, random, threads, inflight: depth, io_size, queues: Some(threads), depth: Some(depth) }
+        Workload {
+            rw,
+            random,
+            threads,
+            inflight: depth,
+            io_size,
+            queues: Some(threads),
+            depth: Some(depth),
+        }
     }
 
     pub fn fio_job<'a>(&self, file: Option<&'a Path>) -> FioJob<'a> {

@@ -19,14 +19,17 @@ impl QueueSpec {
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut spec = Self::default();
         for part in text.split(',').map(str::trim) {
-            let (key, value) = part.split_once('=').ok_or(format!("'{part}' is not of the form key=value"))?;
+            let (key, value) =
+                part.split_once('=').ok_or(format!("'{part}' is not of the form key=value"))?;
             spec.set(key, value).map_err(|why| format!("{part}: {why}"))?;
         }
         if spec.id == 0 { Err("it needs the queue's id, as in no=1".into()) } else { Ok(spec) }
     }
 
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
-        let size = |unit: u64| flags::number::<u32>(value).map(|count| (count > 0).then_some(u64::from(count) * unit));
+        let size = |unit: u64| {
+            flags::number::<u32>(value).map(|count| (count > 0).then_some(u64::from(count) * unit))
+        };
         match (key, value) {
             ("no" | "id" | "number", _) => self.id = flags::positive(value)?,
             ("cmds" | "commands" | "depth" | "d" | "c", _) => {
@@ -56,10 +59,17 @@ mod tests {
     #[test]
     fn aliases_agree_and_the_last_value_wins() {
         let expected = QueueSpec { id: 16, depth: Some(32), chunk_bytes: Some(8192), on_gpu: true };
-        for text in ["no=16,cmds=32,prps=2,location=gpu", "l=ram,h=gpu,p=2,c=1,d=0x20,id=020", "number=16,commands=32,size=8K,loc=gpu"] {
+        for text in [
+            "no=16,cmds=32,prps=2,location=gpu",
+            "l=ram,h=gpu,p=2,c=1,d=0x20,id=020",
+            "number=16,commands=32,size=8K,loc=gpu",
+        ] {
             assert_eq!(QueueSpec::parse(text), Ok(expected));
         }
-        assert_eq!(QueueSpec::parse("no=1,depth=0,chunk=0"), Ok(QueueSpec { id: 1, ..QueueSpec::default() }));
+        assert_eq!(
+            QueueSpec::parse("no=1,depth=0,chunk=0"),
+            Ok(QueueSpec { id: 1, ..QueueSpec::default() })
+        );
     }
 
     #[test]

@@ -59,8 +59,13 @@ impl<'a> Sequence<'a> {
     pub fn next(&mut self) -> Chunk {
         let chunk = match self.order {
             Order::Sequential => self.position % self.chunks,
-            Order::Shuffled => shuffled(self.seed, self.position, self.queue.commands) % self.chunks,
-            Order::Uniform => ((u128::from(hash(self.seed, self.position)) * u128::from(self.chunks)) >> 64) as u64,
+            Order::Shuffled => {
+                shuffled(self.seed, self.position, self.queue.commands) % self.chunks
+            }
+            Order::Uniform => {
+                ((u128::from(hash(self.seed, self.position)) * u128::from(self.chunks)) >> 64)
+                    as u64
+            }
         };
         self.position = if self.position + 1 == self.period { 0 } else { self.position + 1 };
         self.issued += 1;
@@ -79,14 +84,22 @@ mod tests {
     }
 
     fn queue(blocks: u64, commands: u64) -> QueuePlan {
-        QueuePlan { id: 1, depth: 1, chunk_blocks: 8, on_gpu: false, blocks: 100..100 + blocks, commands }
+        QueuePlan {
+            id: 1,
+            depth: 1,
+            chunk_blocks: 8,
+            on_gpu: false,
+            blocks: 100..100 + blocks,
+            commands,
+        }
     }
 
     #[test]
     fn a_shuffle_has_the_same_commands() {
         for chunks in (1..70).chain([1000, 4097]) {
             let queue = queue(8 * chunks - 3, 2 * chunks);
-            let [mut plain, mut mixed] = [Order::Sequential, Order::Shuffled].map(|order| take(&queue, order, None, 2 * chunks));
+            let [mut plain, mut mixed] = [Order::Sequential, Order::Shuffled]
+                .map(|order| take(&queue, order, None, 2 * chunks));
             assert!(chunks < 10 || plain != mixed);
             plain.sort();
             mixed.sort();

@@ -25,7 +25,13 @@ struct Figures {
 impl Figures {
     fn of(work: Work, time: f64, block_shift: u32) -> Self {
         let bytes = (work.blocks << block_shift) as f64;
-        Self { commands: work.commands as f64, blocks: work.blocks as f64, pages: bytes / PAGE as f64, bytes, time }
+        Self {
+            commands: work.commands as f64,
+            blocks: work.blocks as f64,
+            pages: bytes / PAGE as f64,
+            bytes,
+            time,
+        }
     }
 }
 
@@ -45,11 +51,13 @@ const STATS: [Column; 11] = [
     ("prps-per-sec", |f| 1e6 * f.pages / f.time),
 ];
 
+/// A heading, and a function of the microseconds for one command or for one block.
+type Column<'a> = (&'a str, &'a Latencies, &'a dyn Fn(f64) -> f64);
+
 /// Each column is sorted by itself, so a row is not one sample.
 fn table(samples: &Samples, block_shift: u32) {
     let (block, page) = (f64::from(1 << block_shift), PAGE as f64);
-    // A column is a function of the microseconds for one command, or for one block.
-    let columns: [(&str, &Latencies, &dyn Fn(f64) -> f64); 4] = [
+    let columns: [Column<'_>; 4] = [
         ("bandwidth", &samples.per_block, &|time| block / time),
         ("adj iops", &samples.per_block, &|time| 1e6 * block / page / time),
         ("cmd latency", &samples.per_command, &|time| time),
@@ -60,13 +68,25 @@ fn table(samples: &Samples, block_shift: u32) {
         let of = |picoseconds: u64| of(picoseconds as f64 / 1e6);
         let mut values: Vec<_> = times.counts().map(|(time, count)| (of(time), count)).collect();
         values.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let at = |percent: u64| Latencies::nearest_rank(values.iter().copied(), samples.count(), percent * 10_000);
+        let at = |percent: u64| {
+            Latencies::nearest_rank(values.iter().copied(), samples.count(), percent * 10_000)
+        };
         let (one, other) = (of(times.min), of(times.max));
-        [one.max(other)].into_iter().chain(PERCENTS.into_iter().filter_map(at)).chain([one.min(other)]).collect::<Vec<_>>()
+        [one.max(other)]
+            .into_iter()
+            .chain(PERCENTS.into_iter().filter_map(at))
+            .chain([one.min(other)])
+            .collect::<Vec<_>>()
     });
-    let labels = ["max".into()].into_iter().chain(PERCENTS.map(|percent| format!("0.{percent:02}"))).chain(["min".into()]);
+    let labels = ["max".into()]
+        .into_iter()
+        .chain(PERCENTS.map(|percent| format!("0.{percent:02}")))
+        .chain(["min".into()]);
     for (row, label) in labels.enumerate() {
-        say(format_args!("{label:>5}: {}", cells.each_ref().map(|column| format!("{:>14.3}", column[row])).join(", ")));
+        say(format_args!(
+            "{label:>5}: {}",
+            cells.each_ref().map(|column| format!("{:>14.3}", column[row])).join(", ")
+        ));
     }
 }
 
@@ -88,21 +108,35 @@ pub enum StatsTo {
     File(Output),
 }
 
-fn write_rows(to: &mut dyn Write, comments: &[String], phases: Vec<(Rw, Vec<Samples>)>, block_shift: u32) -> io::Result<()> {
+fn write_rows(
+    to: &mut dyn Write,
+    comments: &[String],
+    phases: Vec<(Rw, Vec<Samples>)>,
+    block_shift: u32,
+) -> io::Result<()> {
     let mut to = BufWriter::new(to);
     comments.iter().try_for_each(|comment| writeln!(to, "{comment}"))?;
     let names = STATS.map(|(name, _)| format!("{name:>12};")).concat();
     writeln!(to, "#{:>5};{:>5};{:>8};{names}", "queue", "rd/wr", "commands")?;
-    let mut all: Vec<_> = phases.into_iter().flat_map(|(rw, all)| all.into_iter().map(move |samples| (rw, samples))).collect();
+    let mut all: Vec<_> = phases
+        .into_iter()
+        .flat_map(|(rw, all)| all.into_iter().map(move |samples| (rw, samples)))
+        .collect();
     all.sort_by_key(|(_, samples)| samples.queue.map_or(u32::MAX, u32::from));
     for (rw, samples) in all {
-        let (queue, rw) = (samples.queue.map_or("aggr".into(), |id| format!("{id:x}")), rw.to_string());
+        let (queue, rw) =
+            (samples.queue.map_or("aggr".into(), |id| format!("{id:x}")), rw.to_string());
         samples.replay(|work, time| {
             write!(to, "{queue:>6};{rw:>5};{:>8};", work.commands)?;
             let figures = Figures::of(work, time, block_shift);
             for (name, of) in STATS {
                 let value = of(&figures);
-                let decimals = if matches!(name, "blocks" | "prps" | "size") && value.fract() == 0.0 { 0 } else { 3 };
+                let decimals = if matches!(name, "blocks" | "prps" | "size") && value.fract() == 0.0
+                {
+                    0
+                } else {
+                    3
+                };
                 write!(to, "{value:>12.decimals$};")?;
             }
             writeln!(to)
@@ -112,9 +146,15 @@ fn write_rows(to: &mut dyn Write, comments: &[String], phases: Vec<(Rw, Vec<Samp
 }
 
 /// Rows go queue by queue, writes before reads, and aggregates last.
-pub fn stats(to: StatsTo, comments: Vec<String>, phases: Vec<(Rw, Vec<Samples>)>, block_shift: u32) -> Result<()> {
+pub fn stats(
+    to: StatsTo,
+    comments: Vec<String>,
+    phases: Vec<(Rw, Vec<Samples>)>,
+    block_shift: u32,
+) -> Result<()> {
     let write = |to: &mut dyn Write| {
-        write_rows(to, &comments, phases, block_shift).map_err(|cause| Error::os("cannot write the rows of --stats", cause))
+        write_rows(to, &comments, phases, block_shift)
+            .map_err(|cause| Error::os("cannot write the rows of --stats", cause))
     };
     match to {
         StatsTo::Stdout => write(&mut io::stdout()),

@@ -77,7 +77,13 @@ pub struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(phase: &'a Phase<'a>, meeting: &'a Meeting, index: usize, pipeline: Pipeline<'a>, completed: &'a AtomicU64) -> Self {
+    pub fn new(
+        phase: &'a Phase<'a>,
+        meeting: &'a Meeting,
+        index: usize,
+        pipeline: Pipeline<'a>,
+        completed: &'a AtomicU64,
+    ) -> Self {
         let (plan, now) = (phase.plan, Instant::now());
         let (queue, depth) = (&plan.queues[index], plan.queues[index].depth as usize);
         Self {
@@ -85,8 +91,16 @@ impl<'a> Worker<'a> {
             meeting,
             index,
             pipeline,
-            sequence: Sequence::new(queue, plan.order, plan.seed, phase.written.map(|written| written[index])),
-            flights: vec![Flight { chunk: Chunk::default(), offset: 0, due: None, rung: None }; depth],
+            sequence: Sequence::new(
+                queue,
+                plan.order,
+                plan.seed,
+                phase.written.map(|written| written[index]),
+            ),
+            flights: vec![
+                Flight { chunk: Chunk::default(), offset: 0, due: None, rung: None };
+                depth
+            ],
             fresh: Vec::with_capacity(depth),
             reaped: Vec::with_capacity(depth),
             scratch: Scratch::default(),
@@ -99,13 +113,23 @@ impl<'a> Worker<'a> {
 
     fn nothing(phase: &Phase<'_>, index: usize) -> Outcome {
         let samples = Samples::new(Some(phase.plan.queues[index].id), phase.plan.keeps_rows);
-        Outcome { samples, latencies: Latencies::default(), work: Work::default(), issued: 0, ended: Instant::now() }
+        Outcome {
+            samples,
+            latencies: Latencies::default(),
+            work: Work::default(),
+            issued: 0,
+            ended: Instant::now(),
+        }
     }
 
     /// A failure is told to the other threads at once, before this one waits for its own commands.
     pub fn run(mut self) -> Option<Outcome> {
         match self.measure() {
-            Ok(()) => Some(Outcome { issued: self.sequence.issued, ended: Instant::now(), ..self.outcome }),
+            Ok(()) => Some(Outcome {
+                issued: self.sequence.issued,
+                ended: Instant::now(),
+                ..self.outcome
+            }),
             Err(error) => {
                 self.meeting.fail(error);
                 None
@@ -117,14 +141,22 @@ impl<'a> Worker<'a> {
         let (plan, writes) = (self.phase.plan, self.phase.rw == Rw::Write);
         let list = plan.queues[self.index].commands;
         if !plan.warmup.is_zero() {
-            self.stretch(Limit { least: 0, most: u64::MAX, until: Some(Instant::now() + plan.warmup) })?;
+            self.stretch(Limit {
+                least: 0,
+                most: u64::MAX,
+                until: Some(Instant::now() + plan.warmup),
+            })?;
             self.outcome = Self::nothing(self.phase, self.index);
             self.completed.store(0, Ordering::Relaxed);
         }
         self.meeting.meet(Work::default(), true)?;
-        let until = plan.duration.zip(self.meeting.started.get()).map(|(duration, start)| *start + duration);
+        let until = plan
+            .duration
+            .zip(self.meeting.started.get())
+            .map(|(duration, start)| *start + duration);
         // Whatever the time, a whole range is filled, and all that was written is verified.
-        let complete = matches!(plan.buffers, Buffers::Whole(_)) || plan.verify && self.phase.written.is_some();
+        let complete = matches!(plan.buffers, Buffers::Whole(_))
+            || plan.verify && self.phase.written.is_some();
         let least = if complete { self.sequence.period } else { 1 };
         let most = if until.is_some() { u64::MAX } else { list * plan.iterations };
         let whole = Limit { least, most, until };
@@ -135,7 +167,8 @@ impl<'a> Worker<'a> {
         }
         loop {
             let done = self.outcome.work.commands;
-            let work = self.stretch(Limit { least: least.saturating_sub(done), most: list, until })?;
+            let work =
+                self.stretch(Limit { least: least.saturating_sub(done), most: list, until })?;
             let wants_more = whole.allows(self.outcome.work.commands, Instant::now());
             let go_on = self.meeting.meet(work, wants_more)?;
             if writes {
@@ -158,7 +191,10 @@ impl<'a> Worker<'a> {
             Mode::Rate(rate) => self.streaming(limit, Some(rate)),
         }?;
         let after = self.outcome.work;
-        Ok(Work { commands: after.commands - before.commands, blocks: after.blocks - before.blocks })
+        Ok(Work {
+            commands: after.commands - before.commands,
+            blocks: after.blocks - before.blocks,
+        })
     }
 
     /// Fills the queue, rings once, and waits for all: that is a sample.
@@ -185,26 +221,39 @@ impl<'a> Worker<'a> {
         // The queues take turns, so arrivals are evenly spaced over all of them.
         let (index, queues) = (self.index as u128, plan.queues.len() as u128);
         let due = |issued: u64| {
-            rate.map(|rate| begin + Duration::from_nanos(((u128::from(issued) * queues + index) * 1_000_000_000 / u128::from(rate)) as u64))
+            rate.map(|rate| {
+                begin
+                    + Duration::from_nanos(
+                        ((u128::from(issued) * queues + index) * 1_000_000_000 / u128::from(rate))
+                            as u64,
+                    )
+            })
         };
         if let (Some(rate), Some(until)) = (rate, limit.until) {
             // Commands that fell due in time are still owed when it is up: leaving them out would hide
             // the worst latencies. Only a drive that is far behind is let off.
             let time = until.saturating_duration_since(begin);
-            let owed = (time.as_nanos() * u128::from(rate) / 1_000_000_000).saturating_sub(index).div_ceil(queues);
+            let owed = (time.as_nanos() * u128::from(rate) / 1_000_000_000)
+                .saturating_sub(index)
+                .div_ceil(queues);
             (limit.most, limit.until) = (limit.least.max(owed as u64), Some(until + time));
         }
         let list = plan.queues[self.index].commands;
         let length = if plan.is_continuous() { list.min(LONGEST_SAMPLE) } else { list };
-        let (mut issued, mut now, mut sample, mut sample_start) = (0, begin, Work::default(), begin);
+        let (mut issued, mut now, mut sample, mut sample_start) =
+            (0, begin, Work::default(), begin);
         while limit.allows(issued, now) || self.pipeline.in_flight() > 0 {
-            while limit.allows(issued, now) && due(issued).is_none_or(|due| due <= now) && self.submit(due(issued))? {
+            while limit.allows(issued, now)
+                && due(issued).is_none_or(|due| due <= now)
+                && self.submit(due(issued))?
+            {
                 issued += 1;
             }
             if !self.fresh.is_empty() {
                 self.ring()?;
             }
-            let next = due(issued).filter(|_| limit.allows(issued, now) && self.pipeline.next_id().is_some());
+            let next = due(issued)
+                .filter(|_| limit.allows(issued, now) && self.pipeline.next_id().is_some());
             now = self.reap(next.is_none())?;
             if let Some(next) = next.filter(|_| self.reaped.is_empty()) {
                 self.idle(next.saturating_duration_since(now));
@@ -215,7 +264,11 @@ impl<'a> Worker<'a> {
                 sample_start = now;
             }
         }
-        if sample.commands > 0 { self.outcome.samples.record(sample, now - sample_start) } else { Ok(()) }
+        if sample.commands > 0 {
+            self.outcome.samples.record(sample, now - sample_start)
+        } else {
+            Ok(())
+        }
     }
 
     /// Passes some of the `time` until the next arrival. A sleep can run late, so it ends well before.
@@ -242,7 +295,11 @@ impl<'a> Worker<'a> {
 
     fn stage(&self, id: u16, to_gpu: bool) -> Result<()> {
         let Flight { chunk, offset, .. } = self.flights[usize::from(id)];
-        self.phase.data.buffer.stage(offset, u64::from(chunk.blocks) << self.phase.plan.block_shift, to_gpu)
+        self.phase.data.buffer.stage(
+            offset,
+            u64::from(chunk.blocks) << self.phase.plan.block_shift,
+            to_gpu,
+        )
     }
 
     /// Starts the clock, and rings.
@@ -302,15 +359,22 @@ impl<'a> Worker<'a> {
     #[cold]
     fn watch(&mut self, now: Instant) -> Result<()> {
         self.next_watch = now + WATCH_EVERY;
-        let rung = self.flights.iter().enumerate().filter_map(|(id, flight)| Some((id, flight.rung?)));
-        let Some((id, rung)) = rung.min_by_key(|(_, rung)| *rung).filter(|(_, rung)| now - *rung > WATCH_EVERY) else {
+        let rung =
+            self.flights.iter().enumerate().filter_map(|(id, flight)| Some((id, flight.rung?)));
+        let Some((id, rung)) =
+            rung.min_by_key(|(_, rung)| *rung).filter(|(_, rung)| now - *rung > WATCH_EVERY)
+        else {
             return Ok(());
         };
         let timeout = self.phase.plan.timeout;
         let overdue = (now - rung > timeout).then_some((id, rung));
         let again = overdue.is_some() && std::mem::replace(&mut self.suspect, overdue) == overdue;
         let health = self.phase.drive.namespace().controller().check_health();
-        let result = health.and(if again { Err(error!(Timeout, "no completion within {timeout:?}")) } else { Ok(()) });
+        let result = health.and(if again {
+            Err(error!(Timeout, "no completion within {timeout:?}"))
+        } else {
+            Ok(())
+        });
         result.map_err(|error| self.pipeline.give_up(id as u16, error))
     }
 }

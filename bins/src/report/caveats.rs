@@ -2,7 +2,10 @@
 
 use std::{ops::Range, time::Duration};
 
-use nvm_gpu::{Result, error, storage::{self, Drive}};
+use nvm_gpu::{
+    Result, error,
+    storage::{self, Drive},
+};
 
 use super::{Report, Rw};
 
@@ -17,21 +20,30 @@ impl Report {
         let (engine, rw) = (self.engine.clone().unwrap_or_default(), self.workload.rw);
         let (emulated, reads) = (self.drive.starts_with("emu"), rw != Rw::Write);
         if emulated {
-            self.warnings.push(format!("{} is not a drive: this rate is that of the queue and the emulator", self.drive));
+            self.warnings.push(format!(
+                "{} is not a drive: this rate is that of the queue and the emulator",
+                self.drive
+            ));
         } else if reads {
             // The run is sound even if a block outside it cannot be read.
             let blank = storage::blank_share(drive, blocks, timeout).unwrap_or(0.0);
             if blank >= BLANK_SHARE {
                 let what = "of the range seems never to have been written, and reading that touches no media";
-                self.warnings.push(format!("{:.0}% {what}; `nvm-ctl fill` writes it", 100.0 * blank));
+                self.warnings
+                    .push(format!("{:.0}% {what}; `nvm-ctl fill` writes it", 100.0 * blank));
             }
         }
         let warnings = [
             (reads && engine.contains("mmap"), "data came from the page cache, not from the disk"),
-            (reads && engine.contains("pread") && !engine.contains("mmap"), "data may have come from the page cache"),
+            (
+                reads && engine.contains("pread") && !engine.contains("mmap"),
+                "data may have come from the page cache",
+            ),
             (self.throttled, "the drive slowed down to cool during the run"),
         ];
-        self.warnings.extend(warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()));
+        self.warnings.extend(
+            warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()),
+        );
         Ok(())
     }
 
@@ -59,14 +71,29 @@ mod tests {
     #[test]
     fn a_rate_above_the_link_fails() {
         let check = |rw, gigabytes: u64, ceiling| {
-            let measured = Measured { bytes: gigabytes * 1_000_000_000, elapsed: Duration::from_secs(1), ..Measured::default() };
-            let workload = Workload { rw, random: false, threads: 1, inflight: 1, io_size: 512, queues: None, depth: None };
-            Report { pcie_bytes_per_second: ceiling, ..Report::new(measured, workload, None) }.check_ceiling()
+            let measured = Measured {
+                bytes: gigabytes * 1_000_000_000,
+                elapsed: Duration::from_secs(1),
+                ..Measured::default()
+            };
+            let workload = Workload {
+                rw,
+                random: false,
+                threads: 1,
+                inflight: 1,
+                io_size: 512,
+                queues: None,
+                depth: None,
+            };
+            Report { pcie_bytes_per_second: ceiling, ..Report::new(measured, workload, None) }
+                .check_ceiling()
         };
         let gen4 = Some(7_877_000_000);
         assert!(check(Rw::Read, 7, gen4).is_ok() && check(Rw::Mixed, 15, gen4).is_ok());
         assert!(check(Rw::Read, 1000, None).is_ok());
-        assert!(check(Rw::Read, 8, gen4).unwrap_err().message().contains("more than the 7.88 GB/s"));
+        assert!(
+            check(Rw::Read, 8, gen4).unwrap_err().message().contains("more than the 7.88 GB/s")
+        );
         assert!(check(Rw::Mixed, 16, gen4).is_err());
     }
 }

@@ -21,7 +21,9 @@ fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         // A spreadsheet runs what looks like a formula, unless an apostrophe leads it.
-        Value::String(text) if text.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r', '\n']) => {
+        Value::String(text)
+            if text.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r', '\n']) =>
+        {
             format!("'{text}")
         }
         Value::String(text) => text.clone(),
@@ -37,10 +39,16 @@ pub fn csv(reports: &[Report]) -> Vec<u8> {
     };
     let row = |report: &Report| {
         let object = json!(report);
-        COLUMNS.split(' ').map(|place| object.pointer(&format!("/{place}")).map(cell).unwrap_or_default()).collect()
+        COLUMNS
+            .split(' ')
+            .map(|place| object.pointer(&format!("/{place}")).map(cell).unwrap_or_default())
+            .collect()
     };
     let mut writer = csv::Writer::from_writer(Vec::new());
-    for record in [COLUMNS.split(' ').map(name).collect::<Vec<_>>()].into_iter().chain(reports.iter().map(row)) {
+    for record in [COLUMNS.split(' ').map(name).collect::<Vec<_>>()]
+        .into_iter()
+        .chain(reports.iter().map(row))
+    {
         writer.write_record(record).expect("every row has every column");
     }
     writer.into_inner().expect("writing to memory cannot fail")
@@ -60,8 +68,13 @@ pub fn hdr_log(tool: &str, reports: &[Report]) -> Vec<u8> {
     let mut start = Duration::ZERO;
     for report in reports {
         let label = report.label();
-        (writer.write_histogram(&report.latencies.histogram, start, length(report), Tag::new(&label)))
-            .expect("writing to memory cannot fail");
+        (writer.write_histogram(
+            &report.latencies.histogram,
+            start,
+            length(report),
+            Tag::new(&label),
+        ))
+        .expect("writing to memory cannot fail");
         start += length(report);
     }
     log

@@ -39,27 +39,47 @@ impl FioJob<'_> {
     /// A job for each queue, with as many commands in flight over all.
     pub fn command(&self, report: &Report) -> String {
         let workload = &report.workload;
-        let (size, length) = (workload.io_size.min(self.range.end - self.range.start), self.range.end - self.range.start);
-        let jobs = u64::from(workload.queues.unwrap_or(1)).min(if self.shares { length / size } else { u64::MAX });
+        let (size, length) = (
+            workload.io_size.min(self.range.end - self.range.start),
+            self.range.end - self.range.start,
+        );
+        let jobs = u64::from(workload.queues.unwrap_or(1)).min(if self.shares {
+            length / size
+        } else {
+            u64::MAX
+        });
         let wanted = (u64::from(workload.threads) * u64::from(workload.inflight)).div_ceil(jobs);
         let depth = wanted.min(workload.depth.unwrap_or(1).into());
         let share = if self.shares { length / size / jobs * size } else { length };
 
         let rw = if workload.rw == Rw::Mixed { "rw".into() } else { workload.rw.to_string() };
-        let cached = report.engine.as_deref().is_some_and(|engine| engine.contains("mmap") || engine == "pread");
+        let cached = report
+            .engine
+            .as_deref()
+            .is_some_and(|engine| engine.contains("mmap") || engine == "pread");
         let mut words = vec![
-            format!("fio --name=nvm --filename={}", self.file.map_or("/dev/nvmeXnY".into(), quoted)),
+            format!(
+                "fio --name=nvm --filename={}",
+                self.file.map_or("/dev/nvmeXnY".into(), quoted)
+            ),
             format!("--ioengine=io_uring {}", if cached { "--invalidate=0" } else { "--direct=1" }),
-            format!("--rw={}{rw} --bs={size} --numjobs={jobs} --iodepth={depth}", if workload.random { "rand" } else { "" }),
+            format!(
+                "--rw={}{rw} --bs={size} --numjobs={jobs} --iodepth={depth}",
+                if workload.random { "rand" } else { "" }
+            ),
             format!("--offset={} --size={share}", self.range.start),
             match self.amount {
                 Amount::Bytes => format!("--io_size={}", report.bytes.div_ceil(jobs)),
-                Amount::Time(time) => format!("--time_based --runtime={}ms", time.as_millis().max(1)),
+                Amount::Time(time) => {
+                    format!("--time_based --runtime={}ms", time.as_millis().max(1))
+                }
             },
         ];
         words.extend((self.shares && jobs > 1).then(|| format!("--offset_increment={share}")));
         words.extend(workload.random.then(|| "--norandommap".into()));
-        words.extend((self.in_windows && depth > 1).then(|| format!("--iodepth_batch_submit={depth} --iodepth_batch_complete_min={depth}")));
+        words.extend((self.in_windows && depth > 1).then(|| {
+            format!("--iodepth_batch_submit={depth} --iodepth_batch_complete_min={depth}")
+        }));
         words.extend(self.rate.map(|rate| format!("--rate_iops={}", rate.div_ceil(jobs))));
         words.extend((workload.rw == Rw::Read).then(|| "--readonly".into()));
         words.join(" ") + " --group_reporting"

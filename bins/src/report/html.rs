@@ -47,7 +47,8 @@ fn escape(text: &str) -> String {
 }
 
 fn row(tag: &str, cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let cells: String = cells.into_iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(cell.as_ref()))).collect();
+    let cells: String =
+        cells.into_iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(cell.as_ref()))).collect();
     format!("<tr>{cells}</tr>\n")
 }
 
@@ -70,17 +71,30 @@ pub fn page(tool: &str, reports: &[Report]) -> String {
     }
     let mut section = |heading: &str, body: &str| page += &format!("<h2>{heading}</h2>\n{body}\n");
     let results: String = reports.iter().map(|report| row("td", terminal::row(report))).collect();
-    section("Results", &format!("<div class=\"wide\"><table>{}{results}</table></div>", row("th", terminal::HEADS)));
+    section(
+        "Results",
+        &format!(
+            "<div class=\"wide\"><table>{}{results}</table></div>",
+            row("th", terminal::HEADS)
+        ),
+    );
     if let Some(plot) = plots::latency(reports) {
         section("Latency by percentile", &plot);
     }
     let commands = plots::throughput(reports, "commands a second", |iops, _| iops);
-    section("Throughput", &(commands + &plots::throughput(reports, "bytes a second", |_, bytes| bytes)));
+    section(
+        "Throughput",
+        &(commands + &plots::throughput(reports, "bytes a second", |_, bytes| bytes)),
+    );
     section("Measured on", &format!("<table class=\"facts\">{}</table>", facts(&reports[0])));
-    let arguments: Vec<_> = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let arguments: Vec<_> =
+        env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     let own = format!("{tool} {}", arguments.join(" "));
     let code = |command: &str| format!("<p><code>{}</code></p>\n", escape(command));
     section(&format!("The command, in version {}", env!("CARGO_PKG_VERSION")), &code(&own));
-    section("The same job with fio", &reports.iter().map(|report| code(&report.fio)).collect::<String>());
+    section(
+        "The same job with fio",
+        &reports.iter().map(|report| code(&report.fio)).collect::<String>(),
+    );
     page + "</html>\n"
 }

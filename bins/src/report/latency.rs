@@ -60,12 +60,17 @@ impl Latencies {
     }
 
     pub fn percentiles(&self) -> Option<Latency> {
-        let [p50, p99, p999, p9999] = [500_000, 990_000, 999_000, 999_900].map(|share| self.at(share));
+        let [p50, p99, p999, p9999] =
+            [500_000, 990_000, 999_000, 999_900].map(|share| self.at(share));
         (!self.histogram.is_empty()).then_some(Latency { p50, p99, p999, p9999, max: self.max })
     }
 
     /// The value of that rank among `total` samples, which `counts` gives in ascending order.
-    pub fn nearest_rank<T>(counts: impl Iterator<Item = (T, u64)>, total: u64, millionths: u64) -> Option<T> {
+    pub fn nearest_rank<T>(
+        counts: impl Iterator<Item = (T, u64)>,
+        total: u64,
+        millionths: u64,
+    ) -> Option<T> {
         let rank = (u128::from(total) * u128::from(millionths)).div_ceil(1_000_000) as u64;
         let mut seen = 0;
         let mut reached = counts.filter(|(_, count)| {
@@ -88,7 +93,10 @@ mod tests {
             (1..=count).for_each(|value| latencies.record(value, 1));
             let rank = |share: u64| (count * share).div_ceil(10_000);
             let (p50, p99, p999, p9999) = (rank(5000), rank(9900), rank(9990), rank(9999));
-            assert_eq!(latencies.percentiles(), Some(Latency { p50, p99, p999, p9999, max: count }));
+            assert_eq!(
+                latencies.percentiles(),
+                Some(Latency { p50, p99, p999, p9999, max: count })
+            );
         }
     }
 

@@ -113,7 +113,8 @@ pub struct Report {
 impl Report {
     /// A report that the CPU initiated, unverified, with nothing said of the drive yet.
     pub fn new(measured: Measured, workload: Workload, device: Option<&DeviceInfo>) -> Self {
-        let Measured { commands, ordering_commands, bytes, elapsed, latencies, timeline } = measured;
+        let Measured { commands, ordering_commands, bytes, elapsed, latencies, timeline } =
+            measured;
         let seconds = elapsed.as_secs_f64().max(1e-9);
         let host_build = "the host build ran on CPU threads; its rate says nothing about a GPU";
         Self {
@@ -125,7 +126,11 @@ impl Report {
             path: None,
             doorbell: None,
             engine: None,
-            warnings: device.filter(|device| device.is_host()).map(|_| host_build.into()).into_iter().collect(),
+            warnings: device
+                .filter(|device| device.is_host())
+                .map(|_| host_build.into())
+                .into_iter()
+                .collect(),
             commands,
             ordering_commands,
             bytes,
@@ -168,6 +173,7 @@ impl Report {
 
     /// What tells it from the other results of a run: `read`, or `depth=8/write`.
     fn label(&self) -> String {
-        self.point.map_or(self.workload.rw.to_string(), |point| format!("{point}/{}", self.workload.rw))
+        self.point
+            .map_or(self.workload.rw.to_string(), |point| format!("{point}/{}", self.workload.rw))
     }
 }

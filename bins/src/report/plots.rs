@@ -30,7 +30,12 @@ struct Axis<'a> {
     label: &'a dyn Fn(&f64) -> String,
 }
 
-fn draw(series: &[Series], x: Axis<'_>, y: Axis<'_>, marks: bool) -> Result<String, Box<dyn std::error::Error>> {
+fn draw(
+    series: &[Series],
+    x: Axis<'_>,
+    y: Axis<'_>,
+    marks: bool,
+) -> Result<String, Box<dyn std::error::Error>> {
     let mut svg = String::new();
     {
         let area = SVGBackend::with_string(&mut svg, (900, 400)).into_drawing_area();
@@ -48,8 +53,12 @@ fn draw(series: &[Series], x: Axis<'_>, y: Axis<'_>, marks: bool) -> Result<Stri
             .draw()?;
         for (index, one) in series.iter().enumerate() {
             // After each round of the colours, lines get thicker.
-            let style = COLOURS[index % COLOURS.len()].stroke_width(2 + 2 * (index / COLOURS.len()) as u32);
-            chart.draw_series(LineSeries::new(one.points.iter().copied(), style.filled()).point_size(3 * u32::from(marks)))?;
+            let style =
+                COLOURS[index % COLOURS.len()].stroke_width(2 + 2 * (index / COLOURS.len()) as u32);
+            chart.draw_series(
+                LineSeries::new(one.points.iter().copied(), style.filled())
+                    .point_size(3 * u32::from(marks)),
+            )?;
             let top = 25 + (360 / series.len()).min(22) as i32 * index as i32;
             area.draw(&PathElement::new([(705, top), (730, top)], style))?;
             area.draw(&Text::new(&*one.name, (738, top - 7), ("sans-serif", 17)))?;
@@ -78,11 +87,13 @@ pub fn latency(reports: &[Report]) -> Option<String> {
         };
         Series { name: report.label(), points: (0..=100).map(point).collect() }
     };
-    let series: Vec<_> = reports.iter().filter(|report| report.latency_ns.is_some()).map(curve).collect();
+    let series: Vec<_> =
+        reports.iter().filter(|report| report.latency_ns.is_some()).map(curve).collect();
     series.first()?;
     let (low, high) = extent(&series, |point| point.1);
     let decades = low.floor()..high.floor() + 1.0;
-    let percent = |nines: &f64| ["0%", "90%", "99%", "99.9%", "99.99%"][nines.round() as usize].to_owned();
+    let percent =
+        |nines: &f64| ["0%", "90%", "99%", "99.9%", "99.99%"][nines.round() as usize].to_owned();
     let x = Axis { title: "percentile", range: 0.0..4.0, ticks: 5, label: &percent };
     let ticks = (decades.end - decades.start) as usize + 1;
     let y = Axis { title: "latency", range: decades, ticks, label: &|log| time(10f64.powf(*log)) };
@@ -90,18 +101,28 @@ pub fn latency(reports: &[Report]) -> Option<String> {
 }
 
 fn count(value: &f64) -> String {
-    let (scale, unit) = [(1e9, " G"), (1e6, " M"), (1e3, " k")].into_iter().find(|unit| *value >= unit.0).unwrap_or((1.0, ""));
+    let (scale, unit) = [(1e9, " G"), (1e6, " M"), (1e3, " k")]
+        .into_iter()
+        .find(|unit| *value >= unit.0)
+        .unwrap_or((1.0, ""));
     format!("{}{unit}", (value / scale * 1e3).round() / 1e3)
 }
 
 /// A rate over a sweep's values, or else over time. `rate` chooses from commands and bytes a second.
 pub fn throughput(reports: &[Report], title: &str, rate: fn(f64, f64) -> f64) -> String {
-    let y = |series: &[Series]| Axis { title, range: 0.0..1.1 * extent(series, |point| point.1).1.max(1.0), ticks: 7, label: &count };
+    let y = |series: &[Series]| Axis {
+        title,
+        range: 0.0..1.1 * extent(series, |point| point.1).1.max(1.0),
+        ticks: 7,
+        label: &count,
+    };
     let Some(first) = reports[0].point else {
         let steps = |report: &Report| {
-            let starts = [0.0].into_iter().chain(report.timeline.iter().map(|interval| interval.seconds));
+            let starts =
+                [0.0].into_iter().chain(report.timeline.iter().map(|interval| interval.seconds));
             let points = starts.zip(&report.timeline).flat_map(|(start, interval)| {
-                [start, interval.seconds].map(|time| (time, rate(interval.iops, interval.bytes_per_second)))
+                [start, interval.seconds]
+                    .map(|time| (time, rate(interval.iops, interval.bytes_per_second)))
             });
             Series { name: report.label(), points: points.collect() }
         };
@@ -112,12 +133,25 @@ pub fn throughput(reports: &[Report], title: &str, rate: fn(f64, f64) -> f64) ->
     };
     let phase = |rw: Rw| reports.iter().filter(move |report| report.workload.rw == rw);
     let curve = |rw: Rw| {
-        let points = (0..).zip(phase(rw)).map(|(index, report)| (f64::from(index), rate(report.iops, report.bytes_per_second)));
+        let points = (0..)
+            .zip(phase(rw))
+            .map(|(index, report)| (f64::from(index), rate(report.iops, report.bytes_per_second)));
         Series { name: rw.to_string(), points: points.collect() }
     };
-    let series: Vec<_> = [Rw::Read, Rw::Write, Rw::Mixed].map(curve).into_iter().filter(|one| !one.points.is_empty()).collect();
+    let series: Vec<_> = [Rw::Read, Rw::Write, Rw::Mixed]
+        .map(curve)
+        .into_iter()
+        .filter(|one| !one.points.is_empty())
+        .collect();
     let values: Vec<_> = phase(reports[0].workload.rw).filter_map(|report| report.point).collect();
-    let label = |index: &f64| values.get(index.round() as usize).map_or(String::new(), |point| point.value.to_string());
+    let label = |index: &f64| {
+        values.get(index.round() as usize).map_or(String::new(), |point| point.value.to_string())
+    };
     let (title, range) = (first.axis.to_string(), -0.2..values.len() as f64 - 0.8);
-    plot(&series, Axis { title: &title, range, ticks: values.len().min(12), label: &label }, y(&series), true)
+    plot(
+        &series,
+        Axis { title: &title, range, ticks: values.len().min(12), label: &label },
+        y(&series),
+        true,
+    )
 }

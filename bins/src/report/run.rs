@@ -37,7 +37,8 @@ pub struct ResultFlags {
 }
 
 fn print(object: &Value) -> Result<()> {
-    writeln!(io::stdout(), "{object:#}").map_err(|cause| Error::os("cannot print the result", cause))
+    writeln!(io::stdout(), "{object:#}")
+        .map_err(|cause| Error::os("cannot print the result", cause))
 }
 
 /// The value of the `error` key, in every tool.
@@ -70,7 +71,9 @@ pub fn benchmark(
         Err(error) if flags.json => {
             let cause = error_json(&error);
             // The message on stderr follows in any case.
-            let _ = print(&json!({ "schema": SCHEMA, "errors": errors.max(1), "verified": false, "error": cause }));
+            let _ = print(
+                &json!({ "schema": SCHEMA, "errors": errors.max(1), "verified": false, "error": cause }),
+            );
             Err(error)
         }
         result => result.map(drop),
@@ -85,7 +88,9 @@ fn run_all(
 ) -> Result<Value> {
     process::catch_signals()?;
     // Before the run, so that a path that cannot be written costs no time.
-    let create = |path: &Option<PathBuf>| path.as_deref().map(|path| Output::create(path, inputs)).transpose();
+    let create = |path: &Option<PathBuf>| {
+        path.as_deref().map(|path| Output::create(path, inputs)).transpose()
+    };
     let outputs = [create(&flags.csv)?, create(&flags.hdr)?, create(&flags.report)?];
 
     let (object, reports) = match &flags.sweep {
@@ -94,16 +99,24 @@ fn run_all(
             let (mut reports, mut runs) = (Vec::new(), Vec::new());
             for (number, &point) in (1..).zip(points) {
                 process::say(format_args!("Run {number} of {}: {point}", points.len()));
-                let phases = process::quietly(|| run(Some(point))).map_err(|error| error.context(point))?;
+                let phases =
+                    process::quietly(|| run(Some(point))).map_err(|error| error.context(point))?;
                 runs.push(to_json(&phases));
-                reports.extend(phases.into_iter().map(|report| Report { point: Some(point), ..report }));
+                reports.extend(
+                    phases.into_iter().map(|report| Report { point: Some(point), ..report }),
+                );
             }
             terminal::sweep_table(&reports);
-            (json!({ "schema": SCHEMA, "sweep": points[0].axis.to_string(), "runs": runs }), reports)
+            (
+                json!({ "schema": SCHEMA, "sweep": points[0].axis.to_string(), "runs": runs }),
+                reports,
+            )
         }
     };
     let forms: [&dyn Fn() -> Vec<u8>; 3] =
-        [&|| files::csv(&reports), &|| files::hdr_log(tool, &reports), &|| html::page(tool, &reports).into()];
+        [&|| files::csv(&reports), &|| files::hdr_log(tool, &reports), &|| {
+            html::page(tool, &reports).into()
+        }];
     for (output, form) in outputs.into_iter().zip(forms) {
         if let Some(mut output) = output {
             output.write(&form())?;

@@ -44,7 +44,8 @@ pub struct Sweep(pub Vec<Point>);
 impl Sweep {
     /// Parses `depth=1,4,32`, `size=512..64K` (doubling), or a name alone for its usual range.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let (name, values) = text.split_once('=').map_or((text, None), |(name, values)| (name, Some(values)));
+        let (name, values) =
+            text.split_once('=').map_or((text, None), |(name, values)| (name, Some(values)));
         let (axis, _, usual) = AXES.into_iter().find(|axis| axis.1 == name).ok_or(
             "it must be size, depth, queues or threads, with values as in depth=1,4,32 or size=512..64K",
         )?;
@@ -56,7 +57,12 @@ impl Sweep {
                 return Err(format!("{item} goes backwards"));
             }
             let doubling = std::iter::successors(Some(first), |value| value.checked_mul(2));
-            points.extend(doubling.take_while(|&value| value < last).chain([last]).map(|value| Point { axis, value }));
+            points.extend(
+                doubling
+                    .take_while(|&value| value < last)
+                    .chain([last])
+                    .map(|value| Point { axis, value }),
+            );
         }
         Ok(Self(points))
     }
@@ -68,7 +74,10 @@ mod tests {
 
     #[test]
     fn ranges_double_and_keep_their_end() {
-        let values = |text| Sweep::parse(text).map(|sweep| sweep.0.iter().map(|point| point.value).collect::<Vec<_>>());
+        let values = |text| {
+            Sweep::parse(text)
+                .map(|sweep| sweep.0.iter().map(|point| point.value).collect::<Vec<_>>())
+        };
         assert_eq!(values("depth=1..6,63").unwrap(), [1, 2, 4, 6, 63]);
         assert_eq!(values("queues").unwrap(), [1, 2, 4, 8]);
         assert_eq!(values("size=3G..0xffffffff").unwrap(), [3 << 30, u32::MAX]);

@@ -16,9 +16,16 @@ pub fn line(label: &str, value: impl Display) {
 /// A latency to three digits, in the unit that suits it.
 pub(super) fn time(nanoseconds: f64) -> String {
     let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
-    let (scale, unit) = units.into_iter().find(|(scale, _)| nanoseconds >= 0.9995 * scale).unwrap_or((1.0, "ns"));
+    let (scale, unit) =
+        units.into_iter().find(|(scale, _)| nanoseconds >= 0.9995 * scale).unwrap_or((1.0, "ns"));
     let value = nanoseconds / scale;
-    let decimals = if scale == 1.0 || value >= 99.95 { 0 } else if value >= 9.995 { 1 } else { 2 };
+    let decimals = if scale == 1.0 || value >= 99.95 {
+        0
+    } else if value >= 9.995 {
+        1
+    } else {
+        2
+    };
     format!("{value:.decimals$} {unit}")
 }
 
@@ -40,24 +47,39 @@ fn histogram(latencies: &Latencies) {
 
 fn timeline(report: &Report) {
     for interval in &report.timeline {
-        let rate = format!("{:>12.0} per second {:>12.3} MB/s", interval.iops, interval.bytes_per_second / 1e6);
+        let rate = format!(
+            "{:>12.0} per second {:>12.3} MB/s",
+            interval.iops,
+            interval.bytes_per_second / 1e6
+        );
         let heat = interval.celsius.map(|celsius| format!(", {celsius} °C")).unwrap_or_default();
         let throttling = interval.throttle_count.zip(interval.throttle_seconds);
-        let throttling = throttling.map(|(count, seconds)| format!(", throttled {count} times for {seconds} s in all"));
-        say(format_args!("  to {:>8.1} s {rate}{heat}{}", interval.seconds, throttling.unwrap_or_default()));
+        let throttling = throttling
+            .map(|(count, seconds)| format!(", throttled {count} times for {seconds} s in all"));
+        say(format_args!(
+            "  to {:>8.1} s {rate}{heat}{}",
+            interval.seconds,
+            throttling.unwrap_or_default()
+        ));
     }
 }
 
 /// Each warning of these reports, once.
 pub fn warnings(reports: &[Report]) {
     let mut seen = BTreeSet::new();
-    for warning in reports.iter().flat_map(|report| &report.warnings).filter(|warning| seen.insert(*warning)) {
+    for warning in
+        reports.iter().flat_map(|report| &report.warnings).filter(|warning| seen.insert(*warning))
+    {
         say(format_args!("warning: {warning}"));
     }
 }
 
 fn measured_on(report: &Report) {
-    let drive = report.model.iter().chain([&report.drive]).chain(report.engine.iter().filter(|_| report.drive == "file"));
+    let drive = report
+        .model
+        .iter()
+        .chain([&report.drive])
+        .chain(report.engine.iter().filter(|_| report.drive == "file"));
     let drive = drive.map(String::as_str).collect::<Vec<_>>().join(", ");
     let drive = if drive == report.ctrl { drive } else { format!("{} ({drive})", report.ctrl) };
     let machine = report.machine.gpu.iter().chain(&report.machine.cpu).map(String::as_str);
@@ -79,22 +101,38 @@ pub fn details(report: &Report) {
     }
     if let Some(ceiling) = report.pcie_bytes_per_second {
         let share = 100.0 * report.bytes_per_second / ceiling as f64;
-        line("PCIe ceiling", format!("{:.3} MB/s each way, of which this is {share:.0}%", ceiling as f64 / 1e6));
+        line(
+            "PCIe ceiling",
+            format!("{:.3} MB/s each way, of which this is {share:.0}%", ceiling as f64 / 1e6),
+        );
     }
     if let Some(latency) = report.latency_ns {
-        let parts = [("p50", latency.p50), ("p99", latency.p99), ("p99.9", latency.p999), ("p99.99", latency.p9999), ("max", latency.max)];
+        let parts = [
+            ("p50", latency.p50),
+            ("p99", latency.p99),
+            ("p99.9", latency.p999),
+            ("p99.99", latency.p9999),
+            ("max", latency.max),
+        ];
         line("Latency", parts.map(|(name, ns)| format!("{name} {}", time(ns as f64))).join(", "));
         histogram(&report.latencies);
     }
 }
 
 /// The heads of [`row`].
-pub(super) const HEADS: [&str; 8] = ["run", "commands/s", "MB/s", "p50", "p99", "p99.9", "p99.99", "max"];
+pub(super) const HEADS: [&str; 8] =
+    ["run", "commands/s", "MB/s", "p50", "p99", "p99.9", "p99.99", "max"];
 
 /// A result as the cells of a table.
 pub(super) fn row(report: &Report) -> Vec<String> {
-    let latency = report.latency_ns.map(|of| [of.p50, of.p99, of.p999, of.p9999, of.max].map(|ns| time(ns as f64)));
-    let rates = [report.label(), format!("{:.0}", report.iops), format!("{:.1}", report.bytes_per_second / 1e6)];
+    let latency = report
+        .latency_ns
+        .map(|of| [of.p50, of.p99, of.p999, of.p9999, of.max].map(|ns| time(ns as f64)));
+    let rates = [
+        report.label(),
+        format!("{:.0}", report.iops),
+        format!("{:.1}", report.bytes_per_second / 1e6),
+    ];
     rates.into_iter().chain(latency.unwrap_or_default()).collect()
 }
 

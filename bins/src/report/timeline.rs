@@ -55,7 +55,12 @@ impl Timeline {
         self.note_with(time, commands, || health(drive));
     }
 
-    fn note_with(&mut self, time: Duration, commands: u64, health: impl FnOnce() -> Option<Health>) {
+    fn note_with(
+        &mut self,
+        time: Duration,
+        commands: u64,
+        health: impl FnOnce() -> Option<Health>,
+    ) {
         let steps = |time: Duration| time.as_nanos() / self.step.as_nanos();
         if steps(time) <= self.samples.last().map_or(0, |last| steps(last.time)) {
             return;
@@ -80,12 +85,14 @@ impl Timeline {
     /// The last interval ends with the run, and takes in a sample that is too near for a rate.
     pub(super) fn intervals(&self, elapsed: Duration, commands: u64, bytes: u64) -> Vec<Interval> {
         let start = Sample { time: Duration::ZERO, commands: 0, health: None };
-        let inner = self.samples.iter().copied().filter(|sample| sample.time + self.step / 2 <= elapsed);
+        let inner =
+            self.samples.iter().copied().filter(|sample| sample.time + self.step / 2 <= elapsed);
         let end = Sample { time: elapsed, commands, health: self.ends[1] };
         let samples: Vec<_> = [start].into_iter().chain(inner).chain([end]).collect();
         let interval = |pair: &[Sample]| {
             let (from, to) = (pair[0], pair[1]);
-            let iops = to.commands.saturating_sub(from.commands) as f64 / (to.time - from.time).as_secs_f64().max(1e-9);
+            let iops = to.commands.saturating_sub(from.commands) as f64
+                / (to.time - from.time).as_secs_f64().max(1e-9);
             Interval {
                 seconds: to.time.as_secs_f64(),
                 iops,
@@ -104,7 +111,8 @@ mod tests {
     use super::*;
 
     fn intervals(tenths: u64, commands_by: impl Fn(u64) -> u64) -> Vec<Interval> {
-        let (mut timeline, time) = (Timeline::default(), |tenth| Duration::from_millis(100 * tenth));
+        let (mut timeline, time) =
+            (Timeline::default(), |tenth| Duration::from_millis(100 * tenth));
         (0..tenths).for_each(|tenth| timeline.note_with(time(tenth), commands_by(tenth), || None));
         timeline.intervals(time(tenths), commands_by(tenths), 512 * commands_by(tenths))
     }
@@ -112,7 +120,10 @@ mod tests {
     #[test]
     fn a_stall_shows_in_its_second() {
         let intervals = intervals(32, |tenth| 10 * (tenth.min(10) + tenth.saturating_sub(20)));
-        let rates: Vec<_> = intervals.iter().map(|one| (one.seconds, one.iops.round(), one.bytes_per_second.round())).collect();
+        let rates: Vec<_> = intervals
+            .iter()
+            .map(|one| (one.seconds, one.iops.round(), one.bytes_per_second.round()))
+            .collect();
         assert_eq!(rates, [(1.0, 100.0, 51200.0), (2.0, 0.0, 0.0), (3.2, 100.0, 51200.0)]);
     }
 

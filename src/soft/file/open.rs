@@ -117,7 +117,8 @@ impl Backing {
         let step = (range.end.min(self.bytes).saturating_sub(range.start) / SAMPLES).max(1);
         let offsets = (range.start..range.end.min(self.bytes)).step_by(step as usize);
         // Every read names its own offset, so moving the file's position disturbs none.
-        let is_hole = |&offset: &u64| lseek(&self.file, offset as i64, Whence::SeekHole) == Ok(offset as i64);
+        let is_hole =
+            |&offset: &u64| lseek(&self.file, offset as i64, Whence::SeekHole) == Ok(offset as i64);
         offsets.clone().filter(is_hole).count() as f64 / offsets.count().max(1) as f64
     }
 

@@ -19,7 +19,7 @@ use memmap2::{Advice, MmapOptions};
 use super::{Doorbells, DriveKind, Transport};
 use crate::{
     Error, Result,
-    dma::{BusAddr, Capacity, Contiguity, Guard, HostMemory, Length, Mapping, Peer, Region},
+    dma::{self, BusAddr, Capacity, Contiguity, Guard, HostMemory, Length, Mapping, Peer, Region},
     error,
     spec::registers::DOORBELLS,
     system::{self, HELPER_DRIVER, Machine, PciAddress, PciDevice, PciId, VFIO_DRIVER},
@@ -113,23 +113,6 @@ fn over_memlock() -> Error {
         .with_help("raise it with `ulimit -l unlimited`, or grant CAP_IPC_LOCK")
 }
 
-/// Orders our loads and stores of DMA memory before a store to a register. A C++ fence covers only
-/// other CPUs on Arm, and x86 never lets an uncached store pass an earlier access.
-#[inline]
-fn dma_barrier() {
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier changes no memory and no register.
-    unsafe {
-        std::arch::asm!("dmb osh", options(nostack, preserves_flags));
-    }
-    #[cfg(not(target_arch = "aarch64"))]
-    std::sync::atomic::fence(if cfg!(target_arch = "x86_64") {
-        Ordering::Release
-    } else {
-        Ordering::SeqCst
-    });
-}
-
 impl PcieTransport {
     /// Opens the drive at `address`, through whichever of the helper module and VFIO holds it.
     pub fn open(address: PciAddress) -> Result<Arc<Self>> {
@@ -199,7 +182,7 @@ impl Transport for PcieTransport {
 
     fn write32(&self, offset: u64, value: u32) {
         // Entries must be in memory, and completions read, before the drive is told so.
-        dma_barrier();
+        dma::barrier();
         // SAFETY: as in `read32`.
         unsafe { self.register(offset).write_volatile(value.to_le()) }
     }

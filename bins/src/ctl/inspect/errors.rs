@@ -26,7 +26,9 @@ fn describe(error: &LoggedError) -> String {
     match queue {
         0xffff => format!("{count}: {status}, of no command"),
         0 => format!("{count}: {status}, of admin command {id}"),
-        _ => format!("{count}: {status}, at block {block} of namespace {nsid}, on queue {queue}, id {id}"),
+        _ => format!(
+            "{count}: {status}, at block {block} of namespace {nsid}, on queue {queue}, id {id}"
+        ),
     }
 }
 

@@ -20,6 +20,7 @@ pub fn decode(page: &[u8], fields: &[Field]) -> Map<String, Value> {
 
 /// Lines of a label and a value, in libnvm's layout.
 pub fn table(title: &str, rows: &[(&str, String)]) -> String {
-    let rows: String = rows.iter().map(|(label, value)| format!("\n{label:<24}: {value}")).collect();
+    let rows: String =
+        rows.iter().map(|(label, value)| format!("\n{label:<24}: {value}")).collect();
     format!("{:-^60}{rows}", format!(" {title} "))
 }

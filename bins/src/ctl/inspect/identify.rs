@@ -47,7 +47,8 @@ pub struct Identify {
 fn controller(controller: &Controller) -> Result<(Value, String)> {
     let (page, data) = (controller.identify(admin::CNS_CONTROLLER, 0)?, controller.data());
     let fields = decode(&page, CONTROLLER);
-    let version = format!("{}.{}.{}", data.version >> 16, data.version >> 8 & 0xff, data.version & 0xff);
+    let version =
+        format!("{}.{}.{}", data.version >> 16, data.version >> 8 & 0xff, data.version & 0xff);
     let transfer = Some(controller.max_transfer()).filter(|&bytes| bytes < u64::MAX);
     let rows = [
         ("PCI Vendor ID", format!("{:x} {:x}", page[0], page[1])),
@@ -84,7 +85,10 @@ fn namespace(controller: &Controller, id: u32) -> Result<(Value, String)> {
         ("Namespace capacity", size(data.capacity)),
     ];
     if data.metadata > 0 {
-        rows.push(("Metadata", format!("{} bytes a block, so nvm-gpu cannot use it", data.metadata)));
+        rows.push((
+            "Metadata",
+            format!("{} bytes a block, so nvm-gpu cannot use it", data.metadata),
+        ));
     }
     Ok((object, table("Namespace information", &rows)))
 }
@@ -94,7 +98,8 @@ impl Identify {
         self.drive.report(|| {
             let drive = self.drive.open_controller()?;
             let (fields, text) = controller(&drive)?;
-            let ids = self.namespace.map_or_else(|| Namespace::active(&drive), |id| Ok(vec![id]))?;
+            let ids =
+                self.namespace.map_or_else(|| Namespace::active(&drive), |id| Ok(vec![id]))?;
             let namespaces = ids.into_iter().map(|id| namespace(&drive, id));
             let (namespaces, texts): (Vec<_>, Vec<_>) = namespaces.collect::<Result<_>>()?;
             let object = json!({

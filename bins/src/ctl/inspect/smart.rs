@@ -46,26 +46,78 @@ impl Smart {
     pub fn run(&self) -> Result<()> {
         self.drive.report(|| {
             let drive = self.drive.open_controller()?;
-            let (page, kind) = (drive.log(log::HEALTH, log::HEALTH_BYTES)?, drive.transport().kind());
+            let (page, kind) =
+                (drive.log(log::HEALTH, log::HEALTH_BYTES)?, drive.transport().kind());
             let (fields, health) = (decode(&page, FIELDS), Health::decode(&page));
-            let data = |key: &str| Bytes(fields[key].as_u64().unwrap_or(u64::MAX).saturating_mul(DATA_UNIT));
-            let warnings: Vec<_> = (0..).zip(WARNINGS).filter(|(bit, _)| page[0] >> bit & 1 == 1).map(|(_, text)| text).collect();
+            let data = |key: &str| {
+                Bytes(fields[key].as_u64().unwrap_or(u64::MAX).saturating_mul(DATA_UNIT))
+            };
+            let warnings: Vec<_> = (0..)
+                .zip(WARNINGS)
+                .filter(|(bit, _)| page[0] >> bit & 1 == 1)
+                .map(|(_, text)| text)
+                .collect();
             let rows = [
-                ("Critical warnings", if page[0] == 0 { "none".into() } else { format!("{:#x}: {}", page[0], warnings.join("; ")) }),
-                ("Temperature", health.celsius.map_or("not reported".into(), |celsius| format!("{celsius} °C"))),
-                ("Throttled", format!("{} times, for {} s in all", health.throttle_count, health.throttle_seconds)),
-                ("Spare blocks", format!("{}%, with a warning at {}%", fields["avail_spare"], fields["spare_thresh"])),
+                (
+                    "Critical warnings",
+                    if page[0] == 0 {
+                        "none".into()
+                    } else {
+                        format!("{:#x}: {}", page[0], warnings.join("; "))
+                    },
+                ),
+                (
+                    "Temperature",
+                    health.celsius.map_or("not reported".into(), |celsius| format!("{celsius} °C")),
+                ),
+                (
+                    "Throttled",
+                    format!(
+                        "{} times, for {} s in all",
+                        health.throttle_count, health.throttle_seconds
+                    ),
+                ),
+                (
+                    "Spare blocks",
+                    format!(
+                        "{}%, with a warning at {}%",
+                        fields["avail_spare"], fields["spare_thresh"]
+                    ),
+                ),
                 ("Life used", format!("{}%", fields["percent_used"])),
-                ("Read", format!("{} in {} commands", data("data_units_read"), fields["host_read_commands"])),
-                ("Written", format!("{} in {} commands", data("data_units_written"), fields["host_write_commands"])),
-                ("Powered on", format!("{} hours, in {} cycles", fields["power_on_hours"], fields["power_cycles"])),
+                (
+                    "Read",
+                    format!(
+                        "{} in {} commands",
+                        data("data_units_read"),
+                        fields["host_read_commands"]
+                    ),
+                ),
+                (
+                    "Written",
+                    format!(
+                        "{} in {} commands",
+                        data("data_units_written"),
+                        fields["host_write_commands"]
+                    ),
+                ),
+                (
+                    "Powered on",
+                    format!(
+                        "{} hours, in {} cycles",
+                        fields["power_on_hours"], fields["power_cycles"]
+                    ),
+                ),
                 ("Unsafe shutdowns", fields["unsafe_shutdowns"].to_string()),
                 ("Media errors", fields["media_errors"].to_string()),
                 ("Logged errors", fields["num_err_log_entries"].to_string()),
             ];
             let text = match kind {
                 DriveKind::Pcie => table("Health", &rows),
-                _ => format!("{} is served by a software controller, which has no sensors or history.", drive.name()),
+                _ => format!(
+                    "{} is served by a software controller, which has no sensors or history.",
+                    drive.name()
+                ),
             };
             Ok((json!({ "drive": kind.to_string(), "smart": fields }), text))
         })

@@ -33,13 +33,23 @@ impl<'a> Job<'a> {
     pub fn new(flags: &DataFlags, drive: &'a Drive, length: Option<u64>) -> Result<Self> {
         let length = length.unwrap_or(drive.bytes().saturating_sub(flags.offset).max(1));
         Stream::check(drive, flags.offset, length)?;
-        Ok(Self { drive, bytes: flags.offset..flags.offset + length, timeout: flags.timeout, started: Instant::now() })
+        Ok(Self {
+            drive,
+            bytes: flags.offset..flags.offset + length,
+            timeout: flags.timeout,
+            started: Instant::now(),
+        })
     }
 
     /// Pieces end on multiples of their size, so only the range's own ends can be inside a block.
-    fn each_piece(&self, what: &str, mut visit: impl FnMut(u64, &mut [u8]) -> Result<()>) -> Result<()> {
+    fn each_piece(
+        &self,
+        what: &str,
+        mut visit: impl FnMut(u64, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         let Range { start, end } = self.bytes;
-        let (progress, mut piece, mut at) = (Progress::new(what, Some(end - start), None), Vec::new(), start);
+        let (progress, mut piece, mut at) =
+            (Progress::new(what, Some(end - start), None), Vec::new(), start);
         while at < end {
             let next = end.min((at / PIECE_BYTES + 1) * PIECE_BYTES);
             piece.resize((next - at) as usize, 0);
@@ -59,9 +69,19 @@ impl<'a> Job<'a> {
     }
 
     /// Has `make` fill each piece. On success, all of them are on stable storage.
-    pub fn write(self, what: &str, force: bool, mut make: impl FnMut(u64, &mut [u8]) -> Result<()>) -> Result<Self> {
+    pub fn write(
+        self,
+        what: &str,
+        force: bool,
+        mut make: impl FnMut(u64, &mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
         let block = self.drive.namespace().block_bytes();
-        guard::allow_writing(self.drive, self.bytes.start / block..self.bytes.end.div_ceil(block), force, self.timeout)?;
+        guard::allow_writing(
+            self.drive,
+            self.bytes.start / block..self.bytes.end.div_ceil(block),
+            force,
+            self.timeout,
+        )?;
         let (mut stream, mut written) = (Stream::new(self.drive, PIECE_BYTES, self.timeout)?, 0);
         let result = self.each_piece(what, |at, piece| {
             make(at, piece).and_then(|()| stream.write(at, piece))?;
@@ -69,7 +89,8 @@ impl<'a> Job<'a> {
             Ok(())
         });
         let whole = self.bytes.end - self.bytes.start;
-        result.map_err(|error| error.context(format!("stopped after {written} of {whole} bytes")))?;
+        result
+            .map_err(|error| error.context(format!("stopped after {written} of {whole} bytes")))?;
         stream.flush()?;
         drop(stream);
         self.drive.namespace().controller().shut_down()?;
@@ -78,9 +99,16 @@ impl<'a> Job<'a> {
 
     /// The JSON object. The text goes to stderr here, since stdout may be the output.
     pub fn report(&self, did: &str, verified: bool) -> (Value, String) {
-        let (offset, bytes, seconds) = (self.bytes.start, self.bytes.end - self.bytes.start, self.started.elapsed().as_secs_f64());
+        let (offset, bytes, seconds) = (
+            self.bytes.start,
+            self.bytes.end - self.bytes.start,
+            self.started.elapsed().as_secs_f64(),
+        );
         let (name, kind) = (self.drive.name(), self.drive.transport().kind().to_string());
-        say(format_args!("{did} {bytes} bytes ({}) from byte {offset} of {name} in {seconds:.2} s", Bytes(bytes)));
+        say(format_args!(
+            "{did} {bytes} bytes ({}) from byte {offset} of {name} in {seconds:.2} s",
+            Bytes(bytes)
+        ));
         let object = json!({ "drive": kind, "offset": offset, "bytes": bytes, "seconds": seconds, "verified": verified });
         (object, String::new())
     }

@@ -57,12 +57,15 @@ impl Write {
     pub fn run(&self) -> Result<()> {
         self.data.drive.report(|| {
             let (input, drive) = (Backing::open(&self.input, false)?, self.data.open(true)?);
-            let is_input = |file: &Backing| self.input.metadata().is_ok_and(|input| file.is_same(&input));
+            let is_input =
+                |file: &Backing| self.input.metadata().is_ok_and(|input| file.is_same(&input));
             if drive.file().is_some_and(|file| is_input(file.backing())) {
                 return Err(error!(Invalid, "the drive, {}, is the input", drive.name()));
             }
             let job = Job::new(&self.data, &drive, Some(input.bytes()))?;
-            let done = job.write("writing", self.force, |at, piece| input.read_padded(at - self.data.offset, piece))?;
+            let done = job.write("writing", self.force, |at, piece| {
+                input.read_padded(at - self.data.offset, piece)
+            })?;
             Ok(done.report("wrote and flushed", false))
         })
     }
@@ -74,7 +77,10 @@ fn check_pattern_offset(data: &DataFlags, drive: &Drive) -> Result<()> {
     if offset.is_multiple_of(block) {
         return Ok(());
     }
-    Err(error!(Invalid, "the test pattern starts on a block, and byte {offset} is inside one of {block} bytes"))
+    Err(error!(
+        Invalid,
+        "the test pattern starts on a block, and byte {offset} is inside one of {block} bytes"
+    ))
 }
 
 #[derive(Args)]
@@ -127,11 +133,15 @@ impl Verify {
             let drive = self.data.open(false)?;
             let reference = match &input {
                 Some(input) => Reference::File(input, self.data.offset),
-                None => check_pattern_offset(&self.data, &drive).map(|()| Reference::Pattern(None))?,
+                None => {
+                    check_pattern_offset(&self.data, &drive).map(|()| Reference::Pattern(None))?
+                }
             };
-            let job = Job::new(&self.data, &drive, input.as_ref().map(Backing::bytes).or(self.length))?;
+            let job =
+                Job::new(&self.data, &drive, input.as_ref().map(Backing::bytes).or(self.length))?;
             let (shift, mut scratch) = (drive.namespace().block_shift(), Vec::new());
-            let done = job.read("verifying", |at, piece| reference.check(at, piece, shift, &mut scratch))?;
+            let done =
+                job.read("verifying", |at, piece| reference.check(at, piece, shift, &mut scratch))?;
             Ok(done.report("verified", true))
         })
     }

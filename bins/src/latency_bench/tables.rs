@@ -35,9 +35,9 @@ impl Figures {
     }
 }
 
-type Column = (&'static str, fn(&Figures) -> f64);
+type StatsColumn = (&'static str, fn(&Figures) -> f64);
 
-const STATS: [Column; 11] = [
+const STATS: [StatsColumn; 11] = [
     ("time", |f| f.time),
     ("blocks", |f| f.blocks),
     ("prps", |f| f.pages),

@@ -4,16 +4,9 @@ use std::{fs, process::Command};
 
 use nvm_gpu::gpu::cuda::CudaDevice;
 
-use crate::run::{TestFile, command, program, start, watch};
+use crate::run::{TestFile, command, program, start, status, watch};
 
 on_host_and_gpu![memory_grows_with_neither_the_file_nor_the_run];
-
-/// A field of `/proc/PID/status`. A process that has just ended has none.
-fn status(process: u32, key: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
-    let value = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1));
-    value.map_or(0, |value| value.parse().unwrap())
-}
 
 fn memory_grows_with_neither_the_file_nor_the_run(gpu: &str) {
     let device = (gpu != "--gpu=cpu").then(|| CudaDevice::open(0).unwrap());

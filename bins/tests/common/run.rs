@@ -1,9 +1,12 @@
-//! Running the program, and files to run it on.
+//! Running a tool, and files to run it on. A test program names its usual tool in `TOOL`.
+
+// Each test program uses a part of this.
+#![allow(dead_code, unused_macros)]
 
 use std::{
     env,
     fs::{self, File},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
     time::{Duration, Instant},
@@ -13,17 +16,44 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-/// The program that cargo built, or a copy that was carried to another machine.
+/// Makes two tests of each function that takes a `--gpu` flag: one on the host build, one on GPU 0.
+macro_rules! on_host_and_gpu {
+    ($($name:ident),* $(,)?) => {
+        mod host {
+            $(#[test]
+            fn $name() {
+                super::$name("--gpu=cpu");
+            })*
+        }
+
+        mod gpu {
+            $(#[test]
+            #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
+            fn $name() {
+                super::$name("--gpu=0");
+            })*
+        }
+    };
+}
+
+/// A tool that cargo built, or a copy that was carried to another machine.
+pub fn tool(name: &str) -> PathBuf {
+    let built = || Path::new(env!("CARGO_BIN_EXE_nvm-ctl")).with_file_name(name);
+    env::var_os("NVM_TEST_BIN").map_or_else(built, |directory| Path::new(&directory).join(name))
+}
+
 pub fn program() -> PathBuf {
-    let carried = env::var_os("NVM_TEST_BIN")
-        .map(|directory| PathBuf::from(directory).join("nvm-cuda-bench"));
-    carried.unwrap_or(env!("CARGO_BIN_EXE_nvm-cuda-bench").into())
+    tool(crate::TOOL)
+}
+
+pub fn command_of(name: &str, arguments: &str) -> Command {
+    let mut command = Command::new(tool(name));
+    command.args(arguments.split_whitespace());
+    command
 }
 
 pub fn command(arguments: &str) -> Command {
-    let mut command = Command::new(program());
-    command.args(arguments.split_whitespace());
-    command
+    command_of(crate::TOOL, arguments)
 }
 
 pub fn start(command: &mut Command) -> Child {
@@ -56,6 +86,13 @@ pub fn watch(mut child: Child, what: String, mut look: impl FnMut(u32)) -> Ended
         stdout: text(output.stdout),
         stderr: text(output.stderr),
     }
+}
+
+/// A field of `/proc/PID/status`. A process that has just ended has none.
+pub fn status(process: u32, key: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    let value = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1));
+    value.map_or(0, |value| value.parse().unwrap())
 }
 
 pub fn finish(command: &mut Command) -> Ended {

@@ -52,12 +52,12 @@ const STATS: [StatsColumn; 11] = [
 ];
 
 /// A heading, and a function of the microseconds for one command or for one block.
-type Column<'a> = (&'a str, &'a Latencies, &'a dyn Fn(f64) -> f64);
+type Percentiles<'a> = (&'a str, &'a Latencies, &'a dyn Fn(f64) -> f64);
 
 /// Each column is sorted by itself, so a row is not one sample.
 fn table(samples: &Samples, block_shift: u32) {
     let (block, page) = (f64::from(1 << block_shift), PAGE as f64);
-    let columns: [Column<'_>; 4] = [
+    let columns: [Percentiles<'_>; 4] = [
         ("bandwidth", &samples.per_block, &|time| block / time),
         ("adj iops", &samples.per_block, &|time| 1e6 * block / page / time),
         ("cmd latency", &samples.per_command, &|time| time),

@@ -48,6 +48,13 @@ enum nvm_drive_flag {
     NVM_FLAG_POISON = 8,        /* spoil bounce space before a read, so stale data cannot pass */
 };
 
+/* A kernel's question to the host, whether the controller has had its time, and the answer. */
+enum nvm_verdict {
+    NVM_VERDICT_NONE = 0,
+    NVM_VERDICT_ASKED = 1,
+    NVM_VERDICT_LATE = 2,
+};
+
 /* GPU memory that requests may name. */
 struct nvm_buffer {
     nvm_u64 data;  /* public: the first byte, aligned to 64 KiB */
@@ -108,6 +115,7 @@ struct nvm_drive {
     nvm_u64 doorbells; /* queue 0's submission doorbell */
     nvm_u64 cells;     /* nvm_completion[cell_mask + 1], lent to blocking calls */
     nvm_u64 failure;
+    nvm_u64 verdict; /* an nvm_verdict in host memory, or 0 if the drive needs no CPU thread */
     struct nvm_buffer lists;  /* per id, list_bytes of PRP list */
     struct nvm_buffer bounce; /* per id, the largest command's data */
     nvm_u32 block_shift;      /* public: a block is 2^block_shift bytes */

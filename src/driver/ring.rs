@@ -20,6 +20,9 @@ use crate::{
 /// A wait spins this often, yields the CPU until `POLL_FOR` has passed, and then sleeps.
 const SPINS: u32 = 200;
 const POLL_FOR: Duration = Duration::from_millis(20);
+/// Of the time between two looks, no more counts towards a timeout: the process was stopped, and a
+/// software controller with it.
+const LONGEST_STEP: Duration = Duration::from_millis(50);
 
 /// The size and spacing of a row of rings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -249,10 +252,10 @@ impl Rings {
             }
             hint::spin_loop();
         }
-        let start = Instant::now();
+        let (mut waited, mut last_look) = (Duration::ZERO, Instant::now());
         loop {
-            // Judged before the look, so that time spent descheduled is no timeout.
-            let waited = start.elapsed();
+            let now = Instant::now();
+            waited += (now - std::mem::replace(&mut last_look, now)).min(LONGEST_STEP);
             if let Some(completion) = self.pop() {
                 return Ok(completion);
             }

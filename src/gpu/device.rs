@@ -10,6 +10,7 @@ use super::Program;
 use crate::{
     Result,
     dma::{Capacity, Guard, HostMemory},
+    error,
 };
 
 /// What a device is and can do.
@@ -27,12 +28,25 @@ pub struct DeviceInfo {
     pub peer_dma: bool,
     /// Whether a running kernel sees another device's writes in order.
     pub orders_peer_writes: bool,
+    /// Whether it drives a display, and so ends any kernel that runs for a few seconds.
+    pub watchdog: bool,
+    /// Whether its clock is a seeded scheduler's, which has nothing to do with the time.
+    pub simulated_time: bool,
 }
 
 impl DeviceInfo {
     /// Whether this is the host build, whose memory the CPU can address.
     pub fn is_host(&self) -> bool {
         self.index.is_none()
+    }
+
+    /// An error if no drive may be given its memory.
+    pub(super) fn check_peer_dma(&self) -> Result<()> {
+        if self.peer_dma {
+            Ok(())
+        } else {
+            Err(error!(Unsupported, "{} has no GPUDirect RDMA", self.name))
+        }
     }
 }
 

@@ -15,8 +15,10 @@ mod options;
 mod path;
 mod peer;
 mod pinned;
+mod pretence;
 mod program;
 mod queues;
+mod referee;
 mod run;
 #[rustfmt::skip]
 pub mod sys;

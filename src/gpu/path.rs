@@ -69,8 +69,17 @@ impl GpuQueues {
     ) -> Result<Self> {
         let mut routes = routes(&**device, namespace, options)?.into_iter().peekable();
         let probe = Kernel::load(&**device, &PROBE, &[])?;
-        let is_pcie = namespace.controller().transport().kind() == DriveKind::Pcie;
+        let kind = namespace.controller().transport().kind();
+        let is_pcie = kind == DriveKind::Pcie;
         let mut refusals = Vec::new();
+        // emu-gpu needs no GPUDirect, but unless it is told otherwise it does as a drive would.
+        if kind == DriveKind::EmuGpu
+            && routes.len() > 1
+            && let Err(error) = device.info().check_peer_dma()
+        {
+            routes.next();
+            refusals.push(error.message().to_owned());
+        }
         while let Some(route) = routes.next() {
             let error = match Self::attempt(device, namespace, options, route, &probe) {
                 Ok(mut queues) => {

@@ -7,7 +7,6 @@ use crate::{
     Result,
     dma::{Contiguity, Length, Mapping},
     driver::PeerRing,
-    error,
     transport::{DriveKind, Transport},
 };
 
@@ -27,8 +26,8 @@ impl PeerMemory {
         length: Length,
         contiguity: Contiguity,
     ) -> Result<Self> {
-        if transport.kind() == DriveKind::Pcie && !device.info().peer_dma {
-            return Err(error!(Unsupported, "{} has no GPUDirect RDMA", device.info().name));
+        if transport.kind() == DriveKind::Pcie {
+            device.info().check_peer_dma()?;
         }
         let memory = DeviceMemory::new(device, length)?;
         Ok(Self { mapping: transport.map_peer(&memory.as_peer(), contiguity)?, memory })

@@ -10,6 +10,7 @@ use super::{
     buffer::{DmaArea, PageTable},
     doorbells::GpuDoorbells,
     geometry::{Geometry, Limits},
+    referee::Referee,
     sys,
 };
 use crate::{
@@ -64,6 +65,7 @@ pub struct GpuQueues {
     // First, so that the drive is done with the memory below before any is freed.
     pub(super) set: QueueSet,
     pub(super) doorbells: GpuDoorbells,
+    referee: Option<Referee>,
     sq: DmaArea,
     cq: DmaArea,
     bounce: Option<PerId>,
@@ -140,6 +142,8 @@ impl GpuQueues {
         let doorbells = direct
             .flatten()
             .unwrap_or_else(|| GpuDoorbells::relayed(&**device, controller, set.first(), pairs))?;
+        let needs_cpu = doorbells.kind != DoorbellKind::Mmio && !device.info().simulated_time;
+        let referee = needs_cpu.then(|| Referee::start(&**device, options.timeout)).transpose()?;
         // Twice as many as can be in use, so that a blocking call finds one at once.
         let cells = (2 * limits.resident_threads).next_power_of_two();
         let tables = Tables::new(device, &geometry, pairs, cells)?;
@@ -157,6 +161,7 @@ impl GpuQueues {
             doorbells: doorbells.address,
             cells: at(tables.cells),
             failure: at(tables.failure),
+            verdict: referee.as_ref().map_or(0, Referee::address),
             lists: lists.as_ref().map(|lists| lists.descriptor).unwrap_or_default(),
             bounce: bounce.as_ref().map(|bounce| bounce.descriptor).unwrap_or_default(),
             block_shift: namespace.block_shift(),
@@ -182,6 +187,7 @@ impl GpuQueues {
         Ok(Self {
             set,
             doorbells,
+            referee,
             sq,
             cq,
             bounce,
@@ -228,6 +234,7 @@ impl GpuQueues {
         self.reaped[..queues].fill(origin.into());
         self.cq.clear()?;
         self.doorbells.clear();
+        self.referee.iter().for_each(Referee::clear);
         self.write_ordering_reads()?;
 
         let ring = |area: &DmaArea, index: u32, stride: u32| {

@@ -26,6 +26,10 @@ pub const NVM_FLAG_STAGED: nvm_drive_flag = 2;
 pub const NVM_FLAG_ORDERING_READ: nvm_drive_flag = 4;
 pub const NVM_FLAG_POISON: nvm_drive_flag = 8;
 pub type nvm_drive_flag = ::std::os::raw::c_uint;
+pub const NVM_VERDICT_NONE: nvm_verdict = 0;
+pub const NVM_VERDICT_ASKED: nvm_verdict = 1;
+pub const NVM_VERDICT_LATE: nvm_verdict = 2;
+pub type nvm_verdict = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
     Debug,
@@ -135,6 +139,7 @@ pub struct nvm_drive {
     pub doorbells: nvm_u64,
     pub cells: nvm_u64,
     pub failure: nvm_u64,
+    pub verdict: nvm_u64,
     pub lists: nvm_buffer,
     pub bounce: nvm_buffer,
     pub block_shift: nvm_u32,
@@ -154,6 +159,15 @@ pub struct nvm_drive {
     pub cell_mask: nvm_u32,
     pub reserved: nvm_u32,
 }
+pub const NVM_ACCESS_READ: nvm_access = 0;
+pub const NVM_ACCESS_WRITE: nvm_access = 1;
+pub const NVM_ACCESS_LOAD: nvm_access = 2;
+pub const NVM_ACCESS_STORE: nvm_access = 3;
+pub const NVM_ACCESS_UPDATE: nvm_access = 4;
+pub const NVM_ACCESS_ACQUIRE: nvm_access = 5;
+pub const NVM_ACCESS_FENCE: nvm_access = 6;
+pub const NVM_ACCESS_SYSTEM_FENCE: nvm_access = 7;
+pub type nvm_access = ::std::os::raw::c_uint;
 pub const NVM_EMU_WINDOW_SHIFT: _bindgen_ty_2 = 44;
 pub const NVM_EMU_WINDOWS: _bindgen_ty_2 = 1024;
 pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
@@ -191,7 +205,33 @@ pub struct nvm_emu_command {
     pub header: nvm_u32,
     pub nsid: nvm_u32,
     pub blocks: nvm_u32,
-    pub reserved: nvm_u32,
+    pub marks: nvm_u32,
+}
+pub const NVM_EMU_OUT_OF_TURN: nvm_emu_mark = 1;
+pub const NVM_EMU_LOSE: nvm_emu_mark = 2;
+pub type nvm_emu_mark = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_emu_faults {
+    pub error_block: nvm_u64,
+    pub corrupt_block: nvm_u64,
+    pub drop: nvm_u64,
+    pub late: nvm_u64,
+    pub lateness_ns: nvm_u64,
+    pub stray: nvm_u64,
+    pub fatal: nvm_u64,
+    pub vanish: nvm_u64,
+    pub lose: nvm_u64,
+    pub lazy_data: nvm_u32,
+    pub any: nvm_u32,
 }
 #[repr(C)]
 #[derive(
@@ -233,6 +273,7 @@ pub type nvm_emu_order = ::std::os::raw::c_uint;
 pub struct nvm_emu_control {
     pub all_running: nvm_u32,
     pub fatal: nvm_u32,
+    pub gone: nvm_u32,
 }
 #[repr(C)]
 #[derive(
@@ -246,12 +287,13 @@ pub struct nvm_emu_control {
 )]
 pub struct nvm_emu_counters {
     pub order: nvm_u32,
-    pub reserved: nvm_u32,
+    pub lazy_lock: nvm_u32,
     pub warps: nvm_u64,
     pub next_slot: nvm_u64,
     pub epoch: nvm_u64,
     pub stored: nvm_u64,
     pub pooled: nvm_u64,
+    pub fetched: nvm_u64,
 }
 #[repr(C)]
 #[derive(
@@ -271,6 +313,8 @@ pub struct nvm_emu {
     pub counters: nvm_u64,
     pub table: nvm_u64,
     pub pool: nvm_u64,
+    pub withheld: nvm_u64,
+    pub faults: nvm_emu_faults,
     pub blocks: nvm_u64,
     pub latency_ns: nvm_u64,
     pub tail_ns: nvm_u64,
@@ -285,6 +329,8 @@ pub struct nvm_emu {
     pub table_mask: nvm_u32,
     pub pool_blocks: nvm_u32,
     pub host_memory: nvm_u32,
+    pub heads_only: nvm_u32,
+    pub holds: nvm_u32,
 }
 #[repr(C)]
 #[derive(

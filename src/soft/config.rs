@@ -73,10 +73,12 @@ pub struct EmuConfig {
     pub timing: Timing,
     /// What goes wrong.
     pub faults: Faults,
+    /// Whether a read moves only its first 16 bytes, which leaves the queue as the limit.
+    pub heads_only: bool,
 }
 
 const KEYS: &str = "the keys are size, block, mdts, mqes, queues, dstrd, latency, tail, iops, \
-    reorder and seed, and the faults error-lba, corrupt-lba, drop, late, stray, fatal, vanish, lose \
+    reorder, seed and data, and the faults error-lba, corrupt-lba, drop, late, stray, fatal, vanish, lose \
     and lazy-data";
 
 fn within(text: &str, low: u64, high: u64) -> Result<u64> {
@@ -102,7 +104,8 @@ impl EmuConfig {
     pub fn parse(keys: &str) -> Result<Self> {
         let mut size = 1 << 40;
         let shape = Shape::new(size, 9, false);
-        let mut config = Self { shape, timing: Timing::default(), faults: Faults::default() };
+        let mut config =
+            Self { shape, timing: Timing::default(), faults: Faults::default(), heads_only: false };
         for part in keys.split(',').map(str::trim).filter(|part| !part.is_empty()) {
             let (key, value) = part.split_once('=').ok_or_else(|| {
                 error!(Usage, "'{part}' is not of the form key=value").with_help(KEYS)
@@ -143,6 +146,8 @@ impl EmuConfig {
             "iops" => timing.iops = Some(within(value, 1, 1 << 34)?),
             "reorder" => timing.reorder = within(value, 0, 1)? == 1,
             "seed" => timing.seed = parse_size(value)?,
+            "data" if matches!(value, "all" | "head") => self.heads_only = value == "head",
+            "data" => return Err(error!(Usage, "it must be all or head")),
             "error-lba" => faults.error_block = Some(parse_size(value)?),
             "corrupt-lba" => faults.corrupt_block = Some(parse_size(value)?),
             "drop" => faults.drop = nth(value)?,

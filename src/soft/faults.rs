@@ -1,4 +1,4 @@
-//! Faults that `emu` injects.
+//! Faults that `emu` and `emu-gpu` inject.
 
 use std::time::Duration;
 

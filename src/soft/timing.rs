@@ -34,7 +34,7 @@ impl Timing {
     }
 
     /// Whether every command completes as soon as it can.
-    pub(super) fn is_immediate(&self) -> bool {
+    pub fn is_immediate(&self) -> bool {
         self.latency.is_zero() && self.tail_share == 0.0 && self.iops.is_none() && !self.reorder
     }
 

@@ -76,6 +76,9 @@ impl Drive {
             (shape.clone(), EmuConfig { shape, ..config.clone() })
         };
         match target {
+            Target::Emu(EmuConfig { heads_only: true, .. }) => {
+                Err(error!(Usage, "only emu-gpu has data=head"))
+            }
             Target::Emu(config) => {
                 let (shape, config) = opened(config);
                 let transport =

@@ -32,6 +32,7 @@ mod fences;
 mod files;
 mod interleavings;
 mod qemu;
+mod races;
 mod rig;
 mod script;
 mod strictness;

@@ -3,6 +3,7 @@
 mod baseline;
 mod cli;
 mod histogram;
+mod pace;
 mod plan;
 mod runner;
 mod stats;
@@ -16,6 +17,7 @@ use std::{process::ExitCode, sync::Arc};
 use clap::Parser;
 use nvm_gpu::{
     Result,
+    driver::QueuePair,
     gpu::{Device, GpuQueues},
     storage::{Drive, DriveOptions, Target},
 };
@@ -84,7 +86,8 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
         .then(|| guard::allow_writing(&drive, plan.range.clone(), cli.force, cli.timeout));
     let generation = generation.transpose()?.unwrap_or(0);
 
-    let queues = GpuQueues::open(&device, drive.namespace(), &cli.queue_options(&plan))?;
+    let options = pace::within_watchdog(cli.queue_options(&plan), device.info());
+    let queues = GpuQueues::open(&device, drive.namespace(), &options)?;
     let mut runner = Runner::new(queues, &plan, generation, errors)?;
     summary::setup(device.info(), &plan);
     summary::route(&drive, runner.queues());
@@ -93,11 +96,13 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     let measured = runner.measure(&drive, &mut sink, stats)?;
     let mut report =
         Report::new(measured, plan.workload(Some(runner.queues())), Some(device.info())).on(&drive);
-    if cli.writes() {
+    // A flush cannot be split into short launches, so under a watchdog it is the CPU's, below.
+    let flushes_later = cli.writes() && device.info().watchdog;
+    if cli.writes() && !flushes_later {
         runner.flush()?;
-        if plan.verify {
-            runner.read_back(&mut sink)?;
-        }
+    }
+    if cli.writes() && plan.verify {
+        runner.read_back(&mut sink)?;
     }
 
     let queues = runner.into_queues();
@@ -109,6 +114,9 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     report.warnings.splice(..0, fallback);
     report.warnings.extend(plan.warnings(device.info()).chain(queues.warnings().iter().cloned()));
     drop(queues);
+    if flushes_later {
+        QueuePair::new(drive.namespace(), 1, cli.timeout)?.flush()?;
+    }
     report.judge(&drive, plan.range.clone(), cli.timeout)?;
     drive.namespace().controller().shut_down()?;
     sink.finish()?;

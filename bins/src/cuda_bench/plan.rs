@@ -222,7 +222,8 @@ impl Plan {
 
     /// What a reader must know of this kind of run.
     pub fn warnings(&self, device: &DeviceInfo) -> impl Iterator<Item = String> {
-        let one_timed_launch = self.duration.is_some() && self.launch_rounds().is_none();
+        let one_timed_launch =
+            self.duration.is_some() && self.launch_rounds().is_none() && !device.watchdog;
         let crowded = one_timed_launch && self.threads > device.resident_threads;
         let warnings = [
             (
@@ -232,6 +233,10 @@ impl Plan {
             (
                 crowded,
                 "not all threads fit the GPU at once; those that had to wait made no request",
+            ),
+            (
+                device.watchdog,
+                "the GPU has a display's watchdog, so launches were short and the timeout at most 1s",
             ),
         ];
         warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned())

@@ -14,6 +14,7 @@ use nvm_gpu::{
 
 use super::{
     histogram,
+    pace::Pace,
     plan::Plan,
     stats::StatsTable,
     sys::{self, bench_params, bench_round, bench_totals},
@@ -152,11 +153,12 @@ impl<'a> Runner<'a> {
         let (plan, mut slowest) = (self.plan, 0);
         let progress = Progress::new("running", plan.requests, plan.duration);
         let end = plan.rounds().unwrap_or(u64::MAX);
+        let mut pace = Pace::new(plan, self.queues.device().info());
         while self.rounds < end {
             let left = plan.duration.map(|duration| duration.saturating_sub(measured.elapsed));
             let params = bench_params {
                 first_round: self.rounds,
-                end_round: plan.launch_rounds().map_or(end, |rounds| end.min(self.rounds + rounds)),
+                end_round: end.min(self.rounds.saturating_add(pace.rounds())),
                 duration_ns: left.map_or(0, |left| left.as_nanos().max(1) as u64),
                 ..self.params
             };
@@ -167,6 +169,7 @@ impl<'a> Runner<'a> {
                 measured.timeline.note(time, commands, drive);
                 progress.show(commands / per_request, time);
             })?;
+            pace.took(outcome.elapsed);
             self.drain(sink)?;
             if plan.stats {
                 let rounds = (params.end_round - params.first_round) as usize;
@@ -214,11 +217,11 @@ impl<'a> Runner<'a> {
     pub fn read_back(&mut self, sink: &mut Sink<'_>) -> Result<()> {
         let all_written = (self.plan.rw == Rw::Write).then_some(self.requests);
         let (progress, mut requests) = (Progress::new("verifying", all_written, None), 0);
-        let step = self.plan.launch_rounds().unwrap_or(self.rounds);
-        for first_round in (0..self.rounds).step_by(step as usize) {
+        let (mut pace, mut first_round) = (Pace::new(self.plan, self.queues.device().info()), 0);
+        while first_round < self.rounds {
             let params = bench_params {
                 first_round,
-                end_round: self.rounds.min(first_round + step),
+                end_round: self.rounds.min(first_round.saturating_add(pace.rounds())),
                 flags: self.params.flags | sys::BENCH_READ_BACK | sys::BENCH_CHECK,
                 histograms: 0,
                 ..self.params
@@ -227,7 +230,9 @@ impl<'a> Runner<'a> {
             let mut show =
                 |commands| _ = progress.show(requests + commands / per_request, Duration::ZERO);
             show(0);
-            requests += self.launch(&params, &mut show)?.1.requests;
+            let (outcome, totals) = self.launch(&params, &mut show)?;
+            pace.took(outcome.elapsed);
+            (first_round, requests) = (params.end_round, requests + totals.requests);
             self.drain(sink)?;
         }
         Ok(())

@@ -61,10 +61,10 @@ NVM_FN Chunk build_prps(Queue queue, u32 id, u64 pages, u32 page_shift, u64 offs
     }
     const nvm_buffer& lists = queue.drive.lists;
     const u64 list = queue.serial(id) * queue.drive.list_bytes;
-    u64* entry = reinterpret_cast<u64*>(lists.data + list);
+    u64 entry = lists.data + list;
     NVM_NO_UNROLL
-    for (u32 at = second; at < bytes; at += NVM_PAGE_BYTES) {
-        *entry++ = bus_address(pages, page_shift, offset + at);
+    for (u32 at = second; at < bytes; at += NVM_PAGE_BYTES, entry += sizeof(u64)) {
+        store_word(entry, bus_address(pages, page_shift, offset + at));
     }
     return {first, bus_address(lists.pages, lists.page_shift, list)};
 }

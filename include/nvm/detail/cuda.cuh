@@ -71,6 +71,7 @@ NVM_FN void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
     }
 NVM_LOAD(load32, u32, "ld.relaxed.gpu.global.u32", "=r")
 NVM_LOAD(load64, u64, "ld.relaxed.gpu.global.u64", "=l")
+NVM_LOAD(load32_system, u32, "ld.relaxed.sys.global.u32", "=r")
 NVM_LOAD(acquire32, u32, "ld.acquire.gpu.global.u32", "=r")
 NVM_LOAD(acquire64, u64, "ld.acquire.gpu.global.u64", "=l")
 NVM_LOAD(acquire32_system, u32, "ld.acquire.sys.global.u32", "=r")
@@ -136,6 +137,19 @@ NVM_FN void store_chunk(u64 address, Chunk chunk) {
     asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(chunk.low), "l"(chunk.high)
                  : "memory");
 }
+
+NVM_FN u64 load_word(u64 address) {
+    u64 word;
+    asm volatile("ld.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+    return word;
+}
+
+NVM_FN void store_word(u64 address, u64 word) {
+    asm volatile("st.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+
+// Ends the kernel as a fault would.
+NVM_FN void trap() { asm volatile("trap;"); }
 
 // Rings a doorbell. Returns whether it last held `previous`, which only the host build checks.
 NVM_FN bool ring(u64 doorbell, u32 value, u64 /*shadow*/, u32 /*previous*/) {

@@ -3,6 +3,8 @@
 // The scheduler behind the nvm_host_ calls is in the Rust library.
 #pragma once
 
+#include "nvm/detail/access.h"
+
 #define NVM_FN inline
 #define NVM_UNROLL
 #define NVM_NO_UNROLL
@@ -20,6 +22,9 @@ nvm_u64 nvm_host_now(void);
 void nvm_host_nap(nvm_u32 ns);
 // A point where a seeded run may switch to another lane.
 void nvm_host_step(void);
+void nvm_host_note(nvm_access kind, nvm_u64 address, nvm_u32 bytes);
+void nvm_host_trap(void);
+void nvm_host_meet(nvm_u32 lanes);
 nvm_u32 nvm_host_gather(nvm_u32 site);
 nvm_u32 nvm_host_ballot(nvm_u32 lanes, bool vote);
 nvm_u32 nvm_host_match(nvm_u32 lanes, nvm_u64 key);
@@ -46,9 +51,13 @@ NVM_FN u32 match(u32 lanes, u64 key) { return nvm_host_match(lanes, key); }
 NVM_FN u32 ballot(u32 lanes, bool vote) { return nvm_host_ballot(lanes, vote); }
 NVM_FN u32 shuffle(u32 lanes, u32 value, u32 from) { return nvm_host_shuffle(lanes, value, from); }
 NVM_FN u64 shuffle(u32 lanes, u64 value, u32 from) { return nvm_host_shuffle(lanes, value, from); }
-NVM_FN void meet(u32 lanes) { nvm_host_ballot(lanes, false); }
+NVM_FN void meet(u32 lanes) { nvm_host_meet(lanes); }
+NVM_FN void trap() { nvm_host_trap(); }
 
-NVM_FN void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+NVM_FN void fence() {
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+    nvm_host_note(NVM_ACCESS_FENCE, 0, 0);
+}
 
 // Also orders memory against a drive's registers, which a C++ fence does not promise on Arm.
 NVM_FN void fence_system() {
@@ -57,47 +66,67 @@ NVM_FN void fence_system() {
 #else
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
 #endif
+    nvm_host_note(NVM_ACCESS_SYSTEM_FENCE, 0, 0);
 }
 
 // The word at `address`, after a chance for another lane to get there first.
 template <class T>
-NVM_FN T* word(u64 address) {
+NVM_FN T* word(u64 address, nvm_access kind) {
     nvm_host_step();
+    nvm_host_note(kind, address, sizeof(T));
     return reinterpret_cast<T*>(address);
 }
 
 template <class T>
-NVM_FN T compare_swap(u64 address, T expected, T value) {
-    __atomic_compare_exchange_n(word<T>(address), &expected, value, false, __ATOMIC_RELAXED,
-                                __ATOMIC_RELAXED);
+NVM_FN T load(u64 at) {
+    return __atomic_load_n(word<T>(at, NVM_ACCESS_LOAD), __ATOMIC_RELAXED);
+}
+
+template <class T>
+NVM_FN T acquire(u64 at) {
+    return __atomic_load_n(word<T>(at, NVM_ACCESS_ACQUIRE), __ATOMIC_ACQUIRE);
+}
+
+template <class T>
+NVM_FN void store(u64 at, T value) {
+    __atomic_store_n(word<volatile T>(at, NVM_ACCESS_STORE), value, __ATOMIC_RELAXED);
+}
+
+template <class T>
+NVM_FN T compare_swap(u64 at, T expected, T value) {
+    if (__atomic_compare_exchange_n(word<T>(at, NVM_ACCESS_LOAD), &expected, value, false,
+                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+        nvm_host_note(NVM_ACCESS_UPDATE, at, sizeof(T));
+    }
     return expected;
 }
 
-NVM_FN u32 load32(u64 at) { return __atomic_load_n(word<u32>(at), __ATOMIC_RELAXED); }
-NVM_FN u64 load64(u64 at) { return __atomic_load_n(word<u64>(at), __ATOMIC_RELAXED); }
-NVM_FN u32 acquire32(u64 at) { return __atomic_load_n(word<u32>(at), __ATOMIC_ACQUIRE); }
-NVM_FN u64 acquire64(u64 at) { return __atomic_load_n(word<u64>(at), __ATOMIC_ACQUIRE); }
-NVM_FN u32 acquire32_system(u64 at) { return acquire32(at); }
-NVM_FN void store32(u64 at, u32 v) { __atomic_store_n(word<u32>(at), v, __ATOMIC_RELAXED); }
-NVM_FN void store64(u64 at, u64 v) { __atomic_store_n(word<u64>(at), v, __ATOMIC_RELAXED); }
-NVM_FN void store32_system(u64 at, u32 v) { store32(at, v); }
+NVM_FN u32 load32(u64 at) { return load<u32>(at); }
+NVM_FN u64 load64(u64 at) { return load<u64>(at); }
+NVM_FN u32 load32_system(u64 at) { return load<u32>(at); }
+NVM_FN u32 acquire32(u64 at) { return acquire<u32>(at); }
+NVM_FN u64 acquire64(u64 at) { return acquire<u64>(at); }
+NVM_FN u32 acquire32_system(u64 at) { return acquire<u32>(at); }
+NVM_FN void store32(u64 at, u32 v) { store(at, v); }
+NVM_FN void store64(u64 at, u64 v) { store(at, v); }
+NVM_FN void store32_system(u64 at, u32 v) { store(at, v); }
 NVM_FN u32 compare_swap32(u64 at, u32 expected, u32 v) { return compare_swap(at, expected, v); }
 NVM_FN u64 compare_swap64(u64 at, u64 expected, u64 v) { return compare_swap(at, expected, v); }
 
 NVM_FN u32 fetch_add32(u64 at, u32 v) {
-    return __atomic_fetch_add(word<u32>(at), v, __ATOMIC_RELAXED);
+    return __atomic_fetch_add(word<u32>(at, NVM_ACCESS_UPDATE), v, __ATOMIC_RELAXED);
 }
 
 NVM_FN u64 fetch_add64(u64 at, u64 v) {
-    return __atomic_fetch_add(word<u64>(at), v, __ATOMIC_RELAXED);
+    return __atomic_fetch_add(word<u64>(at, NVM_ACCESS_UPDATE), v, __ATOMIC_RELAXED);
 }
 
 NVM_FN u64 fetch_or64(u64 at, u64 v) {
-    return __atomic_fetch_or(word<u64>(at), v, __ATOMIC_RELAXED);
+    return __atomic_fetch_or(word<u64>(at, NVM_ACCESS_UPDATE), v, __ATOMIC_RELAXED);
 }
 
 NVM_FN u64 exchange64(u64 at, u64 v) {
-    return __atomic_exchange_n(word<u64>(at), v, __ATOMIC_RELAXED);
+    return __atomic_exchange_n(word<u64>(at, NVM_ACCESS_UPDATE), v, __ATOMIC_RELAXED);
 }
 
 NVM_FN void add64(u64 at, u64 v) { fetch_add64(at, v); }
@@ -109,19 +138,28 @@ NVM_FN void raise64(u64 at, u64 v) {
     }
 }
 
-NVM_FN Chunk load_chunk(u64 at) {
-    Chunk chunk;
-    __builtin_memcpy(&chunk, reinterpret_cast<const void*>(at), sizeof chunk);
-    return chunk;
+template <class T>
+NVM_FN T read_plainly(u64 at) {
+    T data;
+    __builtin_memcpy(&data, reinterpret_cast<const void*>(at), sizeof data);
+    nvm_host_note(NVM_ACCESS_READ, at, sizeof data);
+    return data;
 }
 
-NVM_FN void store_chunk(u64 at, Chunk chunk) {
-    __builtin_memcpy(reinterpret_cast<void*>(at), &chunk, sizeof chunk);
+template <class T>
+NVM_FN void write_plainly(u64 at, T data) {
+    __builtin_memcpy(reinterpret_cast<void*>(at), &data, sizeof data);
+    nvm_host_note(NVM_ACCESS_WRITE, at, sizeof data);
 }
+
+NVM_FN Chunk load_chunk(u64 at) { return read_plainly<Chunk>(at); }
+NVM_FN u64 load_word(u64 at) { return read_plainly<u64>(at); }
+NVM_FN void store_chunk(u64 at, Chunk chunk) { write_plainly(at, chunk); }
+NVM_FN void store_word(u64 at, u64 v) { write_plainly(at, v); }
 
 // A doorbell cannot be read back, so `shadow` follows it: no lane runs between the two stores.
 NVM_FN bool ring(u64 doorbell, u32 value, u64 shadow, u32 previous) {
-    __atomic_store_n(word<volatile u32>(doorbell), value, __ATOMIC_RELAXED);
+    store(doorbell, value);
     return __atomic_exchange_n(reinterpret_cast<u32*>(shadow), value, __ATOMIC_RELAXED) == previous;
 }
 

@@ -121,7 +121,8 @@ private:
 //
 // A GPU can be switched to another process for longer than any timeout, and a thread can compute
 // for as long. So being late only starts a grace, which is counted in polls rather than in time:
-// enough of them to reap a full queue one entry at a time.
+// enough of them to reap a full queue one entry at a time. And where the controller is a thread of
+// the host's process, that may have been stopped; so there the host has the last word.
 struct Patience {
     u32 polls = 0;
     u32 late_polls = 0;
@@ -134,7 +135,11 @@ struct Patience {
 
     NVM_FN bool expired(const nvm_drive& drive, u64 since) {
         late_polls = now_ns() > since + drive.timeout_ns ? late_polls + 1 : 0;
-        return late_polls > drive.ids + 1024;
+        if (late_polls <= drive.ids + 1024) return false;
+        if (!drive.verdict) return true;
+        const u32 verdict = load32_system(drive.verdict);
+        if (verdict == NVM_VERDICT_NONE) store32_system(drive.verdict, NVM_VERDICT_ASKED);
+        return verdict == NVM_VERDICT_LATE;
     }
 };
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // emu-gpu's I/O side: a resident kernel in which each warp serves one queue pair, a command a lane.
-#include "media.cuh"
-#include "nvm/detail/queue.cuh"
+#include "execute.cuh"
+#include "schedule.cuh"
 
 namespace emu {
 
@@ -9,38 +9,6 @@ constexpr u64 kStandByNs = 5000000000ull;
 
 NVM_FN u32 wrap(u32 index, u32 entries) { return index < entries ? index : index - entries; }
 NVM_FN u32 least(u32 a, u32 b) { return a < b ? a : b; }
-
-NVM_FN u32 validate(const nvm_emu& emu, const nvm_emu_command& command) {
-    const u32 opcode = command.header & 0xff;
-    if (opcode > kRead) return kInvalidOpcode;
-    if (command.header & 0xff00) return kInvalidField;  // fused, or SGLs
-    if (command.nsid != 1) return kInvalidNamespace;
-    if (opcode == kFlush) return 0;
-    if (u64{command.blocks} << emu.block_shift > emu.max_bytes) return kInvalidField;
-    if (command.block > emu.blocks || command.blocks > emu.blocks - command.block) {
-        return kOutOfRange;
-    }
-    return opcode == kWrite && !emu.table ? kWriteProtected : 0;
-}
-
-// Moves the data of every lane that has a command, and returns its status.
-NVM_FN u32 execute(const nvm_emu& emu, Group warp, bool mine, const nvm_emu_command& command) {
-    const u32 opcode = command.header & 0xff;
-    const u32 status = mine ? validate(emu, command) : 0;
-    const bool moves = mine && !status && opcode != kFlush;
-    Walk walk(emu, command.prp1, command.prp2, moves ? command.blocks << emu.block_shift : 0);
-    const bool written = emu.table && load64(NVM_AT(emu.counters, nvm_emu_counters, stored));
-    const bool fast = opcode == kRead && !written && command.prp1 % sizeof(Chunk) == 0;
-    read_pattern(emu, warp, fast, command.block << emu.block_shift, walk);
-    for (u32 i = 0; moves && !fast && !walk.status && i < command.blocks; ++i) {
-        if (opcode == kRead) {
-            read_block(emu, command.block + i, walk);
-        } else {
-            write_block(emu, command.block + i, walk);
-        }
-    }
-    return status ? status : walk.status;
-}
 
 // Every lane keeps the same copy of the queue's positions.
 struct Server {
@@ -91,25 +59,6 @@ struct Server {
         return command;
     }
 
-    // When each of `count` commands that were just fetched may complete.
-    NVM_FN u64 due_time(u32 count) {
-        u64 start = now_ns();
-        if (emu.interval) {
-            const u64 next_slot = NVM_AT(emu.counters, nvm_emu_counters, next_slot);
-            const u64 epoch = load64(NVM_AT(emu.counters, nvm_emu_counters, epoch));
-            u64 slot = 0;
-            if (warp.leads()) {
-                raise64(next_slot, start > epoch ? (start - epoch) * 256 : 0);
-                slot = fetch_add64(next_slot, count * emu.interval);
-            }
-            start = epoch + (warp.from_leader(slot) + (lane() + 1) * emu.interval) / 256;
-        }
-        const u64 random = seeded(emu.seed + queue.id, fetched + lane());
-        fetched += count;
-        return start + (random < emu.tail_threshold ? emu.tail_ns : emu.latency_ns) +
-               multiply_high(mix(random), emu.jitter_ns);
-    }
-
     NVM_FN nvm_emu_command& held(u32 index) const {
         return reinterpret_cast<nvm_emu_command*>(
             queue.held)[wrap(queue.held_first + index, queue.sq_entries)];
@@ -123,31 +72,34 @@ struct Server {
         warp.sync();
     }
 
-    // Holds new commands back, and turns the ring of held ones by a warp's worth. Returns whether
-    // this lane's is due.
+    // Holds new commands back, and takes up to a warp's worth from the front of the held ones: as
+    // far as the first that waits its turn. Returns whether this lane has one that is due.
     NVM_FN bool take_due(nvm_emu_command& command) {
         const u32 fresh = least(least(waiting(), 32), queue.sq_entries - queue.held_count);
         if (fresh) {
             command = fetch(fresh);
-            command.due = due_time(fresh);
-            hold(lane() < fresh, command);
+            set_due(emu, warp, fresh, seeded(emu.seed + queue.id, fetched + lane()), command);
+            fetched += fresh;
+            hold(inject(emu, warp, fresh, command), command);
         }
-        const u32 count = least(least(queue.held_count, 32), room());
-        if (lane() < count) command = held(lane());
+        const bool in_reach = lane() < least(queue.held_count, room());
+        if (in_reach) command = held(lane());
+        const bool due = command.due <= now_ns();
+        const bool may_go = in_reach && (due || command.marks & NVM_EMU_OUT_OF_TURN);
+        const u32 count = count_ones(leading_run(warp.lanes, warp.where(may_go)));
         queue.held_first = wrap(queue.held_first + count, queue.sq_entries);
         queue.held_count -= count;
-        const bool due = lane() < count && command.due <= now_ns();
         // Every command must be out before its place is reused.
         warp.sync();
         hold(lane() < count && !due, command);
-        return due;
+        return lane() < count && due;
     }
 
     NVM_FN void post(u32 lanes, u32 id, u32 status) {
         const u32 position = queue.cq_tail + rank_in(lanes);
         const u64 entry = queue.cq + u64{wrap(position, queue.cq_entries)} * 16;
         const bool mine = lanes & lane_bit();
-        if (mine) *reinterpret_cast<u32*>(entry + 8) = queue.id << 16 | queue.sq_head;
+        if (mine) store32(entry + 8, queue.id << 16 | queue.sq_head);
         // Other lanes wrote this lane's data,
         warp.sync();
         // and all of it must be visible before the phase is.
@@ -167,7 +119,7 @@ struct Server {
     NVM_FN bool serve() {
         nvm_emu_command command = {};
         bool mine;
-        if (emu.latency_ns | emu.tail_threshold | emu.jitter_ns | emu.interval) {
+        if (emu.holds) {
             mine = take_due(command);
         } else {
             const u32 count = least(least(waiting(), 32), room());
@@ -211,11 +163,13 @@ NVM_FN void run(const nvm_emu& emu) {
     for (u32 turn = 1; turn % 32 || read_order(emu, warp) == NVM_EMU_SERVE; ++turn) {
         // Doorbells are in host memory, so each look is a round trip over PCIe.
         if ((!server.waiting() || !server.room()) && !server.read_doorbells()) {
-            store32_system(NVM_AT(emu.control, nvm_emu_control, fatal), 1);
-            return;
+            fail(emu, NVM_AT(emu.control, nvm_emu_control, fatal));
+            break;
         }
         if (!server.serve()) nap(0);
     }
+    // On a GPU that does not order peer writes, they have landed when a kernel ends.
+    if (emu.faults.lazy_data) swap_withheld(emu, warp, false, {});
     if (warp.leads()) saved = server.queue;
 }
 

@@ -29,7 +29,27 @@ struct nvm_emu_command {
     nvm_u32 header; /* opcode and id */
     nvm_u32 nsid;
     nvm_u32 blocks;
-    nvm_u32 reserved;
+    nvm_u32 marks;
+};
+
+enum nvm_emu_mark {
+    NVM_EMU_OUT_OF_TURN = 1, /* it is not due in the order of arrival */
+    NVM_EMU_LOSE = 2,        /* it moves no data */
+};
+
+/* The fault keys. What is not asked for is all ones, which is no block and no command's number. */
+struct nvm_emu_faults {
+    nvm_u64 error_block;
+    nvm_u64 corrupt_block;
+    nvm_u64 drop;
+    nvm_u64 late;
+    nvm_u64 lateness_ns;
+    nvm_u64 stray;
+    nvm_u64 fatal;
+    nvm_u64 vanish;
+    nvm_u64 lose;
+    nvm_u32 lazy_data;
+    nvm_u32 any;
 };
 
 /* A queue pair. The kernel saves its positions here when it leaves. */
@@ -56,18 +76,20 @@ enum nvm_emu_order {
 /* In host memory. */
 struct nvm_emu_control {
     nvm_u32 all_running; /* every queue has its warp */
-    nvm_u32 fatal;       /* a doorbell value was out of range */
+    nvm_u32 fatal;
+    nvm_u32 gone;
 };
 
 /* In GPU memory. Every warp polls `order`, and polls of one word in host memory take turns. */
 struct nvm_emu_counters {
     nvm_u32 order;
-    nvm_u32 reserved;
+    nvm_u32 lazy_lock;
     nvm_u64 warps;     /* that have started */
     nvm_u64 next_slot; /* for the iops cap, in 1/256 ns since `epoch` */
     nvm_u64 epoch;
     nvm_u64 stored; /* blocks in the table */
     nvm_u64 pooled; /* blocks in the pool */
+    nvm_u64 fetched; /* commands, if there are faults */
 };
 
 struct nvm_emu {
@@ -78,6 +100,8 @@ struct nvm_emu {
     nvm_u64 counters;
     nvm_u64 table; /* written blocks; 0 on a read-only drive */
     nvm_u64 pool;
+    nvm_u64 withheld; /* 32 reads whose data lazy-data holds back, where they have blocks */
+    struct nvm_emu_faults faults;
     nvm_u64 blocks;
     nvm_u64 latency_ns;
     nvm_u64 tail_ns;
@@ -92,6 +116,8 @@ struct nvm_emu {
     nvm_u32 table_mask;
     nvm_u32 pool_blocks;
     nvm_u32 host_memory; /* some queue or data is outside the GPU */
+    nvm_u32 heads_only;  /* a read moves 16 bytes */
+    nvm_u32 holds;       /* commands are not completed as they come */
 };
 
 #endif /* NVM_EMU_H */

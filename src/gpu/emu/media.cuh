@@ -25,37 +25,59 @@ NVM_FN u64 pool_address(const nvm_emu& emu, u64 entry) {
     return emu.pool + ((entry & (kPooled - 1)) << emu.block_shift);
 }
 
-NVM_FN u32 pattern_half(u64 offset, u64 generation) {
-    return static_cast<u32>(pattern_word(offset & ~7ull, generation) >> (offset & 4) * 8);
-}
+// Data moves in pieces of 16 bytes, or of 4 where a command is not aligned to more.
+struct Piece {
+    u32 size;
+
+    NVM_FN explicit Piece(const Walk& walk) : size(walk.address % sizeof(Chunk) ? 4 : 16) {}
+
+    NVM_FN Chunk load(u64 at) const { return size == 4 ? Chunk{load32(at), 0} : load_chunk(at); }
+
+    NVM_FN void store(u64 at, Chunk data) const {
+        return size == 4 ? store32(at, static_cast<u32>(data.low)) : store_chunk(at, data);
+    }
+
+    NVM_FN Chunk pattern(u64 offset, u64 generation) const {
+        if (size != 4) return pattern_chunk(offset, generation);
+        return {static_cast<u32>(pattern_word(offset & ~7ull, generation) >> (offset & 4) * 8), 0};
+    }
+};
 
 NVM_FN void read_block(const nvm_emu& emu, u64 block, Walk& walk) {
+    const Piece piece(walk);
     u64 entry = 0;
     if (emu.table) find_entry(emu, block, entry);
-    for (u32 at = 0; at < 1u << emu.block_shift; at += 4) {
-        const u64 word = walk.next_word(emu);
-        if (!word) return;
-        *reinterpret_cast<u32*>(word) =
-            entry & kPooled ? load32(pool_address(emu, entry) + at)
-                            : pattern_half((block << emu.block_shift) + at, entry & 0xffff);
+    NVM_NO_UNROLL
+    for (u32 at = 0; at < 1u << emu.block_shift; at += piece.size) {
+        const u64 address = walk.next(emu, piece.size);
+        if (!address) return;
+        Chunk data = entry & kPooled
+                         ? piece.load(pool_address(emu, entry) + at)
+                         : piece.pattern((block << emu.block_shift) + at, entry & 0xffff);
+        if (at == 96 && block == emu.faults.corrupt_block) data.low ^= 0x10;
+        piece.store(address, data);
     }
 }
 
 // The generation of the block that `walk` stands at, or kPooled if it is not the pattern.
 NVM_FN u32 classify(const nvm_emu& emu, u64 block, Walk& walk) {
+    const Piece piece(walk);
     u32 generation = 0;
     bool matches = true;
-    for (u32 at = 0; at < 1u << emu.block_shift; at += 4) {
-        const u64 word = walk.next_word(emu);
-        if (!word) break;
-        const u32 value = *reinterpret_cast<const u32*>(word);
-        if (at == 4) generation = value >> 16;
-        matches &= value == pattern_half((block << emu.block_shift) + at, generation);
+    NVM_NO_UNROLL
+    for (u32 at = 0; at < 1u << emu.block_shift; at += piece.size) {
+        const u64 address = walk.next(emu, piece.size);
+        if (!address) break;
+        const Chunk found = piece.load(address);
+        if (at < 8) generation = static_cast<u32>(found.low >> (at ? 16 : 48));
+        const Chunk expected = piece.pattern((block << emu.block_shift) + at, generation);
+        matches &= found.low == expected.low && found.high == expected.high;
     }
     return matches ? generation : kPooled;
 }
 
 NVM_FN void write_block(const nvm_emu& emu, u64 block, Walk& walk) {
+    const Piece piece(walk);
     Walk data = walk;
     u64 value = classify(emu, block, walk);
     if (walk.status) return;
@@ -80,8 +102,9 @@ NVM_FN void write_block(const nvm_emu& emu, u64 block, Walk& walk) {
         }
     }
     if (!(entry & kPooled)) return;
-    for (u32 at = 0; at < 1u << emu.block_shift; at += 4) {
-        store32(pool_address(emu, entry) + at, *reinterpret_cast<const u32*>(data.next_word(emu)));
+    NVM_NO_UNROLL
+    for (u32 at = 0; at < 1u << emu.block_shift; at += piece.size) {
+        piece.store(pool_address(emu, entry) + at, piece.load(data.next(emu, piece.size)));
     }
 }
 

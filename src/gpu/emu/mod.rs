@@ -21,7 +21,7 @@ use crate::{
     Result,
     dma::{Guard, HostMemory, Layout, Length, Peer, Span},
     error,
-    soft::{Backend, BusMap, Condition, EmuConfig, QueueSpec, WINDOW_SHIFT, WINDOWS},
+    soft::{Backend, BusMap, Condition, EmuConfig, Faults, QueueSpec, WINDOW_SHIFT, WINDOWS},
     spec::PAGE,
 };
 
@@ -29,8 +29,17 @@ const _: () =
     assert!(sys::NVM_EMU_WINDOW_SHIFT == WINDOW_SHIFT && sys::NVM_EMU_WINDOWS as usize == WINDOWS);
 
 /// The resident kernel.
-pub const CONTROLLER: Program =
-    crate::program!(nvm_emu_controller, "", "controller.cu", ["emu.h", "media.cuh", "walk.cuh"]);
+pub const CONTROLLER: Program = crate::program!(
+    nvm_emu_controller,
+    "",
+    "controller.cu",
+    ["emu.h", "execute.cuh", "media.cuh", "schedule.cuh", "walk.cuh"]
+);
+
+/// The engine's name under `data=head`, and the bytes that a command then moves.
+pub const HEADS_ONLY: &str = "kernel, data=head";
+/// See [`HEADS_ONLY`].
+pub const HEAD_BYTES: u64 = 16;
 
 /// Each queue has a warp, and all must fit beside the kernel that they serve.
 const MOST_QUEUES: u16 = 1024;
@@ -78,14 +87,31 @@ pub struct EmuGpu {
     control: Arc<HostMemory>,
 }
 
+fn describe(faults: &Faults) -> sys::nvm_emu_faults {
+    let or_never = |number: Option<u64>| number.unwrap_or(u64::MAX);
+    sys::nvm_emu_faults {
+        error_block: or_never(faults.error_block),
+        corrupt_block: or_never(faults.corrupt_block),
+        drop: or_never(faults.drop),
+        late: or_never(faults.late),
+        lateness_ns: faults.lateness.as_nanos() as u64,
+        stray: or_never(faults.stray),
+        fatal: or_never(faults.fatal),
+        vanish: or_never(faults.vanish),
+        lose: or_never(faults.lose),
+        lazy_data: faults.lazy_data.into(),
+        any: faults.any().into(),
+    }
+}
+
 impl EmuGpu {
     /// Loads the kernel and allocates the drive's memory.
     pub fn new(
         device: &Arc<dyn Device>,
-        EmuConfig { shape, timing, faults }: &EmuConfig,
+        EmuConfig { shape, timing, faults, heads_only }: &EmuConfig,
     ) -> Result<Self> {
-        if faults.any() {
-            return Err(error!(Usage, "emu-gpu injects no faults").with_help("emu does"));
+        if *heads_only && shape.writable {
+            return Err(error!(Usage, "emu-gpu cannot be written with data=head"));
         }
         if shape.queues > MOST_QUEUES {
             return Err(error!(Usage, "emu-gpu has at most {MOST_QUEUES} queues"));
@@ -103,6 +129,7 @@ impl EmuGpu {
         let counters = layout.array::<sys::nvm_emu_counters>(1)?;
         let queues = layout.array::<sys::nvm_emu_queue>(shape.queues.into())?;
         let windows = layout.array::<sys::nvm_emu_window>(WINDOWS as u64)?;
+        let withheld = layout.array::<sys::nvm_emu_command>(32)?;
         let table = layout.array::<u64>(entries)?;
         let pool = layout.carve(pool_blocks, 1 << shape.block_shift, PAGE)?;
         let memory = DeviceMemory::new(device, layout.length())?;
@@ -119,6 +146,8 @@ impl EmuGpu {
             counters: at(counters),
             table: writable * at(table),
             pool: at(pool),
+            withheld: at(withheld),
+            faults: describe(faults),
             blocks: shape.blocks,
             latency_ns: timing.latency.as_nanos() as u64,
             tail_ns: timing.tail.as_nanos() as u64,
@@ -133,6 +162,8 @@ impl EmuGpu {
             table_mask: entries.saturating_sub(1) as u32,
             pool_blocks: pool_blocks as u32,
             host_memory: 0,
+            heads_only: (*heads_only).into(),
+            holds: (!timing.is_immediate() || faults.any()).into(),
         };
         let (state, device) = (Mutex::default(), device.clone());
         Ok(Self {
@@ -246,10 +277,9 @@ impl Backend for EmuGpu {
 
     fn attach(&self, spec: QueueSpec) -> Result<()> {
         let params = &self.params;
-        let timed =
-            params.latency_ns | params.tail_threshold | params.jitter_ns | params.interval != 0;
         let length = Length(u64::from(spec.sq_entries) * size_of::<sys::nvm_emu_command>() as u64);
-        let held = timed.then(|| DeviceMemory::new(&self.device, length)).transpose()?;
+        let held =
+            (params.holds != 0).then(|| DeviceMemory::new(&self.device, length)).transpose()?;
         let stride = u64::from(params.doorbell_stride);
         self.doorbells.fill(2 * u64::from(spec.id) * stride, 2 * stride, 0);
         let state = sys::nvm_emu_queue {
@@ -275,9 +305,13 @@ impl Backend for EmuGpu {
     }
 
     fn condition(&self) -> Condition {
-        match self.control(offset_of!(sys::nvm_emu_control, fatal)).load(Ordering::Relaxed) {
-            0 => Condition::Working,
-            _ => Condition::Fatal,
+        let is_set = |field| self.control(field).load(Ordering::Relaxed) != 0;
+        if is_set(offset_of!(sys::nvm_emu_control, gone)) {
+            Condition::Gone
+        } else if is_set(offset_of!(sys::nvm_emu_control, fatal)) {
+            Condition::Fatal
+        } else {
+            Condition::Working
         }
     }
 
@@ -301,7 +335,7 @@ impl Backend for EmuGpu {
     }
 
     fn engine(&self) -> String {
-        "kernel".into()
+        if self.params.heads_only == 0 { "kernel" } else { HEADS_ONLY }.into()
     }
 
     fn useful_queues(&self) -> u32 {

@@ -18,6 +18,8 @@ constexpr u32 kPrpOffsetInvalid = 0x4013;
 constexpr u32 kWriteProtected = 0x4020;
 constexpr u32 kOutOfRange = 0x4080;
 constexpr u32 kCapacityExceeded = 0x4081;
+constexpr u32 kWriteFault = 0x4280;
+constexpr u32 kReadError = 0x4281;
 
 // The address behind a bus address, or 0.
 NVM_FN u64 translate(const nvm_emu& emu, u64 bus) {
@@ -63,13 +65,13 @@ struct Walk {
         if (!status) enter(emu, page, NVM_PAGE_BYTES);
     }
 
-    // The address of the next four bytes, or 0.
-    NVM_FN u64 next_word(const nvm_emu& emu) {
+    // The address of the next `size` bytes, or 0. The first page must be aligned to them.
+    NVM_FN u64 next(const nvm_emu& emu, u32 size) {
         if (!bytes) advance(emu);
         if (!bytes) return 0;
-        bytes -= 4;
-        address += 4;
-        return address - 4;
+        bytes -= size;
+        address += size;
+        return address - size;
     }
 
     NVM_FN void fail(u32 why) {
@@ -93,7 +95,7 @@ private:
             fail(next_ % 8 ? kPrpOffsetInvalid : kTransferError);
             return 0;
         }
-        return *reinterpret_cast<const volatile u64*>(entry);
+        return load_word(entry);
     }
 
     u64 next_;

@@ -5,7 +5,8 @@ use std::{cell::Cell, ffi::c_void, ptr, sync::OnceLock, time::Instant};
 
 use corosensei::{Coroutine, CoroutineResult, Yielder, stack::DefaultStack};
 
-use crate::{Error, Result};
+use super::trace::{self, Event};
+use crate::{Error, Result, gpu::sys::nvm_access};
 
 const STACK_BYTES: usize = 64 << 10;
 
@@ -15,6 +16,7 @@ pub enum Collective {
     Ballot,
     Match,
     Shuffle,
+    Meet,
 }
 
 /// Why a lane has stopped.
@@ -28,6 +30,8 @@ pub enum Pause {
     Gather(u32),
     /// It waits for `lanes`.
     Collective { kind: Collective, lanes: u32, value: u64, from: u32 },
+    /// It has faulted.
+    Trap,
     /// Its thread has returned. Resuming it runs the thread with the number that it is given.
     Done,
 }
@@ -109,9 +113,24 @@ extern "C" fn nvm_host_nap(nanoseconds: u32) {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvm_host_step() {
-    if SEEDED_CLOCK.get().is_some() {
+    if SEEDED_CLOCK.get().is_some() || trace::is_on() {
         suspend(Pause::Step);
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_host_note(kind: nvm_access, address: u64, bytes: u32) {
+    trace::note(Event::Access { thread: CURRENT.get().1, kind, address, bytes });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_host_trap() {
+    suspend(Pause::Trap);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_host_meet(lanes: u32) {
+    suspend(Pause::Collective { kind: Collective::Meet, lanes, value: 0, from: 0 });
 }
 
 #[unsafe(no_mangle)]

@@ -4,20 +4,22 @@
 mod bar;
 mod lane;
 mod schedule;
+mod trace;
 mod warp;
 
 use std::{
     env,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
-pub use self::schedule::Replay;
 use self::{
     bar::Bar,
     schedule::{RESIDENT_WARPS, Work},
+    trace::Observer,
 };
+pub use self::{schedule::Replay, trace::Event};
 use super::{Device, DeviceInfo, Function, Grid, Launch, Program, Shared};
 use crate::{
     Error, Result,
@@ -29,11 +31,22 @@ use crate::{
 
 const DOORBELL_FAULT: &str = "NVM_TEST_GPU_DOORBELLS";
 
+/// When a display's watchdog ends a kernel, where the host build plays a GPU that has one.
+const WATCHDOG: Duration = Duration::from_secs(3);
+
+/// Which lane runs next.
+#[derive(Clone)]
+enum Scheduler {
+    InTurn,
+    Observed(Arc<Observer>),
+    Seeded(Arc<Replay>),
+}
+
 /// CPU threads that play a GPU.
 pub struct HostDevice {
     info: DeviceInfo,
     threads: usize,
-    replay: Option<Arc<Replay>>,
+    scheduler: Scheduler,
     /// Where its memory is, if not in the host's.
     bar: Result<Option<Bar>>,
 }
@@ -46,15 +59,20 @@ impl HostDevice {
 
     /// Uses this many threads.
     pub fn with_threads(threads: usize) -> Arc<dyn Device> {
-        Self::build(threads.max(1), None)
+        Self::build(threads.max(1), Scheduler::InTurn)
     }
 
     /// Uses one thread, which switches lanes at random and so can be replayed.
     pub fn seeded(replay: Replay) -> Arc<dyn Device> {
-        Self::build(1, Some(Arc::new(replay)))
+        Self::build(1, Scheduler::Seeded(Arc::new(replay)))
     }
 
-    fn build(threads: usize, replay: Option<Arc<Replay>>) -> Arc<dyn Device> {
+    /// Tells `observer` all that kernels do to memory, and whether it was the resident one.
+    pub fn observed(observer: impl FnMut(bool, &[Event]) + Send + 'static) -> Arc<dyn Device> {
+        Self::build(1, Scheduler::Observed(Arc::new(Observer::new(Box::new(observer)))))
+    }
+
+    fn build(threads: usize, scheduler: Scheduler) -> Arc<dyn Device> {
         let bar = Bar::from_environment();
         let holder = bar.as_ref().ok().and_then(Option::as_ref);
         let info = DeviceInfo {
@@ -64,8 +82,11 @@ impl HostDevice {
             resident_threads: (threads * RESIDENT_WARPS * 32) as u32,
             peer_dma: true,
             orders_peer_writes: true,
-        };
-        Arc::new(Self { info, threads, replay, bar })
+            watchdog: false,
+            simulated_time: matches!(scheduler, Scheduler::Seeded(_)),
+        }
+        .pretending();
+        Arc::new(Self { info, threads, scheduler, bar })
     }
 }
 
@@ -128,7 +149,8 @@ impl Device for HostDevice {
         Ok(Box::new(HostFunction {
             program: *program,
             threads: self.threads,
-            replay: self.replay.clone(),
+            scheduler: self.scheduler.clone(),
+            watchdog: self.info.watchdog,
         }))
     }
 }
@@ -136,7 +158,8 @@ impl Device for HostDevice {
 struct HostFunction {
     program: Program,
     threads: usize,
-    replay: Option<Arc<Replay>>,
+    scheduler: Scheduler,
+    watchdog: bool,
 }
 
 impl Function for HostFunction {
@@ -145,12 +168,22 @@ impl Function for HostFunction {
         let threads = if grid.resident { 1 } else { self.threads.min(work.warps as usize) };
         let share = (work.warps as usize).div_ceil(threads.max(1));
         let resident = if grid.resident { share } else { share.min(RESIDENT_WARPS) };
-        let mut launch = HostLaunch { threads: Vec::new(), span: None, entry: self.program.entry };
+        let (entry, watchdog) = (self.program.entry, self.watchdog);
+        let mut launch = HostLaunch { threads: Vec::new(), span: None, entry, watchdog };
+        if let Scheduler::Observed(observer) = &self.scheduler {
+            observer.lock()(grid.resident, &[Event::Launch]);
+        }
         for _ in 0..threads {
-            let (work, replay) = (work.clone(), self.replay.clone());
-            let run = move || match replay {
-                Some(replay) => replay.run(&work, resident),
-                None => schedule::run(&work, resident),
+            let (work, scheduler) = (work.clone(), self.scheduler.clone());
+            let run = move || {
+                let result = match scheduler {
+                    Scheduler::InTurn => schedule::run(&work, resident, None),
+                    Scheduler::Observed(observer) => {
+                        schedule::run(&work, resident, Some(&observer))
+                    }
+                    Scheduler::Seeded(replay) => replay.run(&work, resident),
+                };
+                result.inspect_err(|_| work.failed.store(true, Relaxed))
             };
             match thread::Builder::new().name("nvm-host-gpu".into()).spawn(run) {
                 Ok(thread) => launch.threads.push(thread),
@@ -174,6 +207,7 @@ struct HostLaunch {
     threads: Vec<JoinHandle<Result<(Instant, Instant)>>>,
     span: Option<(Instant, Instant)>,
     entry: &'static str,
+    watchdog: bool,
 }
 
 impl Launch for HostLaunch {
@@ -187,7 +221,11 @@ impl Launch for HostLaunch {
             self.span =
                 Some(self.span.map_or((start, end), |span| (span.0.min(start), span.1.max(end))));
         }
-        Ok(Some(self.span.map_or(Duration::ZERO, |(start, end)| end - start)))
+        let elapsed = self.span.map_or(Duration::ZERO, |(start, end)| end - start);
+        if self.watchdog && elapsed > WATCHDOG {
+            return Err(error!(Gpu, "{} ran for longer than the watchdog allows", self.entry));
+        }
+        Ok(Some(elapsed))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::c_void,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::{
     lane::{Pause, SEEDED_CLOCK},
+    trace::{self, Observer},
     warp::{Warp, members},
 };
 use crate::{
@@ -32,7 +33,10 @@ pub struct Work {
     /// In words, for their alignment.
     pub params: Vec<u64>,
     pub warps: u32,
+    is_resident: bool,
     next: AtomicU32,
+    /// A thread has failed, which ends the others as it would on a GPU.
+    pub failed: AtomicBool,
 }
 
 impl Work {
@@ -40,7 +44,8 @@ impl Work {
         let mut params = vec![0u64; bytes.len().div_ceil(8)];
         params.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
         let warps = grid.blocks * (grid.block_threads / 32);
-        Self { entry: program.host_entry, params, warps, next: AtomicU32::new(0) }
+        let (next, failed) = Default::default();
+        Self { entry: program.host_entry, params, warps, is_resident: grid.resident, next, failed }
     }
 
     pub fn next_warp(&self) -> Option<u32> {
@@ -55,9 +60,9 @@ impl Work {
 }
 
 /// Runs a warp until all its lanes wait. Returns how long it would then like to sleep.
-fn take_turn(warp: &mut Warp) -> Result<Option<Duration>> {
+fn take_turn(warp: &mut Warp, sweeps: usize) -> Result<Option<Duration>> {
     warp.wake(warp.napping);
-    for _ in 0..SWEEPS_PER_TURN {
+    for _ in 0..sweeps {
         members(warp.runnable).try_for_each(|lane| warp.run(lane).map(drop))?;
         if warp.runnable == 0 {
             // Whoever was coming has arrived, so groups are as large as they can be.
@@ -70,24 +75,36 @@ fn take_turn(warp: &mut Warp) -> Result<Option<Duration>> {
 }
 
 /// Runs warps in turn until the grid has none left. Returns when that started and ended.
-pub fn run(work: &Work, resident: usize) -> Result<(Instant, Instant)> {
+/// Under an observer the turns are short, so that warps meet at every step of the protocol.
+pub fn run(
+    work: &Work,
+    resident: usize,
+    observer: Option<&Observer>,
+) -> Result<(Instant, Instant)> {
     let mut warps = work.new_warps(resident)?;
-    let start = Instant::now();
-    loop {
+    let (start, mut random) = (Instant::now(), fastrand::Rng::with_seed(0));
+    while !work.failed.load(Relaxed) {
         let mut shortest = None;
         for warp in &mut warps {
             if warp.refill(work)? {
-                let nap = take_turn(warp)?.unwrap_or_default();
+                let nap = match observer {
+                    None => take_turn(warp, SWEEPS_PER_TURN),
+                    Some(observer) => trace::observe(observer, work.is_resident, || {
+                        take_turn(warp, random.usize(1..12))
+                    }),
+                };
+                let nap = nap?.unwrap_or_default();
                 shortest = Some(shortest.map_or(nap, |other: Duration| other.min(nap)));
             }
         }
         match shortest {
-            None => return Ok((start, Instant::now())),
+            None => break,
             Some(nap) if nap >= SHORTEST_SLEEP => thread::sleep(nap),
             // The controller may be waiting for this core.
             Some(_) => thread::yield_now(),
         }
     }
+    Ok((start, Instant::now()))
 }
 
 /// A seeded scheduler, with a clock of its own and a controller to step.

@@ -3,6 +3,7 @@
 use super::{
     lane::{Collective, Lane, Pause},
     schedule::Work,
+    trace::{self, Event},
 };
 use crate::{Result, error};
 
@@ -17,6 +18,7 @@ pub fn members(mut lanes: u32) -> impl Iterator<Item = usize> {
 
 /// A lane that is not done is in exactly one of the four sets.
 pub struct Warp {
+    number: u32,
     lanes: Vec<Lane>,
     pauses: [Pause; 32],
     answers: [u64; 32],
@@ -33,6 +35,7 @@ impl Warp {
         let lanes = (0..32).map(|_| unsafe { Lane::new(work.entry, work.params.as_ptr().cast()) });
         let (lanes, pauses) = (lanes.collect::<Result<_>>()?, [Pause::Done; 32]);
         Ok(Self {
+            number: 0,
             lanes,
             pauses,
             answers: [0; 32],
@@ -54,7 +57,7 @@ impl Warp {
         }
         let Some(number) = work.next_warp() else { return Ok(false) };
         self.answers = std::array::from_fn(|lane| u64::from(number) * 32 + lane as u64);
-        self.runnable = u32::MAX;
+        (self.number, self.runnable) = (number, u32::MAX);
         Ok(true)
     }
 
@@ -77,6 +80,7 @@ impl Warp {
                     self.complete(kind, lanes)?;
                 }
             }
+            Pause::Trap => return Err(error!(Gpu, "lane {lane} of warp {} trapped", self.number)),
             Pause::Done => {}
         }
         Ok(pause)
@@ -99,7 +103,7 @@ impl Warp {
             members(lanes).all(|lane| values[lane] == values[lanes.trailing_zeros() as usize]);
         for lane in members(lanes) {
             self.answers[lane] = match kind {
-                Collective::Ballot => votes,
+                Collective::Ballot | Collective::Meet => votes,
                 Collective::Match if uniform => lanes.into(),
                 Collective::Match => members(lanes)
                     .filter(|&other| values[other] == values[lane])
@@ -114,6 +118,9 @@ impl Warp {
                     return Err(error!(Gpu, "lane {lane} shuffled from outside its group"));
                 }
             };
+        }
+        if kind == Collective::Meet {
+            trace::note(Event::Meet { warp: self.number, lanes });
         }
         self.blocked &= !lanes;
         self.runnable |= lanes;

@@ -17,6 +17,7 @@ const ALL: &[Bindings] = &[
         output: "src/gpu/sys.rs",
         headers: &[
             "include/nvm/layout.h",
+            "include/nvm/detail/access.h",
             "src/gpu/emu/emu.h",
             "src/gpu/legs.h",
             "src/gpu/probe.h",

@@ -20,10 +20,10 @@ NVM_FN void end(const script_params& p, script_step& step, nvm::Status status) {
     step.code = status.code();
     step.nvme = status.nvme();
     if (!status.ok() || (step.action != SCRIPT_READ && step.action != SCRIPT_SUBMIT_READ)) return;
-    const u64* data = reinterpret_cast<const u64*>(p.buffer.data + step.offset);
+    const u64 data = p.buffer.data + step.offset;
     u64 checksum = 0;
     for (u64 i = 0; i < u64{step.blocks} << p.drive.block_shift >> 3; ++i) {
-        checksum = checksum * 31 + data[i];
+        checksum = checksum * 31 + nvm::detail::load_word(data + 8 * i);
     }
     step.checksum = checksum;
 }
@@ -53,6 +53,8 @@ NVM_FN void perform(const script_params& p, script_step& s, script_step& target)
             while (s.action == SCRIPT_POLL && !nvm::test(p.drive, request(target))) {
             }
             return end(p, target, nvm::wait(p.drive, request(target)));
+        case SCRIPT_TRAP:
+            return nvm::detail::trap();
         case SCRIPT_IDLE:
             for (const u64 start = nvm::detail::now_ns();
                  nvm::detail::now_ns() < start + s.offset;) {

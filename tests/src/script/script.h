@@ -17,6 +17,7 @@ enum script_action {
     SCRIPT_WAIT,
     SCRIPT_POLL, /* loop on test(), then wait */
     SCRIPT_IDLE, /* for `offset` nanoseconds */
+    SCRIPT_TRAP,
 };
 
 struct script_step {

@@ -13,6 +13,7 @@ pub const SCRIPT_SUBMIT_NULL: script_action = 7;
 pub const SCRIPT_WAIT: script_action = 8;
 pub const SCRIPT_POLL: script_action = 9;
 pub const SCRIPT_IDLE: script_action = 10;
+pub const SCRIPT_TRAP: script_action = 11;
 pub type script_action = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(

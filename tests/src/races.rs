@@ -1,0 +1,258 @@
+//! A race detector for the device header, with vector clocks over what the host build reports.
+//!
+//! ThreadSanitizer does not model stand-alone fences, which are what the header orders with. This
+//! does, along with release sequences and `__syncwarp`. The drive is `emu-gpu`, so its accesses to
+//! rings, PRP lists and data are checked too. Scopes are not told apart: `fences` checks those.
+
+use std::{collections::HashMap, rc::Rc, sync::mpsc, thread};
+
+use nvm_gpu::gpu::{
+    Ordering, Path, QueueOptions,
+    host::{Event, HostDevice},
+    sys::*,
+};
+
+use crate::{
+    rig,
+    script::{Player, Stress},
+};
+
+/// Each of the two kernels has at most this many threads.
+const THREADS: usize = 128;
+
+/// For each thread, how many of its steps are known to have happened.
+type Clock = [u32; 2 * THREADS];
+const NOTHING: Clock = [0; 2 * THREADS];
+
+fn join(into: &mut Clock, other: &Clock) {
+    into.iter_mut().zip(other).for_each(|(own, other)| *own = (*own).max(*other));
+}
+
+struct Thread {
+    now: Clock,
+    /// What its last fence released.
+    released: Option<Rc<Clock>>,
+    /// What its next fence will acquire.
+    loaded: Clock,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Access {
+    thread: usize,
+    step: u32,
+    kind: nvm_access,
+}
+
+impl Access {
+    fn writes(&self) -> bool {
+        matches!(self.kind, NVM_ACCESS_WRITE | NVM_ACCESS_STORE | NVM_ACCESS_UPDATE)
+    }
+
+    fn is_atomic(&self) -> bool {
+        !matches!(self.kind, NVM_ACCESS_READ | NVM_ACCESS_WRITE)
+    }
+}
+
+/// Four bytes of memory.
+#[derive(Default)]
+struct Word {
+    /// Each thread's last access of each kind since the last plain write, which followed all before it.
+    accesses: Vec<Access>,
+    last_write: Option<Access>,
+    /// The threads that have read that write.
+    readers: Vec<usize>,
+    released: Option<Rc<Clock>>,
+}
+
+/// What a detector leaves out, to show that it would notice if the header did.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Without {
+    Nothing,
+    Access(nvm_access),
+    Meets,
+}
+
+struct Detector {
+    without: Without,
+    threads: Vec<Thread>,
+    memory: HashMap<u64, Word>,
+    accesses: u64,
+    first_race: Option<String>,
+}
+
+impl Detector {
+    fn restart(&mut self) {
+        self.memory.clear();
+        self.threads.clear();
+        self.threads.resize_with(2 * THREADS, || Thread {
+            now: NOTHING,
+            released: None,
+            loaded: NOTHING,
+        });
+    }
+
+    fn see(&mut self, resident: bool, event: Event) {
+        let index = |thread: u32| {
+            assert!((thread as usize) < THREADS);
+            usize::from(resident) * THREADS + thread as usize
+        };
+        match event {
+            Event::Launch => self.restart(),
+            Event::Meet { .. } if self.without == Without::Meets => {}
+            Event::Meet { warp, lanes } => {
+                let members = || {
+                    (0..32)
+                        .filter(|lane| lanes >> lane & 1 == 1)
+                        .map(|lane| index(warp * 32 + lane))
+                };
+                let (mut now, mut loaded) = (NOTHING, NOTHING);
+                for member in members() {
+                    join(&mut now, &self.threads[member].now);
+                    join(&mut loaded, &self.threads[member].loaded);
+                }
+                members().for_each(|member| {
+                    (self.threads[member].now, self.threads[member].loaded) = (now, loaded)
+                });
+            }
+            Event::Access { thread, kind, address, bytes } => {
+                let left_out = self.without == Without::Access(kind);
+                match kind {
+                    NVM_ACCESS_FENCE | NVM_ACCESS_SYSTEM_FENCE if left_out => {}
+                    NVM_ACCESS_FENCE | NVM_ACCESS_SYSTEM_FENCE => {
+                        let thread = &mut self.threads[index(thread)];
+                        join(&mut thread.now, &thread.loaded);
+                        thread.released = Some(Rc::new(thread.now));
+                    }
+                    _ => {
+                        let kind = if left_out { NVM_ACCESS_LOAD } else { kind };
+                        for at in (address..address + u64::from(bytes)).step_by(4) {
+                            self.access(index(thread), kind, at);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn access(&mut self, index: usize, kind: nvm_access, address: u64) {
+        let (thread, word) = (&mut self.threads[index], self.memory.entry(address).or_default());
+        thread.now[index] += 1;
+        self.accesses += 1;
+        let this = Access { thread: index, step: thread.now[index], kind };
+        let unordered = |earlier: &Access| earlier.step > thread.now[earlier.thread];
+        let races = |earlier: &&Access| {
+            (this.writes() || earlier.writes())
+                && !(this.is_atomic() && earlier.is_atomic())
+                && unordered(earlier)
+        };
+        // Atomics never race. But two unordered stores may land either way round, as doorbell values
+        // must not.
+        let overtaken = word.last_write.filter(|earlier| {
+            kind == NVM_ACCESS_STORE && unordered(earlier) && !word.readers.contains(&index)
+        });
+        if let Some(earlier) = word.accesses.iter().find(races).or(overtaken.as_ref()) {
+            self.first_race
+                .get_or_insert_with(|| format!("at {address:#x}: {earlier:?}, then {this:?}"));
+        }
+
+        word.accesses.retain(|earlier| {
+            kind != NVM_ACCESS_WRITE && (earlier.thread, earlier.kind) != (index, kind)
+        });
+        word.accesses.push(this);
+        if let Some(released) = &word.released {
+            match kind {
+                NVM_ACCESS_ACQUIRE => join(&mut thread.now, released),
+                NVM_ACCESS_LOAD | NVM_ACCESS_UPDATE => join(&mut thread.loaded, released),
+                _ => {}
+            }
+        }
+        if !this.writes() {
+            if !word.readers.contains(&index) {
+                word.readers.push(index);
+            }
+            return;
+        }
+        word.released = match (kind, word.released.take(), &thread.released) {
+            (NVM_ACCESS_WRITE, ..) => None,
+            // An update carries on what the write before it released.
+            (NVM_ACCESS_UPDATE, Some(mut earlier), own) => {
+                own.iter().for_each(|own| join(Rc::make_mut(&mut earlier), own));
+                Some(earlier)
+            }
+            (.., own) => own.clone(),
+        };
+        word.last_write = Some(this);
+        word.readers.clear();
+    }
+}
+
+/// Plays random scripts, and returns the first race.
+fn first_race(seed: u64, keys: &str, options: QueueOptions, without: Without) -> Option<String> {
+    let (tell, events) = mpsc::sync_channel::<(bool, Vec<Event>)>(256);
+    let detector = thread::spawn(move || {
+        let (threads, memory) = Default::default();
+        let mut detector = Detector { without, threads, memory, accesses: 0, first_race: None };
+        for (resident, events) in events {
+            events.into_iter().for_each(|event| detector.see(resident, event));
+        }
+        assert!(detector.accesses > 50_000);
+        detector.first_race
+    });
+    {
+        let device = HostDevice::observed(move |resident, events| {
+            tell.send((resident, events.to_vec())).unwrap()
+        });
+        let drive = rig::open_for(&device, &format!("emu-gpu:size=64M,mdts=16K,{keys}"));
+        let stress = Stress {
+            seed,
+            threads: 100,
+            bursts: 2,
+            longest_burst: 3,
+            most_blocks: if seed.is_multiple_of(4) { 20 } else { 2 },
+            in_step: seed.is_multiple_of(3),
+            first_block: 0,
+        };
+        let mut model = rig::pattern_bytes(0, stress.bytes(&drive));
+        stress.play(&mut Player::new(&device, &drive, &options), &mut model);
+    }
+    detector.join().unwrap()
+}
+
+fn options(path: Path, queues: u32, depth: u32) -> QueueOptions {
+    let (path, queues, depth, timeout) = (Some(path), Some(queues), Some(depth), 10 * rig::TIMEOUT);
+    QueueOptions {
+        path,
+        queues,
+        depth,
+        timeout,
+        request_bytes: 16 << 10,
+        ..QueueOptions::default()
+    }
+}
+
+#[test]
+fn neither_path_has_a_race() {
+    let shapes =
+        [("reorder=1", 1, 40), ("reorder=0", 1, 127), ("mqes=4", 2, 3), ("reorder=1", 2, 70)];
+    for path in [Path::Direct, Path::Staged] {
+        for (seed, (keys, queues, depth)) in (0..).zip(shapes) {
+            let race = first_race(seed, keys, options(path, queues, depth), Without::Nothing);
+            assert_eq!(race, None, "{path}, seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn the_ordering_read_has_no_race_with_lazy_data() {
+    let options = QueueOptions { ordering: Some(Ordering::Read), ..options(Path::Direct, 2, 40) };
+    assert_eq!(first_race(1, "lazy-data=1", options, Without::Nothing), None);
+}
+
+#[test]
+fn the_detector_notices_the_loss_of_each_kind_of_ordering() {
+    let kinds = [NVM_ACCESS_FENCE, NVM_ACCESS_SYSTEM_FENCE, NVM_ACCESS_ACQUIRE];
+    for without in kinds.map(Without::Access).into_iter().chain([Without::Meets]) {
+        let race = first_race(1, "reorder=1", options(Path::Staged, 1, 40), without);
+        assert!(race.is_some(), "{without:?}");
+    }
+}

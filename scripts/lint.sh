@@ -12,7 +12,7 @@ sources() {
 }
 
 cargo fmt --all --check
-cargo clippy --workspace --all-targets --locked -- -D warnings
+cargo clippy --workspace --all-targets --locked --features nvm-gpu-fuzz/targets -- -D warnings
 sources '*.c' '*.h' '*.cu' '*.cuh' ':!kmod' | xargs clang-format --dry-run --Werror
 sources '*.cu' | xargs g++ -std=c++17 -Wall -Wextra -Werror -fsyntax-only -Iinclude -xc++
 sources '*.sh' .ci/run | xargs shellcheck --external-sources

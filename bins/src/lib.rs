@@ -13,3 +13,5 @@ mod process;
 mod progress;
 mod report;
 mod verify;
+
+pub use report::Sweep;

@@ -24,7 +24,7 @@ use nvm_gpu::{
     storage::{Drive, DriveOptions, Target},
 };
 
-pub use self::cli::Cli;
+pub use self::{cli::Cli, queue_spec::QueueSpec};
 use self::{data::Data, phase::Phase, plan::Plan, steps::step};
 use crate::{
     flags::{self, Gpu},

@@ -22,7 +22,7 @@ pub use self::{
     fio::{Amount, FioJob},
     latency::{Latencies, Latency},
     run::{ResultFlags, benchmark, error_json},
-    sweep::{Axis, Point},
+    sweep::{Axis, Point, Sweep},
     terminal::{details, line, warnings},
     timeline::Timeline,
 };

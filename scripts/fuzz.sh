@@ -23,7 +23,8 @@ cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
 
 failed=()
 for target in "${targets[@]}"; do
-    options=(-max_total_time="$seconds" -timeout=30 -print_final_stats=1)
+    # Short inputs reach little, so lengths are not held back at first.
+    options=(-max_total_time="$seconds" -len_control=0 -timeout=30 -print_final_stats=1)
     [[ ! -f fuzz/$target.dict ]] || options+=(-dict="fuzz/$target.dict")
     # Sanitizers need a nightly compiler. The targets check memory themselves, and overflow checks are on.
     cargo fuzz run --sanitizer=none --codegen-units=16 --features=libfuzzer "$target" -- \

@@ -151,7 +151,9 @@ impl<'a> Pipeline<'a> {
         let Slot { opcode, block, .. } = self.queue.slots[usize::from(id)];
         match error.kind() {
             ErrorKind::Aborted => error,
-            _ => error.context(self.queue.namespace.describe(opcode, block)),
+            _ => {
+                self.transport.explain(error.context(self.queue.namespace.describe(opcode, block)))
+            }
         }
     }
 
@@ -183,7 +185,8 @@ impl<'a> Pipeline<'a> {
     fn failure(&self, id: u16, status: Status) -> Error {
         let Slot { opcode, block, .. } = self.queue.slots[usize::from(id)];
         let what = self.queue.namespace.describe(opcode, block);
-        Error::new(ErrorKind::Command(status), format!("{what} failed: {status}"))
+        self.transport
+            .explain(Error::new(ErrorKind::Command(status), format!("{what} failed: {status}")))
     }
 
     /// What is wrong with a transfer of any length.

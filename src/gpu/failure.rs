@@ -18,14 +18,16 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
     };
     let refused = |why: &str| error!(Invalid, "a kernel's {what} was refused: {why}{more}");
     let silence = |error: Error| match controller.check_health() {
-        Ok(()) => error.with_help("if the drive is only slow, raise the timeout"),
+        Ok(()) => controller
+            .transport()
+            .explain(error.with_help("if the drive is only slow, raise the timeout")),
         Err(cause) => cause.context(name),
     };
     match first.status & 0xff {
         sys::NVM_DRIVE_ERROR => {
             let status = Status::from_field((first.status >> 8) as u16);
             let message = format!("{what} failed: {status}, on queue {queue}, id {id}{more}");
-            Error::new(ErrorKind::Command(status), message)
+            controller.transport().explain(Error::new(ErrorKind::Command(status), message))
         }
         sys::NVM_BAD_RANGE => refused(&format!(
             "it has no blocks, or reaches past the drive's {}",

@@ -101,9 +101,9 @@ impl Admin {
         }
     }
 
-    /// Returns whether every I/O queue has stopped.
+    /// Has every I/O queue fetch no more. Returns whether they have all stopped; if not, ask again.
     pub fn detach_all(&mut self, backend: &dyn Backend) -> bool {
-        self.sqs.retain(|&id| !backend.detach(id));
+        self.sqs.retain(|&id| !backend.try_detach(id));
         self.sqs.is_empty()
     }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::AtomicU32};
 
 use super::BusMap;
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
     dma::{Guard, HostMemory, Peer},
 };
 
@@ -58,6 +58,11 @@ pub trait Backend: Send + Sync {
     /// Drops a queue pair and its commands. Returns whether they have all stopped touching memory.
     fn detach(&self, id: u16) -> bool;
 
+    /// The same without waiting for them. If they have not stopped, ask again.
+    fn try_detach(&self, id: u16) -> bool {
+        self.detach(id)
+    }
+
     /// The CPU has written one of this pair's doorbells.
     fn rung(&self, _id: u16) {}
 
@@ -75,6 +80,11 @@ pub trait Backend: Send + Sync {
     /// Moves all completed writes to stable storage. Returns whether that worked.
     fn shut_down(&self) -> bool {
         true
+    }
+
+    /// What lay behind its latest failure of this kind, if it knows more than NVMe can say.
+    fn cause(&self, _kind: ErrorKind) -> Option<Error> {
+        None
     }
 
     /// I/O is about to start.

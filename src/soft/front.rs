@@ -1,6 +1,10 @@
 //! The registers. Admin commands run inside the write to their doorbell, so they need no thread.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    thread,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 
@@ -13,6 +17,8 @@ use crate::{
 
 /// NVMe 1.4.
 pub(super) const VERSION: u32 = 0x1_0400;
+/// How long `stop` waits. The driver has by then waited for a reset.
+const STOP_PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 struct State {
@@ -23,6 +29,8 @@ struct State {
     acq: u64,
     /// Present while the controller is enabled.
     admin: Option<Admin>,
+    /// A reset has begun, and waits for file I/O.
+    resetting: bool,
     map: Arc<BusMap>,
 }
 
@@ -74,12 +82,15 @@ impl Controller {
 
     /// Reads a register.
     pub fn read(&self, offset: u64) -> u32 {
+        let state = &mut *self.state.lock();
+        if state.resetting && offset == CSTS {
+            self.disable(state);
+        }
         let fatal = match self.backend.condition() {
             Condition::Working => 0,
             Condition::Fatal => csts::CFS,
             Condition::Gone => return GONE,
         };
-        let state = self.state.lock();
         match (offset, offset & !4) {
             (VS, _) => VERSION,
             (CC, _) => state.cc,
@@ -112,7 +123,14 @@ impl Controller {
 
     /// Drops every queue, as clearing bus mastering would. Returns whether all DMA has ended.
     pub fn stop(&self) -> bool {
-        self.disable(&mut self.state.lock())
+        let start = Instant::now();
+        while !self.disable(&mut self.state.lock()) {
+            if start.elapsed() > STOP_PATIENCE {
+                return false;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        true
     }
 
     fn ring(&self, offset: u64, value: u32) {
@@ -130,6 +148,7 @@ impl Controller {
         }
         let state = &mut *self.state.lock();
         if state.csts == csts::RDY
+            && !state.resetting
             && self.backend.condition() == Condition::Working
             && let Some(admin) = &mut state.admin
             && admin.serve(&self.shape, &*self.backend, &state.map).is_err()
@@ -157,9 +176,11 @@ impl Controller {
         }
     }
 
-    /// While file I/O is stuck the controller stays ready, so the host keeps its memory.
+    /// While file I/O is stuck the controller stays ready and takes no command. So the host keeps its
+    /// memory, and no later write can be overtaken. Each read of CSTS looks again.
     fn disable(&self, state: &mut State) -> bool {
         let stopped = state.admin.as_mut().is_none_or(|admin| admin.detach_all(&*self.backend));
+        state.resetting = !stopped;
         if stopped {
             (state.admin, state.csts, state.cc) = (None, 0, state.cc & !cc::EN);
             self.backend.reset();

@@ -25,6 +25,6 @@ pub use config::{EmuConfig, Shape};
 pub use faults::Faults;
 pub use front::Controller;
 pub use memory::MemoryStore;
-pub use store::Store;
+pub use store::{Action, Store};
 pub use timing::Timing;
 pub use workers::{Stepper, Workers};

@@ -3,16 +3,25 @@
 use std::{
     sync::{Arc, OnceLock},
     thread::Thread,
+    time::Duration,
 };
 
+use nix::sys::signal::{SigSet, Signal};
+
 use super::{BusMap, walk::Segment};
-use crate::spec::Status;
+use crate::{Error, ErrorKind, spec::Status};
 
 /// What a command does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
+    /// Reads blocks.
     Read,
-    Write { durable: bool },
+    /// Writes blocks.
+    Write {
+        /// Whether they must be on stable storage before it completes: FUA.
+        durable: bool,
+    },
+    /// Moves completed writes to stable storage.
     Flush,
 }
 
@@ -47,15 +56,26 @@ impl Waker {
     }
 }
 
+/// A write past `ulimit -f` sends SIGXFSZ to its thread, which would end the process. A thread that
+/// has called this gets only the error.
+pub fn block_file_size_signal() {
+    SigSet::from(Signal::SIGXFSZ).thread_block().expect("the signal exists");
+}
+
 /// The blocks of a namespace.
 pub trait Store: Send + Sync {
     /// A way in for one worker.
     #[doc(hidden)]
     fn session(self: Arc<Self>, waker: Arc<Waker>) -> Box<dyn Session>;
 
-    /// Moves completed writes to stable storage. Returns whether that worked.
-    fn sync(&self) -> bool {
+    /// Moves completed writes to stable storage. Returns whether that worked, and in time.
+    fn sync(&self, _patience: Duration) -> bool {
         true
+    }
+
+    /// What lay behind its latest failure of this kind.
+    fn cause(&self, _kind: ErrorKind) -> Option<Error> {
+        None
     }
 
     /// What has moved the data so far.

@@ -9,16 +9,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     Backend, BusMap, Condition, EmuConfig, Faults, MemoryStore, QueueSpec, Shape, Store, Timing,
     ring::Rings,
-    store::Waker,
+    store::{Waker, block_file_size_signal},
     worker::{Shared, Worker},
 };
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     dma::{HostMemory, Peer},
     error,
 };
@@ -29,6 +29,12 @@ const SPIN: Duration = Duration::from_micros(500);
 const LONGEST_NAP: Duration = Duration::from_millis(10);
 /// How long deleting a queue waits for file I/O that has started.
 const DRAIN: Duration = Duration::from_secs(5);
+/// How long a reset waits for a worker's lock before it goes on to the next queue, and returns later.
+const GLANCE: Duration = Duration::from_millis(2);
+/// How long a shutdown waits for its sync.
+const SHUTDOWN: Duration = Duration::from_secs(120);
+/// How long closing waits for the threads to let go of the store.
+const FAREWELL: Duration = Duration::from_secs(1);
 
 struct Slot {
     worker: Mutex<Worker>,
@@ -36,16 +42,38 @@ struct Slot {
     /// I/O is expected, so the thread should poll again.
     alerted: AtomicBool,
     quit: AtomicBool,
+    /// Mappings that the worker could not be given, because it was stuck in a page fault or a call.
+    /// Until it takes them it keeps its old ones, and so their memory.
+    missed_map: Mutex<Option<Arc<BusMap>>>,
+    /// Whether there are any. It spares each poll a lock.
+    has_missed: AtomicBool,
 }
 
 impl Slot {
+    fn catch_up(&self, worker: &mut Worker) {
+        if self.has_missed.load(Relaxed) {
+            let mut missed = self.missed_map.lock();
+            self.has_missed.store(false, Relaxed);
+            missed.take().into_iter().for_each(|map| worker.map = map);
+        }
+    }
+
+    /// The worker, with the newest mappings, unless it is stuck.
+    fn lock_within(&self, time: Duration) -> Option<MutexGuard<'_, Worker>> {
+        let mut worker = self.worker.try_lock_for(time)?;
+        self.catch_up(&mut worker);
+        Some(worker)
+    }
+
     fn run(&self, epoch: Instant, sleepers: &AtomicU32) {
         // SAFETY: it only sets a property of this thread. The default slack adds 50 us to each nap.
         unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000) };
+        block_file_size_signal();
         let clock = || epoch.elapsed().as_nanos() as u64;
         let mut idle_since = None;
         while !self.quit.load(Relaxed) {
             let mut worker = self.worker.lock();
+            self.catch_up(&mut worker);
             let busy = worker.poll(&clock);
             let (has_queues, due) = (worker.has_queues(), worker.next_due());
             drop(worker);
@@ -122,8 +150,15 @@ impl Workers {
         let slots = (0..threads.max(1) as u64).map(|number| {
             let waker = Arc::new(Waker::default());
             let worker = Worker::new(shared.clone(), store.clone().session(waker.clone()), number);
-            let (alerted, quit) = Default::default();
-            Arc::new(Slot { worker: Mutex::new(worker), waker, alerted, quit })
+            let (alerted, quit, missed_map, has_missed) = Default::default();
+            Arc::new(Slot {
+                worker: Mutex::new(worker),
+                waker,
+                alerted,
+                quit,
+                missed_map,
+                has_missed,
+            })
         });
         Ok(Self {
             slots: slots.collect(),
@@ -151,10 +186,14 @@ impl Backend for Workers {
 
     fn remap(&self, map: &Arc<BusMap>) {
         for slot in &self.slots {
-            // A worker that is stuck in a page fault keeps its old map, and so that map's memory.
-            // Commands that name newer memory fail there.
-            if let Some(mut worker) = slot.worker.try_lock_for(DRAIN) {
+            // A worker that has been waited for in vain is not waited for again.
+            let time = if slot.has_missed.load(Relaxed) { Duration::ZERO } else { DRAIN };
+            if let Some(mut worker) = slot.lock_within(time) {
                 worker.map = map.clone();
+            } else {
+                let mut missed = slot.missed_map.lock();
+                *missed = Some(map.clone());
+                slot.has_missed.store(true, Relaxed);
             }
         }
     }
@@ -170,22 +209,30 @@ impl Backend for Workers {
             slot.waker.0.get_or_init(|| thread.thread().clone());
         }
         let rings = Rings::new(queue, self.doorbells.clone(), self.shared.shape.doorbell_stride);
-        let worker = slot.worker.try_lock_for(DRAIN);
+        let worker = slot.lock_within(DRAIN);
         worker.ok_or_else(|| error!(Timeout, "a controller thread is stuck"))?.attach(rings);
         slot.alert();
         Ok(())
     }
 
     fn detach(&self, id: u16) -> bool {
-        let (slot, deadline) = (self.slot(id), Instant::now() + DRAIN);
-        while !slot.worker.try_lock_until(deadline).is_some_and(|mut worker| worker.detach(id)) {
+        let deadline = Instant::now() + DRAIN;
+        while !self.try_detach(id) {
             if Instant::now() >= deadline {
                 return false;
             }
-            slot.alert();
             thread::sleep(Duration::from_micros(100));
         }
         true
+    }
+
+    fn try_detach(&self, id: u16) -> bool {
+        let slot = self.slot(id);
+        let stopped = slot.lock_within(GLANCE).is_some_and(|mut worker| worker.detach(id));
+        if !stopped {
+            slot.alert();
+        }
+        stopped
     }
 
     fn rung(&self, id: u16) {
@@ -205,7 +252,11 @@ impl Backend for Workers {
     }
 
     fn shut_down(&self) -> bool {
-        !self.shared.shape.writable || self.store.sync()
+        !self.shared.shape.writable || self.store.sync(SHUTDOWN)
+    }
+
+    fn cause(&self, kind: ErrorKind) -> Option<Error> {
+        self.store.cause(kind)
     }
 
     fn begin_io(&self) -> Result<()> {
@@ -223,11 +274,18 @@ impl Backend for Workers {
 }
 
 impl Drop for Workers {
-    /// The threads own all that they touch, so they need no joining, and a stuck one blocks nobody.
+    /// The threads own all that they touch, so a stuck one can be left behind. The others are waited
+    /// for, so that the file is free when this returns.
     fn drop(&mut self) {
         for slot in &self.slots {
             slot.quit.store(true, Relaxed);
             slot.waker.wake();
+        }
+        let start = Instant::now();
+        let is_running =
+            |slot: &Arc<Slot>| slot.waker.0.get().is_some() && Arc::strong_count(slot) > 1;
+        while self.slots.iter().any(is_running) && start.elapsed() < FAREWELL {
+            thread::sleep(Duration::from_micros(100));
         }
     }
 }

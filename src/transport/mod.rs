@@ -12,7 +12,7 @@ pub use pcie::PcieTransport;
 pub use soft::SoftTransport;
 
 use crate::{
-    Result,
+    Error, Result,
     dma::{Capacity, Contiguity, HostMemory, Mapping, Peer, Region},
     system::{PciAddress, PciId},
 };
@@ -104,6 +104,11 @@ pub trait Transport: Send + Sync {
     /// The commands that `begin_io` announced have completed, or never will.
     fn end_io(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Adds to a failure what the transport knows of its cause, which NVMe has no way to say.
+    fn explain(&self, error: Error) -> Error {
+        error
     }
 
     /// What has moved a software controller's data so far.

@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::AtomicU32};
 
 use super::{Doorbells, DriveKind, Transport};
 use crate::{
-    Result,
+    Error, Result,
     dma::{Capacity, Contiguity, GPU_PAGE, HostMemory, Mapping, Peer, Region},
     error,
     soft::{Backend, Controller, Shape, Window},
@@ -95,6 +95,13 @@ impl Transport for SoftTransport {
 
     fn end_io(&self) -> Result<()> {
         self.controller.backend().end_io()
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        let Some(cause) = self.controller.backend().cause(error.kind()) else { return error };
+        let message = format!("{} ({})", error.message(), cause.message());
+        let explained = Error::new(error.kind(), message);
+        cause.help().or(error.help()).into_iter().fold(explained, Error::with_help)
     }
 
     fn engine(&self) -> Option<String> {

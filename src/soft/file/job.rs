@@ -2,16 +2,17 @@
 
 use std::{fs::File, io, os::fd::AsRawFd, sync::Arc};
 
+use super::medium::Medium;
 use crate::{
     soft::{
         BusMap,
-        store::{Action, Tag},
+        store::{Action, Operation, Tag},
         walk::Segment,
     },
     spec::Status,
 };
 
-/// What is left of a command.
+/// What is left of a command. A durable write becomes a flush once its data has been written.
 pub struct Job {
     pub tag: Tag,
     pub action: Action,
@@ -19,55 +20,80 @@ pub struct Job {
     pub segments: Vec<Segment>,
     /// Whether to go round the page cache.
     pub direct: bool,
+    /// All that the next call may move, if an interceptor has cut it short.
+    short: Option<Segment>,
+    /// Keeps the file locked, even if the I/O outlives the drive.
+    medium: Arc<Medium>,
     /// Keeps the segments allocated, even if the I/O outlives a reset.
-    pub _map: Arc<BusMap>,
+    _map: Arc<BusMap>,
 }
 
 impl Job {
-    /// The segments as the kernel takes them.
+    /// `segments` are the part of the operation's that lies inside the file.
+    pub fn new(medium: &Arc<Medium>, operation: &Operation<'_>, segments: Vec<Segment>) -> Self {
+        let Operation { tag, action, offset, map, .. } = *operation;
+        let (medium, _map) = (medium.clone(), map.clone());
+        Self { tag, action, offset, segments, direct: false, short: None, medium, _map }
+    }
+
+    /// The descriptor for the next call.
+    pub fn file(&self) -> &File {
+        let backing = &self.medium.backing;
+        backing.direct().ok().filter(|_| self.direct).unwrap_or(backing.file())
+    }
+
+    /// The next call's segments, as the kernel takes them.
     pub fn iovecs(&self) -> (*const libc::iovec, u32) {
-        (self.segments.as_ptr().cast(), self.segments.len() as u32)
+        let segments = self.short.as_ref().map_or(&self.segments[..], std::slice::from_ref);
+        (segments.as_ptr().cast(), segments.len() as u32)
     }
 
-    /// The `RWF_` flags of a write.
-    pub fn write_flags(&self) -> i32 {
-        if self.action == (Action::Write { durable: true }) { libc::RWF_DSYNC } else { 0 }
-    }
-
-    /// Makes one blocking call. `read_flags` are `RWF_` flags.
-    pub fn call(&self, file: &File, read_flags: i32) -> io::Result<usize> {
-        let (fd, (iovecs, count), offset) = (file.as_raw_fd(), self.iovecs(), self.offset as i64);
-        // SAFETY: a `Segment` is laid out as an `iovec`, and `_map` keeps each one's memory allocated.
-        let result = unsafe {
-            match self.action {
-                Action::Read => libc::preadv2(fd, iovecs, count as i32, offset, read_flags),
-                Action::Write { .. } => {
-                    libc::pwritev2(fd, iovecs, count as i32, offset, self.write_flags())
-                }
-                Action::Flush => libc::fdatasync(fd) as isize,
+    /// Comes before each read or write call. Returns the command's status if there is to be none.
+    pub fn prepare(&mut self) -> Option<Status> {
+        loop {
+            if self.action != Action::Read
+                && let Err(status) = self.medium.check_writable(None)
+            {
+                return Some(status);
             }
-        };
+            match self.medium.allowance(self.action) {
+                Ok(most) => {
+                    let first = self.segments[0];
+                    self.short = (most < first.length).then_some(Segment { length: most, ..first });
+                    return None;
+                }
+                Err(error) => {
+                    if let Some(status) = self.advance(Err(error)) {
+                        return Some(status);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Makes one read or write call, with these `RWF_` flags.
+    pub fn call(&self, file: &File, flags: i32) -> io::Result<usize> {
+        let (fd, (iovecs, count), offset) = (file.as_raw_fd(), self.iovecs(), self.offset as i64);
+        let call = if self.action == Action::Read { libc::preadv2 } else { libc::pwritev2 };
+        // SAFETY: a `Segment` is laid out as an `iovec`, and `_map` keeps each one's memory allocated.
+        let result = unsafe { call(fd, iovecs, count as i32, offset, flags) };
         usize::try_from(result).map_err(|_| io::Error::last_os_error())
     }
 
     /// Takes a call's result. Returns the command's status, or nothing if another call is needed.
     pub fn advance(&mut self, result: io::Result<usize>) -> Option<Status> {
-        let failure =
-            if self.action == Action::Read { Status::READ_ERROR } else { Status::WRITE_FAULT };
         // What is left may be misaligned, and a refusal may have been of the alignment.
         let was_direct = std::mem::take(&mut self.direct);
-        let mut moved = match result.map_err(|error| error.raw_os_error()) {
-            Ok(_) if self.action == Action::Flush => return Some(Status::SUCCESS),
-            // The file has shrunk.
-            Ok(0) => return Some(failure),
-            Ok(moved) => moved,
-            Err(Some(libc::EINTR | libc::EAGAIN)) => return None,
-            Err(Some(libc::EINVAL | libc::EFAULT)) if was_direct => return None,
-            Err(Some(libc::ENOSPC | libc::EDQUOT)) => return Some(Status::CAPACITY_EXCEEDED),
-            Err(Some(libc::EROFS | libc::EPERM)) if self.action != Action::Read => {
-                return Some(Status::WRITE_PROTECTED);
+        let mut moved = match result {
+            Ok(0) => {
+                return Some(self.medium.fail(self.action, io::ErrorKind::UnexpectedEof.into()));
             }
-            Err(_) => return Some(failure),
+            Ok(moved) => moved,
+            Err(error) => match error.raw_os_error() {
+                Some(libc::EINTR | libc::EAGAIN) => return None,
+                Some(libc::EINVAL | libc::EFAULT) if was_direct => return None,
+                _ => return Some(self.medium.fail(self.action, error)),
+            },
         };
         self.offset += moved as u64;
         self.segments.retain_mut(|segment| {
@@ -77,27 +103,47 @@ impl Job {
                 Segment { start: segment.start.wrapping_add(part), length: segment.length - part };
             segment.length > 0
         });
-        self.segments.is_empty().then_some(Status::SUCCESS)
+        let checked = match self.action {
+            Action::Read => self.medium.check_readable(),
+            _ => self.medium.check_writable(Some(self.offset)),
+        };
+        if checked.is_err() || !self.segments.is_empty() {
+            return checked.err();
+        }
+        // `RWF_DSYNC` would be quicker, but its errors cannot be told from a refused write's, and
+        // they may be the only news that other writes were lost.
+        if self.action == (Action::Write { durable: true }) {
+            self.action = Action::Flush;
+            return None;
+        }
+        Some(Status::SUCCESS)
     }
 
     /// Runs to the end with blocking calls.
-    pub fn finish(&mut self, file: &File) -> Status {
-        loop {
-            if let Some(status) = self.advance(self.call(file, 0)) {
+    pub fn finish(mut self) -> Status {
+        while self.action != Action::Flush {
+            if let Some(status) = self.prepare().or_else(|| self.advance(self.call(self.file(), 0)))
+            {
                 return status;
             }
         }
+        self.medium.sync().err().unwrap_or(Status::SUCCESS)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::soft::file::Backing;
 
     fn job(action: Action) -> Job {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(4096).unwrap();
+        let medium = Arc::new(Medium::new(Arc::new(Backing::open(file.path(), false).unwrap())));
         let segment = |start: usize| Segment { start: start as *mut u8, length: 100 };
         let (tag, segments) = (Tag { queue: 1, id: 1 }, vec![segment(1000), segment(5000)]);
-        Job { tag, action, offset: 512, segments, direct: true, _map: Arc::default() }
+        let _map = Arc::default();
+        Job { tag, action, offset: 512, segments, direct: true, short: None, medium, _map }
     }
 
     #[test]
@@ -116,7 +162,7 @@ mod tests {
         let write = Action::Write { durable: false };
         assert_eq!(job(Action::Read).advance(Ok(0)), Some(Status::READ_ERROR));
         assert_eq!(job(write).advance(error(libc::ENOSPC)), Some(Status::CAPACITY_EXCEEDED));
-        assert_eq!(job(Action::Flush).advance(error(libc::EIO)), Some(Status::WRITE_FAULT));
+        assert_eq!(job(write).advance(error(libc::EIO)), Some(Status::WRITE_FAULT));
         let mut refused = job(Action::Read);
         assert_eq!(refused.advance(error(libc::EINVAL)), None, "O_DIRECT gets a buffered retry");
         assert_eq!(refused.advance(error(libc::EINVAL)), Some(Status::READ_ERROR));

@@ -3,9 +3,14 @@
 //! Touching such a page raises SIGBUS. Our handler marks the mapping broken and puts zero pages in
 //! its place, so the copy runs to its end; every copy looks at the mark afterwards. That costs
 //! nothing until it happens. A SIGBUS at any other address goes to the handler that was there before.
+//!
+//! The page in which a truncated file now ends raises nothing: its rest reads as zeros. So every copy
+//! also touches the mapping's last page, which such a truncation has removed. Only a copy from that
+//! page itself has to ask the kernel for the length.
 
 use std::{
     ffi::c_void,
+    fs::File,
     io, mem, ptr,
     sync::{
         OnceLock,
@@ -15,7 +20,7 @@ use std::{
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::Backing;
+use super::{Backing, open::Extent};
 use crate::{Error, Result, error};
 
 struct Range {
@@ -94,6 +99,9 @@ fn install_handler() {
 pub struct Mapped {
     map: MmapRaw,
     range: &'static Range,
+    file: File,
+    /// Where the last page starts.
+    last_page: u64,
 }
 
 impl Mapped {
@@ -104,6 +112,10 @@ impl Mapped {
             .len(backing.bytes() as usize)
             .map_raw_read_only(backing.file())
             .map_err(|cause| Error::os("mmap failed", cause))?;
+        let file = backing.file().try_clone().map_err(|cause| Error::os("dup failed", cause))?;
+        let last_page = (map.len() - 1) / page_bytes() * page_bytes();
+        // Touching it must not read its neighbours in as well. It is only advice.
+        let _ = map.advise_range(Advice::Random, last_page, map.len() - last_page);
         let range = RANGES
             .iter()
             .find(|range| !range.taken.swap(true, Ordering::SeqCst))
@@ -111,7 +123,7 @@ impl Mapped {
         range.broken.store(false, Ordering::SeqCst);
         range.start.store(map.as_ptr() as usize, Ordering::SeqCst);
         range.length.store(map.len(), Ordering::SeqCst);
-        Ok(Self { map, range })
+        Ok(Self { map, range, file, last_page: last_page as u64 })
     }
 
     fn pointer(&self, offset: u64, length: usize) -> *const u8 {
@@ -126,7 +138,26 @@ impl Mapped {
         !self.range.broken.load(Ordering::Relaxed)
     }
 
-    /// Copies `length` bytes from `offset`. They are right if `is_intact` is true afterwards.
+    /// Whether the copies just made, of bytes before `end`, had the file's data.
+    #[inline]
+    pub(super) fn confirm(&self, end: u64) -> bool {
+        // A truncation removes whole pages before it zeroes the partial one. So if the copy's loads
+        // saw those zeros, this later look sees the truncation.
+        fence(Ordering::Acquire);
+        if end > self.last_page {
+            return self.reaches(end) && self.is_intact();
+        }
+        // SAFETY: it is inside the mapping, which the handler keeps readable.
+        unsafe { self.map.as_ptr().add(self.last_page as usize).read_volatile() };
+        self.is_intact()
+    }
+
+    #[cold]
+    fn reaches(&self, end: u64) -> bool {
+        Extent::of(&self.file).is_ok_and(|extent| extent.bytes >= end)
+    }
+
+    /// Copies `length` bytes from `offset`. They are right if `confirm` says so afterwards.
     ///
     /// # Safety
     /// `to` must be writable for `length` bytes.
@@ -140,7 +171,7 @@ impl Mapped {
     pub fn read(&self, offset: u64, to: &mut [u8]) -> Result<()> {
         // SAFETY: `to` is a slice of that length.
         unsafe { self.copy(offset, to.as_mut_ptr(), to.len()) };
-        if self.is_intact() {
+        if self.confirm(offset + to.len() as u64) {
             return Ok(());
         }
         Err(error!(Os, "cannot read byte {offset} on: the file has shrunk, or its disk has failed"))
@@ -171,10 +202,14 @@ impl Mapped {
     }
 }
 
+fn page_bytes() -> usize {
+    // SAFETY: it only reads a constant.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// Asks `mincore` about a mapped range of up to 2 MiB.
 pub(super) fn all_cached(start: *const u8, length: usize) -> io::Result<bool> {
-    // SAFETY: it only reads a constant.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let page = page_bytes();
     let before = start as usize % page;
     let mut states = [0u8; 513];
     let states = &mut states[..(before + length).div_ceil(page)];

@@ -5,11 +5,14 @@
 //! either of those is refused.
 
 mod job;
+mod lock;
 mod mapped;
+mod medium;
 mod open;
 mod pool;
 mod residency;
 mod session;
+mod sync;
 mod uring;
 
 use std::{
@@ -20,17 +23,20 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    thread,
+    time::Duration,
 };
 
 pub use mapped::Mapped;
+pub use medium::Interceptor;
 pub use open::Backing;
 
-use self::{pool::Pool, residency::Residency, session::FileSession, uring::Uring};
+use self::{medium::Medium, pool::Pool, residency::Residency, session::FileSession, uring::Uring};
 use super::{
     Shape, Store,
     store::{Session, Waker},
 };
-use crate::{Error, Result, error};
+use crate::{Error, ErrorKind, Result, error};
 
 /// How a file is read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,6 +75,7 @@ impl FromStr for Engine {
 /// An open file and its engines.
 pub struct FileStore {
     backing: Arc<Backing>,
+    medium: Arc<Medium>,
     engine: Engine,
     mapped: Option<Mapped>,
     residency: Option<Residency>,
@@ -101,8 +108,9 @@ impl FileStore {
         }
         let residency =
             (engine == Engine::Auto && mapped.is_some()).then(|| Residency::new(&backing));
-        let (pool, used) = (Pool::new(backing.clone()), Default::default());
-        Ok(Arc::new(Self { backing, engine, mapped, residency, direct, pool, used }))
+        let (pool, used) = (Pool::new(), Default::default());
+        let medium = Arc::new(Medium::new(backing.clone()));
+        Ok(Arc::new(Self { backing, medium, engine, mapped, residency, direct, pool, used }))
     }
 
     /// The controller that serves it.
@@ -120,6 +128,11 @@ impl FileStore {
         self.used.iter().for_each(|used| used.store(false, Relaxed));
     }
 
+    /// For tests: stalls, shortens or fails the calls that commands make. Only the first one counts.
+    pub fn intercept(&self, interceptor: Interceptor) {
+        self.medium.interceptor.get_or_init(|| interceptor);
+    }
+
     fn note(&self, engine: Engine) {
         // Every worker reads this line for every command, so it is written only once.
         if !self.used[engine as usize].load(Relaxed) {
@@ -133,8 +146,35 @@ impl Store for FileStore {
         Box::new(FileSession::new(self, waker))
     }
 
-    fn sync(&self) -> bool {
-        self.backing.file().sync_data().is_ok()
+    fn sync(&self, patience: Duration) -> bool {
+        let (medium, (sender, result)) = (self.medium.clone(), crossbeam_channel::bounded(1));
+        let sync = move || {
+            let synced = medium.sync().is_ok();
+            // The file must be free by the time that the caller goes on.
+            drop(medium);
+            sender.send(synced)
+        };
+        match thread::Builder::new().name("nvm-file".into()).spawn(sync) {
+            Ok(_) => result.recv_timeout(patience).unwrap_or(false),
+            Err(_) => self.medium.sync().is_ok(),
+        }
+    }
+
+    fn cause(&self, kind: ErrorKind) -> Option<Error> {
+        // Only jobs and syncs share the medium.
+        let stuck = (Arc::strong_count(&self.medium) > 1).then(|| {
+            error!(Timeout, "a call to the file system has not returned").with_help(
+                "if it is only slow, raise the timeout. Until the call returns it may still use its \
+                 buffer, the drive cannot be reset, and no other writer can open the file",
+            )
+        });
+        match kind {
+            ErrorKind::Command(status) => self.medium.cause(status),
+            ErrorKind::Timeout => stuck,
+            // A shutdown whose sync fails, or does not return, ends in a fatal status.
+            ErrorKind::Controller => self.medium.loss().or(stuck),
+            _ => None,
+        }
     }
 
     fn engine(&self) -> String {

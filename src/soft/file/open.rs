@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File, OpenOptions},
     io::{self, Seek, SeekFrom},
+    mem,
     ops::Range,
     os::{
         fd::AsRawFd,
@@ -13,6 +14,7 @@ use std::{
 
 use nix::unistd::{Whence, lseek};
 
+use super::lock::Lock;
 use crate::{Error, Result, error};
 
 /// An open file or block device. Its length is taken once, and is never changed.
@@ -24,6 +26,39 @@ pub struct Backing {
     bytes: u64,
     block_shift: u32,
     writable: bool,
+    is_device: bool,
+    lock: Option<Lock>,
+}
+
+/// What others can change of an open file.
+#[derive(Clone, Copy)]
+pub(super) struct Extent {
+    pub bytes: u64,
+    pub has_name: bool,
+}
+
+impl Extent {
+    pub fn of(mut file: &File) -> io::Result<Self> {
+        // Asking for times, as `fstat` does, would have NFS write its cache back first, and have
+        // local file systems log new times with the next write.
+        let wanted = libc::STATX_TYPE | libc::STATX_SIZE | libc::STATX_NLINK;
+        // SAFETY: all zeros is a valid `statx`, and the call writes nothing else.
+        let (result, found) = unsafe {
+            let mut found: libc::statx = mem::zeroed();
+            let flags = libc::AT_EMPTY_PATH;
+            (libc::statx(file.as_raw_fd(), c"".as_ptr(), flags, wanted, &mut found), found)
+        };
+        if result != 0 {
+            // Old container profiles forbid `statx`.
+            let has_name = file.metadata()?.nlink() > 0;
+            return Ok(Self { bytes: file.seek(SeekFrom::End(0))?, has_name });
+        }
+        if u32::from(found.stx_mode) & libc::S_IFMT == libc::S_IFBLK {
+            // A device outlives its node. Every call names its own offset, so the seek disturbs none.
+            return Ok(Self { bytes: file.seek(SeekFrom::End(0))?, has_name: true });
+        }
+        Ok(Self { bytes: found.stx_size, has_name: found.stx_nlink > 0 })
+    }
 }
 
 fn sector_bytes(device: &File) -> io::Result<u32> {
@@ -36,7 +71,8 @@ fn sector_bytes(device: &File) -> io::Result<u32> {
 }
 
 impl Backing {
-    /// Opens `path`. To be written, a block device must not be mounted or held.
+    /// Opens `path`. To be written, it must have no other writer of ours, and a block device must not
+    /// be mounted or held.
     pub fn open(path: &Path, writable: bool) -> Result<Self> {
         let name = path.display();
         let purpose = if writable { " for writing" } else { "" };
@@ -73,9 +109,28 @@ impl Backing {
             bytes,
             block_shift: block.ilog2(),
             writable,
+            is_device: !kind.is_file(),
+            lock: None,
         };
         backing.direct = backing.reopen(libc::O_DIRECT);
+        if writable {
+            backing.lock = Some(Lock::take(backing.writers()).ok_or_else(|| {
+                error!(Invalid, "cannot write to {name}: another writer has locked it").with_help(
+                    "close the other drive or program; if it has ended, its last writes are stuck \
+                     in the file system, and the lock ends with them",
+                )
+            })?);
+        }
         Ok(backing)
+    }
+
+    /// The descriptors that writes go through.
+    fn writers(&self) -> impl Iterator<Item = &File> {
+        [&self.file].into_iter().chain(&self.direct)
+    }
+
+    pub(super) fn extent(&self) -> io::Result<Extent> {
+        Extent::of(&self.file)
     }
 
     /// Another descriptor of the same file, with flags and read-ahead state of its own.
@@ -129,7 +184,7 @@ impl Backing {
 
     /// Whether it is a block device.
     pub fn is_device(&self) -> bool {
-        self.file.metadata().is_ok_and(|metadata| !metadata.is_file())
+        self.is_device
     }
 
     /// Its length.
@@ -153,5 +208,11 @@ impl Backing {
     /// The descriptor with `O_DIRECT`, or why there is none.
     pub(super) fn direct(&self) -> std::result::Result<&File, &io::Error> {
         self.direct.as_ref()
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        self.lock.iter().for_each(|lock| lock.release(self.writers()));
     }
 }

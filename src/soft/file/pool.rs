@@ -10,9 +10,9 @@ use std::{
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
-use super::{Backing, job::Job};
+use super::job::Job;
 use crate::{
-    soft::store::{Tag, Waker},
+    soft::store::{Tag, Waker, block_file_size_signal},
     spec::Status,
 };
 
@@ -28,7 +28,6 @@ pub struct Reply {
 
 /// The threads end when this is dropped.
 pub struct Pool {
-    backing: Arc<Backing>,
     jobs: Sender<(Job, Reply)>,
     waiting: Receiver<(Job, Reply)>,
     unfinished: Arc<AtomicUsize>,
@@ -36,31 +35,30 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(backing: Arc<Backing>) -> Self {
+    pub fn new() -> Self {
         let (jobs, waiting) = unbounded();
-        Self { backing, jobs, waiting, unfinished: Arc::default(), threads: AtomicUsize::new(0) }
+        Self { jobs, waiting, unfinished: Arc::default(), threads: AtomicUsize::new(0) }
     }
 
     /// Returns the status if there is no thread to be had, and the job ran here.
-    pub fn start(&self, mut job: Job, reply: &Reply) -> Option<Status> {
+    pub fn start(&self, job: Job, reply: &Reply) -> Option<Status> {
         let wanted = (self.unfinished.fetch_add(1, Relaxed) + 1).min(MOST_THREADS);
         let grow = |threads| (threads < wanted).then_some(threads + 1);
         if self.threads.fetch_update(Relaxed, Relaxed, grow).is_ok() && !self.spawn() {
             self.threads.fetch_sub(1, Relaxed);
             self.unfinished.fetch_sub(1, Relaxed);
-            return Some(job.finish(self.backing.file()));
+            return Some(job.finish());
         }
         self.jobs.send((job, reply.clone())).expect("the pool holds a receiver");
         None
     }
 
     fn spawn(&self) -> bool {
-        let (backing, unfinished) = (self.backing.clone(), self.unfinished.clone());
-        let waiting = self.waiting.clone();
+        let (waiting, unfinished) = (self.waiting.clone(), self.unfinished.clone());
         let serve = move || {
-            for (mut job, reply) in waiting {
-                let result = (job.tag, job.finish(backing.file()));
-                drop(job);
+            block_file_size_signal();
+            for (job, reply) in waiting {
+                let result = (job.tag, job.finish());
                 unfinished.fetch_sub(1, Relaxed);
                 // A worker that has gone wants no result.
                 let _ = reply.results.send(result);

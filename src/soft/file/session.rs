@@ -77,13 +77,16 @@ impl FileSession {
             }
         }
         self.store.note(Engine::Mmap);
-        map.is_intact()
+        map.confirm(at)
     }
 
     /// Reads what the page cache has, without waiting. Returns the status if that was everything.
     fn read_cached(&self, job: &mut Job, file: &File) -> Option<Status> {
         if !self.no_wait.get() {
             return None;
+        }
+        if let Some(status) = job.prepare() {
+            return Some(status);
         }
         match job.call(file, libc::RWF_NOWAIT) {
             Ok(moved @ 1..) => job.advance(Ok(moved)),
@@ -96,6 +99,9 @@ impl FileSession {
     }
 
     fn read(&mut self, operation: &Operation<'_>, length: u64) -> Option<Status> {
+        if let Err(status) = self.store.medium.check_readable() {
+            return Some(status);
+        }
         if length < operation.length {
             zero_tail(operation, length);
         }
@@ -112,7 +118,7 @@ impl FileSession {
             Verdict::Missing => Some((self.store.backing.file(), false)),
             Verdict::Unknown(file) => Some((file, true)),
         };
-        let mut job = job(operation, length);
+        let mut job = self.job(operation, length);
         let Some((file, tell)) = file else {
             job.direct = true;
             return self.queue(job);
@@ -135,27 +141,21 @@ impl FileSession {
         let aligned =
             |segment: &Segment| (segment.start as usize | segment.length).is_multiple_of(unit);
         job.direct &= job.offset.is_multiple_of(unit as u64) && job.segments.iter().all(aligned);
-        let moves_data = job.action != Action::Flush;
+        job.direct &= self.store.direct;
         if self.store.direct
             && let Some(uring) = self.uring.get_or_insert_with(|| Uring::new().ok())
         {
-            if moves_data {
-                self.store.note(Engine::IoUring);
-            }
+            self.store.note(Engine::IoUring);
             uring.start(job);
             return None;
         }
-        if moves_data {
-            self.store.note(Engine::Pread);
-        }
+        self.store.note(Engine::Pread);
         self.store.pool.start(job, &self.reply)
     }
-}
 
-fn job(operation: &Operation<'_>, length: u64) -> Job {
-    let Operation { tag, action, offset, map, .. } = *operation;
-    let segments = clipped(operation.segments, length).collect();
-    Job { tag, action, offset, segments, direct: false, _map: map.clone() }
+    fn job(&self, operation: &Operation<'_>, length: u64) -> Job {
+        Job::new(&self.store.medium, operation, clipped(operation.segments, length).collect())
+    }
 }
 
 impl Session for FileSession {
@@ -168,17 +168,28 @@ impl Session for FileSession {
     fn start(&mut self, operation: &Operation<'_>) -> Option<Status> {
         // The last block may reach past the end of the file, which must not grow.
         let length = operation.length.min(self.store.backing.bytes() - operation.offset);
-        if operation.action == Action::Read {
-            return self.read(operation, length);
+        match operation.action {
+            Action::Read => self.read(operation, length),
+            Action::Write { .. } => {
+                let mut job = self.job(operation, length);
+                // Beside a mapping, writes go through the page cache, which keeps the two coherent.
+                job.direct = self.store.engine == Engine::IoUring;
+                self.queue(job)
+            }
+            // Some read-only file systems refuse to sync.
+            Action::Flush if !self.store.backing.is_writable() => Some(Status::SUCCESS),
+            Action::Flush => self.store.pool.start(self.job(operation, 0), &self.reply),
         }
-        // Beside a mapping, writes go through the page cache, which keeps the two coherent.
-        let direct = self.store.engine == Engine::IoUring;
-        self.queue(Job { direct, ..job(operation, length) })
     }
 
     fn collect(&mut self, done: &mut Vec<(Tag, Status)>) {
         if let Some(Some(uring)) = &mut self.uring {
-            uring.collect(&self.store.backing, done);
+            let mut unsynced = Vec::new();
+            uring.collect(done, &mut unsynced);
+            for job in unsynced {
+                let tag = job.tag;
+                done.extend(self.store.pool.start(job, &self.reply).map(|status| (tag, status)));
+            }
         }
         done.extend(self.results.try_iter());
     }

@@ -1,6 +1,6 @@
 //! Asynchronous I/O through one io_uring.
 
-use std::{collections::VecDeque, io, os::fd::AsRawFd};
+use std::{collections::VecDeque, io, mem, os::fd::AsRawFd, thread, time::Duration};
 
 use io_uring::{IoUring, opcode, squeue, types};
 
@@ -9,14 +9,16 @@ use crate::{
     Error, Result,
     dma::{HostMemory, Length},
     error,
-    soft::store::{Action, Tag},
+    soft::store::{Action, Tag, block_file_size_signal},
     spec::{PAGE, Status},
 };
 
 const ENTRIES: u32 = 1024;
 
+/// It reads and writes. Syncs are left to the pool.
 pub struct Uring {
-    ring: IoUring,
+    /// Present until this is dropped.
+    ring: Option<IoUring>,
     /// The jobs in the kernel, by their entries' user data.
     running: Vec<Option<Job>>,
     free: Vec<usize>,
@@ -26,7 +28,7 @@ pub struct Uring {
 impl Uring {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
-            ring: IoUring::new(ENTRIES)?,
+            ring: Some(IoUring::new(ENTRIES)?),
             running: (0..ENTRIES).map(|_| None).collect(),
             free: (0..ENTRIES as usize).rev().collect(),
             waiting: VecDeque::new(),
@@ -55,8 +57,10 @@ impl Uring {
         self.waiting.push_back(job);
     }
 
-    pub fn collect(&mut self, backing: &Backing, done: &mut Vec<(Tag, Status)>) {
-        for completion in self.ring.completion() {
+    /// Adds results to `done`, and to `unsynced` the durable writes that now need their sync.
+    pub fn collect(&mut self, done: &mut Vec<(Tag, Status)>, unsynced: &mut Vec<Job>) {
+        let Some(ring) = &mut self.ring else { return };
+        for completion in ring.completion() {
             let index = completion.user_data() as usize;
             let mut job = self.running[index].take().expect("each entry has its job");
             self.free.push(index);
@@ -64,44 +68,62 @@ impl Uring {
                 .map_err(|_| io::Error::from_raw_os_error(-completion.result()));
             match job.advance(result) {
                 Some(status) => done.push((job.tag, status)),
+                None if job.action == Action::Flush => unsynced.push(job),
                 None => self.waiting.push_front(job),
             }
         }
-        let mut submission = self.ring.submission();
-        while !self.waiting.is_empty() && !submission.is_full() {
-            let Some(index) = self.free.pop() else { break };
-            let job =
-                self.running[index].insert(self.waiting.pop_front().expect("it is not empty"));
+        let mut submission = ring.submission();
+        while !submission.is_full()
+            && let Some(&index) = self.free.last()
+            && let Some(mut job) = self.waiting.pop_front()
+        {
+            if let Some(status) = job.prepare() {
+                done.push((job.tag, status));
+                continue;
+            }
+            self.free.pop();
+            let job = self.running[index].insert(job);
             // SAFETY: the job, with its iovecs and their memory, stays in `running` until its
-            // completion arrives, and is leaked if that never happens.
-            unsafe { submission.push(&entry(job, backing).user_data(index as u64)) }
+            // completion arrives, even if this is dropped first.
+            unsafe { submission.push(&entry(job).user_data(index as u64)) }
                 .expect("the queue is not full");
         }
         let unsubmitted = !submission.is_empty();
         drop(submission);
         if unsubmitted {
             // Entries that the kernel cannot take now stay queued, for the next call.
-            let _ = self.ring.submit();
+            let _ = ring.submit();
         }
     }
 }
 
-fn entry(job: &Job, backing: &Backing) -> squeue::Entry {
-    let file = backing.direct().ok().filter(|_| job.direct).unwrap_or(backing.file());
-    let (fd, (iovecs, count)) = (types::Fd(file.as_raw_fd()), job.iovecs());
-    match job.action {
-        Action::Read => opcode::Readv::new(fd, iovecs, count).offset(job.offset).build(),
-        Action::Write { .. } => {
-            let write = opcode::Writev::new(fd, iovecs, count);
-            write.offset(job.offset).rw_flags(job.write_flags()).build()
+fn entry(job: &Job) -> squeue::Entry {
+    let (fd, (iovecs, count)) = (types::Fd(job.file().as_raw_fd()), job.iovecs());
+    if job.action == Action::Read {
+        return opcode::Readv::new(fd, iovecs, count).offset(job.offset).build();
+    }
+    opcode::Writev::new(fd, iovecs, count).offset(job.offset).build()
+}
+
+/// Drops each job once the kernel is done with it.
+fn outlast(mut ring: IoUring, mut running: Vec<Option<Job>>) {
+    block_file_size_signal();
+    while running.iter().any(Option::is_some) {
+        if ring.submit_and_wait(1).is_err() {
+            thread::sleep(Duration::from_millis(100));
         }
-        Action::Flush => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
+        ring.completion().for_each(|completion| running[completion.user_data() as usize] = None);
     }
 }
 
 impl Drop for Uring {
-    /// Closing a ring does not wait for its I/O, so memory that is still named must stay.
+    /// Closing a ring does not wait for its I/O. So a thread keeps the memory that is still named, and
+    /// the file's lock, until that has ended. If there is no thread to be had, they are kept for good.
     fn drop(&mut self) {
-        self.running.drain(..).flatten().for_each(std::mem::forget);
+        if let Some(ring) = self.ring.take().filter(|_| self.free.len() < self.running.len()) {
+            let running = mem::ManuallyDrop::new(mem::take(&mut self.running));
+            let wait = move || outlast(ring, mem::ManuallyDrop::into_inner(running));
+            let _ = thread::Builder::new().name("nvm-file".into()).spawn(wait);
+        }
     }
 }

@@ -1,23 +1,56 @@
 //! The software controller over files, with each engine.
 
+mod durability;
+mod faults;
+mod sandbox;
+mod stalls;
+
 use std::{
     fs::{self, File},
+    io,
     os::unix::fs::FileExt,
     path::Path,
+    thread,
+    time::{Duration, Instant},
 };
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nvm_gpu::{
-    soft::file::{Backing, Engine, Mapped},
-    storage::{Drive, DriveOptions},
+    Result,
+    soft::{
+        Action,
+        file::{Backing, Engine, Mapped},
+    },
+    storage::{Drive, DriveOptions, Target},
 };
 
 use crate::rig;
 
 const ENGINES: [Engine; 4] = [Engine::Auto, Engine::Mmap, Engine::IoUring, Engine::Pread];
 
+fn try_open(path: impl AsRef<Path>, engine: Engine, writable: bool) -> Result<Drive> {
+    let options = DriveOptions { engine, writable, ..DriveOptions::default() };
+    Drive::open(&Target::Path(path.as_ref().into()), &options)
+}
+
 fn open(path: impl AsRef<Path>, engine: Engine, writable: bool) -> Drive {
-    rig::open(path, &DriveOptions { engine, writable, ..DriveOptions::default() })
+    try_open(path, engine, writable).unwrap()
+}
+
+fn intercept(drive: &Drive, call: impl Fn(Action) -> io::Result<usize> + Send + Sync + 'static) {
+    drive.file().unwrap().intercept(Box::new(call));
+}
+
+#[track_caller]
+fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(result) = attempt() {
+            return result;
+        }
+        assert!(start.elapsed() < rig::TIMEOUT, "it never happened");
+        thread::sleep(Duration::from_millis(10));
+    }
 }
 
 /// Drops a file from the page cache, from `offset` on.

@@ -1,0 +1,164 @@
+//! A process of a test's own, for limits and mounts that must touch nothing else.
+
+use std::{
+    any::type_name_of_val,
+    env,
+    fs::{self, File},
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use tempfile::TempDir;
+
+const INSIDE: &str = "NVM_TEST_INSIDE";
+
+/// Says so on stderr, past the test runner's capture.
+pub fn skip(test: &str, why: &str) {
+    writeln!(io::stderr(), "skipped: {test}: {why}").unwrap();
+}
+
+/// The test in which `closure` was written.
+pub fn test_of<T>(closure: &T) -> &'static str {
+    type_name_of_val(closure).split_once("::").unwrap().1.trim_end_matches("::{{closure}}")
+}
+
+/// Runs `test` alone in a new process, in which `argument` gives `value`.
+pub fn rerun(wrapper: &[&str], test: &str, value: &str) -> Command {
+    let mut command = Command::new("env");
+    command.args(wrapper).arg(env::current_exe().unwrap());
+    command.args(["--exact", test, "--nocapture"]).env(INSIDE, value);
+    command
+}
+
+/// Is there only in a process that `rerun` has started.
+pub fn argument() -> Option<String> {
+    env::var(INSIDE).ok()
+}
+
+/// What a test's process needs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Needs {
+    Nothing,
+    /// A user namespace will do for a user who is not root.
+    Tmpfs,
+    LoopDevices,
+}
+
+fn succeeds(line: &[&str]) -> bool {
+    Command::new(line[0]).args(&line[1..]).output().is_ok_and(|output| output.status.success())
+}
+
+/// Runs `body`, a closure written in the test, in a process and mount namespace of its own.
+pub fn isolated(needs: Needs, body: impl FnOnce()) {
+    if argument().is_some() {
+        return body();
+    }
+    let (test, is_root) = (test_of(&body), run("id -u", &[]) == "0");
+    let wrapper: &[&str] = match needs {
+        Needs::Nothing => &[],
+        Needs::Tmpfs if !is_root => &["unshare", "--mount", "--map-root-user"],
+        _ => &["unshare", "--mount"],
+    };
+    if needs != Needs::Nothing
+        && !succeeds(&[wrapper, &["mount", "-ttmpfs", "none", "/var/tmp"]].concat())
+    {
+        return skip(test, "it needs the right to mount, in a namespace of its own");
+    }
+    if needs == Needs::LoopDevices
+        && !(succeeds(&["losetup", "--find"]) && succeeds(&["mkfs.ext4", "-V"]))
+    {
+        return skip(test, "it needs loop devices and mkfs.ext4");
+    }
+    let output = rerun(wrapper, test, "").output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && text.contains(" 1 passed"), "{}\n{text}", output.status);
+}
+
+#[track_caller]
+pub fn run(line: &str, paths: &[&Path]) -> String {
+    let words: Vec<_> = line.split(' ').collect();
+    let output = Command::new(words[0]).args(&words[1..]).args(paths).output().unwrap();
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().into()
+}
+
+/// A file system that is mounted until this is dropped.
+pub struct Mount(TempDir);
+
+impl Mount {
+    pub fn tmpfs(bytes: u64) -> Self {
+        let directory = TempDir::new().unwrap();
+        run(&format!("mount -t tmpfs -o size={bytes},huge=never none"), &[directory.path()]);
+        Self(directory)
+    }
+
+    /// A new ext4 of 16 MiB, on a loop device.
+    pub fn ext4() -> Self {
+        let directory = TempDir::new().unwrap();
+        let image = directory.path().join("image");
+        File::create(&image).unwrap().set_len(16 << 20).unwrap();
+        run("mkfs.ext4 -q -b 4096", &[&image]);
+        run("mount -o loop,errors=remount-ro", &[&image, directory.path()]);
+        Self(directory)
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// A file that is one hole.
+    pub fn sparse_file(&self, bytes: u64) -> PathBuf {
+        let path = self.path().join("drive");
+        File::create(&path).unwrap().set_len(bytes).unwrap();
+        path
+    }
+
+    /// Takes all the space, with a file that the caller can remove.
+    pub fn fill(&self) -> PathBuf {
+        let path = self.path().join("ballast");
+        let error = io::copy(&mut io::repeat(1), &mut File::create(&path).unwrap()).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::StorageFull);
+        path
+    }
+
+    /// Blocks every write until the result is dropped, or this process dies.
+    pub fn freeze(&self) -> Frozen {
+        let script = r#"trap '' INT TERM; fsfreeze -f "$0" && echo && read _; fsfreeze -u "$0""#;
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script]).arg(self.path()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut frozen = Frozen(shell.spawn().unwrap());
+        frozen.0.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+        frozen
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        succeeds(&["umount", "--lazy", self.path().to_str().unwrap()]);
+    }
+}
+
+pub struct Frozen(Child);
+
+impl Drop for Frozen {
+    /// Waiting closes the shell's input.
+    fn drop(&mut self) {
+        self.0.wait().unwrap();
+    }
+}
+
+/// A block device over a file. The kernel removes it once nothing has it open.
+pub struct LoopDevice {
+    pub path: PathBuf,
+    _open: File,
+}
+
+impl LoopDevice {
+    pub fn over(image: &Path) -> Self {
+        let path = PathBuf::from(run("losetup --find --show", &[image]));
+        let _open = fs::File::open(&path).unwrap();
+        run("losetup --detach", &[&path]);
+        Self { path, _open }
+    }
+}

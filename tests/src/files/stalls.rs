@@ -1,0 +1,128 @@
+//! File I/O that does not return. It keeps its buffer, and no later write gets ahead of it.
+
+use std::{
+    any::Any,
+    fs,
+    path::Path,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use nvm_gpu::{
+    dma::Region,
+    driver::QueuePair,
+    soft::{Store, file::Engine},
+    spec::registers::{CSTS, csts},
+    storage::Drive,
+};
+use parking_lot::Mutex;
+
+use super::{
+    ENGINES, eventually, intercept, open,
+    sandbox::{Mount, Needs, isolated},
+    try_open,
+};
+use crate::rig::{self, assert_fails};
+
+/// Stalls a drive's next call until the result is dropped.
+type Stall<'a> = &'a dyn Fn(&Drive) -> Box<dyn Any>;
+
+/// It holds a pool thread, or under io_uring the worker itself, as a page fault would.
+fn hold_next_call(drive: &Drive) -> Box<dyn Any> {
+    let (release, released) = mpsc::channel::<()>();
+    let released = Mutex::new(Some(released));
+    intercept(drive, move |_| {
+        let first = released.lock().take();
+        first.iter().for_each(|released| released.recv().unwrap_or(()));
+        Ok(usize::MAX)
+    });
+    Box::new(release)
+}
+
+fn page_of(drive: &Drive, byte: u8) -> Region {
+    let buffer = rig::region(drive, 4096);
+    buffer.memory.fill(0, 4096, byte);
+    buffer
+}
+
+/// Returns once the write has timed out, and the reset has too.
+fn get_stuck(drive: &Drive, buffer: &Region, stall: Stall<'_>) -> Box<dyn Any> {
+    let mut queue = QueuePair::new(drive.namespace(), 4, Duration::from_secs(1)).unwrap();
+    let stalled = stall(drive);
+    assert_fails(
+        queue.write(0, 8, &buffer.mapping, 0),
+        "a call to the file system has not returned",
+    );
+    assert_eq!(drive.transport().read32(CSTS), csts::RDY, "the reset must not complete");
+    stalled
+}
+
+fn outlives_a_reset(path: &Path, engine: Engine, stall: Stall<'_>) {
+    let drive = open(path, engine, true);
+    let (old, new, mut queue) = (page_of(&drive, 1), page_of(&drive, 2), rig::queue(&drive));
+    let stalled = get_stuck(&drive, &old, stall);
+    thread::scope(|scope| {
+        let later = scope.spawn(|| eventually(|| queue.write(0, 8, &new.mapping, 0).ok()));
+        thread::sleep(Duration::from_millis(300));
+        let overtook = later.is_finished();
+        drop(stalled);
+        assert!(!overtook, "{engine}");
+    });
+    queue.flush().unwrap();
+    assert_eq!(rig::read(&drive, 0, 8).unwrap(), [2; 4096], "{engine}");
+    drop((queue, old, new, drive));
+    assert_eq!(fs::read(path).unwrap(), [2; 4096], "{engine}");
+}
+
+fn outlives_its_drive(path: &Path, engine: Engine, stall: Stall<'_>) {
+    let drive = open(path, engine, true);
+    let buffer = page_of(&drive, 1);
+    let (memory, stalled) = (Arc::downgrade(&buffer.memory), get_stuck(&drive, &buffer, stall));
+    drop((buffer, drive));
+    assert_fails(try_open(path, engine, true), "another writer has locked it");
+    assert!(memory.strong_count() > 0, "{engine}: the buffer was freed under the write");
+    drop(stalled);
+    let drive = eventually(|| try_open(path, engine, true).ok());
+    let landed = fs::read(path).unwrap();
+    assert!(landed == [1; 4096] || landed == [0; 4096], "{engine}");
+    rig::write(&drive, 0, &[2; 4096]).unwrap();
+    eventually(|| (memory.strong_count() == 0).then_some(()));
+    assert_eq!(fs::read(path).unwrap(), [2; 4096], "{engine}");
+}
+
+/// Each case waits out a reset, so they run side by side.
+fn each_case(run: fn(Engine, fn(&Path, Engine, Stall<'_>))) {
+    thread::scope(|scope| {
+        for engine in ENGINES {
+            for case in [outlives_a_reset, outlives_its_drive] {
+                scope.spawn(move || run(engine, case));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_held_write_never_lands_on_a_later_one() {
+    each_case(|engine, case| case(rig::file_with(&[0; 4096]).path(), engine, &hold_next_call));
+}
+
+#[test]
+fn a_write_to_a_frozen_file_system_never_lands_on_a_later_one() {
+    isolated(Needs::LoopDevices, || {
+        each_case(|engine, case| {
+            let mount = Mount::ext4();
+            case(&mount.sparse_file(4096), engine, &|_| Box::new(mount.freeze()));
+        });
+    });
+}
+
+#[test]
+fn a_stuck_sync_does_not_hang_a_shutdown() {
+    let file = rig::file_with(&[0; 4096]);
+    let drive = open(&file, Engine::Auto, true);
+    let (store, stalled, start) = (drive.file().unwrap(), hold_next_call(&drive), Instant::now());
+    assert!(!store.sync(Duration::from_millis(50)) && start.elapsed() < rig::TIMEOUT);
+    drop(stalled);
+    assert!(store.sync(rig::TIMEOUT));
+}

@@ -156,7 +156,7 @@ mkdir -p "$WORK/bin"
 exec 9>"$WORK/lock"
 flock -w 1800 9 || die "another run holds $WORK"
 install_packages qemu-system-x86 busybox-static kmod gcc libc6-dev make libelf1 xz-utils pciutils \
-    e2fsprogs jq dmsetup
+    e2fsprogs jq dmsetup nvme-cli fdisk
 fetch_nvidia_header
 build_kmod_check "$WORK/bin/kmod-check"
 build_tools

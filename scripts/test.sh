@@ -29,10 +29,12 @@ unpack_wheels() {
 }
 
 if command -v apt-get >/dev/null; then
-    install_packages g++ libclang-dev qemu-system-x86 util-linux
+    install_packages g++ libclang-dev qemu-system-x86 util-linux valgrind fio e2fsprogs fdisk man-db \
+        fish zsh
     python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
 else
-    echo "no apt here: install a C++ compiler, libclang, qemu-system-x86_64 and pip yourself"
+    echo "no apt here: install a C++ compiler, libclang, qemu-system-x86_64, pip, valgrind, fio,"
+    echo "mkfs.ext4, sfdisk, man, fish and zsh yourself"
 fi
 # The oldest NVRTC that we support, which also reaches sm_70, and the CUDA 13 compilers.
 unpack_wheels cuda-12.0 nvidia-cuda-nvrtc-cu12==12.0.140
@@ -40,6 +42,7 @@ unpack_wheels cuda-13.0 nvidia-{cuda-nvrtc,cuda-nvcc,cuda-crt,nvvm}==13.0.88 \
     'nvidia-cuda-'{runtime,cccl}'==13.0.*'
 
 cargo test --workspace --locked --no-fail-fast
+scripts/queue-cost.sh
 if ((!guests)); then
     echo "skipped: the guest tests"
 elif grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then

@@ -1,12 +1,24 @@
 //! What stands between a write and someone's data.
 
-use std::{ops::Range, time::Duration};
+use std::{ops::Range, path::Path, time::Duration};
 
 use nvm_gpu::{
     Result, error,
+    soft::file::Backing,
     storage::{self, Drive, Survey},
     transport::DriveKind,
 };
+
+/// Opens a file to write to `drive` or to compare with it. A write must not change its own source.
+pub fn open_input(path: &Path, drive: &Drive) -> Result<Backing> {
+    let input = Backing::open(path, false)?;
+    let written = drive.file().filter(|_| drive.namespace().is_writable());
+    if written.zip(path.metadata().ok()).is_some_and(|(file, input)| file.backing().is_same(&input))
+    {
+        return Err(error!(Invalid, "the drive, {}, is the input", drive.name()));
+    }
+    Ok(input)
+}
 
 /// Refuses to let `blocks` be overwritten while the drive holds data, unless with `force`. Returns a
 /// generation of the test pattern that is new to the drive.

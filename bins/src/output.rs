@@ -2,8 +2,11 @@
 
 use std::{
     fs::{self, File, OpenOptions, Permissions},
-    io::Write,
-    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
+    io::{self, Write},
+    os::{
+        fd::AsFd,
+        unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
 };
 
@@ -32,6 +35,11 @@ impl Output {
             }
             if existing.file_type().is_block_device() {
                 return Err(error!(Invalid, "the output, {name}, is a block device"));
+            }
+            // Replacing the file behind /dev/stdout would lose what `>>` was to keep.
+            let stdout = io::stdout().as_fd().try_clone_to_owned().map(File::from);
+            if let Some(file) = stdout.ok().filter(|file| file.metadata().is_ok_and(same)) {
+                return Ok(Self { file, path: path.into(), temporary: None });
             }
             // For a regular file this only proves that we may replace it.
             let file = OpenOptions::new().write(true).open(path).map_err(failed)?;

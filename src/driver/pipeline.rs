@@ -86,7 +86,7 @@ impl<'a> Pipeline<'a> {
         }
         match prp::one_page(self.data, offset, length) {
             Some(prps) => {
-                self.push(Command::transfer(opcode, self.nsid, block, blocks, prps), block)
+                self.push(Command::transfer(opcode, self.nsid, block, blocks, prps), block, blocks)
             }
             None => self.push_long(opcode, block, blocks, offset),
         }
@@ -101,15 +101,16 @@ impl<'a> Pipeline<'a> {
             (u64::from(blocks) << self.block_shift, u64::from(*first_free) * list_bytes);
         let store = |at, entry: BusAddr| lists.memory.write(at, entry.as_bytes());
         let prps = prp::build(self.data, offset, length, &lists.mapping, list, store);
-        self.push(Command::transfer(opcode, self.nsid, block, blocks, prps), block);
+        self.push(Command::transfer(opcode, self.nsid, block, blocks, prps), block, blocks);
     }
 
     /// Gives the command the next id. There must be one.
     #[inline(always)]
-    fn push(&mut self, command: Command, block: u64) {
+    fn push(&mut self, command: Command, block: u64, blocks: u32) {
         let command = Command { id: self.queue.first_free, ..command };
         let slot = &mut self.queue.slots[usize::from(command.id)];
-        (slot.block, slot.opcode, slot.in_flight) = (block, command.opcode, true);
+        (slot.block, slot.blocks) = (block, blocks);
+        (slot.opcode, slot.in_flight) = (command.opcode, true);
         self.queue.first_free = slot.next_free;
         self.queue.in_flight += 1;
         self.queue.rings.push(command);
@@ -149,11 +150,13 @@ impl<'a> Pipeline<'a> {
     pub fn give_up(&mut self, id: u16, error: Error) -> Error {
         self.sound = false;
         let Slot { opcode, block, .. } = self.queue.slots[usize::from(id)];
+        let what = self.queue.namespace.describe(opcode, block);
         match error.kind() {
             ErrorKind::Aborted => error,
-            _ => {
-                self.transport.explain(error.context(self.queue.namespace.describe(opcode, block)))
-            }
+            ErrorKind::Timeout => self.transport.explain(
+                error.context(what).with_help("if the drive is only slow, raise the timeout"),
+            ),
+            _ => self.transport.explain(error.context(what)),
         }
     }
 
@@ -183,10 +186,15 @@ impl<'a> Pipeline<'a> {
 
     #[cold]
     fn failure(&self, id: u16, status: Status) -> Error {
-        let Slot { opcode, block, .. } = self.queue.slots[usize::from(id)];
+        let Slot { opcode, block, blocks, .. } = self.queue.slots[usize::from(id)];
         let what = self.queue.namespace.describe(opcode, block);
-        self.transport
-            .explain(Error::new(ErrorKind::Command(status), format!("{what} failed: {status}")))
+        // A completion does not say which of a command's blocks was at fault.
+        let reach = match blocks {
+            0 | 1 => String::new(),
+            _ => format!(", in blocks {block} to {}", block + u64::from(blocks - 1)),
+        };
+        let message = format!("{what} failed: {status}{reach}");
+        self.transport.explain(Error::new(ErrorKind::Command(status), message))
     }
 
     /// What is wrong with a transfer of any length.
@@ -256,7 +264,7 @@ impl<'a> Pipeline<'a> {
         while self.in_flight() > 0 {
             self.wait()?;
         }
-        self.push(command, command.block());
+        self.push(command, command.block(), 0);
         self.ring()?;
         self.wait_for(timeout).map(drop)
     }

@@ -34,6 +34,7 @@ pub struct PairOptions<'a> {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Slot {
     pub block: u64,
+    pub blocks: u32,
     pub opcode: u8,
     pub in_flight: bool,
     /// While it is free, the id that was freed before it.

@@ -6,8 +6,11 @@ use super::Drive;
 use crate::{
     ErrorKind, Result,
     dma::{Contiguity, Length, Mapping, Region},
+    driver::QueuePair,
+    error,
     gpu::{Device, DeviceMemory, Path, PeerMemory, Shared},
     spec::PAGE,
+    transport::DriveKind,
 };
 
 enum Home {
@@ -55,6 +58,29 @@ impl IoBuffer {
             Home::Direct(_) => Some((Path::Direct, "the drive can write GPU memory")),
             Home::Staged { why, .. } => Some((Path::Staged, why)),
         }
+    }
+
+    /// A mapping proves no route. So where a PCIe drive is to write GPU memory, this reads `block` to the
+    /// start of the buffer, over bytes that it cannot hold.
+    pub fn prove_route(&self, drive: &Drive, queue: &mut QueuePair, block: u64) -> Result<()> {
+        if !matches!(self.0, Home::Direct(_)) || drive.transport().kind() != DriveKind::Pcie {
+            return Ok(());
+        }
+        let mut poison = vec![0; drive.namespace().block_bytes() as usize];
+        fastrand::fill(&mut poison);
+        self.write(0, &poison)?;
+        queue.read(block, 1, self.mapping(), 0)?;
+        let mut found = vec![0; poison.len()];
+        self.read(0, &mut found)?;
+        if found != poison {
+            return Ok(());
+        }
+        let name = drive.name();
+        Err(error!(
+            Unsupported,
+            "{name} completed a read into GPU memory, but its data did not arrive"
+        )
+        .with_help("`nvm-ctl doctor --ctrl` names the leg; look for IOMMU faults in dmesg"))
     }
 
     /// Takes a staged range on to the GPU after a read, or fetches it from there before a write.

@@ -11,9 +11,10 @@ DRIVE_SMALL=0000:00:06.0   # MDTS of 32 KiB, two queue pairs
 DRIVE_SPARSE=0000:00:07.0  # namespaces 2, 5 (4 KiB blocks) and 7
 DRIVE_WIDE=0000:00:08.0    # 128 queue pairs
 DRIVE_SLOW=0000:00:09.0    # 200 commands a second, so that they stay in flight
+DRIVE_FAULTY=0000:00:0d.0  # namespace 1 cannot read block 40000 or write 50000; 2 reads 256 KiB/s
 DRIVE_HOTPLUG=0000:01:00.0 # in a slot; see cut_power
 DRIVES=("$DRIVE_PLAIN" "$DRIVE_4K" "$DRIVE_SMALL" "$DRIVE_SPARSE" "$DRIVE_WIDE" "$DRIVE_SLOW"
-    "$DRIVE_HOTPLUG")
+    "$DRIVE_FAULTY" "$DRIVE_HOTPLUG")
 
 HOTPLUG_PORT=0000:00:0a.0
 STANDIN_GPU=0000:00:0b.0 # 256 MiB in BAR2
@@ -187,6 +188,11 @@ compare_with_linux() {
 # bench ARGUMENT...: runs the host build on a drive. Its JSON goes to the file "result".
 bench() {
     nvm-cuda-bench --gpu=cpu --json "$@" >result 2>summary || fail "nvm-cuda-bench $*: $(<summary)"
+}
+
+# cpu_bench ARGUMENT...: the same for nvm-latency-bench.
+cpu_bench() {
+    nvm-latency-bench --json "$@" >result 2>summary || fail "nvm-latency-bench $*: $(<summary)"
 }
 
 # result_is FILTER: a jq filter finds the file "result" true.

@@ -8,7 +8,7 @@ use nvm_gpu::{
     driver::Controller,
     storage::{Drive, DriveOptions, Target},
 };
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{
     flags::{self, Gpu},
@@ -47,8 +47,7 @@ impl DriveFlags {
             Ok((_, text)) if text.is_empty() => Ok(()),
             Ok((_, text)) => super::print(text),
             Err(error) if self.json => {
-                // The message on stderr follows in any case.
-                let _ = super::print_json(json!({ "error": crate::report::error_json(&error) }));
+                super::print_json_error(&error);
                 Err(error)
             }
             Err(error) => Err(error),

@@ -30,6 +30,9 @@ fn install(share: &Path, mut tool: Command) -> io::Result<()> {
     for (shell, path) in shells {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut tool, &name, &mut script);
+        // For bash, clap_complete 4.6 takes a hyphen in a tool's name for the start of a subcommand.
+        let script = String::from_utf8_lossy(&script)
+            .replace(&name.replace('-', "__subcmd__"), &name.replace('-', "__"));
         fs::write(directory(path)?.join(shell.file_name(&name)), script)?;
     }
     Ok(())

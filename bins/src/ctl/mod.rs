@@ -91,7 +91,7 @@ fn print(line: impl Display) -> Result<()> {
 
 /// The object of a run that has no result. The message on stderr follows in any case.
 fn print_json_error(error: &Error) {
-    let _ = print_json(json!({ "error": { "message": error.message(), "help": error.help() } }));
+    let _ = print_json(json!({ "error": report::error_json(error) }));
 }
 
 /// Prints a JSON object, with the schema's number added.

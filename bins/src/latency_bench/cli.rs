@@ -80,7 +80,7 @@ pub struct Cli {
     #[arg(long, default_value = "auto")]
     pub engine: Engine,
 
-    /// The length of the range [default: 1 MiB; to the end with --random or --duration]
+    /// The length of the range [default: 1 MiB; that of --input; to the end with --random or --duration]
     #[arg(short, long, visible_alias = "size", value_parser = flags::positive::<u64>, help_heading = "Range")]
     pub count: Option<u64>,
 

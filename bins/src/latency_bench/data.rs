@@ -71,7 +71,7 @@ impl<'a> Data<'a> {
     }
 
     fn slot_bytes(plan: &Plan, queue: usize) -> u64 {
-        (plan.queues[queue].chunk_blocks << plan.block_shift).next_multiple_of(PAGE)
+        (plan.queues[queue].largest_chunk() << plan.block_shift).next_multiple_of(PAGE)
     }
 
     fn layout(plan: &Plan) -> Result<(Vec<u64>, Length)> {
@@ -80,7 +80,9 @@ impl<'a> Data<'a> {
         for (index, queue) in plan.queues.iter().enumerate() {
             starts.push(match plan.buffers {
                 Buffers::Slots => {
-                    layout.carve(queue.depth.into(), Self::slot_bytes(plan, index), PAGE)?.offset
+                    // Ids are reused from a stack, so none is above the most ever in flight.
+                    let slots = plan.most_in_flight(queue).into();
+                    layout.carve(slots, Self::slot_bytes(plan, index), PAGE)?.offset
                 }
                 Buffers::Whole(copies) if index as u64 >= copies => 0,
                 Buffers::Whole(_) => layout.carve(1, range.end - range.start, PAGE)?.offset,

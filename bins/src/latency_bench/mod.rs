@@ -102,11 +102,12 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
     let input = cli
         .input
         .as_deref()
-        .map(|path| step("Reading input file", || plan.open_input(path)))
+        .map(|path| step("Reading input file", || plan.open_input(path, &drive)))
         .transpose()?;
     let buffer_device = device.as_ref().filter(|_| cli.gpu.is_some());
     let (data, outputs, stats) = step("Preparing buffers and transfer lists", || {
         let data = Data::new(&drive, buffer_device, &plan, input.as_ref(), generation)?;
+        data.buffer.prove_route(&drive, &mut pairs[0], plan.range.start)?;
         Ok((data, cli.create_outputs(&plan)?, cli.create_stats_file()?))
     })?;
     let info = info::Info {

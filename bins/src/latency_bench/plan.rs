@@ -11,7 +11,10 @@ use super::{
     cli::{Cli, Random, Unit},
     pinning::Cpus,
 };
-use crate::report::{Amount, FioJob, Report, Rw, Workload};
+use crate::{
+    guard,
+    report::{Amount, FioJob, Report, Rw, Workload},
+};
 
 const USUAL_DEPTH: u16 = 63;
 const USUAL_RANGE: u64 = 1 << 20;
@@ -58,6 +61,11 @@ pub struct QueuePlan {
 impl QueuePlan {
     pub fn chunks(&self) -> u64 {
         (self.blocks.end - self.blocks.start).div_ceil(self.chunk_blocks)
+    }
+
+    /// In blocks.
+    pub fn largest_chunk(&self) -> u64 {
+        self.chunk_blocks.min(self.blocks.end - self.blocks.start)
     }
 }
 
@@ -117,17 +125,13 @@ fn range(cli: &Cli, drive: &Drive, first_chunk_blocks: u64) -> Result<Range<u64>
         ));
     }
     let rest = namespace.blocks().saturating_sub(offset / block).max(1);
-    let blocks = match cli.count {
-        Some(count) => Length::product("the count", &[count, unit])?.0.div_ceil(block),
-        None if cli.input.is_some() || cli.output.is_some() || cli.shared => {
-            rest.min(USUAL_RANGE / block)
-        }
-        None if cli.duration.is_some()
-            || matches!(cli.random, Some(Random::Auto | Random::Uniform)) =>
-        {
-            rest
-        }
-        None => rest.min(USUAL_RANGE / block),
+    let roams =
+        cli.duration.is_some() || matches!(cli.random, Some(Random::Auto | Random::Uniform));
+    let blocks = match (cli.count, &cli.input) {
+        (Some(count), _) => Length::product("the count", &[count, unit])?.0.div_ceil(block),
+        (None, Some(input)) => Backing::open(input, false)?.bytes().div_ceil(block),
+        (None, None) if roams && cli.output.is_none() && !cli.shared => rest,
+        (None, None) => rest.min(USUAL_RANGE / block),
     };
     namespace.check_range(offset / block, blocks).map(|()| offset / block..offset / block + blocks)
 }
@@ -214,8 +218,17 @@ impl Plan {
         matches!((self.mode, self.duration), (Mode::Rate(_), _) | (Mode::Bandwidth, Some(_)))
     }
 
-    pub fn open_input(&mut self, path: &Path) -> Result<Backing> {
-        let (input, range) = (Backing::open(path, false)?, self.bytes());
+    /// A queue drains between iterations, so a short list never fills it.
+    pub fn most_in_flight(&self, queue: &QueuePlan) -> u32 {
+        if self.is_continuous() {
+            queue.depth
+        } else {
+            queue.commands.min(queue.depth.into()) as u32
+        }
+    }
+
+    pub fn open_input(&mut self, path: &Path, drive: &Drive) -> Result<Backing> {
+        let (input, range) = (guard::open_input(path, drive)?, self.bytes());
         if input.bytes() < range.end - range.start {
             let (name, has, needed) = (path.display(), input.bytes(), range.end - range.start);
             self.warnings.push(format!("{name} has {has} of the range's {needed} bytes; the rest is written as zeros, or not verified"));
@@ -233,15 +246,16 @@ impl Plan {
     pub fn workload(&self, rw: Rw) -> Workload {
         let threads = self.queues.len() as u32;
         let depth = self.queues.iter().map(|queue| queue.depth).max().unwrap_or(0);
-        let chunk =
-            |queue: &QueuePlan| queue.chunk_blocks.min(queue.blocks.end - queue.blocks.start);
-        let io_size = self.queues.iter().map(chunk).max().unwrap_or(0) << self.block_shift;
+        let inflight =
+            self.queues.iter().map(|queue| self.most_in_flight(queue)).max().unwrap_or(0);
+        let io_size =
+            self.queues.iter().map(QueuePlan::largest_chunk).max().unwrap_or(0) << self.block_shift;
         let random = self.order != Order::Sequential;
         Workload {
             rw,
             random,
             threads,
-            inflight: depth,
+            inflight,
             io_size,
             queues: Some(threads),
             depth: Some(depth),

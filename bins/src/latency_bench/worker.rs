@@ -141,11 +141,12 @@ impl<'a> Worker<'a> {
         let (plan, writes) = (self.phase.plan, self.phase.rw == Rw::Write);
         let list = plan.queues[self.index].commands;
         if !plan.warmup.is_zero() {
-            self.stretch(Limit {
-                least: 0,
-                most: u64::MAX,
-                until: Some(Instant::now() + plan.warmup),
-            })?;
+            let until = Instant::now() + plan.warmup;
+            let most = if plan.is_continuous() { u64::MAX } else { list };
+            self.stretch(Limit { least: 0, most, until: Some(until) })?;
+            while !plan.is_continuous() && Instant::now() < until {
+                self.stretch(Limit { least: 0, most, until: Some(until) })?;
+            }
             self.outcome = Self::nothing(self.phase, self.index);
             self.completed.store(0, Ordering::Relaxed);
         }
@@ -233,7 +234,8 @@ impl<'a> Worker<'a> {
             // Commands that fell due in time are still owed when it is up: leaving them out would hide
             // the worst latencies. Only a drive that is far behind is let off.
             let time = until.saturating_duration_since(begin);
-            let owed = (time.as_nanos() * u128::from(rate) / 1_000_000_000)
+            let owed = (time.as_nanos() * u128::from(rate))
+                .div_ceil(1_000_000_000)
                 .saturating_sub(index)
                 .div_ceil(queues);
             (limit.most, limit.until) = (limit.least.max(owed as u64), Some(until + time));

@@ -4,6 +4,8 @@ use std::{ops::Range, path::Path, time::Duration};
 
 use super::{Report, Rw};
 
+const FILE_BLOCK: u64 = 512;
+
 /// When a job ends.
 #[derive(Clone, Copy)]
 pub enum Amount {
@@ -26,23 +28,37 @@ pub struct FioJob<'a> {
     pub rate: Option<u64>,
 }
 
-/// Quotes a file's name for the shell, and for fio, to which a colon separates names.
-fn quoted(path: &Path) -> String {
-    let name = path.to_string_lossy().replace(':', "\\:");
-    if name.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c)) {
-        return name;
+/// Quotes a word for the shell, unless it has only letters, digits and these `marks`.
+pub(super) fn quoted(word: &str, marks: &str) -> String {
+    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c)) {
+        return word.into();
     }
-    format!("'{}'", name.replace('\'', "'\\''"))
+    format!("'{}'", word.replace('\'', "'\\''"))
+}
+
+/// fio splits a name at `:`, cuts it at `;` and `#`, and expands `$`. It would then read or overwrite
+/// another file, so the shell opens one with an unusual name.
+fn filename(path: &Path) -> String {
+    match quoted(&path.to_string_lossy(), "/._-+") {
+        name if name == "-" || name.starts_with('\'') => format!("/dev/fd/3 3<{name}"),
+        name => name,
+    }
 }
 
 impl FioJob<'_> {
+    /// Without a file's partial last block, to reach which fio would make the file longer.
+    fn length(&self) -> u64 {
+        let file = self.file.and_then(|path| path.metadata().ok()).filter(|file| file.is_file());
+        let end = file.map_or(u64::MAX, |file| file.len()).min(self.range.end);
+        let length = end.saturating_sub(self.range.start).max(1);
+        if length < FILE_BLOCK { length } else { length / FILE_BLOCK * FILE_BLOCK }
+    }
+
     /// A job for each queue, with as many commands in flight over all.
     pub fn command(&self, report: &Report) -> String {
         let workload = &report.workload;
-        let (size, length) = (
-            workload.io_size.min(self.range.end - self.range.start),
-            self.range.end - self.range.start,
-        );
+        let length = self.length();
+        let size = workload.io_size.min(length);
         let jobs = u64::from(workload.queues.unwrap_or(1)).min(if self.shares {
             length / size
         } else {
@@ -60,7 +76,7 @@ impl FioJob<'_> {
         let mut words = vec![
             format!(
                 "fio --name=nvm --filename={}",
-                self.file.map_or("/dev/nvmeXnY".into(), quoted)
+                self.file.map_or("/dev/nvmeXnY".into(), filename)
             ),
             format!("--ioengine=io_uring {}", if cached { "--invalidate=0" } else { "--direct=1" }),
             format!(

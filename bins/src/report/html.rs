@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, env};
 
 use serde_json::{Value, json};
 
-use super::{Report, plots, terminal};
+use super::{Report, fio::quoted, plots, terminal};
 
 const HEAD: &str = r#"<!DOCTYPE html>
 <html lang="en">
@@ -14,6 +14,7 @@ const HEAD: &str = r#"<!DOCTYPE html>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em; color: #1a1a1a; background: #fff }
 h1, code, .facts td { overflow-wrap: anywhere }
+code span { display: inline-block }
 h2 { margin-top: 1.6em; font-size: 1.15em }
 table { border-collapse: collapse; width: 100% }
 th, td { padding: .3em .6em; border-bottom: 1px solid #ddd; text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
@@ -52,6 +53,13 @@ fn row(tag: &str, cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     format!("<tr>{cells}</tr>\n")
 }
 
+/// Each word is a box, or lines would break after a flag's dashes.
+fn code(command: &str) -> String {
+    let words: Vec<_> =
+        command.split(' ').map(|word| format!("<span>{}</span>", escape(word))).collect();
+    format!("<code>{}</code>", words.join(" "))
+}
+
 fn facts(report: &Report) -> String {
     let object = json!(report);
     let fact = |(name, place): (&str, &str)| match object.pointer(place)? {
@@ -87,14 +95,13 @@ pub fn page(tool: &str, reports: &[Report]) -> String {
         &(commands + &plots::throughput(reports, "bytes a second", |_, bytes| bytes)),
     );
     section("Measured on", &format!("<table class=\"facts\">{}</table>", facts(&reports[0])));
-    let arguments: Vec<_> =
-        env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    let own = format!("{tool} {}", arguments.join(" "));
-    let code = |command: &str| format!("<p><code>{}</code></p>\n", escape(command));
+    let arguments = env::args_os().skip(1).map(|word| quoted(&word.to_string_lossy(), "/._-+=:,@"));
+    let own = [tool.into()].into_iter().chain(arguments).collect::<Vec<_>>().join(" ");
     section(&format!("The command, in version {}", env!("CARGO_PKG_VERSION")), &code(&own));
-    section(
-        "The same job with fio",
-        &reports.iter().map(|report| code(&report.fio)).collect::<String>(),
-    );
+    let job = |report: &Report| {
+        format!("<tr><td>{}</td><td>{}</td></tr>\n", report.label(), code(&report.fio))
+    };
+    let jobs: String = reports.iter().map(job).collect();
+    section("The same job with fio", &format!("<table class=\"facts\">{jobs}</table>"));
     page + "</html>\n"
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plotters::prelude::*;
 
-use super::{Report, Rw, terminal::time};
+use super::{Report, Rw};
 
 /// Okabe and Ito's colours, which differ for every kind of colour vision.
 const COLOURS: [RGBColor; 7] = [
@@ -77,6 +77,12 @@ fn extent(series: &[Series], of: fn(&(f64, f64)) -> f64) -> (f64, f64) {
     values.fold((f64::MAX, f64::MIN), |(least, most), value| (least.min(value), most.max(value)))
 }
 
+/// A round time, without the zeros that a measured one has.
+fn time(nanoseconds: f64) -> String {
+    let text = super::terminal::time(nanoseconds);
+    if nanoseconds == 0.0 { "0".into() } else { text.replace(".00 ", " ").replace(".0 ", " ") }
+}
+
 /// Latency over percentile: each step to the right is another nine, and each step up ten times.
 pub fn latency(reports: &[Report]) -> Option<String> {
     let curve = |report: &Report| {
@@ -145,7 +151,7 @@ pub fn throughput(reports: &[Report], title: &str, rate: fn(f64, f64) -> f64) ->
         .collect();
     let values: Vec<_> = phase(reports[0].workload.rw).filter_map(|report| report.point).collect();
     let label = |index: &f64| {
-        values.get(index.round() as usize).map_or(String::new(), |point| point.value.to_string())
+        values.get(index.round() as usize).map_or(String::new(), |point| point.short_value())
     };
     let (title, range) = (first.axis.to_string(), -0.2..values.len() as f64 - 0.8);
     plot(

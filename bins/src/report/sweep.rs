@@ -32,9 +32,19 @@ pub struct Point {
     pub value: u32,
 }
 
+impl Point {
+    /// Its value as a flag takes it: `512`, `64K`.
+    pub(super) fn short_value(self) -> String {
+        let unit =
+            [(20, "M"), (10, "K")].into_iter().find(|unit| self.value.trailing_zeros() >= unit.0);
+        let (shift, suffix) = unit.unwrap_or((0, ""));
+        format!("{}{suffix}", self.value >> shift)
+    }
+}
+
 impl fmt::Display for Point {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", self.axis, self.value)
+        write!(f, "{}={}", self.axis, self.short_value())
     }
 }
 

@@ -13,6 +13,19 @@ add_drive() {
     QEMU+=(-device "nvme,serial=$2,drive=$2,$3")
 }
 
+# add_faulty_drive DIR: namespace 1 has two bad blocks, and namespace 2 reads 256 KiB a second.
+add_faulty_drive() {
+    local dir=$1 rule='[inject-error]\nevent = "%s_aio"\niotype = "%s"\nerrno = "5"\nsector = "%d"\n'
+    # shellcheck disable=SC2059 # It is a format, used once for each block.
+    printf "$rule" read read 40000 write write 50000 >"$dir/bad-blocks.conf"
+    truncate -s 64M "$dir/bad.img"
+    QEMU+=(-drive "id=bad,file=blkdebug:$dir/bad-blocks.conf:$dir/bad.img,format=raw,if=none,cache=unsafe")
+    add_disk "$dir" stalling throttling.bps-read=262144
+    QEMU+=(-device "nvme,id=faulty,serial=faulty,addr=0d.0")
+    QEMU+=(-device "nvme-ns,bus=faulty,drive=bad,nsid=1")
+    QEMU+=(-device "nvme-ns,bus=faulty,drive=stalling,nsid=2")
+}
+
 add_drives() {
     local dir=$1 nsid blocks_4k=logical_block_size=4096,physical_block_size=4096
     add_drive "$dir" plain addr=04.0
@@ -20,6 +33,7 @@ add_drives() {
     add_drive "$dir" small addr=06.0,mdts=3,max_ioqpairs=2
     add_drive "$dir" wide addr=08.0,max_ioqpairs=128,msix_qsize=129
     add_drive "$dir" slow addr=09.0 throttling.iops-total=200
+    add_faulty_drive "$dir"
 
     QEMU+=(-device "nvme,id=sparse,serial=sparse,addr=07.0")
     for nsid in 2 5 7; do add_disk "$dir" "sparse$nsid"; done

@@ -9,7 +9,7 @@ use nvm_gpu::{Result, error, pattern, soft::file::Backing, storage::Drive};
 
 use self::job::Job;
 use super::drive_flags::DataFlags;
-use crate::{flags, output::Output, verify::Reference};
+use crate::{flags, guard, output::Output, verify::Reference};
 
 #[derive(Args)]
 pub struct Read {
@@ -56,12 +56,8 @@ pub struct Write {
 impl Write {
     pub fn run(&self) -> Result<()> {
         self.data.drive.report(|| {
-            let (input, drive) = (Backing::open(&self.input, false)?, self.data.open(true)?);
-            let is_input =
-                |file: &Backing| self.input.metadata().is_ok_and(|input| file.is_same(&input));
-            if drive.file().is_some_and(|file| is_input(file.backing())) {
-                return Err(error!(Invalid, "the drive, {}, is the input", drive.name()));
-            }
+            let drive = self.data.open(true)?;
+            let input = guard::open_input(&self.input, &drive)?;
             let job = Job::new(&self.data, &drive, Some(input.bytes()))?;
             let done = job.write("writing", self.force, |at, piece| {
                 input.read_padded(at - self.data.offset, piece)
@@ -71,15 +67,15 @@ impl Write {
     }
 }
 
-/// The pattern is checked block by block.
-fn check_pattern_offset(data: &DataFlags, drive: &Drive) -> Result<()> {
-    let (offset, block) = (data.offset, drive.namespace().block_bytes());
-    if offset.is_multiple_of(block) {
-        return Ok(());
-    }
+/// The pattern is told from other data block by block. Only a file's own end may be inside a block.
+fn check_whole_blocks(data: &DataFlags, length: Option<u64>, drive: &Drive) -> Result<()> {
+    let block = drive.namespace().block_bytes();
+    let end = length.and_then(|length| data.offset.checked_add(length));
+    let mut ends = [data.offset].into_iter().chain(end.filter(|&end| end < drive.bytes()));
+    let Some(byte) = ends.find(|byte| !byte.is_multiple_of(block)) else { return Ok(()) };
     Err(error!(
         Invalid,
-        "the test pattern starts on a block, and byte {offset} is inside one of {block} bytes"
+        "the test pattern is in whole blocks, and byte {byte} is inside one of {block} bytes"
     ))
 }
 
@@ -101,7 +97,7 @@ impl Fill {
     pub fn run(&self) -> Result<()> {
         self.data.drive.report(|| {
             let drive = self.data.open(true)?;
-            check_pattern_offset(&self.data, &drive)?;
+            check_whole_blocks(&self.data, self.length, &drive)?;
             let job = Job::new(&self.data, &drive, self.length)?;
             let fill = |at, piece: &mut [u8]| {
                 pattern::fill(piece, at, 0);
@@ -133,9 +129,8 @@ impl Verify {
             let drive = self.data.open(false)?;
             let reference = match &input {
                 Some(input) => Reference::File(input, self.data.offset),
-                None => {
-                    check_pattern_offset(&self.data, &drive).map(|()| Reference::Pattern(None))?
-                }
+                None => check_whole_blocks(&self.data, self.length, &drive)
+                    .map(|()| Reference::Pattern(None))?,
             };
             let job =
                 Job::new(&self.data, &drive, input.as_ref().map(Backing::bytes).or(self.length))?;

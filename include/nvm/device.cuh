@@ -80,7 +80,7 @@ NVM_FN bool test(const Drive& drive, Request& request) {
 // Waits for the request to end. After a successful read the data is visible to this thread.
 NVM_FN Status wait(const Drive& drive, Request& request) {
     detail::await(drive, request.pending_, false);
-    return Status(request.pending_.status);
+    return Status(request.pending_.ticket_or_status);
 }
 
 // The blocking forms.

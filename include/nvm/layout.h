@@ -83,10 +83,10 @@ struct nvm_record {
 struct nvm_queue_state {
     nvm_u32 tickets; /* commands that have a place in line */
     nvm_u32 padding0[31];
-    nvm_u32 published; /* commands that the drive has been told of */
-    nvm_u32 sq_rung;   /* host build: the last doorbell values */
+    nvm_u64 told;    /* what the drive has been told of: completions << 32 | commands */
+    nvm_u32 sq_rung; /* host build: the last doorbell values */
     nvm_u32 cq_rung;
-    nvm_u32 padding1[29];
+    nvm_u32 padding1[28];
     nvm_u64 reaper; /* completions consumed, times two, plus one while locked */
     nvm_u32 padding2[30];
     nvm_u32 stopped; /* the nvm_code that stopped the drive, or 0 */
@@ -109,6 +109,7 @@ struct nvm_drive {
     nvm_u64 timeout_ns;
     nvm_u64 states;   /* nvm_queue_state[queues], then the ordering queue's */
     nvm_u64 free_ids; /* per queue, sq_entries words of (ticket << 32 | id) */
+    nvm_u64 marks;    /* per queue, mark_bits bits */
     nvm_u64 records;  /* per queue, nvm_record[ids] */
     nvm_u64 sq;
     nvm_u64 cq;
@@ -133,7 +134,7 @@ struct nvm_drive {
     nvm_u32 doorbell_stride;
     nvm_u32 list_bytes;
     nvm_u32 cell_mask;
-    nvm_u32 reserved;
+    nvm_u32 mark_bits; /* a power of two: at least twice sq_entries */
 };
 
 #endif /* NVM_LAYOUT_H */

@@ -67,8 +67,9 @@ impl Geometry {
             ids = ids.min((pool / command_bytes / u64::from(queues)).max(1) as u32);
         }
         let sq_entries = (ids + 1).next_power_of_two();
-        // Twice the room lets the completion doorbell be rung once for many entries.
-        let planned = Self { queues, ids, sq_entries, cq_entries: 2 * sq_entries, command_bytes };
+        // Spare room lets the completion doorbell be rung once for many entries.
+        let cq_entries = (2 * sq_entries).max(256);
+        let planned = Self { queues, ids, sq_entries, cq_entries, command_bytes };
         let most = 1 << limits.max_entries.ilog2();
         Ok(planned.capped(most, most))
     }
@@ -84,6 +85,11 @@ impl Geometry {
     /// Completions to a doorbell. The ring then holds at most `ids + cq_batch - 1`, and never fills.
     pub fn cq_batch(&self) -> u32 {
         1 << (self.cq_entries - self.ids).ilog2()
+    }
+
+    /// The tickets that a queue's ring of marks holds. It fills whole cache lines.
+    pub fn mark_bits(&self) -> u32 {
+        (2 * self.sq_entries).max(1024)
     }
 
     /// Whether a command can touch more than two pages.

@@ -23,6 +23,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "nvm/detail/ordering.cuh",
     "nvm/detail/pattern.cuh",
     "nvm/detail/platform.cuh",
+    "nvm/detail/publish.cuh",
     "nvm/detail/queue.cuh",
     "nvm/detail/reap.cuh",
     "nvm/detail/submit.cuh",

@@ -42,6 +42,7 @@ pub(super) struct Tables {
     pub states: Span,
     pub failure: Span,
     free_ids: Span,
+    marks: Span,
     records: Span,
     cells: Span,
 }
@@ -52,10 +53,11 @@ impl Tables {
         let failure = layout.array::<sys::nvm_failure>(1)?;
         let states = layout.array::<sys::nvm_queue_state>(pairs.into())?;
         let free_ids = layout.array::<u64>(queues * u64::from(geometry.sq_entries))?;
+        let marks = layout.carve(queues, u64::from(geometry.mark_bits() / 8), 128)?;
         let records = layout.array::<sys::nvm_record>(queues * u64::from(geometry.ids))?;
         let cells = layout.array::<sys::nvm_completion>(cells.into())?;
         let memory = DeviceMemory::new(device, layout.length())?;
-        Ok(Self { memory, states, failure, free_ids, records, cells })
+        Ok(Self { memory, states, failure, free_ids, marks, records, cells })
     }
 }
 
@@ -155,6 +157,7 @@ impl GpuQueues {
             timeout_ns: options.timeout.as_nanos().min(1 << 62) as u64,
             states: at(tables.states),
             free_ids: at(tables.free_ids),
+            marks: at(tables.marks),
             records: at(tables.records),
             sq: sq.address,
             cq: cq.address,
@@ -182,7 +185,7 @@ impl GpuQueues {
             doorbell_stride: doorbells.stride,
             list_bytes: list_bytes as u32,
             cell_mask: cells - 1,
-            reserved: 0,
+            mark_bits: geometry.mark_bits(),
         };
         Ok(Self {
             set,
@@ -211,11 +214,11 @@ impl GpuQueues {
         }
         let (drive, tables) = (&self.descriptor, &self.tables);
         // The 32-bit counters start two laps before they wrap, so that every run tests the wrap.
-        let origin = (2 * drive.cq_entries.max(drive.sq_entries)).wrapping_neg();
+        let origin = (2 * drive.cq_entries.max(drive.mark_bits)).wrapping_neg();
         let reaper = u64::from(origin) << 1;
         let state = sys::nvm_queue_state {
             tickets: origin,
-            published: origin,
+            told: u64::from(origin) << 32 | u64::from(origin),
             reaper,
             ..Default::default()
         };

@@ -123,10 +123,10 @@ impl GpuQueues {
         let stopped = queues.iter().map(|state| state.stopped).find(|&code| code != 0);
         let commands = self.completed(&states);
         let ordering_commands = (ordering.iter().zip(self.reaped.last()))
-            .map(|(state, &before)| u64::from(state.published.wrapping_sub(before as u32)))
+            .map(|(state, &before)| u64::from((state.told as u32).wrapping_sub(before as u32)))
             .sum();
         let counts = queues.iter().map(|state| state.reaper >> 1);
-        self.reaped = counts.chain(ordering.iter().map(|state| state.published.into())).collect();
+        self.reaped = counts.chain(ordering.iter().map(|state| state.told)).collect();
 
         let (memory, span) = (&self.tables.memory, self.tables.failure);
         let mut first = sys::nvm_failure::default();

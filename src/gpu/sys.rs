@@ -91,10 +91,10 @@ pub struct nvm_record {
 pub struct nvm_queue_state {
     pub tickets: nvm_u32,
     pub padding0: [nvm_u32; 31usize],
-    pub published: nvm_u32,
+    pub told: nvm_u64,
     pub sq_rung: nvm_u32,
     pub cq_rung: nvm_u32,
-    pub padding1: [nvm_u32; 29usize],
+    pub padding1: [nvm_u32; 28usize],
     pub reaper: nvm_u64,
     pub padding2: [nvm_u32; 30usize],
     pub stopped: nvm_u32,
@@ -133,6 +133,7 @@ pub struct nvm_drive {
     pub timeout_ns: nvm_u64,
     pub states: nvm_u64,
     pub free_ids: nvm_u64,
+    pub marks: nvm_u64,
     pub records: nvm_u64,
     pub sq: nvm_u64,
     pub cq: nvm_u64,
@@ -157,7 +158,7 @@ pub struct nvm_drive {
     pub doorbell_stride: nvm_u32,
     pub list_bytes: nvm_u32,
     pub cell_mask: nvm_u32,
-    pub reserved: nvm_u32,
+    pub mark_bits: nvm_u32,
 }
 pub const NVM_ACCESS_READ: nvm_access = 0;
 pub const NVM_ACCESS_WRITE: nvm_access = 1;

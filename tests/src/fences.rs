@@ -17,9 +17,12 @@ struct Instruction<'a> {
 }
 
 impl Instruction<'_> {
+    /// The two doorbells of a queue need no order between them.
     fn writes_memory(&self) -> bool {
         let private = self.opcode.contains(".local") || self.opcode.contains(".param");
-        ["st.", "atom.", "red."].iter().any(|kind| self.opcode.starts_with(kind)) && !private
+        ["st.", "atom.", "red."].iter().any(|kind| self.opcode.starts_with(kind))
+            && !private
+            && !self.opcode.starts_with(DOORBELL)
     }
 }
 

@@ -59,8 +59,8 @@ struct Word {
     /// Each thread's last access of each kind since the last plain write, which followed all before it.
     accesses: Vec<Access>,
     last_write: Option<Access>,
-    /// The threads that have read that write.
-    readers: Vec<usize>,
+    /// Each thread's first read of that write.
+    readers: Vec<Access>,
     released: Option<Rc<Clock>>,
 }
 
@@ -146,9 +146,9 @@ impl Detector {
                 && unordered(earlier)
         };
         // Atomics never race. But two unordered stores may land either way round, as doorbell values
-        // must not.
+        // must not. A store that follows a read of the other is ordered after it.
         let overtaken = word.last_write.filter(|earlier| {
-            kind == NVM_ACCESS_STORE && unordered(earlier) && !word.readers.contains(&index)
+            kind == NVM_ACCESS_STORE && unordered(earlier) && word.readers.iter().all(unordered)
         });
         if let Some(earlier) = word.accesses.iter().find(races).or(overtaken.as_ref()) {
             self.first_race
@@ -167,8 +167,8 @@ impl Detector {
             }
         }
         if !this.writes() {
-            if !word.readers.contains(&index) {
-                word.readers.push(index);
+            if word.readers.iter().all(|reader| reader.thread != index) {
+                word.readers.push(this);
             }
             return;
         }

@@ -7,13 +7,20 @@
 namespace nvm {
 namespace detail {
 
-// What is left of a request. A flush has no blocks, and its buffer is never looked at.
+// A request, or what is left of one. A flush has no blocks, and its buffer is never looked at.
 struct Transfer {
     u32 opcode;
     u32 blocks;
     u64 block;
     u64 offset;
     const nvm_buffer& buffer;
+
+    // What is left after `done` blocks.
+    NVM_FN Transfer after(const nvm_drive& drive, u32 done) const {
+        done = here(done);
+        return {opcode, blocks - done, block + done, offset + (u64{done} << drive.block_shift),
+                buffer};
+    }
 };
 
 // Why the drive must not see `transfer`, or NVM_OK. No sum here can overflow.
@@ -44,29 +51,39 @@ NVM_FN u32 next_blocks(const nvm_drive& drive, const Transfer& transfer) {
     return transfer.blocks < most ? transfer.blocks : most;
 }
 
-// Neighbouring pages need not be neighbours on the bus, so every address comes from the table.
-NVM_FN u64 bus_address(u64 pages, u32 page_shift, u64 offset) {
-    return reinterpret_cast<const u64*>(pages)[offset >> page_shift] +
-           (offset & ((1u << page_shift) - 1));
-}
+// A place in a buffer, by its page's entry in the table. What a command covers fits 32 bits from
+// there.
+struct Place {
+    u64 entry;
+    u32 page_shift;
+    u32 within;
 
-// PRP1 and PRP2 for `bytes` at `offset` in a buffer. Beyond two pages it fills the id's list, which
-// always fits one page: commands are at most 2 MiB.
-NVM_FN Chunk build_prps(Queue queue, u32 id, u64 pages, u32 page_shift, u64 offset, u32 bytes) {
-    const u64 first = bus_address(pages, page_shift, offset);
-    const u32 second = NVM_PAGE_BYTES - offset % NVM_PAGE_BYTES;
-    if (bytes <= second) return {first, 0};
-    if (bytes - second <= NVM_PAGE_BYTES) {
-        return {first, bus_address(pages, page_shift, offset + second)};
+    NVM_FN Place(u64 pages, u32 shift, u64 offset)
+        : entry(pages + (offset >> shift) * sizeof(u64)),
+          page_shift(shift),
+          within(static_cast<u32>(offset) & ((1u << shift) - 1)) {}
+
+    // Neighbouring pages need not be neighbours on the bus, so every address comes from the table.
+    NVM_FN u64 bus_address(u32 at) const {
+        return load_word(entry + (at >> page_shift) * sizeof(u64)) +
+               (at & ((1u << page_shift) - 1));
     }
+};
+
+// PRP2 for `bytes` at `place`. Beyond two pages it fills the id's list, which always fits one page:
+// commands are at most 2 MiB.
+NVM_FN u64 second_prp(Queue queue, u32 id, const Place& place, u32 bytes) {
+    const u32 end = place.within + bytes;
+    u32 at = (place.within | (NVM_PAGE_BYTES - 1)) + 1;
+    if (end <= at) return 0;
+    if (end - at <= NVM_PAGE_BYTES) return place.bus_address(at);
     const nvm_buffer& lists = queue.drive.lists;
-    const u64 list = queue.serial(id) * queue.drive.list_bytes;
-    u64 entry = lists.data + list;
+    u64 entry = lists.data + queue.serial(id) * queue.drive.list_bytes;
     NVM_NO_UNROLL
-    for (u32 at = second; at < bytes; at += NVM_PAGE_BYTES, entry += sizeof(u64)) {
-        store_word(entry, bus_address(pages, page_shift, offset + at));
-    }
-    return {first, bus_address(lists.pages, lists.page_shift, list)};
+    for (; at < end; at += NVM_PAGE_BYTES, entry += sizeof(u64))
+        store_word(entry, place.bus_address(at));
+    const Place list(lists.pages, lists.page_shift, queue.serial(id) * queue.drive.list_bytes);
+    return list.bus_address(list.within);
 }
 
 // Writes the transfer's next command into the ticket's slot, and its record for the reaper.
@@ -76,21 +93,21 @@ NVM_FN void write_command(Queue queue, u32 ticket, u32 id, const Transfer& trans
     const u32 blocks = next_blocks(drive, transfer);
     const u32 bytes = blocks << drive.block_shift;
     store_chunk(queue.record(id), {completion, transfer.block});
-    store_chunk(queue.record(id) + 16,
-                {transfer.buffer.data + transfer.offset, u64{transfer.opcode} << 32 | bytes});
-
-    Chunk prps = {0, 0};
-    if (blocks) {
-        const bool staged = queue.has(NVM_FLAG_STAGED);
-        prps = build_prps(queue, id, staged ? drive.bounce.pages : transfer.buffer.pages,
-                          staged ? drive.bounce.page_shift : transfer.buffer.page_shift,
-                          staged ? queue.bounce_offset(id) : transfer.offset, bytes);
+    if (queue.has(NVM_FLAG_STAGED)) {
+        store_word(NVM_AT(queue.record(id), nvm_record, data),
+                   transfer.buffer.data + transfer.offset);
     }
+    store_word(NVM_AT(queue.record(id), nvm_record, bytes), u64{transfer.opcode} << 32 | bytes);
+
     const u64 entry = queue.sq_entry(ticket);
     store_chunk(entry, {u64{drive.nsid} << 32 | id << 16 | transfer.opcode, 0});
-    store_chunk(entry + 16, {0, prps.low});
-    store_chunk(entry + 32, {prps.high, transfer.block});
+    const bool staged = queue.has(NVM_FLAG_STAGED);
+    const Place place(staged ? drive.bounce.pages : transfer.buffer.pages,
+                      staged ? drive.bounce.page_shift : transfer.buffer.page_shift,
+                      staged ? queue.bounce_offset(id) : transfer.offset);
+    store_chunk(entry + 16, {0, blocks ? place.bus_address(place.within) : 0});
     store_chunk(entry + 48, {blocks ? blocks - 1 : 0, 0});
+    store_chunk(entry + 32, {second_prp(queue, id, place, bytes), transfer.block});
 }
 
 }  // namespace detail

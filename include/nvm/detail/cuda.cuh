@@ -24,6 +24,12 @@ NVM_FN u32 lane() {
     return value;
 }
 
+NVM_FN u32 lanes_below() {
+    u32 value;
+    asm("mov.u32 %0, %%lanemask_lt;" : "=r"(value));
+    return value;
+}
+
 NVM_FN u32 thread_in_block() {
     return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
 }
@@ -45,6 +51,18 @@ NVM_FN u64 now_ns() {
 }
 
 NVM_FN void nap(u32 ns) { asm volatile("nanosleep.u32 %0;" ::"r"(ns)); }
+
+// Keeps what is computed from `value` at this place. Otherwise the compiler works out every address
+// of a loop's rare branches beforehand, and holds each in two registers.
+NVM_FN u32 here(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+NVM_FN u64 here(u64 value) {
+    asm volatile("" : "+l"(value));
+    return value;
+}
 
 NVM_FN bool is_global(const void* pointer) { return pointer && __isGlobal(pointer); }
 
@@ -85,6 +103,7 @@ NVM_STORE(store32, u32, "st.relaxed.gpu.global.u32", "r")
 NVM_STORE(store64, u64, "st.relaxed.gpu.global.u64", "l")
 NVM_STORE(store32_system, u32, "st.relaxed.sys.global.u32", "r")
 NVM_STORE(add64, u64, "red.relaxed.gpu.global.add.u64", "l")
+NVM_STORE(flip32, u32, "red.relaxed.gpu.global.xor.b32", "r")
 NVM_STORE(raise64, u64, "red.relaxed.gpu.global.max.u64", "l")
 // The mmio qualifier came with CUDA 12.2. Before it, volatile is the store that is never merged.
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
@@ -110,7 +129,12 @@ NVM_ATOMIC(exchange64, u64, "atom.relaxed.gpu.global.exch.b64", "=l", "l")
 #undef NVM_ATOMIC
 
 NVM_FN u32 compare_swap32(u64 address, u32 expected, u32 value) {
-    return atomicCAS(reinterpret_cast<u32*>(address), expected, value);
+    u32 old;
+    asm volatile("atom.relaxed.gpu.global.cas.b32 %0, [%1], %2, %3;"
+                 : "=r"(old)
+                 : "l"(address), "r"(expected), "r"(value)
+                 : "memory");
+    return old;
 }
 
 NVM_FN u64 compare_swap64(u64 address, u64 expected, u64 value) {

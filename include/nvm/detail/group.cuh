@@ -7,10 +7,10 @@
 namespace nvm {
 namespace detail {
 
-NVM_FN u32 lane_bit() { return 1u << lane(); }
+NVM_FN u32 lane_bit() { return here(lanes_below()) + 1; }
 
 // This lane's position among `lanes`.
-NVM_FN u32 rank_in(u32 lanes) { return count_ones(lanes & (lane_bit() - 1)); }
+NVM_FN u32 rank_in(u32 lanes) { return count_ones(lanes & here(lanes_below())); }
 
 // The members of `lanes` below the first one that is not in `ready`.
 NVM_FN u32 leading_run(u32 lanes, u32 ready) {
@@ -27,7 +27,7 @@ struct Group {
 
     NVM_FN u32 size() const { return count_ones(lanes); }
     NVM_FN u32 rank() const { return rank_in(lanes); }
-    NVM_FN bool leads() const { return lane() == lowest_one(lanes); }
+    NVM_FN bool leads() const { return !(lanes & lanes_below()); }
     NVM_FN u32 where(bool vote) const { return ballot(lanes, vote); }
 
     // Orders the members' memory accesses among themselves.
@@ -40,7 +40,7 @@ struct Group {
 
     template <class T>
     NVM_FN T from_leader(T value) const {
-        return from(lowest_one(lanes), value);
+        return from(lowest_one(here(lanes)), value);
     }
 };
 

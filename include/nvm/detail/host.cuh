@@ -36,9 +36,12 @@ namespace detail {
 
 NVM_FN u32 thread_index() { return nvm_host_thread(); }
 NVM_FN u32 lane() { return thread_index() % 32; }
+NVM_FN u32 lanes_below() { return (1u << lane()) - 1; }
 NVM_FN u32 warp_index() { return thread_index() / 32; }
 NVM_FN u64 now_ns() { return nvm_host_now(); }
 NVM_FN void nap(u32 ns) { nvm_host_nap(ns); }
+NVM_FN u32 here(u32 value) { return value; }
+NVM_FN u64 here(u64 value) { return value; }
 NVM_FN bool is_global(const void* pointer) { return pointer; }
 
 NVM_FN u32 count_ones(u32 bits) { return __builtin_popcount(bits); }
@@ -130,6 +133,10 @@ NVM_FN u64 exchange64(u64 at, u64 v) {
 }
 
 NVM_FN void add64(u64 at, u64 v) { fetch_add64(at, v); }
+
+NVM_FN void flip32(u64 at, u32 v) {
+    __atomic_fetch_xor(word<u32>(at, NVM_ACCESS_UPDATE), v, __ATOMIC_RELAXED);
+}
 
 NVM_FN void raise64(u64 at, u64 v) {
     for (u64 old = load64(at); old < v;) {

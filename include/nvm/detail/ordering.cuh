@@ -14,10 +14,9 @@ namespace detail {
 // Issues ordering read number `number` and waits for it. Its status does not matter: the fetch
 // does.
 NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
-    // The completions that we have seen must be earlier than the doorbell.
-    fence_system();
-    ordering.ring_sq(number, number + 1);
-    const u64 issued = now_ns();
+    // Its first fence puts the completions that we have seen before the doorbell.
+    ordering.tell(u64{number} << 32 | number, number + 1, number);
+    const u32 issued = now_ticks();
     for (Patience patience; !ordering.is_new(ordering.load_completion(number), number);) {
         if (patience.expired(queue.drive, issued)) {
             ordering.report(NVM_TIMEOUT, 0, kRead, 0);
@@ -26,10 +25,7 @@ NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
         if (queue.stopped()) return false;
         patience.rest();
     }
-    // The entry must have been read before the drive may reuse it.
-    fence_system();
-    ordering.ring_cq(number, number + 1);
-    store32(ordering.published(), number + 1);
+    ordering.tell(u64{number} << 32 | (number + 1), number + 1, number + 1);
     return true;
 }
 
@@ -40,8 +36,8 @@ NVM_FN bool order_peer_writes(Queue queue) {
     const u32 wanted = load32(ordering.tickets());
     for (Patience patience; !queue.stopped(); patience.rest()) {
         // Acquires what the issuer saw, which it released with the fence after its doorbell.
-        const u32 finished = acquire32(ordering.published());
-        if (static_cast<int>(finished - wanted) > 0) return true;
+        const u32 finished = static_cast<u32>(acquire64(ordering.told()) >> 32);
+        if (precedes(wanted, finished)) return true;
         if (finished == wanted &&
             compare_swap32(ordering.tickets(), wanted, wanted + 1) == wanted) {
             return issue_ordering_read(queue, ordering, wanted);

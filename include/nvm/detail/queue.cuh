@@ -17,6 +17,9 @@ constexpr u64 kInUse = 1ull << 63;
 // A status word: an nvm_code, with the NVMe status above it.
 NVM_FN u32 drive_error(u32 nvme_status) { return NVM_DRIVE_ERROR | nvme_status << 8; }
 
+// Compares tickets or completion numbers, which wrap.
+NVM_FN bool precedes(u32 a, u32 b) { return static_cast<int>(a - b) < 0; }
+
 #ifdef NVM_DIRECT_ONLY
 constexpr u32 kCompiledOut = NVM_FLAG_STAGED | NVM_FLAG_ORDERING_READ | NVM_FLAG_POISON;
 #else
@@ -29,21 +32,27 @@ struct Queue {
 
     NVM_FN bool has(nvm_drive_flag flag) const { return drive.flags & flag & ~kCompiledOut; }
 
-    NVM_FN u64 state() const { return drive.states + index * sizeof(nvm_queue_state); }
+    NVM_FN u64 state() const { return drive.states + here(index) * sizeof(nvm_queue_state); }
     NVM_FN u64 tickets() const { return NVM_AT(state(), nvm_queue_state, tickets); }
-    NVM_FN u64 published() const { return NVM_AT(state(), nvm_queue_state, published); }
+    NVM_FN u64 told() const { return NVM_AT(state(), nvm_queue_state, told); }
     NVM_FN u64 reaper() const { return NVM_AT(state(), nvm_queue_state, reaper); }
     NVM_FN u64 stop_flag() const { return NVM_AT(state(), nvm_queue_state, stopped); }
     NVM_FN u32 stopped() const { return load32(stop_flag()); }
 
     // Where the holder of `ticket` will find its id.
     NVM_FN u64 free_id(u32 ticket) const {
-        const u32 slot = index * drive.sq_entries + (ticket & (drive.sq_entries - 1));
+        const u32 slot = here(index) * drive.sq_entries + (ticket & (drive.sq_entries - 1));
         return drive.free_ids + u64{slot} * sizeof(u64);
     }
 
+    // The word that holds the mark of `ticket`.
+    NVM_FN u64 marks(u32 ticket) const {
+        return drive.marks +
+               (here(index) * drive.mark_bits + (ticket & (drive.mark_bits - 1))) / 32 * 4;
+    }
+
     // An id's number among those of all queues.
-    NVM_FN u64 serial(u32 id) const { return index * drive.ids + id; }
+    NVM_FN u64 serial(u32 id) const { return here(index) * drive.ids + id; }
     NVM_FN u64 record(u32 id) const { return drive.records + serial(id) * sizeof(nvm_record); }
 
     NVM_FN u64 bounce_offset(u32 id) const {
@@ -51,14 +60,15 @@ struct Queue {
     }
 
     NVM_FN u64 sq_entry(u32 ticket) const {
-        return drive.sq + u64{index} * drive.sq_stride + (ticket & (drive.sq_entries - 1)) * 64;
+        return drive.sq + u64{here(index)} * drive.sq_stride +
+               (ticket & (drive.sq_entries - 1)) * 64;
     }
 
     // The last word of completion number `position`: id, phase and status. One load gets all three
     // untorn, and acquires the data that the drive wrote before them.
     NVM_FN u32 load_completion(u32 position) const {
         const u32 offset = (position & (drive.cq_entries - 1)) * 16 + 12;
-        return acquire32_system(drive.cq + u64{index} * drive.cq_stride + offset);
+        return acquire32_system(drive.cq + u64{here(index)} * drive.cq_stride + offset);
     }
 
     // The phase is 1 on the ring's first lap, and flips on each.
@@ -66,33 +76,40 @@ struct Queue {
         return (completion >> 16 & 1) == !(position & drive.cq_entries);
     }
 
-    // Both doorbells move from `previous` to `position`, for one thread at a time. The caller has
-    // fenced at system scope.
-    NVM_FN void ring_sq(u32 previous, u32 position) const {
-        ring_doorbell(0, NVM_AT(state(), nvm_queue_state, sq_rung), drive.sq_entries - 1, previous,
-                      position);
-    }
-
-    NVM_FN void ring_cq(u32 previous, u32 position) const {
-        ring_doorbell(1, NVM_AT(state(), nvm_queue_state, cq_rung), drive.cq_entries - 1, previous,
-                      position);
+    // Moves the doorbells on from `before`, the value of told(), and ends the caller's turn.
+    NVM_FN void tell(u64 before, u32 commands, u32 completions) const {
+        // Entries, PRP lists and data must be where the drive reads them, completions must have
+        // been read, and the last turn's values sent, before ours are.
+        fence_system();
+        bool in_order = true;
+        if (commands != static_cast<u32>(before)) {
+            in_order = ring_doorbell(0, NVM_AT(state(), nvm_queue_state, sq_rung),
+                                     drive.sq_entries - 1, static_cast<u32>(before), commands);
+        }
+        if (completions != before >> 32) {
+            in_order &= ring_doorbell(1, NVM_AT(state(), nvm_queue_state, cq_rung),
+                                      drive.cq_entries - 1, before >> 32, completions);
+        }
+        // These values must reach the drive before those of the next turn.
+        fence_system();
+        store64(told(), u64{completions} << 32 | commands);
+        if (!in_order) report_and_stop(NVM_INTERNAL, kNoId);
     }
 
     // Counts a failure, and keeps the first one's detail for the host.
     NVM_FN void report(u32 status, u32 id, u32 opcode, u64 block) const {
-        if (fetch_add64(NVM_AT(drive.failure, nvm_failure, count), 1)) return;
-        nvm_failure& first = *reinterpret_cast<nvm_failure*>(drive.failure);
-        first.block = block;
-        first.status = status;
-        first.queue = index;
-        first.id = id;
-        first.opcode = opcode;
+        if (!is_first_failure(status, id)) return;
+        store32(NVM_AT(here(drive.failure), nvm_failure, opcode), opcode);
+        store64(NVM_AT(here(drive.failure), nvm_failure, block), block);
     }
 
     // The same, for the command in flight under `id`.
     NVM_FN void report_command(u32 status, u32 id) const {
-        report(status, id, load32(NVM_AT(record(id), nvm_record, opcode)),
-               load64(NVM_AT(record(id), nvm_record, block)));
+        if (!is_first_failure(status, id)) return;
+        store32(NVM_AT(here(drive.failure), nvm_failure, opcode),
+                load32(NVM_AT(record(id), nvm_record, opcode)));
+        store64(NVM_AT(here(drive.failure), nvm_failure, block),
+                load64(NVM_AT(record(id), nvm_record, block)));
     }
 
     // Ends every wait on the drive. Each queue has its own flag, so that polling it is cheap.
@@ -102,20 +119,29 @@ struct Queue {
     }
 
     NVM_FN void report_and_stop(u32 code, u32 id) const {
-        report(code, id, 0, 0);
+        is_first_failure(code, id);
         stop(code);
     }
 
 private:
-    NVM_FN void ring_doorbell(u32 which, u64 shadow, u32 mask, u32 previous, u32 position) const {
-        const u64 doorbell = drive.doorbells + u64{2 * index + which} * drive.doorbell_stride;
-        const bool in_order = ring(doorbell, position & mask, shadow, previous & mask);
-        // This value must reach the drive before the next ringer's, who may start as soon as our
-        // caller hands over.
-        fence_system();
-        if (!in_order) report_and_stop(NVM_INTERNAL, kNoId);
+    NVM_FN bool is_first_failure(u32 status, u32 id) const {
+        const u64 failure = here(drive.failure);
+        add64(NVM_AT(failure, nvm_failure, count), 1);
+        if (compare_swap32(NVM_AT(failure, nvm_failure, status), 0, status)) return false;
+        store32(NVM_AT(failure, nvm_failure, queue), index);
+        store32(NVM_AT(failure, nvm_failure, id), id);
+        return true;
+    }
+
+    NVM_FN bool ring_doorbell(u32 which, u64 shadow, u32 mask, u32 previous, u32 position) const {
+        const u64 doorbell = drive.doorbells + u64{2 * here(index) + which} * drive.doorbell_stride;
+        return ring(doorbell, position & mask, shadow, previous & mask);
     }
 };
+
+// Deadlines count ticks of about a millisecond, which fit one register for 52 days.
+constexpr u32 kTickShift = 20;
+NVM_FN u32 now_ticks() { return static_cast<u32>(now_ns() >> kTickShift); }
 
 // Paces one lane's polling, and decides when a late wait is lost.
 //
@@ -124,18 +150,28 @@ private:
 // enough of them to reap a full queue one entry at a time. And where the controller is a thread of
 // the host's process, that may have been stopped; so there the host has the last word.
 struct Patience {
+    // Up to kLate it counts polls, and beyond that the polls of the grace.
+    static constexpr u32 kLate = 1024;
     u32 polls = 0;
-    u32 late_polls = 0;
+
+    NVM_FN bool is_late() const { return polls > kLate; }
+    NVM_FN void forgive() { polls = polls < kLate ? polls : kLate; }
 
     // Naps grow with the square root of the time waited, which keeps them a small part of it.
-    NVM_FN void rest() {
-        if (polls < 1024) ++polls;
-        nap(late_polls ? 50000 : polls * 16);
+    // `ahead` completions are due before ours, and no queue delivers them faster than this.
+    NVM_FN void rest(u32 ahead = 0) {
+        if (polls < kLate) ++polls;
+        nap(is_late() ? 50000 : polls * 8 + (ahead < 4096 ? ahead : 4096) * 8);
     }
 
-    NVM_FN bool expired(const nvm_drive& drive, u64 since) {
-        late_polls = now_ns() > since + drive.timeout_ns ? late_polls + 1 : 0;
-        if (late_polls <= drive.ids + 1024) return false;
+    NVM_FN bool expired(const nvm_drive& drive, u32 since) {
+        // Both ends were rounded down, and so was the timeout.
+        if (now_ticks() - since <= (drive.timeout_ns >> kTickShift) + 1) {
+            forgive();
+            return false;
+        }
+        polls = (is_late() ? polls : kLate) + 1;
+        if (polls <= kLate + drive.ids + 1024) return false;
         if (!drive.verdict) return true;
         const u32 verdict = load32_system(drive.verdict);
         if (verdict == NVM_VERDICT_NONE) store32_system(drive.verdict, NVM_VERDICT_ASKED);

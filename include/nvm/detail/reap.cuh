@@ -5,6 +5,8 @@
 //  2. Outside the lock, so that many warps do it at once, copy staged data onward.
 //  3. Leave each status where its request asked.
 //  4. Hand each id on: that of completion n goes to ticket n + ids.
+//
+// The completion doorbell is left to that ticket's holder, who is about to ring anyway.
 #pragma once
 
 #include "nvm/detail/ordering.cuh"
@@ -12,37 +14,34 @@
 namespace nvm {
 namespace detail {
 
+constexpr u32 kLingeringLooks = 12;
+
 struct Reaped {
     u32 head;   // completions consumed before this attempt
     u32 lanes;  // the members that took one
+
+    // The completions to come before number `due`, beyond those that one attempt takes.
+    NVM_FN u32 ahead_of(u32 due) const { return precedes(due, head + 32) ? 0 : due - head - 32; }
 };
 
-// Step 1. `entry` is the last word of the completion, for the members that took one.
-NVM_FN Reaped claim_completions(Queue queue, Group group, u32& entry) {
-    const nvm_drive& drive = queue.drive;
-    // Relaxed is enough: the lock word carries the head, and the doorbell has its own fences.
+// Step 1. `entry` is the last word of the completion, for the members that took one. A group that
+// waits for completion number `due` and finds it next in line looks up to `looks` times.
+NVM_FN Reaped claim_completions(Queue queue, Group group, u32 due, u32 looks, u32& entry) {
+    // Relaxed is enough: the lock word carries the head, and guards nothing else.
     const u64 word = group.from_leader(group.leads() ? fetch_or64(queue.reaper(), 1) : 0);
     const u32 head = static_cast<u32>(word >> 1);
     if (word & 1) return {head, 0};
 
     // There are never more new entries than ids, so the run ends before it could lap a small ring.
-    const bool in_reach = group.rank() < drive.ids;
-    if (in_reach) entry = queue.load_completion(head + group.rank());
-    const u32 fresh = group.where(in_reach && queue.is_new(entry, head + group.rank()));
-    const u32 lanes = leading_run(group.lanes, fresh);
-    const u32 count = count_ones(lanes);
-
-    if (group.leads()) {
-        // The ring is larger than the ids can fill, so the drive need only hear of whole batches.
-        const u32 told = head & ~(drive.cq_batch - 1);
-        const u32 tell = (head + count) & ~(drive.cq_batch - 1);
-        if (tell != told) {
-            // The entries must have been read, and the last ringer's value sent, before ours is.
-            fence_system();
-            queue.ring_cq(told, tell);
-        }
-        add64(queue.reaper(), u64{count} * 2 - 1);
-    }
+    const bool in_reach = group.rank() < queue.drive.ids;
+    u32 lanes;
+    NVM_NO_UNROLL
+    do {
+        if (in_reach) entry = queue.load_completion(head + group.rank());
+        lanes = leading_run(group.lanes,
+                            group.where(in_reach && queue.is_new(entry, head + group.rank())));
+    } while (!lanes && due - head < 32 && --looks);
+    if (group.leads()) add64(queue.reaper(), u64{count_ones(lanes)} * 2 - 1);
     return {head, lanes};
 }
 
@@ -74,9 +73,13 @@ NVM_FN void set_status(u64 completion, u32 status) {
     }
 }
 
-NVM_FN Reaped reap(Queue queue, Group group) {
+// `due` is the completion that the group would wait for if the drive kept order. If it `lingers`,
+// it may keep the lock for a few microseconds, since each look then costs one load and not three.
+NVM_FN Reaped reap(Queue queue, Group group, u32 due, bool lingers) {
     u32 entry = 0;
-    const Reaped reaped = claim_completions(queue, group, entry);
+    // Looks into host memory would compete with the data.
+    const u32 looks = lingers && !queue.has(NVM_FLAG_STAGED) ? kLingeringLooks : 1;
+    const Reaped reaped = claim_completions(queue, group, due, looks, entry);
     if (!reaped.lanes) return reaped;
 
     const u32 id = entry & 0xffff;
@@ -94,8 +97,8 @@ NVM_FN Reaped reap(Queue queue, Group group) {
             set_status(completion, drive_error(status));
         }
         store64(NVM_AT(completion, nvm_completion, finished), now_ns());
-        // Releases the data to the requester, and the record, list and bounce space to the id's
-        // next holder.
+        // Releases the data to the requester; and the record, list, bounce space and completion
+        // entry to the id's next holder.
         fence();
         add64(completion, ~0ull);
         const u32 ticket = reaped.head + group.rank() + queue.drive.ids;

@@ -2,16 +2,16 @@
 // Submission. Lanes that arrive together:
 //
 //  1. Take consecutive tickets with one atomic. A ticket is a place in line, for an id and a slot.
-//  2. Wait for their ids, reaping meanwhile. An id brings its PRP list and its bounce space. It
-//  also
+//  2. Wait for their ids, reaping meanwhile. An id brings its PRP list and its bounce space, and
 //     proves that the slot is free, because there are fewer ids than slots.
-//  3. Write their entries, and fence.
-//  4. Wait until the earlier tickets are published, ring one doorbell, and let the next group go.
+//  3. Write their entries.
+//  4. Have the drive told of them, in ticket order: see publish.cuh.
 //
 // Nothing gives up between 1 and 4 without stopping the drive, so the line never has a hole.
 #pragma once
 
 #include "nvm/detail/command.cuh"
+#include "nvm/detail/publish.cuh"
 #include "nvm/detail/reap.cuh"
 
 namespace nvm {
@@ -22,28 +22,34 @@ constexpr u32 kPollsForWholeGroup = 4;
 
 // Step 2. Returns the leading members of `waiting` that have their id, or none if the drive
 // stopped.
-NVM_FN u32 await_ids(Queue queue, Group group, u32 waiting, u32 ticket, u32& id) {
+NVM_FN u32 await_ids(Queue queue, Group group, u32 waiting, u32 first, u32& id) {
     Patience patience;
     u32 head = 0;
-    u64 since = 0;
+    bool had_some = false;
+    u32 since = 0;
     for (;;) {
+        const u32 ticket = first + rank_in(waiting);
         // Acquires the reaper's last use of the id's record, list and bounce space.
         const u64 word = waiting & lane_bit() ? acquire64(queue.free_id(ticket)) : 0;
-        id = static_cast<u32>(word);
         const u32 ready = leading_run(waiting, group.where(word >> 32 == ticket));
-        if (ready == waiting || (ready && patience.polls >= kPollsForWholeGroup)) return ready;
+        if (ready && !had_some) patience = {};
+        had_some = ready;
+        if (ready == waiting || (ready && patience.polls >= kPollsForWholeGroup)) {
+            id = static_cast<u32>(word);
+            return ready;
+        }
 
-        const Reaped reaped = reap(queue, group);
+        const Reaped reaped = reap(queue, group, first - queue.drive.ids, false);
         if (reaped.lanes || reaped.head != head || !since) {
             head = reaped.head;
-            since = now_ns();
+            since = now_ticks();
         }
         if (patience.expired(queue.drive, since) && group.leads()) {
             queue.report_and_stop(NVM_STALLED, kNoId);
         }
         if (group.where(queue.stopped())) return 0;
         // With some ids in hand, even a useful poll must count towards going ahead.
-        if (!reaped.lanes || ready) patience.rest();
+        if (!reaped.lanes || ready) patience.rest(reaped.ahead_of(first - queue.drive.ids));
     }
 }
 
@@ -59,37 +65,26 @@ NVM_FN void stage(Queue queue, Group group, bool mine, u32 id, const Transfer& t
               next_blocks(drive, transfer) << drive.block_shift);
 }
 
-// Step 4, by one lane. The wait needs no deadline: the group ahead has one, or is running.
-NVM_FN bool publish(Queue queue, u32 first, u32 count) {
-    // Acquiring the turn puts our doorbell value after that group's.
-    for (u32 ahead; (ahead = first - acquire32(queue.published())) != 0;) {
-        if (queue.stopped()) return false;
-        nap(ahead < 4096 ? ahead * 4 : 16384);
-    }
-    queue.ring_sq(first, first + count);
-    store32(queue.published(), first + count);
-    return true;
-}
-
-// Submits the next command of each member in `waiting`. Returns false if the drive stopped.
-NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Transfer& transfer,
-                         u64 completion) {
-    u32 first = group.leads() ? fetch_add32(queue.tickets(), count_ones(waiting)) : 0;
+// Submits the command at block `done` of each member in `waiting`, and leaves `first` after their
+// tickets. Returns false if the drive stopped.
+NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Transfer& transfer, u32 done,
+                         u64 completion, u32& first) {
+    first = group.leads() ? fetch_add32(queue.tickets(), count_ones(waiting)) : 0;
     if (group.where(queue.stopped())) return false;
     first = group.from_leader(first);
     while (waiting) {
-        const u32 ticket = first + rank_in(waiting);
-        u32 id;
-        const u32 ready = await_ids(queue, group, waiting, ticket, id);
+        u32 id = 0;
+        const u32 ready = await_ids(queue, group, waiting, first, id);
         if (!ready) return false;
         const bool mine = ready & lane_bit();
-        if (queue.has(NVM_FLAG_STAGED)) stage(queue, group, mine, id, transfer);
-        if (mine) write_command(queue, ticket, id, transfer, completion);
-        // Entries, PRP lists and data must be where the drive reads them before the doorbell is,
-        fence_system();
-        // for every member.
-        group.sync();
-        if (group.where(group.leads() && !publish(queue, first, count_ones(ready)))) return false;
+        if (queue.has(NVM_FLAG_STAGED))
+            stage(queue, group, mine, id, transfer.after(queue.drive, done));
+        // Loaded here so that its latency passes while the entries are built.
+        const u64 told = group.leads() ? load64(queue.told()) : 0;
+        if (mine)
+            write_command(queue, first + rank_in(ready), id, transfer.after(queue.drive, done),
+                          completion);
+        if (!publish(queue, group, first, first + count_ones(ready), told)) return false;
         first += count_ones(ready);
         waiting &= ~ready;
     }
@@ -97,27 +92,26 @@ NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Transfer& 
 }
 
 // Submits every member's transfer, split into commands. A member that was refused, and says so in
-// `status`, only helps. Returns NVM_OK if the completion will tell the result.
-NVM_FN u32 submit(Queue queue, Group group, Transfer transfer, u64 completion, u32 status) {
+// `status`, only helps. Returns NVM_OK if the completion will tell the result, and then `end`
+// follows the group's last ticket.
+NVM_FN u32 submit(Queue queue, Group group, const Transfer& transfer, u64 completion, u32 status,
+                  u32& end) {
     const nvm_drive& drive = queue.drive;
-    if (!status) status = check(drive, transfer);
+    if (!status) status = check(drive, transfer.after(drive, 0));
     if (status) {
         queue.report(status, kNoId, transfer.opcode, transfer.block);
     } else {
         store64(completion, kInUse | count_commands(drive, transfer.blocks));
     }
     bool more = !status;
-    for (u32 waiting; (waiting = group.where(more)) != 0;) {
-        if (!submit_round(queue, group, waiting, transfer, completion)) {
+    for (u32 waiting, done = 0; (waiting = group.where(more)) != 0;) {
+        if (!submit_round(queue, group, waiting, transfer, done, completion, end)) {
             // Another member may have seen the flag first.
             group.sync();
             return more ? queue.stopped() : status;
         }
-        const u32 blocks = next_blocks(drive, transfer);
-        transfer.block += blocks;
-        transfer.offset += blocks << drive.block_shift;
-        transfer.blocks -= blocks;
-        more = more && transfer.blocks;
+        more = more && transfer.blocks - done > 1u << drive.command_shift;
+        done += 1u << drive.command_shift;
     }
     return status;
 }

@@ -9,9 +9,11 @@ namespace detail {
 
 struct Pending {
     u64 completion = 0;  // 0 once the request has ended
-    u64 issued = 0;      // the time of its last doorbell
+    u32 issued = 0;      // the time of its last doorbell
     u32 queue = 0;
-    u32 status = NVM_OK;
+    // Its group's last ticket while it runs, and its status once it has ended. Sharing a word
+    // saves every kernel a register.
+    u32 ticket_or_status = NVM_OK;
 };
 
 // A warp keeps to one queue, so that its lanes can share tickets and doorbells.
@@ -21,9 +23,11 @@ NVM_FN Pending start(Queue queue, Group group, const Transfer& transfer, u64 com
                      u32 refusal) {
     Pending request;
     request.queue = queue.index;
-    request.status = submit(queue, group, transfer, completion, refusal);
-    request.completion = request.status ? 0 : completion;
-    request.issued = now_ns();
+    u32 end = 0;
+    const u32 status = submit(queue, group, transfer, completion, refusal, end);
+    request.ticket_or_status = status ? status : end - 1;
+    request.completion = status ? 0 : completion;
+    request.issued = now_ticks();
     return request;
 }
 
@@ -53,9 +57,9 @@ NVM_FN void look(Queue queue, Pending& request, Patience& patience) {
     const u64 state = acquire64(request.completion);
     const u32 commands = static_cast<u32>(state);
     if (!commands || stopped) {
-        request.status = commands ? stopped : static_cast<u32>((state & ~kInUse) >> 32);
+        request.ticket_or_status = commands ? stopped : static_cast<u32>((state & ~kInUse) >> 32);
         request.completion = 0;
-        patience.late_polls = 0;
+        patience.forgive();
     } else if (patience.expired(queue.drive, request.issued)) {
         time_out(queue, request.completion);
     }
@@ -67,9 +71,12 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
     Patience patience;
     for (bool tried = false;; tried = true) {
         if (request.completion) look(queue, request, patience);
-        const bool stay = request.completion && !(once && tried && !patience.late_polls);
-        if (!group.where(stay)) return;
-        if (!reap(queue, group).lanes && !(once && !patience.late_polls)) patience.rest();
+        const bool stay = request.completion && !(once && tried && !patience.is_late());
+        const u32 staying = group.where(stay);
+        if (!staying) return;
+        const u32 due = group.from(lowest_one(staying), request.ticket_or_status);
+        const Reaped reaped = reap(queue, group, due, !once);
+        if (!reaped.lanes && !(once && !patience.is_late())) patience.rest(reaped.ahead_of(due));
     }
 }
 
@@ -96,8 +103,8 @@ NVM_FN u32 run_blocking(const nvm_drive& drive, const Transfer& transfer) {
     Pending request = start(queue, group, transfer, cell, cell ? 0 : queue.stopped());
     await(queue, group, request, false);
     // After a stop, a reaper may yet write to the cell.
-    if (cell && (request.status & 0xff) < NVM_TIMEOUT) store64(cell, 0);
-    return request.status;
+    if (cell && (request.ticket_or_status & 0xff) < NVM_TIMEOUT) store64(cell, 0);
+    return request.ticket_or_status;
 }
 
 }  // namespace detail

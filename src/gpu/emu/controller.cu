@@ -10,6 +10,14 @@ constexpr u64 kStandByNs = 5000000000ull;
 NVM_FN u32 wrap(u32 index, u32 entries) { return index < entries ? index : index - entries; }
 NVM_FN u32 least(u32 a, u32 b) { return a < b ? a : b; }
 
+// The words of a submission queue entry that matter here.
+struct Entry {
+    u64 header;
+    u64 prp1;
+    Chunk prp2_and_block;
+    u64 blocks;
+};
+
 // Every lane keeps the same copy of the queue's positions.
 struct Server {
     const nvm_emu& emu;
@@ -17,7 +25,10 @@ struct Server {
     Group warp;
     u32 sq_tail;
     u32 cq_head;
-    u64 fetched;
+    u64 fetched = 0;
+    u32 seen = 0;  // the lanes that have an entry in `next`
+    Entry next = {};
+    LastWindow last = {};
 
     NVM_FN u32 waiting() const {
         return wrap(sq_tail + queue.sq_entries - queue.sq_head, queue.sq_entries);
@@ -39,23 +50,31 @@ struct Server {
         return sq_tail < queue.sq_entries && cq_head < queue.cq_entries;
     }
 
-    // Gives a command to each of the first `count` lanes.
-    NVM_FN nvm_emu_command fetch(u32 count) {
+    // Starts loading the next entries, one a lane, without taking them.
+    NVM_FN void look_ahead() {
+        seen = least(waiting(), 32);
+        if (lane() >= seen) return;
+        const u64 entry = queue.sq + u64{wrap(queue.sq_head + lane(), queue.sq_entries)} * 64;
+        next = {load_word(entry), load_word(entry + 24), load_chunk(entry + 32),
+                load_word(entry + 48)};
+    }
+
+    // Gives a command to each of the first `count` lanes, which is at most `most`. The entries
+    // after them load while those run.
+    NVM_FN nvm_emu_command fetch(u32 most, u32& count) {
+        if (!seen) look_ahead();
+        count = least(seen, most);
         nvm_emu_command command = {};
         if (lane() < count) {
-            const u64 entry = queue.sq + u64{wrap(queue.sq_head + lane(), queue.sq_entries)} * 64;
-            const Chunk first = load_chunk(entry);
-            const Chunk second = load_chunk(entry + 16);
-            const Chunk third = load_chunk(entry + 32);
-            const Chunk fourth = load_chunk(entry + 48);
-            command.header = static_cast<u32>(first.low);
-            command.nsid = static_cast<u32>(first.low >> 32);
-            command.prp1 = second.high;
-            command.prp2 = third.low;
-            command.block = third.high;
-            command.blocks = (fourth.low & 0xffff) + 1;
+            command.header = static_cast<u32>(next.header);
+            command.nsid = static_cast<u32>(next.header >> 32);
+            command.prp1 = next.prp1;
+            command.prp2 = next.prp2_and_block.low;
+            command.block = next.prp2_and_block.high;
+            command.blocks = (next.blocks & 0xffff) + 1;
         }
         queue.sq_head = wrap(queue.sq_head + count, queue.sq_entries);
+        look_ahead();
         return command;
     }
 
@@ -75,9 +94,9 @@ struct Server {
     // Holds new commands back, and takes up to a warp's worth from the front of the held ones: as
     // far as the first that waits its turn. Returns whether this lane has one that is due.
     NVM_FN bool take_due(nvm_emu_command& command) {
-        const u32 fresh = least(least(waiting(), 32), queue.sq_entries - queue.held_count);
+        u32 fresh;
+        command = fetch(queue.sq_entries - queue.held_count, fresh);
         if (fresh) {
-            command = fetch(fresh);
             set_due(emu, warp, fresh, seeded(emu.seed + queue.id, fetched + lane()), command);
             fetched += fresh;
             hold(inject(emu, warp, fresh, command), command);
@@ -122,12 +141,12 @@ struct Server {
         if (emu.holds) {
             mine = take_due(command);
         } else {
-            const u32 count = least(least(waiting(), 32), room());
-            command = fetch(count);
+            u32 count;
+            command = fetch(room(), count);
             mine = lane() < count;
         }
         const u32 lanes = warp.where(mine);
-        if (lanes) post(lanes, command.header >> 16, execute(emu, warp, mine, command));
+        if (lanes) post(lanes, command.header >> 16, execute(emu, warp, mine, command, last));
         return lanes;
     }
 };
@@ -158,7 +177,7 @@ NVM_FN bool stand_by(const nvm_emu& emu, Group warp) {
 NVM_FN void run(const nvm_emu& emu) {
     const Group warp = {~0u};
     nvm_emu_queue& saved = reinterpret_cast<nvm_emu_queue*>(emu.queues)[thread_index() / 32];
-    Server server = {emu, saved, warp, saved.sq_head, wrap(saved.cq_tail + 1, saved.cq_entries), 0};
+    Server server = {emu, saved, warp, saved.sq_head, wrap(saved.cq_tail + 1, saved.cq_entries)};
     if (!stand_by(emu, warp)) return;
     for (u32 turn = 1; turn % 32 || read_order(emu, warp) == NVM_EMU_SERVE; ++turn) {
         // Doorbells are in host memory, so each look is a round trip over PCIe.

@@ -87,8 +87,8 @@ struct nvm_emu_counters {
     nvm_u64 warps;     /* that have started */
     nvm_u64 next_slot; /* for the iops cap, in 1/256 ns since `epoch` */
     nvm_u64 epoch;
-    nvm_u64 stored; /* blocks in the table */
-    nvm_u64 pooled; /* blocks in the pool */
+    nvm_u64 stored;  /* blocks in the table */
+    nvm_u64 pooled;  /* blocks in the pool */
     nvm_u64 fetched; /* commands, if there are faults */
 };
 

@@ -25,8 +25,8 @@ NVM_FN u32 validate(const nvm_emu& emu, const nvm_emu_command& command) {
 }
 
 // Under data=head, a read moves the first 16 bytes and no more.
-NVM_FN u32 read_head(const nvm_emu& emu, const nvm_emu_command& command) {
-    const u64 address = translate(emu, command.prp1);
+NVM_FN u32 read_head(const nvm_emu& emu, const nvm_emu_command& command, LastWindow& last) {
+    const u64 address = last.translate(emu, command.prp1);
     if (command.prp1 % sizeof(Chunk)) return kPrpOffsetInvalid;
     if (!address) return kTransferError;
     store_chunk(address, pattern_chunk(command.block << emu.block_shift, 0));
@@ -36,7 +36,6 @@ NVM_FN u32 read_head(const nvm_emu& emu, const nvm_emu_command& command) {
 // Moves the data of every lane that has a valid read or write, and returns its status.
 NVM_FN u32 move_data(const nvm_emu& emu, Group warp, bool moves, const nvm_emu_command& command) {
     const bool reads = opcode_of(command) == kRead;
-    if (emu.heads_only) return moves ? read_head(emu, command) : 0;
     Walk walk(emu, command.prp1, command.prp2, moves ? command.blocks << emu.block_shift : 0);
     const bool written = emu.table && load64(NVM_AT(emu.counters, nvm_emu_counters, stored));
     const bool fast = reads && !written && !emu.faults.any && command.prp1 % sizeof(Chunk) == 0;
@@ -73,9 +72,11 @@ NVM_FN void swap_withheld(const nvm_emu& emu, Group warp, bool withhold,
 }
 
 // Runs the command of every lane that has one, and returns its status.
-NVM_FN u32 execute(const nvm_emu& emu, Group warp, bool mine, const nvm_emu_command& command) {
+NVM_FN u32 execute(const nvm_emu& emu, Group warp, bool mine, const nvm_emu_command& command,
+                   LastWindow& last) {
     const u32 status = mine ? validate(emu, command) : 0;
     bool moves = mine && !status && opcode_of(command) != kFlush && !(command.marks & NVM_EMU_LOSE);
+    if (emu.heads_only) return moves ? read_head(emu, command, last) : status;
     if (emu.faults.lazy_data && !emu.host_memory) {
         const bool withhold = moves && opcode_of(command) == kRead;
         swap_withheld(emu, warp, withhold, command);

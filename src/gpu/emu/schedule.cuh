@@ -42,7 +42,8 @@ NVM_FN bool inject(const nvm_emu& emu, Group warp, u32 count, nvm_emu_command& c
     const nvm_emu_faults& faults = emu.faults;
     if (!faults.any) return lane() < count;
     const u64 fetched = NVM_AT(emu.counters, nvm_emu_counters, fetched);
-    const u64 number = warp.from_leader(warp.leads() ? fetch_add64(fetched, count) : 0) + lane() + 1;
+    const u64 number =
+        warp.from_leader(warp.leads() ? fetch_add64(fetched, count) : 0) + lane() + 1;
     if (lane() >= count) return false;
     if (number == faults.vanish) fail(emu, NVM_AT(emu.control, nvm_emu_control, gone));
     if (number == faults.fatal) fail(emu, NVM_AT(emu.control, nvm_emu_control, fatal));

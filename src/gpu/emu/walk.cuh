@@ -21,11 +21,8 @@ constexpr u32 kCapacityExceeded = 0x4081;
 constexpr u32 kWriteFault = 0x4280;
 constexpr u32 kReadError = 0x4281;
 
-// The address behind a bus address, or 0.
-NVM_FN u64 translate(const nvm_emu& emu, u64 bus) {
-    const u64 number = (bus >> NVM_EMU_WINDOW_SHIFT) - 1;
-    if (number >= NVM_EMU_WINDOWS) return 0;
-    const nvm_emu_window& window = reinterpret_cast<const nvm_emu_window*>(emu.windows)[number];
+// The address behind a bus address in `window`, or 0.
+NVM_FN u64 translate(const nvm_emu_window& window, u64 bus) {
     u64 offset = bus & ((1ull << NVM_EMU_WINDOW_SHIFT) - 1);
     if (window.scattered) {
         const u64 page = offset >> window.page_shift;
@@ -36,6 +33,24 @@ NVM_FN u64 translate(const nvm_emu& emu, u64 bus) {
     }
     return offset < window.bytes ? window.address + offset : 0;
 }
+
+// The window that a lane used last. None changes while the kernel runs.
+struct LastWindow {
+    u32 tag;  // the top of its bus addresses; 0, like an empty window, maps nothing
+    nvm_emu_window window;
+
+    NVM_FN u64 translate(const nvm_emu& emu, u64 bus) {
+        if (bus >> NVM_EMU_WINDOW_SHIFT != tag) {
+            tag = static_cast<u32>(bus >> NVM_EMU_WINDOW_SHIFT);
+            window = tag - 1 < NVM_EMU_WINDOWS
+                         ? reinterpret_cast<const nvm_emu_window*>(emu.windows)[tag - 1]
+                         : nvm_emu_window{};
+        }
+        return emu::translate(window, bus);
+    }
+};
+
+NVM_FN u64 translate(const nvm_emu& emu, u64 bus) { return LastWindow{}.translate(emu, bus); }
 
 // Steps through the pages of one command.
 struct Walk {

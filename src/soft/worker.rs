@@ -24,7 +24,7 @@ const BATCH: usize = 32;
 /// Completions are posted together, but wait for no more than this much copying.
 const BYTES_BETWEEN_POSTS: u64 = 128 << 10;
 /// How many commands ahead the store is told of a read.
-const PREFETCH_DISTANCE: usize = 2;
+const PREFETCH_DISTANCE: usize = 3;
 /// No driver uses this id.
 const STRAY_ID: u16 = 0xffff;
 
@@ -258,10 +258,9 @@ impl Worker {
         }
         let shift = self.shared.shape.block_shift;
         let mut unposted_bytes = 0;
+        batch.iter().take(PREFETCH_DISTANCE).for_each(|first| self.prefetch(first));
         for (position, command) in batch.iter().enumerate() {
-            if let Some(later) = batch.get(position + PREFETCH_DISTANCE) {
-                self.session.prefetch(later.block() << shift, u64::from(later.blocks()) << shift);
-            }
+            batch.get(position + PREFETCH_DISTANCE).inspect(|later| self.prefetch(later));
             if !self.queues[index].claim(command.id) {
                 self.queues[index].complete(command.id, Status::ID_CONFLICT);
             } else if self.plain {
@@ -276,6 +275,11 @@ impl Worker {
             }
         }
         Ok(true)
+    }
+
+    fn prefetch(&self, command: &Command) {
+        let shift = self.shared.shape.block_shift;
+        self.session.prefetch(command.block() << shift, u64::from(command.blocks()) << shift);
     }
 
     fn schedule(&mut self, index: usize, command: &Command, now: u64) {

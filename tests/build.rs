@@ -1,4 +1,4 @@
-//! Compiles the test kernel for the host build.
+//! Compiles the test kernels for the host build.
 
 fn main() {
     cc::Build::new()
@@ -7,7 +7,7 @@ fn main() {
         .std("c++17")
         .flags(["-xc++", "-fno-exceptions", "-fno-strict-aliasing"])
         .include("../include")
-        .file("src/script/script.cu")
+        .files(["src/script/script.cu", "src/script/soak.cu"])
         .compile("nvm_script_kernel");
     println!("cargo:rerun-if-changed=../include");
     println!("cargo:rerun-if-changed=src/script");

@@ -54,25 +54,6 @@ fn bad_requests_are_refused_before_submission() {
 }
 
 #[test]
-fn after_each_fault_the_same_queue_serves_again() {
-    let faults = [
-        ("error-lba=9", "read at block 0 of emu failed: unrecovered read error"),
-        ("drop=1", "read at block 0 of emu: no completion within 300ms"),
-        ("stray=1", "completed command 65535, which was not in flight"),
-        ("fatal=1", "fatal status"),
-    ];
-    for (fault, message) in faults {
-        let drive = rig::open(format!("emu:{fault}"), &DriveOptions::default());
-        let (buffer, mut found) = (rig::region(&drive, 8192), vec![0; 512]);
-        let mut queue = QueuePair::new(drive.namespace(), 4, Duration::from_millis(300)).unwrap();
-        assert_fails(queue.read(0, 16, &buffer.mapping, 0), message);
-        queue.read(100, 1, &buffer.mapping, 0).unwrap();
-        buffer.memory.read(0, &mut found);
-        assert_eq!(found, rig::pattern_bytes(51200, 512), "{fault}");
-    }
-}
-
-#[test]
 fn a_late_command_never_lands_in_memory_that_was_given_back() {
     let drive = rig::open("emu:late=1@600ms", &DriveOptions::default());
     let (buffer, mut found) = (rig::region(&drive, 4096), [1; 512]);
@@ -81,14 +62,6 @@ fn a_late_command_never_lands_in_memory_that_was_given_back() {
     std::thread::sleep(Duration::from_secs(1));
     buffer.memory.read(0, &mut found);
     assert_eq!(found, [0; 512]);
-}
-
-#[test]
-fn a_drive_that_has_gone_stays_an_error() {
-    let drive = rig::open("emu:vanish=1", &DriveOptions::default());
-    let mut queue = rig::queue(&drive);
-    assert_fails(queue.flush(), "registers read all ones");
-    assert_fails(queue.flush(), "registers read all ones");
 }
 
 #[test]

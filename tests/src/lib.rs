@@ -33,6 +33,8 @@ mod files;
 mod interleavings;
 mod qemu;
 mod races;
+mod recovery;
 mod rig;
 mod script;
+mod soak;
 mod strictness;

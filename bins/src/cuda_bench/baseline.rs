@@ -36,7 +36,13 @@ pub fn run(cli: &Cli, path: &Path) -> Result<Report> {
     // As in libnvm, --offset counts 512-byte blocks whatever the device's are.
     let plan = Plan::new(
         cli,
-        &Medium { name: &name, bytes: file.bytes(), block_shift: 9, is_file: true },
+        &Medium {
+            name: &name,
+            bytes: file.bytes(),
+            block_shift: 9,
+            is_file: true,
+            heads_only: false,
+        },
     )?;
     let (device, _) = Gpu::open(cli.gpu, false)?;
     plan.check_memory(&*device)?;

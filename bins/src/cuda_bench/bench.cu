@@ -81,7 +81,8 @@ struct Thread {
             const u32 owner = lowest_one(owners);
             const u64 data = warp.from(owner, p.buffer.data + offset(slot));
             const u64 start = bytes(warp.from(owner, job.block));
-            const u64 length = bytes(warp.from(owner, job.blocks));
+            const u64 whole = bytes(warp.from(owner, job.blocks));
+            const u64 length = has(BENCH_HEADS) ? sizeof(Chunk) : whole;
             for (u64 at = lane() * sizeof(Chunk); at < length; at += 32 * sizeof(Chunk)) {
                 visit(owner, data + at, start + at);
             }

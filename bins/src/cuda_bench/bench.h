@@ -26,6 +26,7 @@ enum bench_flag {
     BENCH_KEEP = 128,         /* each round has its own part of the window */
     BENCH_READ_BACK = 256,    /* read what an earlier launch wrote */
     BENCH_FLUSH = 512,        /* only flush */
+    BENCH_HEADS = 1024,       /* a read moves only its first 16 bytes */
 };
 
 /* "Least" fields hold the complement, so that zeroed memory is a valid start. */

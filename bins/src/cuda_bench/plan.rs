@@ -6,7 +6,7 @@ use nvm_gpu::{
     Result,
     dma::Length,
     error,
-    gpu::{Device, DeviceInfo, GpuQueues},
+    gpu::{Device, DeviceInfo, GpuQueues, emu::HEADS_ONLY},
     spec::PAGE,
     storage::Drive,
     units::Bytes,
@@ -32,6 +32,8 @@ pub struct Medium<'a> {
     pub bytes: u64,
     pub block_shift: u32,
     pub is_file: bool,
+    /// Whether it is `emu-gpu` with `data=head`.
+    pub heads_only: bool,
 }
 
 impl<'a> Medium<'a> {
@@ -42,6 +44,7 @@ impl<'a> Medium<'a> {
             bytes: drive.bytes(),
             block_shift: namespace.block_shift(),
             is_file,
+            heads_only: drive.transport().engine().as_deref() == Some(HEADS_ONLY),
         }
     }
 }
@@ -65,6 +68,7 @@ pub struct Plan {
     pub stats: bool,
     pub verify: bool,
     pub is_file: bool,
+    pub heads_only: bool,
     /// Whether the host looks at the data.
     pub keeps_data: bool,
 }
@@ -101,6 +105,9 @@ impl Plan {
                 Usage,
                 "{} threads is over the limit of {MOST_THREADS}", cli.threads
             ));
+        }
+        if medium.heads_only && (cli.output.is_some() || cli.stats) {
+            return Err(error!(Usage, "data=head moves no whole blocks for --output or --stats"));
         }
         let (threads, chunk_bytes) = (u64::from(cli.threads), chunk_bytes(cli, medium)?);
         let (name, shift) = (medium.name, medium.block_shift);
@@ -155,6 +162,7 @@ impl Plan {
             stats: cli.stats && cli.block_device.is_none(),
             verify,
             is_file: medium.is_file,
+            heads_only: medium.heads_only,
             keeps_data: cli.output.is_some() || (verify && medium.is_file),
         })
     }

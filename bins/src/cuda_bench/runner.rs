@@ -57,6 +57,7 @@ fn flags(plan: &Plan) -> u32 {
         (plan.verify && !plan.is_file, sys::BENCH_CHECK),
         (plan.double_buffer, sys::BENCH_DOUBLE_BUFFER),
         (plan.keeps_data, sys::BENCH_KEEP),
+        (plan.heads_only, sys::BENCH_HEADS),
     ];
     flags.into_iter().filter(|(on, _)| *on).map(|(_, flag)| flag).sum()
 }

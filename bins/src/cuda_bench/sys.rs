@@ -17,6 +17,7 @@ pub const BENCH_DOUBLE_BUFFER: bench_flag = 64;
 pub const BENCH_KEEP: bench_flag = 128;
 pub const BENCH_READ_BACK: bench_flag = 256;
 pub const BENCH_FLUSH: bench_flag = 512;
+pub const BENCH_HEADS: bench_flag = 1024;
 pub type bench_flag = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(

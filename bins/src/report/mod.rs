@@ -15,7 +15,11 @@ mod timeline;
 use std::{fmt, time::Duration};
 
 use clap::ValueEnum;
-use nvm_gpu::{gpu::DeviceInfo, storage::Drive, system};
+use nvm_gpu::{
+    gpu::{DeviceInfo, emu},
+    storage::Drive,
+    system,
+};
 use serde::Serialize;
 
 pub use self::{
@@ -158,8 +162,11 @@ impl Report {
 
     /// Says what it was measured on. The engine is what has moved data up to now.
     #[must_use]
-    pub fn on(self, drive: &Drive) -> Self {
+    pub fn on(mut self, drive: &Drive) -> Self {
         let transport = drive.transport();
+        if transport.engine().as_deref() == Some(emu::HEADS_ONLY) {
+            self.count_heads_only();
+        }
         let address = transport.pci_address();
         Self {
             ctrl: drive.name().into(),
@@ -169,6 +176,15 @@ impl Report {
             pcie_bytes_per_second: address.and_then(system::link_ceiling),
             ..self
         }
+    }
+
+    fn count_heads_only(&mut self) {
+        let head = emu::HEAD_BYTES;
+        (self.bytes, self.bytes_per_second) = (self.commands * head, self.iops * head as f64);
+        for interval in &mut self.timeline {
+            interval.bytes_per_second = interval.iops * head as f64;
+        }
+        self.warnings.push(format!("data=head: each command moved {head} bytes, not its blocks"));
     }
 
     /// What tells it from the other results of a run: `read`, or `depth=8/write`.

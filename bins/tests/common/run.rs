@@ -6,6 +6,7 @@
 use std::{
     env,
     fs::{self, File},
+    io::{BufRead, BufReader},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
@@ -58,6 +59,20 @@ pub fn command(arguments: &str) -> Command {
 
 pub fn start(command: &mut Command) -> Child {
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+/// Starts nvm-cuda-bench, and returns a moment after the last line before its launch.
+pub fn start_kernel(arguments: &str) -> Child {
+    let mut child = start(&mut command(arguments));
+    let mut lines = BufReader::with_capacity(1, child.stderr.as_mut().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().starts_with("Queues")), "{arguments}");
+    thread::sleep(Duration::from_millis(300));
+    child
+}
+
+pub fn signal(child: &Child, number: i32) {
+    // SAFETY: it signals our own child, which has not been waited for.
+    assert_eq!(unsafe { libc::kill(child.id() as i32, number) }, 0);
 }
 
 pub struct Ended {

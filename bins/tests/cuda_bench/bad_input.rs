@@ -29,6 +29,8 @@ fn bad_usage_exits_with_2() {
         ("--duration=soon", "is not a time"),
         ("--stats=maybe", "true or false"),
         ("--depth=100000", "the depth of a GPU queue must be from 1 to 16383"),
+        ("--queues=1025", "the number of GPU queues must be from 1 to 1024"),
+        ("--inflight=65536", "is too large"),
         ("--ctrl=emu:colour=red", "emu: colour=red: no such key"),
         ("--ctrl=emu --ctrl=emu", "a run has one drive"),
         ("--ctrl=emu --block-device=x", "cannot be used with"),

@@ -5,6 +5,7 @@
 mod run;
 
 mod bad_input;
+mod false_alarms;
 mod faults;
 mod files;
 mod reports;

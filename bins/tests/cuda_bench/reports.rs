@@ -2,7 +2,12 @@
 
 use crate::run::{run, verified};
 
-on_host_and_gpu![libnvms_flags_labels_and_columns, the_json_object_adds_up, injected_timing_shows];
+on_host_and_gpu![
+    libnvms_flags_labels_and_columns,
+    the_json_object_adds_up,
+    injected_timing_shows,
+    heads_count_as_heads
+];
 
 fn libnvms_flags_labels_and_columns(gpu: &str) {
     let ended = run(&format!("{gpu} -c emu -i 1 -t 0x10 -n 010 --page 2 -s 8 -B Enabled --stat y"))
@@ -89,6 +94,16 @@ fn injected_timing_shows(gpu: &str) {
         let capped = verified(&format!("{gpu} --ctrl={drive}:iops=5000 -t 128 -n 8"));
         assert!(capped["iops"].as_f64().unwrap() <= 5050.0, "{drive}: {capped}");
     }
+}
+
+fn heads_count_as_heads(gpu: &str) {
+    let flags = format!("{gpu} --ctrl=emu-gpu:data=head -t 64 -n 4");
+    let report = verified(&flags);
+    assert_eq!((&report["commands"], &report["bytes"]), (&256.into(), &(256 * 16).into()));
+    assert!(report["warnings"].to_string().contains("each command moved 16 bytes"));
+    run(&format!("{flags} --stats")).failed(2, "no whole blocks");
+    run(&format!("{} --verify", flags.replace("head", "head,lose=9")))
+        .failed(1, "not the test pattern");
 }
 
 #[test]

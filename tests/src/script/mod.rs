@@ -70,7 +70,10 @@ impl Player {
         let outcome = unsafe {
             self.queues.run(&self.kernel, Grid::covering(params.threads), &params, watch)
         };
-        memory.download(0, &mut steps[..]).unwrap();
+        // A GPU that has trapped gives nothing back.
+        if let Err(error) = memory.download(0, &mut steps[..]) {
+            return outcome.and(Err(error));
+        }
         for (script, played) in scripts.iter_mut().zip(steps.chunks(length)) {
             let count = script.len();
             script.copy_from_slice(&played[..count]);

@@ -55,3 +55,41 @@ pub struct script_params {
     pub threads: nvm_u32,
     pub length: nvm_u32,
 }
+pub const SOAK_BLOCKS: _bindgen_ty_2 = 4;
+pub const SOAK_PLACES: _bindgen_ty_2 = 2;
+pub const SOAK_BLOCK_BYTES: _bindgen_ty_2 = 512;
+pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct soak_totals {
+    pub reads: nvm_u64,
+    pub writes: nvm_u64,
+    pub wrong: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct soak_params {
+    pub drive: nvm_drive,
+    pub buffer: nvm_buffer,
+    pub completions: nvm_u64,
+    pub totals: nvm_u64,
+    pub seed: nvm_u64,
+    pub threads: nvm_u32,
+    pub commands: nvm_u32,
+}

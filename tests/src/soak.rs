@@ -1,0 +1,71 @@
+//! Many mixed reads and writes from divergent lanes, with reordering and tails: over a billion on a
+//! GPU.
+
+use std::sync::Arc;
+
+use nvm_gpu::{
+    dma::Length,
+    gpu::{Device, DeviceMemory, GpuQueues, Grid, Kernel, Program, QueueOptions, Watch},
+};
+
+use crate::{rig, script::sys::*};
+
+pub const KERNEL: Program = nvm_gpu::program!(nvm_soak, "script/", "soak.cu", ["soak.h"]);
+
+on_host_and_gpu![no_byte_is_wrong, a_lost_transfer_is_noticed];
+
+fn soak(
+    device: &Arc<dyn Device>,
+    keys: &str,
+    seed: u64,
+    threads: u32,
+    commands: u32,
+) -> soak_totals {
+    let name = format!("emu-gpu:size=1G,queues=512,reorder=1,tail=1ms@0.0001{keys}");
+    let options = QueueOptions {
+        threads: threads.into(),
+        queues: Some(threads.div_ceil(128)),
+        request_bytes: SOAK_BLOCK_BYTES.into(),
+        timeout: rig::TIMEOUT,
+        ..QueueOptions::default()
+    };
+    let drive = rig::open_for(device, &name);
+    let mut queues = GpuQueues::open(device, drive.namespace(), &options).unwrap();
+    let kernel = Kernel::load(&**device, &KERNEL, queues.defines()).unwrap();
+    let places = u64::from(threads * SOAK_PLACES);
+    let buffer = queues.buffer(Length(places * u64::from(SOAK_BLOCK_BYTES))).unwrap();
+    let completions = DeviceMemory::new(device, Length(places * 16)).unwrap();
+    let totals = DeviceMemory::with(device, &[soak_totals::default()]).unwrap();
+    let params = soak_params {
+        drive: queues.descriptor(),
+        buffer: buffer.descriptor(),
+        completions: completions.address(),
+        totals: totals.address(),
+        seed,
+        threads,
+        commands,
+    };
+    // SAFETY: this is the kernel's structure, and all that it names outlives the call.
+    let outcome =
+        unsafe { queues.run(&kernel, Grid::covering(threads), &params, Watch::default()) };
+    let (outcome, totals) = (outcome.unwrap(), totals.to_vec::<soak_totals>(0, 1).unwrap()[0]);
+    println!("{name}: {totals:?} in {:.1?}", outcome.elapsed);
+    assert_eq!(outcome.commands, totals.reads + totals.writes);
+    assert!(outcome.commands >= u64::from(threads) * u64::from(commands));
+    totals
+}
+
+fn no_byte_is_wrong(device: &Arc<dyn Device>) {
+    let (seeds, threads, commands) =
+        if device.info().is_host() { (2, 200, 50) } else { (4, 65536, 3840) };
+    for seed in 0..seeds {
+        assert_eq!(soak(device, &format!(",seed={seed}"), seed, threads, commands).wrong, 0);
+    }
+}
+
+/// With one thread the commands have a fixed order, and among these are reads and writes.
+fn a_lost_transfer_is_noticed(device: &Arc<dyn Device>) {
+    let noticed = (10..16).filter(|n| soak(device, &format!(",lose={n}"), 0, 1, 40).wrong > 0);
+    // A lost write that is overwritten before it is read does no harm.
+    assert!(noticed.count() >= 4);
+}

@@ -12,10 +12,11 @@ use nvm_gpu::gpu::{HEADERS, PROBE, Program, RING, cuda::Nvrtc, emu::CONTROLLER};
 use crate::script;
 
 /// The kernels that use the device header, as `(program, source file)`.
-pub const USERS: [(Program, &str); 3] = [
+pub const USERS: [(Program, &str); 4] = [
     (PROBE, "src/gpu/probe.cu"),
     (nvm_gpu_tools::cuda_bench::KERNEL, "bins/src/cuda_bench/bench.cu"),
     (script::KERNEL, "tests/src/script/script.cu"),
+    (nvm_gpu_bench::kernels::READER, "bench/src/kernels/reader.cu"),
 ];
 
 fn root() -> &'static Path {
@@ -102,6 +103,23 @@ fn nvcc_without_a_warning_or_a_spill() {
             String::from_utf8_lossy(&output.stderr)
         );
     }
+}
+
+#[test]
+fn the_plain_read_kernel_has_at_most_40_registers() {
+    let directory = tempfile::tempdir().unwrap();
+    let output = Command::new(tool("cuda-13.0/nvidia/cu13/bin/nvcc"))
+        .args(["-std=c++17", "-cubin", "-arch=sm_90", "-DNVM_DIRECT_ONLY", "-Xptxas=-v", "-I"])
+        .args([root().join("include"), root().join(USERS[3].1), "-o".into()])
+        .arg(directory.path().join("kernel.cubin"))
+        .output();
+    let said = String::from_utf8(output.unwrap().stderr).unwrap();
+    let registers =
+        said.split("Used ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
+    assert!(
+        matches!(registers, Some(1..=40u32)) && said.contains(" 0 bytes spill stores"),
+        "{said}"
+    );
 }
 
 #[test]

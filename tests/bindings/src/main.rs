@@ -35,8 +35,13 @@ const ALL: &[Bindings] = &[
         import: Some("nvm_gpu::gpu::sys"),
     },
     Bindings {
+        output: "bench/src/kernels/sys.rs",
+        headers: &["bench/src/kernels/load.h"],
+        import: Some("nvm_gpu::gpu::sys"),
+    },
+    Bindings {
         output: "tests/src/script/sys.rs",
-        headers: &["tests/src/script/script.h"],
+        headers: &["tests/src/script/script.h", "tests/src/script/soak.h"],
         import: Some("nvm_gpu::gpu::sys"),
     },
 ];

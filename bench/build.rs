@@ -1,0 +1,20 @@
+//! Compiles the kernels for the host build.
+
+use std::env;
+
+fn main() {
+    let include = env::var("DEP_NVM_INCLUDE").expect("nvm-gpu's build script names its headers");
+    cc::Build::new()
+        .cpp(true)
+        .cpp_link_stdlib(None)
+        .std("c++17")
+        .flags(["-xc++", "-fno-exceptions", "-fno-strict-aliasing"])
+        .include(&include)
+        .files(
+            ["reader", "in_order", "lock_step", "overlap"]
+                .map(|name| format!("src/kernels/{name}.cu")),
+        )
+        .compile("nvm_load_kernels");
+    println!("cargo:rerun-if-changed={include}");
+    println!("cargo:rerun-if-changed=src/kernels");
+}

@@ -1,0 +1,91 @@
+//! The other ways to get a file's bytes: copies that the CPU starts, and fio.
+
+use std::{
+    fs::File,
+    os::unix::fs::FileExt,
+    path::Path,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use nvm_gpu::{
+    Error, Result,
+    dma::Length,
+    error,
+    gpu::{DeviceMemory, PinnedBytes},
+    system,
+};
+
+use crate::load::Bench;
+
+/// Bytes a second from pinned memory to the GPU, which is all that the link carries.
+pub fn pinned_copy(bench: &Bench) -> Result<f64> {
+    let length = Length(if bench.is_host() { 1 << 20 } else { 256 << 20 });
+    let (from, to) =
+        (PinnedBytes::new(&*bench.device, length)?, DeviceMemory::new(&bench.device, length)?);
+    let (start, mut bytes) = (Instant::now(), 0);
+    while start.elapsed() < bench.duration {
+        to.upload(0, &from[..])?;
+        bytes += length.0;
+    }
+    Ok(bytes as f64 / start.elapsed().as_secs_f64())
+}
+
+/// Bytes a second when CPU threads `pread` random chunks into pinned batches, and one more thread
+/// copies each full batch to the GPU.
+pub fn pread(bench: &Bench, path: &Path, file_bytes: u64, chunk: usize) -> Result<f64> {
+    const BATCH: Length = Length(2 << 20);
+    let readers = system::available_cpus().saturating_sub(2).max(1);
+    let to = DeviceMemory::new(&bench.device, BATCH)?;
+    let mut batches = (0..2 * readers)
+        .map(|_| PinnedBytes::new(&*bench.device, BATCH))
+        .collect::<Result<Vec<_>>>()?;
+    let (recycle, empty) = crossbeam_channel::unbounded::<&mut [u8]>();
+    let (deliver, full) = crossbeam_channel::unbounded::<std::io::Result<&mut [u8]>>();
+    batches.iter_mut().for_each(|batch| _ = recycle.send(batch));
+    // Threads that share an open file contend for its reference count.
+    let files = (0..readers).map(|_| File::open(path)).collect::<std::io::Result<Vec<_>>>();
+    let failed = |cause| Error::os(format!("cannot read {}", path.display()), cause);
+    let files = files.map_err(failed)?;
+    thread::scope(|scope| {
+        for file in files {
+            let (empty, deliver) = (empty.clone(), deliver.clone());
+            scope.spawn(move || {
+                for batch in empty {
+                    let read = batch.chunks_mut(chunk).try_for_each(|part| {
+                        let offset = fastrand::u64(..file_bytes / chunk as u64) * chunk as u64;
+                        file.read_exact_at(part, offset)
+                    });
+                    _ = deliver.send(read.map(|()| batch));
+                }
+            });
+        }
+        // The readers end when this is dropped, on any return.
+        let recycle = recycle;
+        let (start, mut bytes) = (Instant::now(), 0);
+        while start.elapsed() < bench.duration {
+            let batch = full.recv().expect("`deliver` is still here").map_err(failed)?;
+            to.upload(0, &*batch)?;
+            bytes += BATCH.0;
+            _ = recycle.send(batch);
+        }
+        Ok(bytes as f64 / start.elapsed().as_secs_f64())
+    })
+}
+
+/// Random 4 KiB reads a second with io_uring and O_DIRECT, in `jobs` processes of `depth` each.
+pub fn fio(program: &Path, path: &Path, jobs: u32, depth: u32, time: Duration) -> Result<f64> {
+    let output = Command::new(program)
+        .args(["--name=baseline", "--readonly", "--rw=randread", "--bs=4k", "--direct=1"])
+        .args(["--ioengine=io_uring", "--norandommap", "--time_based", "--group_reporting"])
+        .args(["--randrepeat=0", "--gtod_reduce=1", "--output-format=json"])
+        .arg(format!("--filename={}", path.display().to_string().replace(':', "\\:")))
+        .args([format!("--numjobs={jobs}"), format!("--iodepth={depth}")])
+        .arg(format!("--runtime={}ms", time.as_millis()))
+        .output()
+        .map_err(|cause| Error::os(format!("cannot run {}", program.display()), cause))?;
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    let rate = report["jobs"][0]["read"]["iops"].as_f64().filter(|_| output.status.success());
+    rate.ok_or_else(|| error!(Os, "fio failed: {}", String::from_utf8_lossy(&output.stderr).trim()))
+}

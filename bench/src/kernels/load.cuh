@@ -1,0 +1,46 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// What the benchmark's kernels have in common: what they read, and how they check it.
+#pragma once
+
+#include "load.h"
+#include "nvm/detail/pattern.cuh"
+#include "nvm/device.cuh"
+
+namespace load {
+
+using namespace nvm::detail;
+
+// A thread's random chunks. One word of state leaves the registers to the code under test.
+struct Chunks {
+    u32 state;
+
+    NVM_FN explicit Chunks(const load_params& p)
+        : state(static_cast<u32>(seeded(p.seed, thread_index()))) {}
+
+    NVM_FN void advance() { state = state * 747796405u + (thread_index() * 2 + 1); }
+    NVM_FN u32 current(const load_params& p) const { return u64{state} * p.chunks >> 32; }
+};
+
+// A thread's clock. The host keeps a run under four seconds.
+struct Timer {
+    u32 start = static_cast<u32>(now_ns());
+
+    NVM_FN bool running(const load_params& p) const {
+        return static_cast<u32>(now_ns()) - start < p.duration_ns;
+    }
+};
+
+NVM_FN u32 blocks(const load_params& p) { return p.bytes >> p.drive.block_shift; }
+NVM_FN u64 first_block(const load_params& p, u32 chunk) { return u64{chunk} * blocks(p); }
+
+// Checks both ends of a chunk, and returns its first word. What the place held before is another
+// chunk's, so a lost transfer cannot pass.
+NVM_FN u64 check(const load_params& p, u32 chunk, u64 offset) {
+    const u64 first = load_word(p.buffer.data + offset);
+    const u64 last = load_word(p.buffer.data + offset + p.last + 8);
+    const u64 at = u64{chunk} * p.bytes;
+    if (first != pattern_word(at, 0) || last != pattern_word(at + p.last + 8, 0)) add64(p.wrong, 1);
+    return first;
+}
+
+}  // namespace load

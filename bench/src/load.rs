@@ -1,0 +1,163 @@
+//! One kernel on one drive, and how fast it goes.
+
+use std::{sync::Arc, time::Duration};
+
+use nvm_gpu::{
+    Result,
+    dma::Length,
+    error,
+    gpu::{
+        Buffer, Device, DeviceMemory, GpuQueues, Grid, Kernel, Outcome, Program, QueueOptions,
+        Watch, emu, sys::nvm_completion,
+    },
+    storage::{Drive, DriveOptions, Target},
+};
+
+use crate::kernels::{IN_ORDER, LOCK_STEP, OVERLAP, READER, sys::load_params};
+
+/// Each figure is the median of this many runs.
+pub const RUNS: usize = 3;
+
+pub fn median(mut measure: impl FnMut() -> Result<f64>) -> Result<f64> {
+    Ok(middle((0..RUNS).map(|_| measure()).collect::<Result<_>>()?))
+}
+
+pub fn middle(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// The device, and how long a run on it takes.
+pub struct Bench {
+    pub device: Arc<dyn Device>,
+    pub duration: Duration,
+}
+
+/// What to run.
+#[derive(Clone)]
+pub struct Shape {
+    pub program: Program,
+    pub ctrl: String,
+    pub options: QueueOptions,
+}
+
+impl Shape {
+    /// Random reads of `bytes` by the plain read kernel.
+    pub fn reader(ctrl: &str, queues: Option<u32>, threads: u32, bytes: u32) -> Self {
+        let (threads, request_bytes) = (threads.into(), bytes.into());
+        let options = QueueOptions { queues, threads, request_bytes, ..QueueOptions::default() };
+        Self { program: READER, ctrl: ctrl.into(), options }
+    }
+
+    #[must_use]
+    pub fn by(&self, program: Program) -> Self {
+        Self { program, ..self.clone() }
+    }
+
+    #[must_use]
+    pub fn with_depth(mut self, depth: u32) -> Self {
+        self.options.depth = Some(depth);
+        self
+    }
+
+    fn is(&self, program: Program) -> bool {
+        self.program.entry == program.entry
+    }
+}
+
+/// A kernel that is ready to run. The fields are in the order in which they must end.
+pub struct Load {
+    queues: GpuQueues,
+    buffer: Buffer,
+    drive: Drive,
+    tables: DeviceMemory,
+    kernel: Kernel<load_params>,
+    grid: Grid,
+    pub params: load_params,
+}
+
+impl Bench {
+    pub fn is_host(&self) -> bool {
+        self.device.info().is_host()
+    }
+
+    /// Commands a second.
+    pub fn rate(&self, shape: &Shape) -> Result<f64> {
+        let mut load = self.open(shape, &[])?;
+        median(|| load.rate())
+    }
+
+    /// `defines` go to the compiler. The host build only tests this code, so it gets few threads.
+    pub fn open(&self, shape: &Shape, defines: &[&str]) -> Result<Load> {
+        let (device, mut options) = (&self.device, shape.options.clone());
+        if self.is_host() {
+            options.queues = options.queues.map(|queues| queues.min(2));
+            options.threads = options.threads.min(32 * u64::from(options.queues.unwrap_or(1)));
+        }
+        let for_device = DriveOptions { device: Some(device.clone()), ..DriveOptions::default() };
+        let drive = Drive::open(&Target::parse(shape.ctrl.as_ref())?, &for_device)?;
+        let queues = GpuQueues::open(device, drive.namespace(), &options)?;
+        let kernel =
+            Kernel::load(&**device, &shape.program, &[queues.defines(), defines].concat())?;
+
+        let (threads, bytes) = (options.threads, options.request_bytes);
+        let chunks = drive.bytes() / bytes;
+        let places =
+            if shape.is(IN_ORDER) { chunks } else { threads * (1 + u64::from(shape.is(OVERLAP))) };
+        let buffer = queues.buffer(Length(places * bytes))?;
+        // The count of wrong reads takes the place of one completion.
+        let cell = size_of::<nvm_completion>() as u64;
+        let tables = DeviceMemory::new(device, Length((threads + 1) * cell))?;
+        let moved = if shape.ctrl.contains("data=head") { emu::HEAD_BYTES } else { bytes };
+        let params = load_params {
+            drive: queues.descriptor(),
+            buffer: buffer.descriptor(),
+            wrong: tables.address(),
+            completions: tables.address() + cell,
+            threads: threads as u32,
+            bytes: bytes as u32,
+            chunks: chunks.min(u32::MAX.into()) as u32,
+            last: moved as u32 - 16,
+            duration_ns: self.duration.as_nanos() as u32,
+            ..Default::default()
+        };
+        let grid = if shape.is(LOCK_STEP) {
+            let (blocks, width) = (params.drive.queues, params.threads / params.drive.queues);
+            assert!(width <= params.drive.ids, "lock step needs an id for each thread");
+            Grid { blocks, block_threads: width.next_multiple_of(32), resident: false }
+        } else {
+            Grid::covering(params.threads)
+        };
+        Ok(Load { queues, buffer, drive, tables, kernel, grid, params })
+    }
+}
+
+impl Load {
+    /// One launch, on other chunks than the last. It fails if any read had the wrong bytes.
+    pub fn run(&mut self) -> Result<Outcome> {
+        self.params.seed += 1;
+        // SAFETY: every kernel of ours takes this structure, and `self` owns all that it names.
+        let outcome =
+            unsafe { self.queues.run(&self.kernel, self.grid, &self.params, Watch::default()) }?;
+        match self.tables.to_vec::<u64>(0, 1)?[0] {
+            0 => Ok(outcome),
+            wrong => {
+                Err(error!(Mismatch, "{wrong} reads of {} had wrong bytes", self.drive.name()))
+            }
+        }
+    }
+
+    /// The commands a second of one launch.
+    pub fn rate(&mut self) -> Result<f64> {
+        self.run().map(|outcome| outcome.commands as f64 / outcome.elapsed.as_secs_f64())
+    }
+
+    pub fn registers(&self) -> Option<u32> {
+        self.kernel.registers()
+    }
+
+    /// Wipes the buffer, so that a run cannot pass on what the last one read.
+    pub fn clear(&self) -> Result<()> {
+        self.buffer.memory().fill(0, self.params.buffer.bytes, 0)
+    }
+}

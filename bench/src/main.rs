@@ -1,0 +1,110 @@
+//! Measures the figures of `docs/performance.md`, and writes them there. `scripts/bench.sh` runs it.
+
+use std::{fs, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+
+use clap::{Args, Parser};
+use nvm_gpu::{
+    Error, Result, error,
+    gpu::{Device, cuda::CudaDevice, host::HostDevice},
+    system,
+    units::{self, Bytes},
+};
+use nvm_gpu_bench::{files, footprint, load::Bench, queues, render, results::Results};
+
+#[derive(Args)]
+struct Setting {
+    /// A CUDA index, or "cpu" to test the benchmark itself on the host build
+    #[arg(long, default_value = "0")]
+    gpu: String,
+    /// The length of one run, at most 800ms
+    #[arg(long, default_value = "200ms", value_parser = units::parse_time)]
+    duration: Duration,
+}
+
+#[derive(Parser)]
+enum Cli {
+    /// Measures every row, and prints JSON
+    Measure {
+        #[command(flatten)]
+        setting: Setting,
+        /// Where the test file goes; the uncached row measures this disk
+        #[arg(long, default_value = "/var/tmp")]
+        directory: PathBuf,
+        /// The test file's size, at least 1M
+        #[arg(long, default_value = "4G", value_parser = units::parse_size)]
+        size: u64,
+        /// The baseline of the uncached row
+        #[arg(long, default_value = "fio")]
+        fio: PathBuf,
+    },
+    /// Writes such JSON into a page, as tables and plots
+    Render { json: PathBuf, page: PathBuf },
+    #[command(hide = true)]
+    Footprint {
+        #[command(flatten)]
+        setting: Setting,
+        ctrl: String,
+    },
+}
+
+impl Setting {
+    fn device(&self) -> Result<Arc<dyn Device>> {
+        match self.gpu.parse() {
+            Ok(index) => CudaDevice::open(index),
+            Err(_) if self.gpu == "cpu" => Ok(HostDevice::open()),
+            Err(_) => Err(error!(Usage, "--gpu takes a CUDA index or \"cpu\", not {:?}", self.gpu)),
+        }
+    }
+}
+
+fn print(value: &impl serde::Serialize) {
+    println!("{}", serde_json::to_string_pretty(value).expect("these have no maps"));
+}
+
+fn run(cli: Cli) -> Result<()> {
+    match cli {
+        Cli::Measure { setting, directory, size, fio } => {
+            // The longest run takes five durations, and a kernel's clock has 32 bits.
+            let durations = Duration::from_millis(1)..=Duration::from_millis(800);
+            if !durations.contains(&setting.duration) || size < 1 << 20 {
+                return Err(error!(
+                    Usage,
+                    "--duration is from 1ms to 800ms, and --size at least 1M"
+                ));
+            }
+            let bench = Bench { device: setting.device()?, duration: setting.duration };
+            let machine = format!(
+                "{}; {} CPUs ({}); Linux {}. The file has {}.",
+                bench.device.info().name,
+                system::available_cpus(),
+                system::cpu_model().unwrap_or_default(),
+                system::kernel_release().unwrap_or_default(),
+                Bytes(size),
+            );
+            let mut results = Results { machine, ..Results::default() };
+            queues::measure(&bench, &mut results)?;
+            eprintln!("{}\n\nOn emu-gpu:\n{}", results.machine, render::table(&results.queue));
+            files::measure(&bench, &directory, size, &fio, &mut results)?;
+            eprintln!("On a file:\n{}", render::table(&results.file));
+            print(&results);
+        }
+        Cli::Render { json, page } => {
+            let name = json.display();
+            let text =
+                fs::read(&json).map_err(|cause| Error::os(format!("cannot read {name}"), cause))?;
+            let results = serde_json::from_slice(&text)
+                .map_err(|why| error!(Invalid, "{name} holds no results: {why}"))?;
+            render::into_page(&results, &page)?;
+        }
+        Cli::Footprint { setting, ctrl } => {
+            print(&footprint::of_self(|| setting.device(), &ctrl, setting.duration)?);
+        }
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error}");
+    ExitCode::FAILURE
+}

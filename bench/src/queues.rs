@@ -1,0 +1,157 @@
+//! The rows that measure the GPU queue itself, against `emu-gpu`.
+
+use nvm_gpu::{
+    Result,
+    gpu::{Ordering, Placement},
+};
+
+use crate::{
+    kernels::{LOCK_STEP, OVERLAP, sys},
+    load::{Bench, Load, Shape, median},
+    results::{
+        Plot,
+        Quantity::{self, PerSecond, Registers, Seconds},
+        Results, Row,
+    },
+};
+
+const WHOLE: &str = "emu-gpu:size=64G,mqes=1024";
+const HEADS: &str = "emu-gpu:size=64G,mqes=1024,data=head";
+const STEP: &str = "lock step";
+/// As many threads on a queue as lock step can have, in whole warps, beside the controller's.
+const WIDTH: u32 = 960;
+
+fn heads(queues: u32, threads: u32) -> Shape {
+    Shape::reader(HEADS, Some(queues), threads, 512)
+}
+
+fn against_lock_step(bench: &Bench, what: &str, shape: &Shape, factor: Option<f64>) -> Result<Row> {
+    let row = Row::new(what, PerSecond(bench.rate(shape)?));
+    let mut load = bench.open(&shape.by(LOCK_STEP), &[])?;
+    let row = row.beside(STEP, PerSecond(median(|| load.rate())?), factor);
+    load.params.form = sys::LOAD_WIDE_STORES;
+    Ok(row.beside("with wide stores", PerSecond(median(|| load.rate())?), None))
+}
+
+fn round_trip(bench: &Bench, shape: &Shape) -> Result<Quantity> {
+    bench.rate(shape).map(|rate| Seconds(1.0 / rate))
+}
+
+/// Lanes that wait for their warp's slow read hold no id, so it takes more threads than ids to keep
+/// a queue busy.
+fn tails(bench: &Bench) -> Result<Row> {
+    const QUEUES: u32 = 32;
+    const IDS: u32 = 256;
+    const MEAN_LATENCY: f64 = 0.999 * 80e-6 + 0.001 * 5e-3;
+    let ctrl = format!("{HEADS},latency=80us,tail=5ms@0.001");
+    let mut shape = Shape::reader(&ctrl, Some(QUEUES), QUEUES * 4 * IDS, 512).with_depth(IDS);
+    let ours = bench.rate(&shape)?;
+    shape.options.threads = (QUEUES * IDS).into();
+    let what = "`latency=80us,tail=5ms@0.001`, 32 queues of 256 ids";
+    Ok(Row::new(what, PerSecond(ours))
+        .beside("ids over mean latency", PerSecond(f64::from(QUEUES * IDS) / MEAN_LATENCY), 0.8)
+        .beside(STEP, PerSecond(bench.rate(&shape.by(LOCK_STEP))?), 10.0))
+}
+
+fn seconds(load: &mut Load, form: sys::load_form, work: u32) -> Result<f64> {
+    (load.params.form, load.params.work) = (form, work);
+    median(|| Ok(load.run()?.elapsed.as_secs_f64()))
+}
+
+/// Finds the work that takes as long as the reads, and then does both.
+fn overlap(bench: &Bench, what: &str, threads: u32, factor: Option<f64>) -> Result<Row> {
+    let shape = Shape::reader(&format!("{HEADS},latency=80us"), None, threads, 512);
+    let mut load = bench.open(&shape.by(OVERLAP), &[])?;
+    load.params.rounds = (bench.duration.as_micros() as u32 / 400).max(2);
+    let (reading, mut work) = (seconds(&mut load, sys::LOAD_BLOCKING, 0)?, 1000);
+    for _ in 0..2 {
+        let computing = seconds(&mut load, sys::LOAD_NO_READS, work)?;
+        work = (f64::from(work) * reading / computing).ceil() as u32;
+    }
+    let reads = f64::from(load.params.threads) * f64::from(load.params.rounds);
+    let mut rate = |form| seconds(&mut load, form, work).map(|time| PerSecond(reads / time));
+    Ok(Row::new(what, rate(sys::LOAD_ASYNC)?).beside("blocking", rate(sys::LOAD_BLOCKING)?, factor))
+}
+
+/// What a choice costs, at the peak and for one thread.
+fn costs(bench: &Bench, what: &str, choose: impl Fn(&mut Shape)) -> Result<[Row; 2]> {
+    let (peak, alone) = (heads(128, 128 * WIDTH), heads(1, 1));
+    let chosen = |shape: &Shape| {
+        let mut shape = shape.clone();
+        choose(&mut shape);
+        shape
+    };
+    Ok([
+        Row::new(format!("{what}: peak"), PerSecond(bench.rate(&chosen(&peak))?)).beside(
+            "default",
+            PerSecond(bench.rate(&peak)?),
+            None,
+        ),
+        Row::new(format!("{what}: round trip"), round_trip(bench, &chosen(&alone))?).beside(
+            "default",
+            round_trip(bench, &alone)?,
+            None,
+        ),
+    ])
+}
+
+fn growth(bench: &Bench, name: &str, title: &str, shapes: &[(u32, Shape)]) -> Result<Plot> {
+    let line = |label: &str, lock_step: bool| -> Result<_> {
+        let points = shapes.iter().map(|(x, shape)| {
+            Ok((*x, bench.rate(&if lock_step { shape.by(LOCK_STEP) } else { shape.clone() })?))
+        });
+        Ok((label.to_owned(), points.collect::<Result<_>>()?))
+    };
+    let lines = vec![line("nvm-gpu", false)?, line(STEP, true)?];
+    Ok(Plot { name: name.into(), title: title.into(), x: name.into(), lines })
+}
+
+pub fn measure(bench: &Bench, results: &mut Results) -> Result<()> {
+    let (peak, alone) = (heads(128, 128 * WIDTH), heads(1, 1));
+    // Hopper has 2048 on each multiprocessor. Elsewhere this is only about one warp for each.
+    let resident = bench.device.info().resident_threads;
+    results.queue.extend([
+        against_lock_step(bench, "Peak: 128 queues, 122,880 threads", &peak, Some(1.0))?
+            .at_least(PerSecond(1.5e9)),
+        against_lock_step(bench, "One queue, 960 threads", &heads(1, WIDTH), Some(1.3))?
+            .at_least(PerSecond(30e6)),
+        against_lock_step(bench, "32 queues, 4096 threads", &heads(32, 4096), Some(0.9))?,
+        Row::new("One thread's round trip", round_trip(bench, &alone)?)
+            .beside(STEP, round_trip(bench, &alone.by(LOCK_STEP))?, None)
+            .at_most(Seconds(6e-6)),
+        tails(bench)?,
+        overlap(
+            bench,
+            "Async reads under equal compute, one warp an SM",
+            resident / 64,
+            Some(1.8),
+        )?,
+        overlap(bench, "The same at full occupancy", resident, None)?,
+    ]);
+    let registers = |shape| bench.open(shape, &[]).map(|load| load.registers());
+    if let (Some(ours), Some(theirs)) = (registers(&alone)?, registers(&alone.by(LOCK_STEP))?) {
+        let row = Row::new("Registers in the plain read kernel", Registers(ours.into()));
+        results
+            .queue
+            .push(row.beside(STEP, Registers(theirs.into()), None).at_most(Registers(40.0)));
+    }
+    let whole = Shape { ctrl: WHOLE.into(), ..peak };
+    results.queue.push(against_lock_step(bench, "Peak with whole 512 B blocks", &whole, None)?);
+    results.queue.extend(costs(bench, "`--ordering=read`", |shape| {
+        shape.options.ordering = Some(Ordering::Read);
+    })?);
+    results.queue.extend(costs(bench, "`--sq=host`", |shape| {
+        (shape.options.sq, shape.options.ordering) =
+            (Some(Placement::Host), Some(Ordering::Native));
+    })?);
+
+    let queues =
+        [1, 2, 4, 8, 16, 32, 64, 128].map(|queues| (queues, heads(queues, queues * WIDTH)));
+    let threads =
+        [32, 64, 128, 256, 512, WIDTH].map(|width| (128 * width, heads(128, 128 * width)));
+    results.plots.extend([
+        growth(bench, "queues", "emu-gpu, data=head, 960 threads a queue", &queues)?,
+        growth(bench, "threads", "emu-gpu, data=head, 128 queues", &threads)?,
+    ]);
+    Ok(())
+}

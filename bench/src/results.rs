@@ -1,0 +1,118 @@
+//! What a run of the benchmark found, as it is stored in JSON.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Quantity {
+    PerSecond(f64),
+    BytesPerSecond(f64),
+    Seconds(f64),
+    Bytes(f64),
+    Registers(f64),
+}
+
+impl Quantity {
+    pub fn value(self) -> f64 {
+        use Quantity::*;
+        let (PerSecond(value)
+        | BytesPerSecond(value)
+        | Seconds(value)
+        | Bytes(value)
+        | Registers(value)) = self;
+        value
+    }
+}
+
+/// With three significant digits, or all of a longer whole number.
+pub fn rounded(value: f64) -> String {
+    let decimals = if value > 0.0 { 2 - value.log10().floor() as i32 } else { 0 };
+    format!("{value:.*}", decimals.max(0) as usize)
+}
+
+impl fmt::Display for Quantity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (scale, unit) = match *self {
+            Self::PerSecond(..1e6) => (1e3, "k/s"),
+            Self::PerSecond(_) => (1e6, "M/s"),
+            Self::BytesPerSecond(_) => (1e9, "GB/s"),
+            Self::Seconds(..1e-3) => (1e-6, "µs"),
+            Self::Seconds(_) => (1e-3, "ms"),
+            Self::Bytes(_) => (f64::from(1 << 20), "MiB"),
+            Self::Registers(count) => return write!(f, "{count}"),
+        };
+        write!(f, "{} {unit}", rounded(self.value() / scale))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Baseline {
+    pub name: String,
+    pub value: Quantity,
+    /// The target: ours is at least this many times the baseline.
+    pub factor: Option<f64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub what: String,
+    pub ours: Quantity,
+    pub baselines: Vec<Baseline>,
+    pub at_least: Option<Quantity>,
+    pub at_most: Option<Quantity>,
+}
+
+impl Row {
+    pub fn new(what: impl Into<String>, ours: Quantity) -> Self {
+        Self { what: what.into(), ours, baselines: Vec::new(), at_least: None, at_most: None }
+    }
+
+    #[must_use]
+    pub fn beside(mut self, name: &str, value: Quantity, factor: impl Into<Option<f64>>) -> Self {
+        self.baselines.push(Baseline { name: name.into(), value, factor: factor.into() });
+        self
+    }
+
+    #[must_use]
+    pub fn at_least(self, bound: Quantity) -> Self {
+        Self { at_least: Some(bound), ..self }
+    }
+
+    #[must_use]
+    pub fn at_most(self, bound: Quantity) -> Self {
+        Self { at_most: Some(bound), ..self }
+    }
+
+    /// Each target in words, and whether it is met.
+    pub fn targets(&self) -> Vec<(String, bool)> {
+        let ours = self.ours.value();
+        let relative = self.baselines.iter().filter_map(|Baseline { name, value, factor }| {
+            factor.map(|factor| (format!("{factor} x {name}"), ours >= factor * value.value()))
+        });
+        let least = self.at_least.map(|bound| (bound.to_string(), ours >= bound.value()));
+        let most = self.at_most.map(|bound| (bound.to_string(), ours <= bound.value()));
+        relative.chain(least).chain(most).collect()
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Plot {
+    /// The stem of its file's name.
+    pub name: String,
+    pub title: String,
+    pub x: String,
+    /// Each has a label, and commands a second at each x.
+    pub lines: Vec<(String, Vec<(u32, f64)>)>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Results {
+    pub machine: String,
+    /// Measured on `emu-gpu`.
+    pub queue: Vec<Row>,
+    /// Measured on a file.
+    pub file: Vec<Row>,
+    pub plots: Vec<Plot>,
+}

@@ -14,6 +14,6 @@ sources() {
 cargo fmt --all --check
 cargo clippy --workspace --all-targets --locked --features nvm-gpu-fuzz/targets -- -D warnings
 sources '*.c' '*.h' '*.cu' '*.cuh' ':!kmod' | xargs clang-format --dry-run --Werror
-sources '*.cu' | xargs g++ -std=c++17 -Wall -Wextra -Werror -fsyntax-only -Iinclude -xc++
+sources '*.cu' ':!examples' ':!capi' | xargs g++ -std=c++17 -Wall -Wextra -Werror -fsyntax-only -Iinclude -xc++
 sources '*.sh' .ci/run | xargs shellcheck --external-sources
 scripts/lint-kmod.sh

@@ -5,7 +5,7 @@ use std::{fmt, io};
 use crate::spec::Status;
 
 /// A result with this crate's [`Error`].
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What a caller may want to tell failures apart by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,8 +23,8 @@ pub enum ErrorKind {
     Os,
     /// CUDA, its compiler or a kernel failed.
     Gpu,
-    /// The drive failed a command.
-    Command(Status),
+    /// The drive failed a command. [`Error::nvme_status`] says how.
+    Command(#[doc(hidden)] Status),
     /// The drive did not answer in time.
     Timeout,
     /// The drive broke the protocol, reported a fatal status, or is gone.
@@ -32,7 +32,11 @@ pub enum ErrorKind {
     /// The host stopped the work.
     Aborted,
     /// The data is not what it should be.
+    #[doc(hidden)]
     Mismatch,
+    /// An index names no row of its table.
+    #[doc(hidden)]
+    Index,
 }
 
 /// A failure, with a remedy where we know one.
@@ -45,15 +49,18 @@ struct Details {
     kind: ErrorKind,
     message: String,
     help: Option<String>,
+    errno: Option<i32>,
 }
 
 impl Error {
     /// An error that says what failed and why.
+    #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), help: None }))
+        Self(Box::new(Details { kind, message: message.into(), help: None, errno: None }))
     }
 
     /// An error of the operating system, met while doing `what`.
+    #[doc(hidden)]
     pub fn os(what: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
         let kind = match cause.kind() {
@@ -62,10 +69,13 @@ impl Error {
         };
         let text = cause.to_string();
         let reason = text.split(" (os error").next().unwrap_or(&text);
-        Self::new(kind, format!("{what}: {reason}"))
+        let mut error = Self::new(kind, format!("{what}: {reason}"));
+        error.0.errno = cause.raw_os_error();
+        error
     }
 
     /// Sets the remedy.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
         self.0.help = Some(help.into());
@@ -73,6 +83,7 @@ impl Error {
     }
 
     /// Puts what was being tried in front of the message.
+    #[doc(hidden)]
     #[must_use]
     pub fn context(mut self, what: impl fmt::Display) -> Self {
         self.0.message = format!("{what}: {}", self.0.message);
@@ -92,6 +103,17 @@ impl Error {
     /// What to do about it.
     pub fn help(&self) -> Option<&str> {
         self.0.help.as_deref()
+    }
+
+    /// The `errno` of the system call that failed, if one did.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.errno
+    }
+
+    /// The status of the command that failed, if one did: 0x281 is an unrecovered read error.
+    pub fn nvme_status(&self) -> Option<u16> {
+        let ErrorKind::Command(status) = self.kind() else { return None };
+        Some(status.code())
     }
 }
 

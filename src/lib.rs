@@ -1,9 +1,29 @@
 //! A userspace NVMe driver with which GPU kernels read drives and files.
 //!
-//! The modules are public so that the project's tools and tests can use them. They are not a stable
-//! interface, and are hidden from the documentation; `docs/architecture.md` describes them.
-//! Imports point one way, from the bottom of this list to the top.
+//! [`Drive`] opens an NVMe drive or any file, and reads and writes it from the CPU:
+//!
+//! ```
+//! # let directory = tempfile::tempdir()?;
+//! # let path = directory.path().join("greeting");
+//! std::fs::write(&path, "hello, world")?;
+//! let drive = nvm_gpu::Drive::open(&path)?;
+//! let mut word = [0; 5];
+//! drive.read_at(&mut word, 7)?;
+//! assert_eq!(&word, b"world");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! [`Queues`] lend it to your own kernels, in your [`cudarc`] context and on your stream. This
+//! program needs a GPU:
+//!
+//! ```no_run
+#![doc = include_str!("../examples/read.rs")]
+//! ```
+//!
+//! What is not on these pages is for the project's own tools, and may change in any release.
 
+// Imports point one way, from the bottom of this list to the top. `docs/architecture.md` describes
+// the modules.
 mod error;
 #[doc(hidden)]
 pub mod units;
@@ -35,5 +55,9 @@ pub mod gpu;
 #[doc(hidden)]
 pub mod storage;
 
-#[doc(hidden)]
+mod api;
+
+pub use api::*;
+/// The version of cudarc whose types this crate takes.
+pub use cudarc;
 pub use error::{Error, ErrorKind, Result};

@@ -168,6 +168,11 @@ impl Controller {
         self.queue_pairs
     }
 
+    /// How many of them nobody has reserved.
+    pub fn free_queue_pairs(&self) -> u32 {
+        u32::from(self.queue_pairs) - self.state.lock().used_ids.len() as u32
+    }
+
     /// The most bytes that one command may move, by MDTS.
     pub fn max_transfer(&self) -> u64 {
         match self.data.mdts {

@@ -78,6 +78,10 @@ impl Grid {
     }
 }
 
+/// One of a caller's CUDA streams, by its handle. The host build has none, and ignores it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StreamHandle(pub usize);
+
 /// A kernel that has been started. Dropping it waits for the kernel.
 pub trait Launch: Send {
     /// How long it ran, once it has ended.
@@ -92,6 +96,23 @@ pub trait Launch: Send {
             }
             pause(start);
         }
+    }
+
+    /// Makes all later work on `stream` wait for it.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    unsafe fn precede(&mut self, _stream: StreamHandle) -> Result<()> {
+        self.wait().map(drop)
+    }
+}
+
+/// No work at all.
+pub struct Idle;
+
+impl Launch for Idle {
+    fn poll(&mut self) -> Result<Option<Duration>> {
+        Ok(Some(Duration::ZERO))
     }
 }
 
@@ -108,6 +129,20 @@ pub trait Function: Send + Sync {
     /// `params` must be the structure that the kernel takes, and all memory that it names must stay
     /// allocated until the launch has ended.
     unsafe fn launch(&self, grid: Grid, params: &[u8]) -> Result<Box<dyn Launch>>;
+
+    /// The same on a caller's stream. The launch is not timed.
+    ///
+    /// # Safety
+    /// As for `launch`, and `stream` must be a live stream.
+    unsafe fn enqueue(
+        &self,
+        _stream: StreamHandle,
+        grid: Grid,
+        params: &[u8],
+    ) -> Result<Box<dyn Launch>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(grid, params) }
+    }
 
     /// Registers a thread, where that means something.
     fn registers(&self) -> Option<u32>;
@@ -151,4 +186,20 @@ pub trait Device: Send + Sync {
 
     /// Compiles and loads a program, with these macros defined.
     fn load(&self, program: &Program, defines: &[&str]) -> Result<Box<dyn Function>>;
+
+    /// An error unless kernels that use a drive may be put on a caller's stream.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    unsafe fn check_stream(&self, _stream: StreamHandle) -> Result<()> {
+        Ok(())
+    }
+
+    /// All that a caller has put on `stream` so far, as one launch that is not timed.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    unsafe fn mark(&self, _stream: StreamHandle) -> Result<Box<dyn Launch>> {
+        Ok(Box::new(Idle))
+    }
 }

@@ -24,7 +24,7 @@ mod run;
 pub mod sys;
 
 pub use buffer::Buffer;
-pub use device::{Device, DeviceInfo, Function, Grid, Launch, Shared};
+pub use device::{Device, DeviceInfo, Function, Grid, Idle, Launch, Shared, StreamHandle};
 pub use doorbells::DoorbellKind;
 pub use legs::{Leg, Legs, RING};
 pub use memory::DeviceMemory;
@@ -34,4 +34,4 @@ pub use peer::PeerMemory;
 pub use pinned::PinnedBytes;
 pub use program::{HEADERS, Kernel, Program};
 pub use queues::GpuQueues;
-pub use run::{Outcome, Watch};
+pub use run::{Outcome, Session, Watch};

@@ -4,7 +4,7 @@ use std::{ffi::c_void, marker::PhantomData};
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{Device, Function, Grid, Launch};
+use super::{Device, Function, Grid, Launch, StreamHandle};
 use crate::Result;
 
 macro_rules! headers {
@@ -79,6 +79,20 @@ impl<P: IntoBytes + Immutable> Kernel<P> {
     pub unsafe fn launch(&self, grid: Grid, params: &P) -> Result<Box<dyn Launch>> {
         // SAFETY: the caller's promise.
         unsafe { self.function.launch(grid, params.as_bytes()) }
+    }
+
+    /// Starts it on a caller's stream.
+    ///
+    /// # Safety
+    /// As for [`Function::enqueue`].
+    pub unsafe fn enqueue(
+        &self,
+        stream: StreamHandle,
+        grid: Grid,
+        params: &P,
+    ) -> Result<Box<dyn Launch>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.function.enqueue(stream, grid, params.as_bytes()) }
     }
 
     /// Registers a thread, on a GPU.

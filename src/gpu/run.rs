@@ -8,7 +8,7 @@ use std::{
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{GpuQueues, Grid, Kernel, Launch, device::pause, failure, sys};
+use super::{GpuQueues, Grid, Kernel, Launch, device::pause, doorbells::Relay, failure, sys};
 use crate::{Error, Result, error};
 
 /// How often the host looks at the controller's health, and reports progress.
@@ -34,6 +34,10 @@ pub struct Outcome {
     pub ordering_commands: u64,
 }
 
+/// A time in which kernels may use the queues. It must be given to [`GpuQueues::end`].
+#[must_use]
+pub struct Session(Option<Relay>);
+
 impl GpuQueues {
     /// Runs a kernel to its end. It is an error if any request failed, whatever the kernel made of
     /// that. On return the drive touches no memory, and the queues serve the next kernel.
@@ -47,13 +51,29 @@ impl GpuQueues {
         params: &P,
         watch: Watch<'_>,
     ) -> Result<Outcome> {
+        let session = self.begin()?;
+        // SAFETY: the caller's promise, and `end` ends the launch before we return.
+        let launch = unsafe { kernel.launch(grid, params) };
+        self.end(session, launch, watch)
+    }
+
+    /// Readies the queues for any number of kernels. There must be no other session.
+    pub fn begin(&mut self) -> Result<Session> {
         self.revive()?;
-        let controller = self.namespace.controller().clone();
         let relay = self.doorbells.start()?;
-        controller.transport().begin_io()?;
-        // SAFETY: the caller's promise, and `supervise` ends the launch before we return.
-        let ran =
-            unsafe { kernel.launch(grid, params) }.and_then(|launch| self.supervise(launch, watch));
+        self.namespace.controller().transport().begin_io()?;
+        Ok(Session(relay))
+    }
+
+    /// Waits for `last`, which ends after all of the session's kernels, and returns as `run` does.
+    pub fn end(
+        &mut self,
+        Session(relay): Session,
+        last: Result<Box<dyn Launch>>,
+        watch: Watch<'_>,
+    ) -> Result<Outcome> {
+        let controller = self.namespace.controller().clone();
+        let ran = last.and_then(|launch| self.supervise(launch, watch));
         drop(relay);
         let ended = controller.transport().end_io();
         let (result, quiet) = match ran.and_then(|elapsed| ended.map(|()| elapsed)) {

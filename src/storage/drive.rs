@@ -48,6 +48,7 @@ impl DriveOptions {
 type Connection = (String, Arc<dyn Transport>, Option<Arc<FileStore>>);
 
 /// A namespace of a running controller, and the file behind it if there is one.
+#[derive(Clone)]
 pub struct Drive {
     namespace: Namespace,
     file: Option<Arc<FileStore>>,

@@ -2,13 +2,13 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::Drive;
+use super::{Drive, rows::Piece};
 use crate::{
     Result,
     dma::{Contiguity, Length, Region},
     driver::QueuePair,
     error,
-    spec::PAGE,
+    spec::{PAGE, io},
     units::Bytes,
 };
 
@@ -16,16 +16,16 @@ const DEPTH: u32 = 32;
 const POISON: u8 = 0xa5;
 
 /// A queue pair and its buffer.
-pub struct Stream<'a> {
-    drive: &'a Drive,
+pub struct Stream {
+    drive: Drive,
     queue: QueuePair,
     buffer: Region,
     piece_blocks: u64,
 }
 
-impl<'a> Stream<'a> {
+impl Stream {
     /// It moves `piece_bytes` at a time, or a block if that is more.
-    pub fn new(drive: &'a Drive, piece_bytes: u64, timeout: Duration) -> Result<Self> {
+    pub fn new(drive: &Drive, piece_bytes: u64, timeout: Duration) -> Result<Self> {
         let shift = drive.namespace().block_shift();
         // An unaligned piece touches one block more.
         let piece_blocks = (piece_bytes >> shift) + 1;
@@ -33,7 +33,7 @@ impl<'a> Stream<'a> {
             .transport()
             .allocate(Length(piece_blocks << shift).padded(PAGE)?, Contiguity::Any)?;
         Ok(Self {
-            drive,
+            drive: drive.clone(),
             queue: QueuePair::new(drive.namespace(), DEPTH, timeout)?,
             buffer,
             piece_blocks,
@@ -75,7 +75,7 @@ impl<'a> Stream<'a> {
 
     /// Fills `data` from byte `offset`.
     pub fn read(&mut self, offset: u64, data: &mut [u8]) -> Result<()> {
-        Self::check(self.drive, offset, data.len() as u64)?;
+        Self::check(&self.drive, offset, data.len() as u64)?;
         let shift = self.drive.namespace().block_shift();
         for (blocks, bytes) in self.pieces(offset, data.len()) {
             let skip = offset + bytes.start as u64 - (blocks.start << shift);
@@ -85,9 +85,55 @@ impl<'a> Stream<'a> {
         Ok(())
     }
 
+    /// The largest piece that [`Stream::scatter`] takes: a whole number of blocks.
+    pub(super) fn slot_bytes(&self) -> u64 {
+        let namespace = self.drive.namespace();
+        let share = (self.piece_blocks / u64::from(DEPTH)).max(1) << namespace.block_shift();
+        share.min(QueuePair::max_transfer(namespace))
+    }
+
+    /// Reads many pieces at once, each to its place from `out`. The buffer must have a block for
+    /// each command in flight.
+    ///
+    /// # Safety
+    /// Each piece's place must be writable.
+    pub(super) unsafe fn scatter(
+        &mut self,
+        pieces: impl Iterator<Item = Piece>,
+        out: *mut u8,
+        mut interrupted: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let (slot_bytes, mut pieces) = (self.slot_bytes(), pieces.fuse());
+        let mut pipeline = self.queue.pipeline(&self.buffer.mapping)?;
+        let mut in_slot = [Piece::default(); DEPTH as usize];
+        loop {
+            while let Some(id) = pipeline.next_id()
+                && let Some(piece) = pieces.next()
+            {
+                pipeline.submit(io::READ, piece.block, piece.blocks, u64::from(id) * slot_bytes)?;
+                in_slot[usize::from(id)] = piece;
+            }
+            if pipeline.in_flight() == 0 {
+                return Ok(());
+            }
+            if interrupted() {
+                return Err(error!(Aborted, "interrupted"));
+            }
+            pipeline.ring()?;
+            let mut ended = Some(pipeline.wait()?);
+            while let Some(id) = ended {
+                let Piece { skip, bytes, place, .. } = in_slot[usize::from(id)];
+                let from = self.buffer.memory.pointer(u64::from(id) * slot_bytes + skip, bytes);
+                // SAFETY: the slot's command has ended, and the caller vouches for the place.
+                unsafe { from.copy_to_nonoverlapping(out.add(place as usize), bytes as usize) };
+                ended = pipeline.poll()?;
+            }
+        }
+    }
+
     /// Writes `data` at byte `offset`. The rest of a block that it partly covers is kept.
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<()> {
-        Self::check(self.drive, offset, data.len() as u64)?;
+        Self::check(&self.drive, offset, data.len() as u64)?;
         let shift = self.drive.namespace().block_shift();
         for (blocks, bytes) in self.pieces(offset, data.len()) {
             let (skip, count) =

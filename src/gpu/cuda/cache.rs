@@ -9,11 +9,8 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
-use super::Nvrtc;
-use crate::{
-    Result,
-    gpu::{HEADERS, Program},
-};
+use super::{Nvrtc, nvrtc::Source};
+use crate::{Result, gpu::HEADERS};
 
 fn directory() -> Option<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
@@ -21,13 +18,13 @@ fn directory() -> Option<PathBuf> {
     Some(cache.join("nvm-gpu"))
 }
 
-fn file_name(compiler: &Nvrtc, program: &Program, options: &[String]) -> String {
+fn file_name(compiler: &Nvrtc, source: Source<'_>, options: &[String]) -> String {
     // NVRTC tells no patch level, but its size does.
     let size = fs::metadata(compiler.path()).map_or(0, |metadata| metadata.len());
     let identity = format!("{:?} {:?} {size}", compiler.version(), compiler.path());
-    let headers = HEADERS.iter().chain(program.headers).flat_map(|(name, text)| [*name, *text]);
+    let headers = HEADERS.iter().chain(source.headers).flat_map(|(name, text)| [*name, *text]);
     let mut hash = Sha256::new();
-    for part in [&identity, program.source]
+    for part in [&identity, source.text]
         .into_iter()
         .chain(options.iter().map(String::as_str))
         .chain(headers)
@@ -36,7 +33,7 @@ fn file_name(compiler: &Nvrtc, program: &Program, options: &[String]) -> String 
         hash.update([0]);
     }
     let digits: String = hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-    format!("{}-{digits}.cubin", program.entry)
+    format!("{}-{digits}.cubin", source.name)
 }
 
 /// A file is the code and then its checksum: the driver would trust a damaged image.
@@ -58,16 +55,16 @@ fn write(path: &Path, image: &[u8]) -> io::Result<()> {
 
 pub fn native_code(
     compiler: &Nvrtc,
-    program: &Program,
+    source: Source<'_>,
     architecture: u32,
     defines: &[&str],
 ) -> Result<Vec<u8>> {
-    let name = file_name(compiler, program, &Nvrtc::options(architecture, defines));
+    let name = file_name(compiler, source, &Nvrtc::options(architecture, defines));
     let path = directory().map(|directory| directory.join(name));
     if let Some(image) = path.as_deref().and_then(read) {
         return Ok(image);
     }
-    let image = compiler.compile(program, architecture, defines)?.cubin;
+    let image = compiler.compile_source(source, architecture, defines)?.cubin;
     if let Some(path) = path {
         let _ = write(&path, &image);
     }

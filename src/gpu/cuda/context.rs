@@ -1,10 +1,10 @@
-//! A device's primary context, and errors from the driver API.
+//! A device's primary context or a caller's own, and errors from the driver API.
 
 use std::{ffi::CStr, ptr, sync::Arc};
 
 use cudarc::driver::sys::{self as cu, CUresult};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, dma::Guard};
 
 /// Turns a failed call into an error that names it.
 pub fn check(result: CUresult, call: &str) -> Result<()> {
@@ -25,7 +25,9 @@ pub fn check(result: CUresult, call: &str) -> Result<()> {
 
 pub struct Context {
     pub device: cu::CUdevice,
-    handle: cu::CUcontext,
+    pub handle: cu::CUcontext,
+    /// What keeps a caller's context alive. Without it, we have retained the primary one.
+    owner: Option<Guard>,
     /// None of the three waits for another, or for the default stream.
     pub copies: cu::CUstream,
     pub kernels: cu::CUstream,
@@ -39,13 +41,33 @@ unsafe impl Sync for Context {}
 
 impl Context {
     pub fn retain(index: u32) -> Result<Arc<Self>> {
-        let (mut device, mut handle, null) = (0, ptr::null_mut(), ptr::null_mut());
+        let (mut device, mut handle) = (0, ptr::null_mut());
         // SAFETY: each call stores one handle.
         unsafe {
             check(cu::cuDeviceGet(&mut device, index as i32), "cuDeviceGet")?;
             check(cu::cuDevicePrimaryCtxRetain(&mut handle, device), "cuDevicePrimaryCtxRetain")?;
         }
-        let mut context = Self { device, handle, copies: null, kernels: null, resident: null };
+        Self::new(device, handle, None)
+    }
+
+    /// # Safety
+    /// `handle` must be a context that lives for as long as `owner` does.
+    pub unsafe fn borrow(handle: cu::CUcontext, owner: Guard) -> Result<Arc<Self>> {
+        let mut device = 0;
+        // SAFETY: the caller vouches for the context, and the other two calls store one handle.
+        unsafe {
+            check(cu::cuCtxPushCurrent_v2(handle), "cuCtxPushCurrent")?;
+            let result = cu::cuCtxGetDevice(&mut device);
+            let _ = cu::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            check(result, "cuCtxGetDevice")?;
+        }
+        Self::new(device, handle, Some(owner))
+    }
+
+    fn new(device: cu::CUdevice, handle: cu::CUcontext, owner: Option<Guard>) -> Result<Arc<Self>> {
+        let null = ptr::null_mut();
+        let mut context =
+            Self { device, handle, owner, copies: null, kernels: null, resident: null };
         context.copies = context.new_stream()?;
         context.kernels = context.new_stream()?;
         context.resident = context.new_stream()?;
@@ -78,7 +100,9 @@ impl Drop for Context {
                 let _ = self.call("cuStreamDestroy", || unsafe { cu::cuStreamDestroy_v2(stream) });
             }
         }
-        // SAFETY: it matches the retain.
-        let _ = unsafe { cu::cuDevicePrimaryCtxRelease_v2(self.device) };
+        if self.owner.is_none() {
+            // SAFETY: it matches the retain.
+            let _ = unsafe { cu::cuDevicePrimaryCtxRelease_v2(self.device) };
+        }
     }
 }

@@ -4,10 +4,11 @@ use std::{ffi::CString, ptr, sync::Arc, time::Duration};
 
 use cudarc::driver::sys::{self as cu, CUresult};
 
-use super::context::Context;
+use super::{context::Context, marker::Marker};
 use crate::{
     Result,
-    gpu::{Function, Grid, Launch},
+    dma::Guard,
+    gpu::{Function, Grid, Launch, StreamHandle},
 };
 
 struct Module {
@@ -56,22 +57,11 @@ impl CudaFunction {
         })?;
         Ok(Self { module: Arc::new(module), registers: registers as u32 })
     }
-}
 
-impl Function for CudaFunction {
-    unsafe fn launch(&self, grid: Grid, params: &[u8]) -> Result<Box<dyn Launch>> {
+    /// # Safety
+    /// As for [`Function::enqueue`].
+    unsafe fn start(&self, stream: cu::CUstream, grid: Grid, params: &[u8]) -> Result<()> {
         let Module { context, function, entry, .. } = &*self.module;
-        let stream = if grid.resident { context.resident } else { context.kernels };
-        let mut launch =
-            CudaLaunch { module: self.module.clone(), stream, events: [ptr::null_mut(); 2] };
-        for event in &mut launch.events {
-            // SAFETY: it stores one handle.
-            context.call("cuEventCreate", || unsafe { cu::cuEventCreate(event, 0) })?;
-        }
-        // SAFETY: the events and the stream are live.
-        let record =
-            |event| context.call("cuEventRecord", || unsafe { cu::cuEventRecord(event, stream) });
-        record(launch.events[0])?;
         let mut arguments = [params.as_ptr().cast_mut().cast()];
         // SAFETY: the caller vouches for `params`, which the driver copies before it returns.
         context.call(&format!("launching {entry}"), || unsafe {
@@ -90,9 +80,44 @@ impl Function for CudaFunction {
                 arguments,
                 ptr::null_mut(),
             )
-        })?;
+        })
+    }
+}
+
+impl Function for CudaFunction {
+    unsafe fn launch(&self, grid: Grid, params: &[u8]) -> Result<Box<dyn Launch>> {
+        let context = &self.module.context;
+        let stream = if grid.resident { context.resident } else { context.kernels };
+        let mut launch =
+            CudaLaunch { module: self.module.clone(), stream, events: [ptr::null_mut(); 2] };
+        for event in &mut launch.events {
+            // SAFETY: it stores one handle.
+            context.call("cuEventCreate", || unsafe { cu::cuEventCreate(event, 0) })?;
+        }
+        // SAFETY: the events and the stream are live.
+        let record =
+            |event| context.call("cuEventRecord", || unsafe { cu::cuEventRecord(event, stream) });
+        record(launch.events[0])?;
+        // SAFETY: the caller's promise, and the stream is the context's.
+        unsafe { self.start(stream, grid, params) }?;
         record(launch.events[1])?;
         Ok(Box::new(launch))
+    }
+
+    unsafe fn enqueue(
+        &self,
+        stream: StreamHandle,
+        grid: Grid,
+        params: &[u8],
+    ) -> Result<Box<dyn Launch>> {
+        let Module { context, entry, .. } = &*self.module;
+        let start = |stream| {
+            // SAFETY: the caller's promise.
+            unsafe { self.start(stream, grid, params) }?;
+            Ok(Box::new(self.module.clone()) as Guard)
+        };
+        // SAFETY: the caller vouches for the stream.
+        Ok(Box::new(unsafe { Marker::after(context, stream, entry, start) }?))
     }
 
     fn registers(&self) -> Option<u32> {

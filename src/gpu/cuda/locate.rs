@@ -4,6 +4,7 @@ use std::{
     env, fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::OnceLock,
 };
 
 use super::Nvrtc;
@@ -30,13 +31,24 @@ fn toolkit_directories() -> impl Iterator<Item = PathBuf> {
     roots.flat_map(|root| [root.join("lib64"), root.join("lib")])
 }
 
-/// Only Python knows where its packages are. It is asked last, since that takes a process.
-fn pip_directories() -> Vec<PathBuf> {
+static PACKAGES: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Says where pip's packages are, for a process that is a Python itself. The first call counts.
+pub fn search_packages(directories: Vec<PathBuf>) {
+    PACKAGES.get_or_init(|| directories);
+}
+
+fn ask_python() -> Vec<PathBuf> {
     let mut python = Command::new("python3");
     python.args(["-c", "import sys; print('\\n'.join(sys.path))"]).stdin(Stdio::null());
     let output = python.output().map(|output| output.stdout).unwrap_or_default();
-    let paths = String::from_utf8_lossy(&output).into_owned();
-    let packages = paths.lines().map(Path::new).filter(|path| path.is_absolute());
+    String::from_utf8_lossy(&output).lines().map(PathBuf::from).collect()
+}
+
+/// Only Python knows where its packages are. It is asked last, since that takes a process.
+fn pip_directories() -> Vec<PathBuf> {
+    let paths = PACKAGES.get().cloned().unwrap_or_else(ask_python);
+    let packages = paths.iter().filter(|path| path.is_absolute());
     packages
         .flat_map(|path| ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"].map(|lib| path.join(lib)))
         .collect()

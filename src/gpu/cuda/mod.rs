@@ -5,6 +5,7 @@ mod cache;
 mod context;
 mod function;
 mod locate;
+mod marker;
 mod nvrtc;
 
 use std::{
@@ -17,15 +18,20 @@ use std::{
 use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute, CUresult};
 use parking_lot::Mutex;
 
-pub use self::nvrtc::{Compiled, Nvrtc};
 use self::{
     context::{Context, check},
     function::CudaFunction,
+    marker::Marker,
+    nvrtc::Source,
 };
-use super::{Device, DeviceInfo, Function, Program, Shared};
+pub use self::{
+    locate::search_packages,
+    nvrtc::{Compiled, Nvrtc},
+};
+use super::{Device, DeviceInfo, Function, Launch, Program, Shared, StreamHandle};
 use crate::{
     Result,
-    dma::{Capacity, HostMemory},
+    dma::{Capacity, Guard, HostMemory},
     error,
     units::Bytes,
 };
@@ -73,7 +79,7 @@ impl Drop for Registration {
 /// CUDA registers a range once for the whole process, so its users share the registration.
 static REGISTERED: Mutex<Option<HashMap<u64, Weak<Registration>>>> = Mutex::new(None);
 
-/// One GPU, in its primary context.
+/// One GPU, in its primary context or in a caller's.
 pub struct CudaDevice {
     context: Arc<Context>,
     info: DeviceInfo,
@@ -89,8 +95,54 @@ impl CudaDevice {
         if index >= count {
             return Err(error!(Unsupported, "there is no GPU {index}: CUDA finds {count}"));
         }
-        let context = Context::retain(index)?;
-        let device = context.device;
+        Ok(Arc::new(Self::new(Context::retain(index)?)?))
+    }
+
+    /// The GPU of a caller's context, in that context.
+    ///
+    /// # Safety
+    /// `context` must live for as long as `owner` does.
+    pub unsafe fn in_context(context: cu::CUcontext, owner: Guard) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { Context::borrow(context, owner) }?)
+    }
+
+    /// The GPU of this thread's context. Without one it is GPU 0, as for CUDA's runtime.
+    ///
+    /// # Safety
+    /// That context must outlive the device and all that is made on it.
+    pub unsafe fn current() -> Result<Arc<dyn Device>> {
+        let mut context = ptr::null_mut();
+        if count().is_ok_and(|count| count > 0) {
+            // SAFETY: it stores one handle.
+            check(unsafe { cu::cuCtxGetCurrent(&mut context) }, "cuCtxGetCurrent")?;
+        }
+        if context.is_null() {
+            return Self::open(0);
+        }
+        // SAFETY: the caller's promise.
+        Ok(Arc::new(unsafe { Self::in_context(context, Box::new(())) }?))
+    }
+
+    /// Native code for this GPU, from source that may include the device header.
+    pub fn compile(&self, text: &str) -> Result<Vec<u8>> {
+        self.native_code(Source { name: "source", text, headers: &[] }, &[])
+    }
+
+    fn native_code(&self, source: Source<'_>, defines: &[&str]) -> Result<Vec<u8>> {
+        let compiler = self.compiler.get_or_init(|| {
+            let mut version = 0;
+            // SAFETY: it stores one int.
+            check(unsafe { cu::cuDriverGetVersion(&mut version) }, "cuDriverGetVersion")?;
+            locate::find(self.architecture, version as u32 / 1000)
+        });
+        let compiler = compiler.as_ref().map_err(Clone::clone)?;
+        cache::native_code(compiler, source, self.architecture, defines)
+    }
+
+    fn new(context: Arc<Context>) -> Result<Self> {
+        // CUDA's handle of a device is its index.
+        let (device, index) = (context.device, context.device as u32);
         let attribute = |which| {
             let mut value = 0;
             // SAFETY: it stores one int. An attribute that the driver lacks stays zero.
@@ -129,7 +181,7 @@ impl CudaDevice {
                 "GPU {index} ({name}) is sm_{architecture}; sm_70 is the least"
             ));
         }
-        Ok(Arc::new(Self { context, info, architecture, compiler: OnceLock::new() }))
+        Ok(Self { context, info, architecture, compiler: OnceLock::new() })
     }
 
     fn register(&self, memory: &Arc<HostMemory>, flags: u32) -> Result<Shared> {
@@ -246,14 +298,18 @@ impl Device for CudaDevice {
     }
 
     fn load(&self, program: &Program, defines: &[&str]) -> Result<Box<dyn Function>> {
-        let compiler = self.compiler.get_or_init(|| {
-            let mut version = 0;
-            // SAFETY: it stores one int.
-            check(unsafe { cu::cuDriverGetVersion(&mut version) }, "cuDriverGetVersion")?;
-            locate::find(self.architecture, version as u32 / 1000)
-        });
-        let compiler = compiler.as_ref().map_err(Clone::clone)?;
-        let image = cache::native_code(compiler, program, self.architecture, defines)?;
+        let image = self.native_code(program.into(), defines)?;
         Ok(Box::new(CudaFunction::load(&self.context, &image, program.entry)?))
+    }
+
+    unsafe fn check_stream(&self, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { marker::check_stream(&self.context, stream) }
+    }
+
+    unsafe fn mark(&self, stream: StreamHandle) -> Result<Box<dyn Launch>> {
+        let nothing = |_| Ok(Box::new(()) as Guard);
+        // SAFETY: the caller vouches for the stream.
+        Ok(Box::new(unsafe { Marker::after(&self.context, stream, "a kernel", nothing) }?))
     }
 }

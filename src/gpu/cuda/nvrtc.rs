@@ -25,6 +25,22 @@ pub struct Compiled {
     pub ptx: String,
 }
 
+/// What is compiled.
+#[derive(Clone, Copy)]
+pub(super) struct Source<'a> {
+    /// What messages and the cache call it.
+    pub name: &'a str,
+    pub text: &'a str,
+    /// What it includes besides [`HEADERS`].
+    pub headers: &'static [(&'static str, &'static str)],
+}
+
+impl From<&Program> for Source<'_> {
+    fn from(program: &Program) -> Self {
+        Self { name: program.entry, text: program.source, headers: program.headers }
+    }
+}
+
 /// One installed copy of the compiler.
 pub struct Nvrtc {
     library: Library,
@@ -140,6 +156,18 @@ impl Nvrtc {
         architecture: u32,
         defines: &[&str],
     ) -> Result<Compiled> {
+        self.compile_source(program.into(), architecture, defines)
+    }
+
+    pub(super) fn compile_source(
+        &self,
+        source: Source<'_>,
+        architecture: u32,
+        defines: &[&str],
+    ) -> Result<Compiled> {
+        if source.text.contains('\0') {
+            return Err(error!(Usage, "cannot compile source that has a NUL character"));
+        }
         type Create = unsafe extern "C" fn(
             *mut Handle,
             *const c_char,
@@ -150,10 +178,10 @@ impl Nvrtc {
         ) -> c_int;
         type Compile = unsafe extern "C" fn(Handle, c_int, Strings) -> c_int;
         type Destroy = unsafe extern "C" fn(*mut Handle) -> c_int;
-        let headers = || HEADERS.iter().chain(program.headers);
+        let headers = || HEADERS.iter().chain(source.headers);
         let (_names, names) = c_strings(headers().map(|header| header.0));
         let (_texts, texts) = c_strings(headers().map(|header| header.1));
-        let (_main, main) = c_strings([program.source, program.entry]);
+        let (_main, main) = c_strings([source.text, source.name]);
         let (_options, options) =
             c_strings(Self::options(architecture, defines).iter().map(String::as_str));
         let mut handle = ptr::null_mut();
@@ -182,7 +210,7 @@ impl Nvrtc {
         let text =
             |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned();
         if status != 0 {
-            let (entry, (major, minor)) = (program.entry, self.version);
+            let (entry, (major, minor)) = (source.name, self.version);
             let what =
                 format!("NVRTC {major}.{minor} cannot compile {entry} for sm_{architecture}");
             return Err(error!(Gpu, "{what}:\n{}", text(log?).trim_end()));

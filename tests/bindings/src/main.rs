@@ -30,6 +30,16 @@ const ALL: &[Bindings] = &[
         import: Some("libc"),
     },
     Bindings {
+        output: "src/storage/gather/sys.rs",
+        headers: &["src/storage/gather/kernel.h"],
+        import: Some("crate::gpu::sys"),
+    },
+    Bindings {
+        output: "capi/src/sys.rs",
+        headers: &["include/nvm/types.h"],
+        import: Some("nvm_gpu::gpu::sys"),
+    },
+    Bindings {
         output: "bins/src/cuda_bench/sys.rs",
         headers: &["bins/src/cuda_bench/bench.h"],
         import: Some("nvm_gpu::gpu::sys"),

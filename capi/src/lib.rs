@@ -1,0 +1,15 @@
+//! The C interface. `include/nvm/nvm.h` says what each call does, and what its caller promises:
+//! that a pointer is null, or is what the header calls it.
+
+mod boundary;
+mod handle;
+mod queues;
+#[rustfmt::skip]
+mod sys;
+
+use std::ffi::c_char;
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}

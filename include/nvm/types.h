@@ -1,0 +1,48 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* The results and options of the calls in <nvm/nvm.h>, which includes this. */
+#ifndef NVM_TYPES_H
+#define NVM_TYPES_H
+
+#include "nvm/layout.h"
+
+/* How a call ended. After any but NVM_SUCCESS, nvm_last_error() says why. More may be added. */
+typedef enum nvm_result {
+    NVM_SUCCESS = 0,
+    NVM_ERROR_USAGE = 1,       /* the request makes no sense on any machine or drive */
+    NVM_ERROR_INVALID = 2,     /* it does not fit this drive, file or buffer */
+    NVM_ERROR_UNSUPPORTED = 3, /* this machine, drive, GPU or process cannot do it */
+    NVM_ERROR_MEMORY = 4,      /* host or GPU memory is too small */
+    NVM_ERROR_OS = 5,          /* the operating system refused */
+    NVM_ERROR_GPU = 6,         /* CUDA, its compiler or a kernel failed */
+    NVM_ERROR_COMMAND = 7,     /* the drive failed a command */
+    NVM_ERROR_TIMEOUT = 8,     /* the drive did not answer in time */
+    NVM_ERROR_CONTROLLER = 9,  /* it broke the protocol, reported a fatal status, or is gone */
+    NVM_ERROR_INTERNAL = 10    /* a bug in nvm-gpu */
+} nvm_result;
+
+enum nvm_open_flag {
+    NVM_OPEN_WRITE = 1 /* without it, no write reaches the drive */
+};
+
+/* A field that is zero has its default. */
+typedef struct nvm_open_options {
+    nvm_u32 flags;      /* of nvm_open_flag */
+    nvm_u32 nsid;       /* the namespace: 1 */
+    nvm_u64 timeout_ms; /* how long a command may take: 30 s */
+} nvm_open_options;
+
+/* How data gets into GPU memory. */
+enum nvm_path {
+    NVM_PATH_AUTO = 0,   /* the best that works */
+    NVM_PATH_DIRECT = 1, /* the drive writes it there */
+    NVM_PATH_STAGED = 2  /* it passes through pinned host memory */
+};
+
+/* A field that is zero has its default. More or larger requests than these say still work. */
+typedef struct nvm_queue_options {
+    nvm_u32 path;          /* an nvm_path; one that is named never degrades to another */
+    nvm_u32 requests;      /* how many will be in flight at once: 16384 */
+    nvm_u64 request_bytes; /* the size of a usual one: 4096 */
+} nvm_queue_options;
+
+#endif /* NVM_TYPES_H */

@@ -1,0 +1,108 @@
+"""An open drive or file."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal, TypeVar
+
+from . import _arrays, _native
+from ._numbers import unsigned
+from ._queues import Queues
+
+Name = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Array = TypeVar("Array")
+
+_IS_DIRECT = {"auto": None, "direct": True, "staged": False}
+
+
+class Drive:
+    """An NVMe drive, a file or a block device. `nvm_gpu.open` makes one.
+
+    Threads may share it. A forked child cannot use it, but a pickled one opens again, for reading.
+    """
+
+    def __init__(
+        self, path: Name, *, writable: bool = False, namespace: int = 1, timeout: float = 30.0
+    ) -> None:
+        name = os.fsdecode(path)
+        # pathlib drops the "./" that tells a file called emu from the emulated drive.
+        if isinstance(path, os.PathLike):
+            name = os.path.join(os.getcwd(), name)
+        self._native = _native.Drive(name, writable, unsigned("namespace", namespace, 32), timeout)
+        self._name = os.path.join(os.getcwd(), name) if self._native.is_path else name
+        self._options = {"namespace": namespace, "timeout": timeout}
+
+    @property
+    def name(self) -> str:
+        """What it was opened by. A path is absolute."""
+        return self._name
+
+    @property
+    def size(self) -> int:
+        """The bytes that it holds."""
+        return self._native.size
+
+    @property
+    def block_size(self) -> int:
+        """The bytes in a block, the unit in which kernels read: 512 for a file."""
+        return self._native.block_size
+
+    def read_into(self, tensor: Array, offset: int = 0) -> Array:
+        """Fills all of a contiguous array from any byte `offset`, and returns it.
+
+        On a GPU the read comes after the work on the current stream of the array's library. It has
+        ended when this returns.
+        """
+        self._native.require_open()
+        place = _arrays.place_of(tensor, "the output")
+        out = _arrays.borrow(tensor, place, "the output", writable=True)
+        self._native.read_into(out.tensor, unsigned("offset", offset), place.stream)
+        return tensor
+
+    def queues(
+        self,
+        device: int = 0,
+        *,
+        path: Literal["auto", "direct", "staged"] = "auto",
+        requests: int = 16384,
+        request_size: int = 4096,
+    ) -> Queues:
+        """Makes queues for your own kernels on a GPU.
+
+        They are sized for `requests` of `request_size` bytes in flight. Further requests wait for
+        room, and larger ones are split. A `path` that is named never degrades to another.
+        """
+        if path not in _IS_DIRECT:
+            raise ValueError(f"path must be 'auto', 'direct' or 'staged', not {path!r}")
+        sizes = unsigned("requests", requests, 32), unsigned("request_size", request_size)
+        return Queues(self._native.queues(unsigned("device", device, 32), _IS_DIRECT[path], *sizes))
+
+    def close(self) -> None:
+        """Waits for unchecked gathers, flushes a writable drive, and raises what either met.
+
+        Its `Queues` and their buffers keep the drive open for themselves.
+        """
+        self._native.close()
+
+    def __enter__(self) -> Drive:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self._name, **self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Drive.__init__(self, **state)
+
+    def __repr__(self) -> str:
+        return f"<nvm_gpu.Drive {self.name!r}, {self.size} bytes>"
+
+
+def open(path: Name, *, writable: bool = False, namespace: int = 1, timeout: float = 30.0) -> Drive:
+    """Opens a file, a block device, a PCIe drive ("/dev/libnvm0", "0000:05:00.0") or "emu".
+
+    `writable` lets your own kernels write it. `timeout` is the seconds that one command may take.
+    """
+    return Drive(path, writable=writable, namespace=namespace, timeout=timeout)

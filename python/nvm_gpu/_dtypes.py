@@ -1,0 +1,59 @@
+"""The types of items, by the names that NumPy, CuPy and PyTorch share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class DType(NamedTuple):
+    name: str
+    size: int
+    dlpack_code: int
+    safetensors_name: str | None = None
+
+
+ALL = [
+    DType("bool", 1, 6, "BOOL"),
+    *(DType(f"int{bits}", bits // 8, 0, f"I{bits}") for bits in (8, 16, 32, 64)),
+    *(DType(f"uint{bits}", bits // 8, 1, f"U{bits}") for bits in (8, 16, 32, 64)),
+    *(DType(f"float{bits}", bits // 8, 2, f"F{bits}") for bits in (16, 32, 64)),
+    DType("bfloat16", 2, 4, "BF16"),
+    DType("complex64", 8, 5, "C64"),
+    DType("complex128", 16, 5),
+    DType("float8_e4m3fn", 1, 10, "F8_E4M3"),
+    DType("float8_e4m3fnuz", 1, 11, "F8_E4M3FNUZ"),
+    DType("float8_e5m2", 1, 12, "F8_E5M2"),
+    DType("float8_e5m2fnuz", 1, 13, "F8_E5M2FNUZ"),
+    DType("float8_e8m0fnu", 1, 14, "F8_E8M0"),
+]
+BY_NAME = {dtype.name: dtype for dtype in ALL}
+BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.size, 1): dtype for dtype in ALL}
+BY_SAFETENSORS = {dtype.safetensors_name: dtype for dtype in ALL if dtype.safetensors_name}
+
+
+def parse(dtype: Any, what: str) -> DType:
+    """From a name, or a type of one of those libraries. An error says that `what` has it."""
+    if known := BY_NAME.get(str(dtype).removeprefix("torch.")):
+        return known
+    try:
+        described = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"{what} has the unknown dtype {dtype!r}") from None
+    if not described.isnative:
+        raise ValueError(
+            f"{what} is big-endian ({described.str})\n"
+            "help: convert it with array.astype(array.dtype.newbyteorder('<'))"
+        )
+    if described.name not in BY_NAME:
+        raise ValueError(f"{what} has the dtype {described}; only plain numbers are supported")
+    return BY_NAME[described.name]
+
+
+def to_numpy(dtype: DType) -> np.dtype[Any]:
+    """NumPy lacks bfloat16 and the 8-bit floats until ml_dtypes has been imported."""
+    try:
+        return np.dtype(dtype.name)
+    except TypeError:
+        raise TypeError(
+            f"NumPy has no {dtype.name}\nhelp: import ml_dtypes first, or pass PyTorch tensors"
+        ) from None

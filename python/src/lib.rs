@@ -1,0 +1,27 @@
+//! `nvm_gpu._native`, on which the Python package is built. `_native.pyi` has its signatures.
+
+mod call;
+mod dlpack;
+mod drive;
+mod queues;
+mod tensor;
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+/// Says where pip's packages are, among which NVRTC may be.
+#[pyfunction]
+fn search_packages(directories: Vec<PathBuf>) {
+    nvm_gpu::gpu::cuda::search_packages(directories);
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(search_packages, module)?)?;
+    module.add_class::<drive::Drive>()?;
+    module.add_class::<queues::Buffer>()?;
+    module.add_class::<queues::Queues>()?;
+    module.add_class::<tensor::Tensor>()
+}

@@ -1,0 +1,117 @@
+//! Lending a drive to a caller's kernels.
+
+use std::sync::Arc;
+
+use nvm_gpu::{
+    dma::Length,
+    error,
+    gpu::{self, StreamHandle, sys},
+    storage::{Launcher, ProcessBound},
+};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use zerocopy::IntoBytes;
+
+use crate::{
+    call::{exception, released},
+    dlpack,
+};
+
+type Memory = Arc<ProcessBound<gpu::Buffer>>;
+
+struct State {
+    launcher: Launcher,
+    /// The stream of the launch that has begun, and its buffers.
+    launch: Option<(StreamHandle, Vec<Memory>)>,
+}
+
+/// Queues for a caller's kernels.
+#[pyclass(frozen, module = "nvm_gpu._native")]
+pub struct Queues {
+    state: ProcessBound<Mutex<State>>,
+    #[pyo3(get)]
+    path: String,
+    /// The index of the GPU, which the host build lacks.
+    #[pyo3(get)]
+    device: Option<u32>,
+}
+
+impl Queues {
+    pub fn new(launcher: Launcher) -> Self {
+        let queues = launcher.queues();
+        let (path, device) = (queues.path().to_string(), queues.device().info().index);
+        Self {
+            state: ProcessBound::new(Mutex::new(State { launcher, launch: None })),
+            path,
+            device,
+        }
+    }
+}
+
+#[pymethods]
+impl Queues {
+    fn buffer(&self, py: Python<'_>, bytes: u64) -> PyResult<Buffer> {
+        let buffer =
+            released(py, |_| self.state.get()?.lock().launcher.queues().buffer(Length(bytes)))?;
+        let descriptor = buffer.descriptor();
+        Ok(Buffer { memory: Arc::new(ProcessBound::new(buffer)), descriptor, device: self.device })
+    }
+
+    /// Returns the bytes of an `nvm::Drive`. The buffers live until `end`.
+    fn begin(
+        &self,
+        py: Python<'_>,
+        stream: usize,
+        buffers: Vec<PyRef<'_, Buffer>>,
+    ) -> PyResult<Vec<u8>> {
+        let buffers = buffers.iter().map(|buffer| buffer.memory.clone()).collect();
+        released(py, |_| {
+            let (mut state, stream) = (self.state.get()?.lock(), StreamHandle(stream));
+            if state.launch.is_some() {
+                return Err(error!(Usage, "these queues are in a launch already")
+                    .with_help("kernels on two streams at once need two sets of queues"));
+            }
+            // SAFETY: the package's own code passes a stream, and keeps it until `end`.
+            let drive = unsafe { state.launcher.begin(stream) }?;
+            state.launch = Some((stream, buffers));
+            Ok(drive.as_bytes().to_vec())
+        })
+    }
+
+    fn end(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, |interrupted| {
+            let mut state = self.state.get()?.lock();
+            let Some((stream, _buffers)) = state.launch.take() else { return Ok(()) };
+            // SAFETY: it is the stream that `begin` was given.
+            unsafe { state.launcher.end(stream, interrupted) }
+        })
+    }
+}
+
+/// GPU memory that requests may name. It lives while a launch or another library's array uses it.
+#[pyclass(frozen, module = "nvm_gpu._native")]
+pub struct Buffer {
+    memory: Memory,
+    descriptor: sys::nvm_buffer,
+    #[pyo3(get)]
+    device: Option<u32>,
+}
+
+#[pymethods]
+impl Buffer {
+    #[getter]
+    fn size(&self) -> u64 {
+        self.descriptor.bytes
+    }
+
+    /// The bytes of an `nvm::Buffer`.
+    fn descriptor(&self) -> &[u8] {
+        self.descriptor.as_bytes()
+    }
+
+    fn capsule<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.memory.get().map_err(exception)?;
+        let sys::nvm_buffer { data, bytes, .. } = self.descriptor;
+        dlpack::export(py, data, bytes, self.device, Box::new(self.memory.clone()))
+    }
+}

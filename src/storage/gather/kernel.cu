@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// Gathers rows of any size and alignment into a caller's memory, which the drive never sees. Each
+// lane reads the blocks under a piece of a row into its slot, and the warp copies the wanted bytes on.
+#include "kernel.h"
+#include "nvm/device.cuh"
+
+namespace {
+
+using namespace nvm::detail;
+
+constexpr u32 kLanes = 32;
+
+NVM_FN u64 least(u64 a, u64 b) { return a < b ? a : b; }
+
+NVM_FN u64 load_index(const nvm_gather_params& params, u64 position) {
+    if (!params.indices) return 0;
+    const u64 at = params.indices + position * params.index_stride;
+    const u64 word = params.index_bytes == 8   ? *reinterpret_cast<const u64*>(at)
+                     : params.index_bytes == 4 ? *reinterpret_cast<const u32*>(at)
+                     : params.index_bytes == 2 ? *reinterpret_cast<const unsigned short*>(at)
+                                               : *reinterpret_cast<const unsigned char*>(at);
+    const u64 sign = u64{params.index_signed} << (8 * params.index_bytes - 1);
+    return (word ^ sign) - sign;
+}
+
+NVM_FN void report_index(const nvm_gather_params& params, u64 position, u64 index) {
+    if (fetch_add64(NVM_AT(params.fault, nvm_gather_fault, count), 1)) return;
+    nvm_gather_fault& fault = *reinterpret_cast<nvm_gather_fault*>(params.fault);
+    fault.position = position;
+    fault.index = index;
+    fault.is_signed = params.index_signed;
+    fault.rows = params.rows;
+}
+
+// The 16 bytes at any address in a slot. It loads only the aligned chunks that hold them.
+NVM_FN Chunk load_unaligned(u64 address) {
+    const u32 skip = address % sizeof(Chunk);
+    const Chunk first = load_chunk(address - skip);
+    if (!skip) return first;
+    const Chunk second = load_chunk(address - skip + sizeof(Chunk));
+    const u64 low = skip < 8 ? first.low : first.high;
+    const u64 middle = skip < 8 ? first.high : second.low;
+    const u64 high = skip < 8 ? second.low : second.high;
+    const u32 bits = skip % 8 * 8;
+    if (!bits) return {low, middle};
+    return {low >> bits | middle << (64 - bits), middle >> bits | high << (64 - bits)};
+}
+
+// The warp copies a range of any alignment, and stores to no byte outside it.
+NVM_FN void copy_exactly(u64 to, u64 from, u32 bytes) {
+    constexpr u32 kLoads = 4;
+    constexpr u32 kStep = kLanes * sizeof(Chunk);
+    const u32 head = least(-to % sizeof(Chunk), bytes);
+    const u32 tail = bytes - (bytes - head) % sizeof(Chunk);
+    // Half of the lanes take the bytes before the first whole chunk, and half those after the last.
+    const bool before = lane() < sizeof(Chunk);
+    const u32 edge = before ? lane() : tail + lane() - sizeof(Chunk);
+    if (edge < (before ? head : bytes)) {
+        *reinterpret_cast<char*>(to + edge) = *reinterpret_cast<const volatile char*>(from + edge);
+    }
+    NVM_NO_UNROLL
+    for (u32 at = head + lane() * sizeof(Chunk); at < tail; at += kLoads * kStep) {
+        Chunk chunks[kLoads] = {};
+        NVM_UNROLL
+        for (u32 i = 0; i < kLoads; ++i) {
+            if (at + i * kStep < tail) chunks[i] = load_unaligned(from + at + i * kStep);
+        }
+        NVM_UNROLL
+        for (u32 i = 0; i < kLoads; ++i) {
+            if (at + i * kStep < tail) store_chunk(to + at + i * kStep, chunks[i]);
+        }
+    }
+}
+
+// The wanted part of a piece, in its slot.
+struct Fetched {
+    u64 to = 0;
+    u64 from = 0;
+    u32 bytes = 0;
+    bool failed = false;
+};
+
+NVM_FN Fetched fetch(const nvm_gather_params& params, u64 piece) {
+    if (piece >= params.pieces) return {};
+    const u64 position = piece / params.row_pieces;
+    const u64 part = piece % params.row_pieces;
+    const u64 index = load_index(params, position);
+    // A negative index is a huge one.
+    if (index >= params.rows) {
+        if (!part) report_index(params, position, index);
+        return {};
+    }
+    const u32 shift = params.drive.block_shift;
+    const u64 start = params.offset + index * params.row_bytes;
+    const u64 end = start + params.row_bytes;
+    const u64 first = (start >> shift << shift) + part * params.slot_bytes;
+    if (first >= end || start == end) return {};
+    const u32 skip = part ? 0 : start - first;
+    const u32 reach = least(end - first, params.slot_bytes);
+    const u64 to = params.out + position * params.out_stride + (first + skip - start);
+    const u64 slot = thread_index() * params.slot_bytes;
+    const u32 blocks = ((reach - 1) >> shift) + 1;
+    const bool whole = params.in_place && !skip && reach == blocks << shift && to % 16 == 0;
+    const u64 where = params.in_place ? (whole ? to : params.in_place + slot) : slot;
+    if (!nvm::read(params.drive, first >> shift, blocks, params.slots, where).ok()) {
+        return {0, 0, 0, true};
+    }
+    if (whole) return {};
+    return {to, params.slots.data + where + skip, reach - skip, false};
+}
+
+}  // namespace
+
+NVM_KERNEL(nvm_gather, nvm_gather_params, params) {
+    if (thread_index() / kLanes >= params.warps) return;
+    const Group warp = {~0u};
+    const u64 taken = NVM_AT(params.progress, nvm_gather_progress, pieces);
+    const u64 ended = NVM_AT(params.progress, nvm_gather_progress, warps);
+    // Warps take pieces as they get free, so a slow queue gets fewer. A failed read ends its warp's
+    // share of the work, and the host hears of it by itself.
+    for (bool failed = false; !failed;) {
+        const u64 first = warp.from_leader(warp.leads() ? fetch_add64(taken, kLanes) : u64{0});
+        if (first >= params.pieces) break;
+        const Fetched mine = fetch(params, first + lane());
+        // What a lane has read must be visible to those that copy for it,
+        warp.sync();
+        for (u32 owners = warp.where(mine.bytes); owners; owners &= owners - 1) {
+            const u32 owner = lowest_one(owners);
+            const u64 to = warp.from(owner, mine.to);
+            const u64 from = warp.from(owner, mine.from);
+            copy_exactly(to, from, warp.from(owner, mine.bytes));
+        }
+        // and they must be done with its slot before its next read.
+        warp.sync();
+        failed = warp.where(mine.failed);
+    }
+    if (!warp.leads()) return;
+    // Every warp's last take must come before its count,
+    fence();
+    if (fetch_add64(ended, 1) + 1 < params.warps) return;
+    // and every count before the reset.
+    fence();
+    store64(taken, 0);
+    store64(ended, 0);
+}

@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* The parameters of the kernel that gathers rows into a caller's memory. */
+#ifndef NVM_GATHER_H
+#define NVM_GATHER_H
+
+#include "nvm/layout.h"
+
+/* The indices that named no row since the last check: how many, and one of them. */
+struct nvm_gather_fault {
+    nvm_u64 count;
+    nvm_u64 position;
+    nvm_u64 index;
+    nvm_u64 is_signed;
+    nvm_u64 rows;
+};
+
+/* How far a launch has come. Its last warp sets both to zero again. */
+struct nvm_gather_progress {
+    nvm_u64 pieces; /* that warps have taken */
+    nvm_u64 warps;  /* that have found none left */
+};
+
+/* A piece is one read: as much of a row's blocks as fits a slot. */
+struct nvm_gather_params {
+    struct nvm_drive drive;
+    struct nvm_buffer slots; /* one for each thread */
+    nvm_u64 slot_bytes;      /* a whole number of blocks */
+    nvm_u64 offset;          /* of the first row on the drive */
+    nvm_u64 row_bytes;
+    nvm_u64 rows;
+    nvm_u64 row_pieces; /* the most that a row has */
+    nvm_u64 pieces;     /* that many for each index */
+    nvm_u64 indices;    /* 0 stands for one index, of the first row */
+    nvm_u64 index_stride;
+    nvm_u32 index_bytes;
+    nvm_u32 index_signed;
+    nvm_u64 out;
+    nvm_u64 out_stride;
+    nvm_u64 warps;
+    nvm_u64 progress;
+    nvm_u64 fault;
+    nvm_u64 in_place;
+};
+
+#endif /* NVM_GATHER_H */

@@ -1,5 +1,5 @@
 // A kernel reads a file or a drive, 4 KiB a thread, and adds up its first bytes.
-//     nvcc read.cu $(pkg-config --cflags --libs nvm-gpu) -o read && ./read FILE
+//     nvcc -arch=native read.cu $(pkg-config --cflags --libs nvm-gpu) -o read && ./read FILE
 #include <nvm/nvm.h>
 
 #include <algorithm>

@@ -39,9 +39,9 @@ class Table:
     ) -> Table:
         """Opens an .npy file, the tensor `name` of a safetensors file, or raw rows.
 
-        Raw rows need `dtype` and `shape`, whose first extent may be -1. `offset` is the byte at which
-        they start, or at which a file's image does on a raw drive. `path` is what `nvm_gpu.open`
-        takes, or a `Drive`, which several tables can share.
+        Raw rows need `dtype` and `shape`, whose first extent may be -1. `offset` is the byte at
+        which they start, or at which a file's image does on a raw drive. `path` is what
+        `nvm_gpu.open` takes, or a `Drive`, which several tables can share.
         """
         if (dtype is None) != (shape is None):
             raise ValueError("raw rows need both dtype= and shape=")
@@ -80,8 +80,8 @@ class Table:
         That is `out`, or a new array of the same library and device as `indices`. `out` may be a
         slice of rows or columns. On a GPU the gather runs on the current stream of its library.
 
-        A failure raises before this returns. With `check=False` a gather on a GPU does not wait, and
-        its failure is raised by the next call on the drive that does, such as `check`.
+        A failure raises before this returns. With `check=False` a gather on a GPU does not wait,
+        and its failure is raised by the next call on the drive that does, such as `check`.
         """
         self._require_open()
         if isinstance(indices, (list, tuple, range)):

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // Gathers rows of any size and alignment into a caller's memory, which the drive never sees. Each
-// lane reads the blocks under a piece of a row into its slot, and the warp copies the wanted bytes on.
+// lane reads the blocks under a piece of a row into its slot, and the warp copies the wanted bytes
+// on.
 #include "kernel.h"
 #include "nvm/device.cuh"
 

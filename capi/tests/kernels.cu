@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// The C interface with kernels of CUDA's runtime. It needs a GPU.
+#include <nvm/device.cuh>
+
+#include "check.h"
+
+constexpr nvm_u64 kBlocks = 4096;
+
+__global__ void move(nvm::Drive drive, nvm::Buffer buffer, nvm_u64 first, bool write) {
+    const nvm_u64 i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (write) {
+        nvm::write(drive, first + i, 1, buffer, i * 512);
+    } else {
+        nvm::read(drive, first + i, 1, buffer, i * 512);
+    }
+}
+
+int main() {
+    const nvm_open_options writing = {NVM_OPEN_WRITE, 0, 0};
+    nvm_handle* handle;
+    nvm_queues* queues;
+    nvm::Buffer buffer;
+    nvm::Drive drive;
+    cudaStream_t stream;
+    cudaGraph_t graph;
+    nvm_u64 word;
+    CHECK(!cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    SUCCEEDS(nvm_open("emu:error-lba=100000,latency=20ms", &writing, &handle));
+    SUCCEEDS(nvm_queues_create(handle, nullptr, &queues));
+    SUCCEEDS(nvm_buffer_alloc(queues, kBlocks * 512, &buffer));
+
+    // The kernel ignores the failure.
+    SUCCEEDS(nvm_begin(queues, stream, &drive));
+    move<<<kBlocks / 128, 128, 0, stream>>>(drive, buffer, 99000, false);
+    FAILS(nvm_end(queues), NVM_ERROR_COMMAND, "read at block 100000 of emu failed");
+
+    // Two kernels in one launch copy blocks, and the CPU finds the copy.
+    SUCCEEDS(nvm_begin(queues, stream, &drive));
+    move<<<kBlocks / 128, 128, 0, stream>>>(drive, buffer, 0, false);
+    move<<<kBlocks / 128, 128, 0, stream>>>(drive, buffer, kBlocks, true);
+    SUCCEEDS(nvm_end(queues));
+    SUCCEEDS(nvm_read(handle, &word, 8, 2 * kBlocks * 512 - 8));
+    CHECK(word == kBlocks * 512 - 7);
+
+    CHECK(!cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    FAILS(nvm_begin(queues, stream, &drive), NVM_ERROR_UNSUPPORTED, "CUDA graph");
+    CHECK(!cudaStreamEndCapture(stream, &graph));
+
+    // Destroying the queues waits for a kernel that is running.
+    SUCCEEDS(nvm_begin(queues, cudaStreamPerThread, &drive));
+    move<<<kBlocks / 128, 128, 0, cudaStreamPerThread>>>(drive, buffer, 2 * kBlocks, true);
+    SUCCEEDS(nvm_queues_destroy(queues));
+    SUCCEEDS(nvm_read(handle, &word, 8, 2 * kBlocks * 512));
+    CHECK(word == 1);
+    SUCCEEDS(nvm_close(handle));
+    CHECK(!cudaDeviceSynchronize());
+}

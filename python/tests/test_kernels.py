@@ -1,0 +1,68 @@
+"""Lending a drive to a caller's kernels."""
+
+import gc
+import os
+
+import numpy as np
+import pytest
+
+import nvm_gpu
+
+SOURCE = r"""
+#include <nvm/device.cuh>
+extern "C" __global__ void move(nvm::Drive drive, nvm::Buffer buffer, long long first, bool write) {
+    const long long i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (write) nvm::write(drive, first + i, 1, buffer, i * 512);
+    else nvm::read(drive, first + i, 1, buffer, i * 512);
+}"""
+
+
+def test_the_headers_are_in_the_package():
+    for name in ("device.cuh", "layout.h", "detail/wait.cuh"):
+        assert os.path.isfile(os.path.join(nvm_gpu.include_dir(), "nvm", name))
+
+
+def test_launches_and_buffers_on_the_host_build(monkeypatch):
+    monkeypatch.setenv("NVM_TEST_HOST_BUILD", "1")
+    drive = nvm_gpu.open("emu:size=1M")
+    with pytest.raises(ValueError, match="path must be"):
+        drive.queues(path="fast")
+    with pytest.raises(ValueError, match="must not be zero"):
+        drive.queues(requests=0)
+    queues = drive.queues(path="staged", requests=64)
+    buffer = queues.buffer(5000)
+    view = np.from_dlpack(buffer)
+    assert (queues.path, len(buffer)) == ("staged", 5000)
+    with queues.launch(buffer) as (lent, named):
+        assert lent["words"][0, 0] == 2048
+        assert list(named["words"][0, :2]) == [view.ctypes.data, 5000]
+        with pytest.raises(ValueError, match="in a launch already"), queues.launch():
+            pass
+    with pytest.raises(TypeError, match="only a Buffer, not ndarray"), queues.launch(view):
+        pass
+    del drive, queues, buffer
+    gc.collect()
+    assert view.tobytes() == bytes(5000)
+
+
+def test_a_gpu_that_is_not_there():
+    with pytest.raises(RuntimeError, match="GPU 999"):
+        nvm_gpu.open("emu").queues(999)
+
+
+def test_a_raw_kernel_reads_writes_and_cannot_hide_a_failure(cupy):
+    options = ("-std=c++17", f"-I{nvm_gpu.include_dir()}")
+    move = cupy.RawKernel(SOURCE, "move", options=options)
+    drive = nvm_gpu.open("emu:error-lba=9000,latency=20ms", writable=True)
+    queues = drive.queues()
+    buffer = queues.buffer(1024 * 512)
+    with cupy.cuda.Stream(non_blocking=True):
+        failure = pytest.raises(OSError, match="read at block 9000 of emu failed")
+        with failure, queues.launch(buffer) as arguments:
+            move((8,), (128,), (*arguments, np.int64(8500), np.bool_(False)))
+        with queues.launch(buffer) as arguments:
+            move((8,), (128,), (*arguments, np.int64(0), np.bool_(False)))
+            move((8,), (128,), (*arguments, np.int64(2048), np.bool_(True)))
+    wanted = np.arange(1, 1024 * 512, 8)
+    assert np.array_equal(cupy.from_dlpack(buffer).view(np.int64).get(), wanted)
+    assert np.array_equal(drive.read_into(np.empty_like(wanted), 2048 * 512), wanted)

@@ -17,3 +17,4 @@ sources '*.c' '*.h' '*.cu' '*.cuh' ':!kmod' | xargs clang-format --dry-run --Wer
 sources '*.cu' ':!examples' ':!capi' | xargs g++ -std=c++17 -Wall -Wextra -Werror -fsyntax-only -Iinclude -xc++
 sources '*.sh' .ci/run | xargs shellcheck --external-sources
 scripts/lint-kmod.sh
+scripts/lint-python.sh

@@ -97,6 +97,8 @@ def test_other_threads_run_and_ctrl_c_ends_a_long_gather(backend):
     table = blocks_of("latency=10ms,iops=2000")
     assert_works(backend, table)
     indices = backend.put(np.arange(100_000))
+    # A background job starts with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer is a Python thread, so it fires only if the gather has let go of the GIL.
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()

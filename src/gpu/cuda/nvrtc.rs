@@ -1,8 +1,9 @@
 //! NVIDIA's run-time compiler. It is loaded by path, since pip puts it where no loader looks.
 
 use std::{
-    ffi::{CString, c_char, c_int, c_void},
-    fs,
+    ffi::{CStr, CString, OsStr, c_char, c_int, c_void},
+    fs, mem,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     ptr,
 };
@@ -61,6 +62,18 @@ fn load_builtins(beside: &Path) -> Vec<Library> {
     paths.filter_map(|entry| unsafe { Library::new(entry.path()) }.ok()).collect()
 }
 
+/// Where the loader found it. A bare name also finds the copy that PyTorch has loaded from pip's.
+fn file_of(library: &Library) -> Option<PathBuf> {
+    // SAFETY: the symbol is only used as an address. All zeros is a valid `Dl_info`, and the name
+    // that `dladdr` stores there is a string that lives as long as the library.
+    unsafe {
+        let symbol = *library.get::<*const c_void>(b"nvrtcVersion").ok()?;
+        let mut found: libc::Dl_info = mem::zeroed();
+        let named = libc::dladdr(symbol, &mut found) != 0 && !found.dli_fname.is_null();
+        named.then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
+    }
+}
+
 fn c_strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> (Vec<CString>, Vec<*const c_char>) {
     let owned: Vec<_> =
         texts.into_iter().map(|text| CString::new(text).expect("source has no NUL")).collect();
@@ -76,7 +89,8 @@ impl Nvrtc {
             let cause = std::error::Error::source(&cause).unwrap_or(&cause).to_string();
             error!(Unsupported, "cannot load NVRTC: {cause}")
         })?;
-        let (_builtins, path) = (load_builtins(path), path.to_owned());
+        let path = file_of(&library).unwrap_or_else(|| path.to_owned());
+        let _builtins = load_builtins(&path);
         let mut nvrtc =
             Self { library, _builtins, path, version: (0, 0), architectures: Vec::new() };
         type One = unsafe extern "C" fn(*mut c_int) -> c_int;

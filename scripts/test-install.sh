@@ -1,0 +1,166 @@
+#!/bin/bash
+# Installs the tools, the crate, the Python package and the C library outside the checkout, from
+# packages and from a git URL, and uses each. The tests of the C and Python interfaces run here too.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# shellcheck source=scripts/python-tools.sh
+source scripts/python-tools.sh
+
+CUDA=$CACHE/cuda-13.0/nvidia/cu13
+VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+
+step() {
+    echo "install test, at $SECONDS s: $*"
+}
+
+# says WORDS COMMAND...: whatever its status, the command must print them.
+says() {
+    local output
+    output=$(timeout 60 "${@:2}" 2>&1) || true
+    [[ $output == *"$1"* ]] || die "${*:2} did not say '$1', but: $output"
+}
+
+# A git repository of the working tree, with what is not yet committed.
+make_repository() {
+    mkdir "$repository"
+    git ls-files -z --cached --others --exclude-standard |
+        tar --null --ignore-failed-read -cT - | tar -xC "$repository"
+    git -C "$repository" init --quiet
+    git -C "$repository" add --all
+    git -C "$repository" -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false \
+        commit --quiet --no-verify --message "The working tree"
+}
+
+# check_tools ARGUMENT...: those of cargo install.
+check_tools() {
+    local bin=$scratch/tools/bin
+    rm -rf "$scratch/tools"
+    PATH=$PATH:$bin cargo install --quiet --root "$scratch/tools" "$@"
+    says "$VERSION" "$bin/nvm-ctl" --version
+    says '"verified": true' "$bin/nvm-cuda-bench" --gpu=cpu --ctrl=emu --threads=32 --chunks=2 \
+        --verify --json
+    says '"errors": 0' "$bin/nvm-latency-bench" --ctrl=emu --blocks=8 --queue no=1 --reps=2 --json
+}
+
+# check_crate ARGUMENT...: those of cargo add.
+check_crate() (
+    cargo new --quiet --vcs none "$scratch/user-of$1" && cd "$scratch/user-of$1"
+    cargo add --quiet "$@"
+    mkdir examples && cp "$repository/examples/read.rs" examples
+    cat >src/main.rs <<'EOF'
+fn main() -> nvm_gpu::Result<()> {
+    let mut word = [0; 8];
+    nvm_gpu::Drive::open("emu")?.read_at(&mut word, 4000)?;
+    Ok(println!("found {}", u64::from_le_bytes(word)))
+}
+EOF
+    cargo build --quiet --release --bins --examples
+    says "found 4001" "$CARGO_TARGET_DIR/release/user-of$1"
+)
+
+# check_python WHAT: pip brings NumPy along, and nothing else is needed.
+check_python() {
+    local python=$scratch/environment/bin/python
+    "$TOOLS/pip" --python "$python" uninstall --quiet --yes nvm-gpu 2>/dev/null
+    "$TOOLS/pip" --python "$python" install --quiet --no-compile "$1"
+    "$python" -c 'import numpy; numpy.save("ones.npy", numpy.ones((9, 7)))'
+    says "sum: 7000.0" "$python" "$repository/examples/gather.py" ones.npy
+    diff -r "$("$python" -c 'import nvm_gpu; print(nvm_gpu.include_dir())')" "$repository/include"
+}
+
+test_python() {
+    "$TOOLS/pip" install --quiet --no-deps --no-compile --target site "$1"
+    PYTHONPATH=$PWD/site timeout 240 "$TOOLS/pytest" --quiet "$repository/python/tests"
+    PYTHONPATH=$PWD/site "$TOOLS/python" -m mypy.stubtest --concise nvm_gpu._native
+}
+
+# check_c PREFIX
+check_c() (
+    export PKG_CONFIG_PATH=$1/lib/pkgconfig LD_LIBRARY_PATH=$1/lib
+    local flags wanted="libcuda.so.1"
+    read -ra flags < <(pkg-config --cflags --libs nvm-gpu)
+    cc -std=c99 -pedantic -Wall -Wextra -Werror -pthread "$repository/capi/tests/calls.c" \
+        "${flags[@]}" -o calls
+    timeout 60 ./calls >version && says "$(<version)" pkg-config --modversion nvm-gpu
+    "$CUDA/bin/nvcc" -Werror=all-warnings "$repository/examples/read.cu" "${flags[@]}" \
+        -L"$CUDA/lib" -o read
+    # test-gpu.sh checks its result. Here it must get as far as the GPU.
+    if nvidia-smi --list-gpus &>/dev/null; then wanted="sum: "; fi
+    says "$wanted" ./read
+)
+
+# check_cmake PREFIX
+check_cmake() {
+    local project program
+    for project in capi/tests examples; do
+        PATH=$CUDA/bin:$PATH LIBRARY_PATH=$CUDA/lib cmake -S "$repository/$project" \
+            -B "build/$project" -DCMAKE_PREFIX_PATH="$1" >/dev/null
+        LIBRARY_PATH=$CUDA/lib cmake --build "build/$project" >/dev/null
+    done
+    for program in build/capi/tests/calls-{nvm,static}; do
+        timeout 60 "$program" >/dev/null
+    done
+    [[ $(ldd build/capi/tests/calls-static) != *nvm* ]] || die "nvm::static needs the shared library"
+}
+
+from_packages() {
+    local crates=$scratch/crates
+    step "the wheel, from its source distribution"
+    (cd "$repository" && "$TOOLS/maturin" sdist --out "$scratch" >/dev/null 2>&1)
+    tar -xmf nvm_gpu-*.tar.gz
+    (cd "nvm_gpu-$VERSION" && "$TOOLS/maturin" build --quiet --release --locked --out "$scratch" \
+        --interpreter "$scratch/environment/bin/python")
+    check_python nvm_gpu-"$VERSION"-cp310-abi3-manylinux_*.whl
+    test_python nvm_gpu-*.whl
+
+    step "the crates"
+    cargo package --quiet --manifest-path "$repository/Cargo.toml" --no-verify --locked \
+        --package nvm-gpu --package nvm-gpu-tools
+    mkdir "$crates"
+    tar -xmC "$crates" -f "$CARGO_TARGET_DIR/package/nvm-gpu-$VERSION.crate"
+    tar -xmC "$crates" -f "$CARGO_TARGET_DIR/package/nvm-gpu-tools-$VERSION.crate"
+    # Offline, cargo picks among the versions that the lock file has had it fetch.
+    CARGO_NET_OFFLINE=true check_tools --path "$crates/nvm-gpu-tools-$VERSION" \
+        --config "patch.crates-io.nvm-gpu.path='$crates/nvm-gpu-$VERSION'"
+    CARGO_NET_OFFLINE=true check_crate --path "$crates/nvm-gpu-$VERSION"
+
+    step "the C library, staged and then moved"
+    git -C "$repository" archive --prefix=source/ HEAD | tar -xm
+    DESTDIR=$scratch/staged source/scripts/install.sh /usr
+    mv staged/usr moved
+    check_c "$scratch/moved"
+    check_cmake "$scratch/moved"
+}
+
+from_git() {
+    local url=file://$repository
+    step "pip, from git"
+    check_python "git+$url"
+    step "cargo, from git"
+    check_tools --locked --git "$url" nvm-gpu-tools
+    check_crate --git "$url" nvm-gpu
+    step "the C library, from git"
+    git clone --quiet "$url" clone
+    clone/scripts/install.sh prefix
+    check_c "$scratch/prefix"
+}
+
+(($# == 0)) || die "usage: scripts/test-install.sh"
+[[ -x $CUDA/bin/nvcc ]] || die "nvcc is missing: scripts/test.sh installs it"
+if command -v apt-get >/dev/null; then install_packages cmake make pkg-config; fi
+install_python_tools
+cargo fetch --quiet --locked
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+repository=$scratch/repository
+make_repository
+cd "$scratch"
+python3 -m venv --without-pip environment
+# There are eight builds. They share their dependencies, and none is optimised.
+export CARGO_TARGET_DIR=$scratch/target CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_TERM_QUIET=true
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+from_packages
+from_git
+step "passed"

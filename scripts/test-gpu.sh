@@ -37,6 +37,7 @@ build() {
         fi
     done < <(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' "$1/artifacts")
     rm "$1/artifacts"
+    "$ROOT/scripts/test-interfaces-gpu.sh" --pack "$1"
 }
 
 # pack_qemu FILE: QEMU, with the firmware it loads and its libraries other than libc's own.
@@ -95,6 +96,7 @@ run() {
     for program in "$1"/tests/*; do
         check "$program" --ignored --test-threads=1 --show-output "${2:-gpu::}"
     done
+    [[ ${2:-} ]] || check "$1/interfaces/run.sh" --from "$1"
     if [[ ${2:-} ]]; then
         echo "skipped: memcheck, since there is a filter"
     elif command -v compute-sanitizer >/dev/null; then

@@ -109,7 +109,7 @@ from_packages() {
     step "the wheel, from its source distribution"
     (cd "$repository" && "$TOOLS/maturin" sdist --out "$scratch" >/dev/null 2>&1)
     tar -xmf nvm_gpu-*.tar.gz
-    (cd "nvm_gpu-$VERSION" && "$TOOLS/maturin" build --quiet --release --locked --out "$scratch" \
+    (cd "nvm_gpu-$VERSION" && "$TOOLS/maturin" build --quiet --release --out "$scratch" \
         --interpreter "$scratch/environment/bin/python")
     check_python nvm_gpu-"$VERSION"-cp310-abi3-manylinux_*.whl
     test_python nvm_gpu-*.whl

@@ -15,6 +15,11 @@ Array = TypeVar("Array")
 _IS_DIRECT = {"auto": None, "direct": True, "staged": False}
 
 
+def _absolute(path: str) -> str:
+    """Unlike `abspath` it keeps "..", which may follow a link."""
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
 class Drive:
     """An NVMe drive, a file or a block device. `nvm_gpu.open` makes one.
 
@@ -27,9 +32,9 @@ class Drive:
         name = os.fsdecode(path)
         # pathlib drops the "./" that tells a file called emu from the emulated drive.
         if isinstance(path, os.PathLike):
-            name = os.path.join(os.getcwd(), name)
+            name = _absolute(name)
         self._native = _native.Drive(name, writable, unsigned("namespace", namespace, 32), timeout)
-        self._name = os.path.join(os.getcwd(), name) if self._native.is_path else name
+        self._name = _absolute(name) if self._native.is_path else name
         self._options = {"namespace": namespace, "timeout": timeout}
 
     @property

@@ -81,7 +81,7 @@ class Table:
         slice of rows or columns. On a GPU the gather runs on the current stream of its library.
 
         A failure raises before this returns. With `check=False` a gather on a GPU does not wait,
-        and its failure is raised by the next call on the drive that does, such as `check`.
+        and its failure is raised by the next such call on the drive that does, such as `check`.
         """
         self._require_open()
         if isinstance(indices, (list, tuple, range)):

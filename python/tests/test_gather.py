@@ -84,7 +84,10 @@ def test_the_bytes_around_a_sliced_output_stay(backend, random, npy, size):
         assert np.array_equal(backend.get(whole), wanted)
 
 
-def test_a_batch_with_more_rows_than_threads(backend, random, npy, data):
+@pytest.mark.parametrize("gpu_is", ["", "display"])
+def test_a_batch_with_more_rows_than_threads(backend, random, npy, data, monkeypatch, gpu_is):
+    # With a display, the batch takes many launches.
+    monkeypatch.setenv("NVM_TEST_GPU_IS", gpu_is)
     indices = random.integers(300, size=300_000 if backend.on_gpu else 5000)
     found = Table.open(npy(data)).gather(backend.put(indices))
     assert np.array_equal(backend.get(found), data[indices])

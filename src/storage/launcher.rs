@@ -48,17 +48,13 @@ impl Launcher {
         &self.queues
     }
 
-    /// Readies the queues for kernels on `stream`, which will run after those that were noted.
-    /// Returns what they take as an `nvm::Drive`.
+    /// Readies the queues for kernels on `stream`, and returns what they take as an `nvm::Drive`.
     ///
     /// # Safety
     /// `stream` must be a live stream of the device.
     pub unsafe fn begin(&mut self, stream: StreamHandle) -> Result<sys::nvm_drive> {
         // SAFETY: the caller's promise.
-        unsafe {
-            self.queues.device().check_stream(stream)?;
-            self.order(stream)?;
-        }
+        unsafe { self.queues.device().check_stream(stream) }?;
         if self.session.is_some() {
             // A software controller that has dozed off since the last kernel wakes at this.
             let transport = self.drive.transport();
@@ -73,7 +69,7 @@ impl Launcher {
     ///
     /// # Safety
     /// `stream` must be a live stream of the device.
-    unsafe fn order(&mut self, stream: StreamHandle) -> Result<()> {
+    pub(super) unsafe fn order(&mut self, stream: StreamHandle) -> Result<()> {
         while let Some((first, _)) = self.pending.front_mut()
             && first.poll()?.is_some()
         {

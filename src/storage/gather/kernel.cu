@@ -82,7 +82,7 @@ struct Fetched {
 };
 
 NVM_FN Fetched fetch(const nvm_gather_params& params, u64 piece) {
-    if (piece >= params.pieces) return {};
+    if (piece >= params.end_piece) return {};
     const u64 position = piece / params.row_pieces;
     const u64 part = piece % params.row_pieces;
     const u64 index = load_index(params, position);
@@ -120,8 +120,9 @@ NVM_KERNEL(nvm_gather, nvm_gather_params, params) {
     // Warps take pieces as they get free, so a slow queue gets fewer. A failed read ends its warp's
     // share of the work, and the host hears of it by itself.
     for (bool failed = false; !failed;) {
-        const u64 first = warp.from_leader(warp.leads() ? fetch_add64(taken, kLanes) : u64{0});
-        if (first >= params.pieces) break;
+        const u64 first = params.first_piece +
+                          warp.from_leader(warp.leads() ? fetch_add64(taken, kLanes) : u64{0});
+        if (first >= params.end_piece) break;
         const Fetched mine = fetch(params, first + lane());
         // What a lane has read must be visible to those that copy for it,
         warp.sync();

@@ -28,9 +28,10 @@ struct nvm_gather_params {
     nvm_u64 offset;          /* of the first row on the drive */
     nvm_u64 row_bytes;
     nvm_u64 rows;
-    nvm_u64 row_pieces; /* the most that a row has */
-    nvm_u64 pieces;     /* that many for each index */
-    nvm_u64 indices;    /* 0 stands for one index, of the first row */
+    nvm_u64 row_pieces;  /* the most that a row has */
+    nvm_u64 first_piece; /* the launch's share of them: each index has that many */
+    nvm_u64 end_piece;
+    nvm_u64 indices; /* 0 stands for one index, of the first row */
     nvm_u64 index_stride;
     nvm_u32 index_bytes;
     nvm_u32 index_signed;

@@ -116,7 +116,8 @@ impl Gatherer {
             row_bytes: rows.row_bytes,
             rows: rows.count,
             row_pieces,
-            pieces,
+            first_piece: 0,
+            end_piece: 0,
             indices: indices.map_or(0, |indices| indices.address),
             index_stride: indices.map_or(0, |indices| indices.stride as u64),
             index_bytes: indices.map_or(0, |indices| indices.bytes),
@@ -132,12 +133,22 @@ impl Gatherer {
             params.in_place = params.slots.data;
             (params.slots.data, params.slots.bytes) = (0, u64::MAX);
         }
-        // SAFETY: this is the kernel's structure. It names the caller's memory, which `memory`
-        // keeps, and ours, which outlives the launcher.
-        let launch =
-            unsafe { self.kernel.enqueue(stream, Grid::covering(32 * warps as u32), &params) }?;
-        self.launcher.note(launch, memory);
+        // A GPU with a display ends a kernel that runs for seconds, so there each thread reads once.
+        let has_watchdog = self.launcher.queues().device().info().watchdog;
+        let share = if has_watchdog { self.threads } else { pieces };
+        let (grid, memory) = (Grid::covering(32 * warps as u32), Arc::new(memory));
         self.unchecked = true;
+        while params.end_piece < pieces {
+            params.first_piece = params.end_piece;
+            params.end_piece += share.min(pieces - params.first_piece);
+            // SAFETY: the caller vouches for the stream, and this is the kernel's structure. It names
+            // the caller's memory, which `memory` keeps, and ours, which outlives the launcher.
+            let launch = unsafe {
+                self.launcher.order(stream)?;
+                self.kernel.enqueue(stream, grid, &params)?
+            };
+            self.launcher.note(launch, Box::new(memory.clone()));
+        }
         Ok(())
     }
 

@@ -40,7 +40,7 @@ check_tools() {
     says "$VERSION" "$bin/nvm-ctl" --version
     says '"verified": true' "$bin/nvm-cuda-bench" --gpu=cpu --ctrl=emu --threads=32 --chunks=2 \
         --verify --json
-    says '"errors": 0' "$bin/nvm-latency-bench" --ctrl=emu --blocks=8 --queue no=1 --reps=2 --json
+    says '"errors": 0' "$bin/nvm-latency-bench" --ctrl=emu --blocks=8 --queue no=1 --json
 }
 
 # check_crate ARGUMENT...: those of cargo add.

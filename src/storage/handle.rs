@@ -11,8 +11,7 @@ use parking_lot::Mutex;
 
 use super::{
     Drive, DriveOptions, Interrupted, Launcher, ProcessBound, Selection, Stream, Target,
-    bulk::Bulk,
-    gather::{Gatherer, tune},
+    gather::Gatherer,
 };
 use crate::{
     Result,
@@ -64,7 +63,6 @@ type Gatherers = BTreeMap<(Option<u32>, u64), Gatherer>;
 
 struct Parts {
     gatherers: Mutex<Gatherers>,
-    bulk: Mutex<BTreeMap<Option<u32>, Bulk>>,
     cpu: Mutex<Stream>,
     drive: Drive,
 }
@@ -98,12 +96,7 @@ impl Handle {
             name: drive.name().into(),
             bytes: drive.bytes(),
             block_bytes: drive.namespace().block_bytes(),
-            parts: ProcessBound::new(Parts {
-                gatherers: Mutex::default(),
-                bulk: Mutex::default(),
-                cpu,
-                drive,
-            }),
+            parts: ProcessBound::new(Parts { gatherers: Mutex::default(), cpu, drive }),
         })
     }
 
@@ -201,25 +194,6 @@ impl Handle {
     ) -> Result<()> {
         let parts = self.parts.get()?;
         selection.rows.check(&parts.drive)?;
-        if selection.indices.is_none() && tune("T_BULK", 0) == 1 {
-            let mut all = parts.bulk.lock();
-            let bulk = match all.entry(device.info().index) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => {
-                    entry.insert(Bulk::new(device, &parts.drive, self.timeout)?)
-                }
-            };
-            // SAFETY: the caller's promise.
-            return unsafe {
-                device.mark(stream)?.wait()?;
-                bulk.read(
-                    selection.rows.offset,
-                    selection.rows.row_bytes,
-                    selection.out,
-                    check.unwrap(),
-                )
-            };
-        }
         let mut gatherers = parts.gatherers.lock();
         if selection.count() > 0 {
             let slot_bytes = Gatherer::slot_bytes(&selection.rows, self.block_bytes);

@@ -1,6 +1,5 @@
 //! What programs use: opening a drive by name, reading its bytes and rows, and guarding what is on it.
 
-mod bulk;
 mod drive;
 mod gather;
 mod handle;

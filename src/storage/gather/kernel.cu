@@ -101,13 +101,10 @@ NVM_FN Fetched fetch(const nvm_gather_params& params, u64 piece) {
     const u64 to = params.out + position * params.out_stride + (first + skip - start);
     const u64 slot = thread_index() * params.slot_bytes;
     const u32 blocks = ((reach - 1) >> shift) + 1;
-    const bool whole = params.in_place && !skip && reach == blocks << shift && to % 16 == 0;
-    const u64 where = params.in_place ? (whole ? to : params.in_place + slot) : slot;
-    if (!nvm::read(params.drive, first >> shift, blocks, params.slots, where).ok()) {
+    if (!nvm::read(params.drive, first >> shift, blocks, params.slots, slot).ok()) {
         return {0, 0, 0, true};
     }
-    if (whole) return {};
-    return {to, params.slots.data + where + skip, reach - skip, false};
+    return {to, params.slots.data + slot + skip, reach - skip, false};
 }
 
 }  // namespace

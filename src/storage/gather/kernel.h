@@ -40,7 +40,6 @@ struct nvm_gather_params {
     nvm_u64 warps;
     nvm_u64 progress;
     nvm_u64 fault;
-    nvm_u64 in_place;
 };
 
 #endif /* NVM_GATHER_H */

@@ -18,16 +18,15 @@ use crate::{
 /// The kernel.
 pub const GATHER: Program = crate::program!(nvm_gather, "", "kernel.cu", ["kernel.h"]);
 
-pub(super) fn tune(name: &str, default: u64) -> u64 {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
-}
-
 /// Longer rows are read in pieces. A warp copies its lanes' pieces one by one, so larger ones
 /// would leave too few warps to fill the link.
 const LARGEST_SLOT: u64 = 8 << 10;
-/// The most that all slots take together, and the most threads.
-const ALL_SLOTS: u64 = 64 << 20;
-const MOST_THREADS: u64 = 16384;
+/// What each queue has in flight. With more, the bounce pool outgrows the caches of a software
+/// controller's threads, and the rate falls.
+const BYTES_A_QUEUE: u64 = 512 << 10;
+const THREADS_A_QUEUE: u64 = 128;
+/// A disk needs many reads in flight, however few CPUs serve it.
+const LEAST_QUEUES: u32 = 16;
 
 /// Queues, a kernel and its memory, for rows of about one size.
 pub(super) struct Gatherer {
@@ -47,10 +46,7 @@ pub(super) struct Gatherer {
 impl Gatherer {
     /// The size of the slots that suit `rows`.
     pub fn slot_bytes(rows: &Rows, block_bytes: u64) -> u64 {
-        rows.widest_span(block_bytes)
-            .min(tune("T_SLOT", LARGEST_SLOT))
-            .next_power_of_two()
-            .max(block_bytes)
+        rows.widest_span(block_bytes).min(LARGEST_SLOT).next_power_of_two().max(block_bytes)
     }
 
     pub fn new(
@@ -59,16 +55,11 @@ impl Gatherer {
         slot_bytes: u64,
         timeout: Duration,
     ) -> Result<Self> {
-        let threads = (tune("T_ALL", ALL_SLOTS) / slot_bytes)
-            .min(tune("T_THREADS", MOST_THREADS))
-            .min(device.info().resident_threads.into());
-        let options = QueueOptions {
-            threads,
-            request_bytes: slot_bytes,
-            timeout,
-            queues: Some(tune("T_QUEUES", 0) as u32).filter(|&q| q > 0),
-            ..QueueOptions::default()
-        };
+        let queues = u64::from(drive.transport().useful_queues().max(LEAST_QUEUES));
+        let threads = queues * (BYTES_A_QUEUE / slot_bytes).min(THREADS_A_QUEUE);
+        let threads = threads.next_multiple_of(32).min(device.info().resident_threads.into());
+        let options =
+            QueueOptions { threads, request_bytes: slot_bytes, timeout, ..QueueOptions::default() };
         let launcher = Launcher::open(device, drive, &options)?;
         let kernel = Kernel::load(&**device, &GATHER, launcher.queues().defines())?;
         let slots = launcher.queues().buffer(Length(threads * slot_bytes))?;
@@ -127,12 +118,7 @@ impl Gatherer {
             warps,
             progress: self.records.address() + self.progress.offset,
             fault: self.records.address() + self.fault.offset,
-            in_place: 0,
         };
-        if tune("T_IN_PLACE", 0) == 1 {
-            params.in_place = params.slots.data;
-            (params.slots.data, params.slots.bytes) = (0, u64::MAX);
-        }
         // A GPU with a display ends a kernel that runs for seconds, so there each thread reads once.
         let has_watchdog = self.launcher.queues().device().info().watchdog;
         let share = if has_watchdog { self.threads } else { pieces };

@@ -62,5 +62,4 @@ pub struct nvm_gather_params {
     pub warps: nvm_u64,
     pub progress: nvm_u64,
     pub fault: nvm_u64,
-    pub in_place: nvm_u64,
 }

@@ -1,8 +1,9 @@
 //! NVIDIA's run-time compiler. It is loaded by path, since pip puts it where no loader looks.
 
 use std::{
-    ffi::{CString, c_char, c_int, c_void},
-    fs,
+    ffi::{CStr, CString, OsStr, c_char, c_int, c_void},
+    fs, mem,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     ptr,
 };
@@ -25,6 +26,22 @@ pub struct Compiled {
     pub ptx: String,
 }
 
+/// What is compiled.
+#[derive(Clone, Copy)]
+pub(super) struct Source<'a> {
+    /// What messages and the cache call it.
+    pub name: &'a str,
+    pub text: &'a str,
+    /// What it includes besides [`HEADERS`].
+    pub headers: &'static [(&'static str, &'static str)],
+}
+
+impl From<&Program> for Source<'_> {
+    fn from(program: &Program) -> Self {
+        Self { name: program.entry, text: program.source, headers: program.headers }
+    }
+}
+
 /// One installed copy of the compiler.
 pub struct Nvrtc {
     library: Library,
@@ -45,6 +62,18 @@ fn load_builtins(beside: &Path) -> Vec<Library> {
     paths.filter_map(|entry| unsafe { Library::new(entry.path()) }.ok()).collect()
 }
 
+/// Where the loader found it. A bare name also finds the copy that PyTorch has loaded from pip's.
+fn file_of(library: &Library) -> Option<PathBuf> {
+    // SAFETY: the symbol is only used as an address. All zeros is a valid `Dl_info`, and the name
+    // that `dladdr` stores there is a string that lives as long as the library.
+    unsafe {
+        let symbol = *library.get::<*const c_void>(b"nvrtcVersion").ok()?;
+        let mut found: libc::Dl_info = mem::zeroed();
+        let named = libc::dladdr(symbol, &mut found) != 0 && !found.dli_fname.is_null();
+        named.then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
+    }
+}
+
 fn c_strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> (Vec<CString>, Vec<*const c_char>) {
     let owned: Vec<_> =
         texts.into_iter().map(|text| CString::new(text).expect("source has no NUL")).collect();
@@ -60,7 +89,8 @@ impl Nvrtc {
             let cause = std::error::Error::source(&cause).unwrap_or(&cause).to_string();
             error!(Unsupported, "cannot load NVRTC: {cause}")
         })?;
-        let (_builtins, path) = (load_builtins(path), path.to_owned());
+        let path = file_of(&library).unwrap_or_else(|| path.to_owned());
+        let _builtins = load_builtins(&path);
         let mut nvrtc =
             Self { library, _builtins, path, version: (0, 0), architectures: Vec::new() };
         type One = unsafe extern "C" fn(*mut c_int) -> c_int;
@@ -140,6 +170,18 @@ impl Nvrtc {
         architecture: u32,
         defines: &[&str],
     ) -> Result<Compiled> {
+        self.compile_source(program.into(), architecture, defines)
+    }
+
+    pub(super) fn compile_source(
+        &self,
+        source: Source<'_>,
+        architecture: u32,
+        defines: &[&str],
+    ) -> Result<Compiled> {
+        if source.text.contains('\0') {
+            return Err(error!(Usage, "cannot compile source that has a NUL character"));
+        }
         type Create = unsafe extern "C" fn(
             *mut Handle,
             *const c_char,
@@ -150,10 +192,10 @@ impl Nvrtc {
         ) -> c_int;
         type Compile = unsafe extern "C" fn(Handle, c_int, Strings) -> c_int;
         type Destroy = unsafe extern "C" fn(*mut Handle) -> c_int;
-        let headers = || HEADERS.iter().chain(program.headers);
+        let headers = || HEADERS.iter().chain(source.headers);
         let (_names, names) = c_strings(headers().map(|header| header.0));
         let (_texts, texts) = c_strings(headers().map(|header| header.1));
-        let (_main, main) = c_strings([program.source, program.entry]);
+        let (_main, main) = c_strings([source.text, source.name]);
         let (_options, options) =
             c_strings(Self::options(architecture, defines).iter().map(String::as_str));
         let mut handle = ptr::null_mut();
@@ -182,7 +224,7 @@ impl Nvrtc {
         let text =
             |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned();
         if status != 0 {
-            let (entry, (major, minor)) = (program.entry, self.version);
+            let (entry, (major, minor)) = (source.name, self.version);
             let what =
                 format!("NVRTC {major}.{minor} cannot compile {entry} for sm_{architecture}");
             return Err(error!(Gpu, "{what}:\n{}", text(log?).trim_end()));

@@ -36,8 +36,10 @@ fn write(drive: &Drive, block: u64, data: &[u8], force_unit_access: bool) -> Res
     unsafe { rig::queue(drive).run_raw(command) }
 }
 
+type Write = fn(&Drive, &[u8]) -> Result<()>;
+
 /// Every way to make a write of one block durable. Such a write always goes through the page cache.
-const DURABLE_WRITES: [fn(&Drive, &[u8]) -> Result<()>; 3] = [
+const DURABLE_WRITES: [Write; 3] = [
     |drive, data| write(drive, 1, data, true),
     |drive, data| write(drive, 1, data, false).and_then(|()| rig::queue(drive).flush()),
     |drive, data| {

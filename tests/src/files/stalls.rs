@@ -91,8 +91,10 @@ fn outlives_its_drive(path: &Path, engine: Engine, stall: Stall<'_>) {
     assert_eq!(fs::read(path).unwrap(), [2; 4096], "{engine}");
 }
 
+type Case = fn(&Path, Engine, Stall<'_>);
+
 /// Each case waits out a reset, so they run side by side.
-fn each_case(run: fn(Engine, fn(&Path, Engine, Stall<'_>))) {
+fn each_case(run: fn(Engine, Case)) {
     thread::scope(|scope| {
         for engine in ENGINES {
             for case in [outlives_a_reset, outlives_its_drive] {

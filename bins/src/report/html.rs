@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, env};
 
+use nvm_gpu::units::Bytes;
 use serde_json::{Value, json};
 
 use super::{Report, fio::quoted, plots, terminal};
@@ -27,7 +28,7 @@ svg { max-width: 100%; height: auto }
 "#;
 
 /// What the page says of the run and the machine, and where that is in the JSON object.
-const FACTS: [(&str, &str); 13] = [
+const FACTS: [(&str, &str); 12] = [
     ("Drive", "/ctrl"),
     ("Model", "/model"),
     ("Kind of drive", "/drive"),
@@ -35,7 +36,6 @@ const FACTS: [(&str, &str); 13] = [
     ("Initiator", "/initiator"),
     ("Path", "/path"),
     ("Doorbell", "/doorbell"),
-    ("PCIe ceiling, bytes a second", "/pcie_bytes_per_second"),
     ("Verified", "/verified"),
     ("GPU", "/machine/gpu"),
     ("CPU", "/machine/cpu"),
@@ -60,15 +60,47 @@ fn code(command: &str) -> String {
     format!("<code>{}</code>", words.join(" "))
 }
 
-fn facts(report: &Report) -> String {
-    let object = json!(report);
+fn table(heads: &[&str], reports: &[Report], cells: fn(&Report) -> Vec<String>) -> String {
+    let rows: String = reports.iter().map(|report| row("td", cells(report))).collect();
+    format!("<div class=\"wide\"><table>{}{rows}</table></div>", row("th", heads))
+}
+
+/// The heads of [`workload`].
+const WORKLOAD: [&str; 8] =
+    ["run", "order", "size", "threads", "queues", "depth", "commands", "time"];
+
+fn workload(report: &Report) -> Vec<String> {
+    let (of, number) = (report.workload, |value: Option<u32>| value.map(|value| value.to_string()));
+    vec![
+        report.label(),
+        if of.random { "random" } else { "sequential" }.into(),
+        Bytes(of.io_size).to_string(),
+        of.threads.to_string(),
+        number(of.queues).unwrap_or_default(),
+        number(of.depth).unwrap_or_default(),
+        report.commands.to_string(),
+        terminal::time(report.seconds * 1e9),
+    ]
+}
+
+fn temperature(reports: &[Report]) -> Option<String> {
+    let all = reports.iter().flat_map(|report| &report.timeline).filter_map(|one| one.celsius);
+    let (least, most) = (all.clone().min()?, all.max()?);
+    Some(if least == most { format!("{most} °C") } else { format!("{least} to {most} °C") })
+}
+
+fn facts(reports: &[Report]) -> String {
+    let object = json!(reports[0]);
     let fact = |(name, place): (&str, &str)| match object.pointer(place)? {
         Value::Null => None,
         Value::String(text) => Some(row("td", [name, text])),
         Value::Bool(yes) => Some(row("td", [name, if *yes { "yes" } else { "no" }])),
         other => Some(row("td", [name, &other.to_string()])),
     };
-    FACTS.into_iter().filter_map(fact).collect()
+    let of_pcie =
+        [("PCIe ceiling", terminal::ceiling(reports)), ("Temperature", temperature(reports))];
+    let of_pcie = of_pcie.into_iter().filter_map(|(name, text)| Some(row("td", [name, &text?])));
+    FACTS.into_iter().filter_map(fact).chain(of_pcie).collect()
 }
 
 pub fn page(tool: &str, reports: &[Report]) -> String {
@@ -78,14 +110,7 @@ pub fn page(tool: &str, reports: &[Report]) -> String {
         page += &format!("<p class=\"warning\">Warning: {}</p>\n", escape(warning));
     }
     let mut section = |heading: &str, body: &str| page += &format!("<h2>{heading}</h2>\n{body}\n");
-    let results: String = reports.iter().map(|report| row("td", terminal::row(report))).collect();
-    section(
-        "Results",
-        &format!(
-            "<div class=\"wide\"><table>{}{results}</table></div>",
-            row("th", terminal::HEADS)
-        ),
-    );
+    section("Results", &table(&terminal::HEADS, reports, terminal::row));
     if let Some(plot) = plots::latency(reports) {
         section("Latency by percentile", &plot);
     }
@@ -94,7 +119,8 @@ pub fn page(tool: &str, reports: &[Report]) -> String {
         "Throughput",
         &(commands + &plots::throughput(reports, "bytes a second", |_, bytes| bytes)),
     );
-    section("Measured on", &format!("<table class=\"facts\">{}</table>", facts(&reports[0])));
+    section("Workload", &table(&WORKLOAD, reports, workload));
+    section("Measured on", &format!("<table class=\"facts\">{}</table>", facts(reports)));
     let arguments = env::args_os().skip(1).map(|word| quoted(&word.to_string_lossy(), "/._-+=:,@"));
     let own = [tool.into()].into_iter().chain(arguments).collect::<Vec<_>>().join(" ");
     section(&format!("The command, in version {}", env!("CARGO_PKG_VERSION")), &code(&own));

@@ -6,20 +6,36 @@ use plotters::prelude::*;
 
 use super::{Report, Rw};
 
-/// Okabe and Ito's colours, which differ for every kind of colour vision.
-const COLOURS: [RGBColor; 7] = [
-    RGBColor(0, 114, 178),
-    RGBColor(213, 94, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(204, 121, 167),
-    RGBColor(230, 159, 0),
-    RGBColor(86, 180, 233),
-    RGBColor(0, 0, 0),
-];
+/// A legend has room for this many lines.
+const MOST_CURVES: usize = 14;
 
 struct Series {
     name: String,
+    colour: RGBColor,
     points: Vec<(f64, f64)>,
+}
+
+/// Three of Okabe and Ito's colours, which differ for every kind of colour vision.
+fn colour(rw: Rw) -> RGBColor {
+    [RGBColor(0, 114, 178), RGBColor(213, 94, 0), RGBColor(0, 158, 115)][rw as usize]
+}
+
+/// A sweep's values have an order, so their colours run from light to dark.
+fn shade(index: usize, count: usize) -> RGBColor {
+    const STOPS: [[f64; 3]; 4] =
+        [[240.0, 180.0, 0.0], [50.0, 175.0, 110.0], [40.0, 110.0, 180.0], [68.0, 1.0, 84.0]];
+    let place = 3.0 * index as f64 / (count.max(2) - 1) as f64;
+    let stop = (place as usize).min(2);
+    let (from, to, way) = (STOPS[stop], STOPS[stop + 1], place - stop as f64);
+    let [red, green, blue] =
+        [0, 1, 2].map(|part| (from[part] + way * (to[part] - from[part])) as u8);
+    RGBColor(red, green, blue)
+}
+
+/// The reports of each kind that there is, in the order of the run.
+fn phases(reports: &[Report]) -> impl Iterator<Item = Vec<&Report>> {
+    let of = |rw| reports.iter().filter(|report| report.workload.rw == rw).collect::<Vec<_>>();
+    [Rw::Write, Rw::Read, Rw::Mixed].map(of).into_iter().filter(|phase| !phase.is_empty())
 }
 
 struct Axis<'a> {
@@ -52,14 +68,12 @@ fn draw(
             .y_label_formatter(y.label)
             .draw()?;
         for (index, one) in series.iter().enumerate() {
-            // After each round of the colours, lines get thicker.
-            let style =
-                COLOURS[index % COLOURS.len()].stroke_width(2 + 2 * (index / COLOURS.len()) as u32);
+            let style = one.colour.stroke_width(2);
             chart.draw_series(
                 LineSeries::new(one.points.iter().copied(), style.filled())
                     .point_size(3 * u32::from(marks)),
             )?;
-            let top = 25 + (360 / series.len()).min(22) as i32 * index as i32;
+            let top = 25 + 22 * index as i32;
             area.draw(&PathElement::new([(705, top), (730, top)], style))?;
             area.draw(&Text::new(&*one.name, (738, top - 7), ("sans-serif", 17)))?;
         }
@@ -83,27 +97,44 @@ fn time(nanoseconds: f64) -> String {
     if nanoseconds == 0.0 { "0".into() } else { text.replace(".00 ", " ").replace(".0 ", " ") }
 }
 
-/// Latency over percentile: each step to the right is another nine, and each step up ten times.
-pub fn latency(reports: &[Report]) -> Option<String> {
-    let curve = |report: &Report| {
-        let point = |step: u32| {
-            let nines = f64::from(step) / 25.0;
-            let latency = report.latencies.at((1e6 * (1.0 - 0.1f64.powf(nines))).round() as u64);
-            (nines, (latency.max(1) as f64).log10())
-        };
-        Series { name: report.label(), points: (0..=100).map(point).collect() }
+/// It ends where the commands run out: a thousand say nothing of p99.99.
+fn latency_curve(report: &Report, colour: RGBColor) -> Series {
+    let most_nines = (report.latencies.histogram.len() as f64).log10().clamp(0.25, 4.0);
+    let point = |step: u32| {
+        let nines = most_nines * f64::from(step) / 100.0;
+        let latency = report.latencies.at((1e6 * (1.0 - 0.1f64.powf(nines))).round() as u64);
+        (nines, (latency.max(1) as f64).log10())
     };
-    let series: Vec<_> =
-        reports.iter().filter(|report| report.latency_ns.is_some()).map(curve).collect();
-    series.first()?;
-    let (low, high) = extent(&series, |point| point.1);
+    Series { name: report.label(), colour, points: (0..=100).map(point).collect() }
+}
+
+/// Latency over percentile. A sweep has a plot for each phase, and more if it is long.
+pub fn latency(reports: &[Report]) -> Option<String> {
+    reports[0].latency_ns?;
+    if reports[0].point.is_none() {
+        let curve = |report: &Report| latency_curve(report, colour(report.workload.rw));
+        return Some(latency_plot(&reports.iter().map(curve).collect::<Vec<_>>()));
+    }
+    let mut plots = String::new();
+    for phase in phases(reports) {
+        for part in phase.chunks(phase.len().div_ceil(phase.len().div_ceil(MOST_CURVES))) {
+            let curve = |index| latency_curve(part[index], shade(index, part.len()));
+            plots += &latency_plot(&(0..part.len()).map(curve).collect::<Vec<_>>());
+        }
+    }
+    Some(plots)
+}
+
+/// Each step to the right is another nine, and each step up ten times.
+fn latency_plot(series: &[Series]) -> String {
+    let (low, high) = extent(series, |point| point.1);
     let decades = low.floor()..high.floor() + 1.0;
     let percent =
         |nines: &f64| ["0%", "90%", "99%", "99.9%", "99.99%"][nines.round() as usize].to_owned();
     let x = Axis { title: "percentile", range: 0.0..4.0, ticks: 5, label: &percent };
     let ticks = (decades.end - decades.start) as usize + 1;
     let y = Axis { title: "latency", range: decades, ticks, label: &|log| time(10f64.powf(*log)) };
-    Some(plot(&series, x, y, false))
+    plot(series, x, y, false)
 }
 
 fn count(value: &f64) -> String {
@@ -130,26 +161,25 @@ pub fn throughput(reports: &[Report], title: &str, rate: fn(f64, f64) -> f64) ->
                 [start, interval.seconds]
                     .map(|time| (time, rate(interval.iops, interval.bytes_per_second)))
             });
-            Series { name: report.label(), points: points.collect() }
+            Series {
+                name: report.label(),
+                colour: colour(report.workload.rw),
+                points: points.collect(),
+            }
         };
         let series: Vec<_> = reports.iter().map(steps).collect();
         let range = 0.0..extent(&series, |point| point.0).1.max(1e-6);
         let x = Axis { title: "time", range, ticks: 8, label: &|seconds| time(seconds * 1e9) };
         return plot(&series, x, y(&series), false);
     };
-    let phase = |rw: Rw| reports.iter().filter(move |report| report.workload.rw == rw);
-    let curve = |rw: Rw| {
-        let points = (0..)
-            .zip(phase(rw))
-            .map(|(index, report)| (f64::from(index), rate(report.iops, report.bytes_per_second)));
-        Series { name: rw.to_string(), points: points.collect() }
+    let curve = |phase: Vec<&Report>| {
+        let rates = phase.iter().map(|report| rate(report.iops, report.bytes_per_second));
+        let (rw, points) = (phase[0].workload.rw, (0..).map(f64::from).zip(rates).collect());
+        Series { name: rw.to_string(), colour: colour(rw), points }
     };
-    let series: Vec<_> = [Rw::Read, Rw::Write, Rw::Mixed]
-        .map(curve)
-        .into_iter()
-        .filter(|one| !one.points.is_empty())
-        .collect();
-    let values: Vec<_> = phase(reports[0].workload.rw).filter_map(|report| report.point).collect();
+    let series: Vec<_> = phases(reports).map(curve).collect();
+    let values: Vec<_> =
+        phases(reports).take(1).flatten().filter_map(|report| report.point).collect();
     let label = |index: &f64| {
         values.get(index.round() as usize).map_or(String::new(), |point| point.short_value())
     };

@@ -1,6 +1,6 @@
 //! Results as lines on stderr.
 
-use std::{collections::BTreeSet, fmt::Display};
+use std::{collections::BTreeSet, fmt::Display, slice};
 
 use super::{Latencies, Report};
 use crate::process::say;
@@ -86,6 +86,14 @@ fn measured_on(report: &Report) {
     line("Measured on", [&*drive].into_iter().chain(machine).collect::<Vec<_>>().join("; "));
 }
 
+/// The link's ceiling, and how near the fastest of these results came.
+pub(super) fn ceiling(reports: &[Report]) -> Option<String> {
+    let ceiling = reports[0].pcie_bytes_per_second? as f64;
+    let best = reports.iter().map(|report| report.bytes_per_second).fold(0.0, f64::max);
+    let (which, share) = (if reports.len() > 1 { "the best" } else { "this" }, best / ceiling);
+    Some(format!("{:.3} MB/s each way, of which {which} is {:.0}%", ceiling / 1e6, 100.0 * share))
+}
+
 /// What both benchmarks say of a result.
 pub fn details(report: &Report) {
     measured_on(report);
@@ -99,12 +107,8 @@ pub fn details(report: &Report) {
     if report.ordering_commands > 0 {
         line("Ordering reads", report.ordering_commands);
     }
-    if let Some(ceiling) = report.pcie_bytes_per_second {
-        let share = 100.0 * report.bytes_per_second / ceiling as f64;
-        line(
-            "PCIe ceiling",
-            format!("{:.3} MB/s each way, of which this is {share:.0}%", ceiling as f64 / 1e6),
-        );
+    if let Some(ceiling) = ceiling(slice::from_ref(report)) {
+        line("PCIe ceiling", ceiling);
     }
     if let Some(latency) = report.latency_ns {
         let parts = [
@@ -137,8 +141,14 @@ pub(super) fn row(report: &Report) -> Vec<String> {
 }
 
 pub(super) fn sweep_table(reports: &[Report]) {
+    say("The same jobs with fio:");
+    reports.iter().for_each(|report| line(&format!("  {}", report.label()), &report.fio));
     warnings(reports);
     measured_on(&reports[0]);
+    line("Verified", if reports[0].verified { "yes" } else { "no" });
+    if let Some(ceiling) = ceiling(reports) {
+        line("PCIe ceiling", ceiling);
+    }
     for cells in [HEADS.map(String::from).into()].into_iter().chain(reports.iter().map(row)) {
         let cells: Vec<String> = cells;
         let rest: String = cells[1..].iter().map(|cell| format!("{cell:>11}")).collect();

@@ -85,6 +85,22 @@ fn every_form_of_a_sweep_has_the_same_figures() {
 }
 
 #[test]
+fn a_long_sweep_has_several_plots_and_every_fio_command() {
+    let (directory, depths) = (directory(), (1..=15).map(|depth| depth.to_string()));
+    let sweep = format!("--sweep=depth={}", depths.collect::<Vec<_>>().join(","));
+    let mut command = command_of(crate::TOOL, &format!("-i 1 --write {sweep} --report=html"));
+    let stderr = finish(command.current_dir(&directory)).succeeded().stderr;
+    assert_eq!(stderr.matches(": fio --name=").count(), 30, "{stderr}");
+
+    // Two of latency for each phase, and two of throughput.
+    let page = fs::read_to_string(directory.path().join("html")).unwrap();
+    assert_eq!(page.matches("<svg").count(), 6);
+    let workload =
+        "<td>depth=15/read</td><td>sequential</td><td>4 KiB</td><td>1</td><td>1</td><td>15</td>";
+    assert!(page.contains(workload));
+}
+
+#[test]
 fn writes_and_reads_are_reported_apart() {
     let directory = directory();
     let object = report_in(directory.path(), crate::TOOL, "--write -i 1", "emu");

@@ -7,6 +7,7 @@ use super::{
     data::Data,
     plan::{Mode, Order, Plan},
 };
+use crate::flags::Gpu;
 
 type Fields = Vec<(&'static str, String)>;
 
@@ -37,17 +38,23 @@ impl Info<'_> {
         if self.plan.order == Order::Sequential { "sequential" } else { "random" }
     }
 
-    fn buffer(&self) -> &'static str {
-        if self.device.is_some() { "gpu" } else { "ram" }
+    fn gpu_index(&self) -> String {
+        match self.cli.gpu.unwrap_or(Gpu::Cuda(0)) {
+            Gpu::Cuda(index) => index.to_string(),
+            Gpu::Host => "cpu".into(),
+        }
+    }
+
+    fn memory(&self, on_gpu: bool) -> String {
+        if on_gpu { format!("gpu[{}]", self.gpu_index()) } else { "ram".into() }
     }
 
     /// A fabric id is always zero, as in libnvm without SmartIO.
     fn gpu(&self) -> Option<Fields> {
         let device = self.device?;
-        let index = device.index.map_or("cpu".into(), |index| index.to_string());
         let address = device.pci_address.as_deref().unwrap_or("none");
         Some(fields![
-            "device" = index,
+            "device" = self.gpu_index(),
             "fdid" = 0,
             "bdf" = address,
             "name" = format!("'{}'", device.name)
@@ -67,14 +74,14 @@ impl Info<'_> {
             add(
                 "QUEUE",
                 fields![
-                    "no" = queue.id,
+                    "no" = format!("{:02}", queue.id),
                     "location" = location,
                     "cmds" = queue.depth,
                     "prps" = self.pages(queue.chunk_blocks)
                 ],
             );
         }
-        let blocks = namespace.blocks();
+        let blocks = self.plan.range.end - self.plan.range.start;
         add(
             "CTRL",
             fields![
@@ -89,7 +96,7 @@ impl Info<'_> {
         add(
             "BUFFER",
             fields![
-                "location" = self.buffer(),
+                "location" = if self.device.is_some() { "gpu" } else { "ram" },
                 "size" = length,
                 "prps" = self.pages(blocks),
                 "blocks" = blocks
@@ -113,32 +120,39 @@ impl Info<'_> {
             ];
             add(
                 "TRANSFER",
-                [fields!["queue" = queue.id, "pattern" = self.pattern()], counts, place].concat(),
+                [
+                    fields!["queue" = format!("{:02}", queue.id), "pattern" = self.pattern()],
+                    counts,
+                    place,
+                ]
+                .concat(),
             );
         }
         lines
     }
 
+    /// Queue ids are in hex here, as in the rows below.
     pub fn comments(&self) -> Vec<String> {
         let (cli, plan, mut lines) = (self.cli, self.plan, Vec::new());
         let mut add =
-            |head: String, fields| lines.push(join(&format!("### {head}:"), fields, "; "));
-        for (index, queue) in plan.queues.iter().enumerate() {
+            |head: String, fields| lines.push(join(&format!("### {head}:"), fields, "; ") + ";");
+        for queue in &plan.queues {
+            let id = format!("{:x}", queue.id);
             let size = fields![
                 "prps" = self.pages(queue.chunk_blocks),
                 "transfer-size" = queue.chunk_blocks << plan.block_shift
             ];
-            let place =
-                fields!["remote" = false, "memory" = if queue.on_gpu { "gpu" } else { "ram" }];
+            let place = fields!["remote" = false, "memory" = self.memory(queue.on_gpu)];
             add(
-                format!("queue[{index}]"),
-                [fields!["no" = queue.id, "cmds" = queue.depth], size, place].concat(),
+                format!("queue[{id}]"),
+                [fields!["no" = id, "cmds" = queue.depth], size, place].concat(),
             );
         }
-        self.gpu().into_iter().for_each(|fields| add("gpu[0]".into(), fields));
+        self.gpu().into_iter().for_each(|fields| add(self.memory(true), fields));
         for (index, queue) in plan.queues.iter().enumerate() {
+            let id = format!("{:x}", queue.id);
             let buffer = fields![
-                "buffer" = self.buffer(),
+                "buffer" = self.memory(self.device.is_some()),
                 "buffer-prps" = self.data.length.0.div_ceil(PAGE),
                 "prp-offset" = self.first_page(index)
             ];
@@ -148,14 +162,14 @@ impl Info<'_> {
                 "cmds" = queue.commands
             ];
             add(
-                format!("transfer[{index}]"),
-                [fields!["queue" = queue.id, "pattern" = self.pattern()], buffer, place].concat(),
+                format!("transfer[{id}]"),
+                [fields!["queue" = id, "pattern" = self.pattern()], buffer, place].concat(),
             );
         }
         let kind = if plan.mode == Mode::Bandwidth { "bandwidth" } else { "latency" };
         let iterations = if plan.duration.is_some() { 0 } else { plan.iterations };
         let drive = fields![
-            "ctrl" = self.drive.name().escape_debug(),
+            "ctrl" = format!("'{}'", self.drive.name().escape_debug()),
             "block-size" = 1 << plan.block_shift,
             "prp-size" = PAGE,
             "type" = kind
@@ -164,14 +178,14 @@ impl Info<'_> {
             "write" = cli.write,
             "verified" = plan.verify,
             "parallel" = plan.parallel,
-            "shared" = cli.shared
+            "shared" = cli.shared || !plan.parallel
         ];
         let order = fields![
             "random" = plan.order != Order::Sequential,
             "repeat" = cli.repeat,
             "iterations" = iterations
         ];
-        add("benchmark".into(), [drive, flags, order].concat());
+        lines.push(join("### benchmark:", [drive, flags, order].concat(), "; "));
         lines
     }
 }

@@ -116,8 +116,8 @@ fn write_rows(
 ) -> io::Result<()> {
     let mut to = BufWriter::new(to);
     comments.iter().try_for_each(|comment| writeln!(to, "{comment}"))?;
-    let names = STATS.map(|(name, _)| format!("{name:>12};")).concat();
-    writeln!(to, "#{:>5};{:>5};{:>8};{names}", "queue", "rd/wr", "commands")?;
+    let names = STATS.map(|(name, _)| format!(" {name:>12};")).concat();
+    writeln!(to, "#{:>5}; {:>5}; {:>8};{names}", "queue", "rd/wr", "commands")?;
     let mut all: Vec<_> = phases
         .into_iter()
         .flat_map(|(rw, all)| all.into_iter().map(move |samples| (rw, samples)))
@@ -127,7 +127,7 @@ fn write_rows(
         let (queue, rw) =
             (samples.queue.map_or("aggr".into(), |id| format!("{id:x}")), rw.to_string());
         samples.replay(|work, time| {
-            write!(to, "{queue:>6};{rw:>5};{:>8};", work.commands)?;
+            write!(to, "{queue:>6}; {rw:>5}; {:>8};", work.commands)?;
             let figures = Figures::of(work, time, block_shift);
             for (name, of) in STATS {
                 let value = of(&figures);
@@ -137,7 +137,7 @@ fn write_rows(
                 } else {
                     3
                 };
-                write!(to, "{value:>12.decimals$};")?;
+                write!(to, " {value:>12.decimals$};")?;
             }
             writeln!(to)
         })?;

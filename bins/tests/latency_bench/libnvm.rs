@@ -52,10 +52,10 @@ fn aliases_and_short_flags_agree() {
     );
     assert_eq!(
         expected,
-        "### queue[0]: no=3; cmds=4; prps=2; transfer-size=8192; remote=false; memory=ram\n\
-         ### transfer[0]: queue=3; pattern=random; buffer=ram; buffer-prps=8; prp-offset=0; \
-         block-count=64; block-offset=16; cmds=12\n\
-         ### benchmark: ctrl=emu; block-size=512; prp-size=4096; type=bandwidth; write=true; \
+        "### queue[3]: no=3; cmds=4; prps=2; transfer-size=8192; remote=false; memory=ram;\n\
+         ### transfer[3]: queue=3; pattern=random; buffer=ram; buffer-prps=8; prp-offset=0; \
+         block-count=64; block-offset=16; cmds=12;\n\
+         ### benchmark: ctrl='emu'; block-size=512; prp-size=4096; type=bandwidth; write=true; \
          verified=true; parallel=true; shared=true; random=true; repeat=3; iterations=2"
     );
     for flags in [
@@ -91,8 +91,9 @@ fn the_last_unit_and_the_last_count_win() {
 fn queues_share_the_range_or_each_take_it_all() {
     let queues = "-q no=9,prps=1 -q no=2,cmds=3,prps=2 -q no=5 --blocks=100 --offset=8 -i 2";
     let lines = described(queues);
-    assert_eq!(lines[0], "- QUEUE no=2 location=host cmds=3 prps=2");
-    assert_eq!(lines[1], "- QUEUE no=5 location=host cmds=63 prps=256");
+    assert_eq!(lines[0], "- QUEUE no=02 location=host cmds=3 prps=2");
+    assert_eq!(lines[1], "- QUEUE no=05 location=host cmds=63 prps=256");
+    assert_eq!(lines[3], "- CTRL fdid=0 namespace=1 total-blocks=100 total-prps=13");
     let shares = ["8 block-count=32", "40 block-count=32", "72 block-count=36"];
     for (line, share) in lines[5..].iter().zip(shares) {
         assert!(line.contains(&format!("block-start={share}")), "{line}");
@@ -158,9 +159,10 @@ fn the_stats_file_has_libnvms_columns_and_formulas() {
     run(&format!("-q no=1,prps=2 -q no=26,prps=2 --pages=8 --bw -w -i 2 --stats={file}"))
         .succeeded();
     let stats = fs::read_to_string(file.to_string()).unwrap();
-    let head = "#queue;rd/wr;commands;        time;      blocks;        prps;        size; cmd-latency; \
-        blk-latency; prp-latency;   bandwidth;        iops;blks-per-sec;prps-per-sec;";
+    let head = "#queue; rd/wr; commands;         time;       blocks;         prps;         size;  \
+        cmd-latency;  blk-latency;  prp-latency;    bandwidth;         iops; blks-per-sec; prps-per-sec;";
     assert_eq!(stats.lines().next(), Some(head));
+    assert!(stats.lines().all(|line| line.split_whitespace().count() == 14), "{stats}");
     let rows = rows(&stats);
     let order: Vec<_> = rows.iter().step_by(2).map(|row| row[..3].join(" ")).collect();
     let expected =

@@ -33,7 +33,7 @@ impl StatsTable {
                 let microseconds = end.saturating_sub(start) as f64 / 1e3;
                 // Less than a tick of the GPU's clock gives no rate.
                 let rate = if end > start { bytes as f64 / microseconds } else { 0.0 };
-                rows += &format!("{microseconds:>12.3};{rate:>12.3};");
+                rows += &format!(" {microseconds:>12.3}; {rate:>12.3};");
             }
             rows.push('\n');
         }
@@ -47,7 +47,7 @@ impl StatsTable {
         if self.0.stream_position()? == 0 {
             return Ok(());
         }
-        writeln!(to, "#{:>9};{}", "size", COLUMNS.map(|name| format!("{name:>12};")).concat())?;
+        writeln!(to, "#{:>9};{}", "size", COLUMNS.map(|name| format!(" {name:>12};")).concat())?;
         self.0.rewind()?;
         io::copy(&mut self.0, to).and_then(|_| to.flush())
     }

@@ -29,8 +29,7 @@ fn libnvms_flags_labels_and_columns(gpu: &str) {
     assert!((rate * microseconds / 1e6 - 1.0).abs() < 0.001, "1 MiB, in true MiB/s");
 
     let mut rows = ended.stdout.lines();
-    let header =
-        "#     size;    disk_lat;     disk_bw;     mem_lat;      mem_bw;     cum_lat;      cum_bw;";
+    let header = "#     size;     disk_lat;      disk_bw;      mem_lat;       mem_bw;      cum_lat;       cum_bw;";
     assert_eq!((rows.next(), rows.clone().count()), (Some(header), 8));
     for row in rows {
         let fields: Vec<f64> =

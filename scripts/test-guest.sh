@@ -4,10 +4,10 @@ set -euo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 WORK=$ROOT/target/guest
-TOOLS=$(cd "$ROOT" && realpath -m "${CARGO_TARGET_DIR:-target}/debug")
+TARGET=$(cd "$ROOT" && realpath -m "${CARGO_TARGET_DIR:-target}")
 GUESTS=(6.1-iommu 6.1-noiommu 6.12-iommu 6.12-noiommu)
 BOOT_SECONDS=180
-DEFAULT_CASE_SECONDS=90
+DEFAULT_CASE_SECONDS=180
 
 # shellcheck source=tests/guest/rig/packages.sh
 source "$ROOT/tests/guest/rig/packages.sh"
@@ -18,12 +18,14 @@ source "$ROOT/tests/guest/rig/machine.sh"
 
 usage() {
     cat <<EOF
-usage: scripts/test-guest.sh [--guest PATTERN]... [--everywhere] [--list] [--verbose] [CASE]...
+usage: scripts/test-guest.sh [--guest PATTERN]... [--everywhere] [--release] [--list] [--verbose] [CASE]...
 
-Runs the cases in tests/guest/cases/, or those whose names match a CASE pattern.
+Runs the cases in tests/guest/cases/, or those whose names match a CASE pattern. A CASE with a
+slash is the path of a case that is kept elsewhere.
 
   --guest PATTERN  only these guests, of: ${GUESTS[*]}
   --everywhere     also in the guests that a case leaves out to save time
+  --release        with the release build of the tools
   --list           print what would run
   --verbose        print the output of cases that pass, too
 
@@ -32,7 +34,7 @@ EOF
 }
 
 parse_arguments() {
-    guest_patterns=() case_patterns=() everywhere=0 list=0 verbose=0
+    guest_patterns=() case_patterns=() case_files=() everywhere=0 profile=dev list=0 verbose=0
     while (($#)); do
         case $1 in
             --guest=*) guest_patterns+=("${1#*=}") ;;
@@ -42,10 +44,12 @@ parse_arguments() {
                 shift
                 ;;
             --everywhere) everywhere=1 ;;
+            --release) profile=release ;;
             --list) list=1 ;;
             --verbose) verbose=1 ;;
             -h | --help) usage && exit 0 ;;
             -*) usage >&2 && exit 2 ;;
+            */*) case_files+=("$(realpath -e -- "$1")") ;;
             *) case_patterns+=("$1") ;;
         esac
         shift
@@ -68,63 +72,86 @@ setting() {
     sed -n "s/^# $2: //p" "$1"
 }
 
-# Sets plan[GUEST] to a list of NAME:SECONDS, and planned[NAME] for each case in it.
-make_plan() {
-    local file name guests iommu seconds guest pattern
-    declare -gA plan=() planned=()
+# Adds to case_files the cases that a pattern names, or all of them if nothing was asked for.
+choose_cases() {
+    local file pattern
+    for pattern in "${case_patterns[@]}"; do
+        compgen -G "$ROOT/tests/guest/cases/$pattern.sh" >/dev/null || die "no case matches $pattern"
+    done
+    ((${#case_patterns[@]} || !${#case_files[@]})) || return 0
     for file in "$ROOT"/tests/guest/cases/*.sh; do
+        if matches "$(basename "$file" .sh)" "${case_patterns[@]}"; then case_files+=("$file"); fi
+    done
+}
+
+# Sets plan[GUEST] to a list of NAME:SECONDS, and planned[NAME] to the file of each case in it.
+make_plan() {
+    local file name guests iommu seconds guest
+    declare -gA plan=() planned=()
+    for file in "${case_files[@]}"; do
         name=$(basename "$file" .sh)
-        matches "$name" "${case_patterns[@]}" || continue
         read -ra guests <<<"$(setting "$file" guests)"
         iommu=$(setting "$file" needs)
         seconds=$(setting "$file" timeout)
         for guest in "${GUESTS[@]}"; do
             matches "$guest" "*-${iommu:-*}" || continue
             ((everywhere)) || matches "$guest" "${guests[@]}" || continue
-            planned[$name]=1
+            planned[$name]=$file
             matches "$guest" "${guest_patterns[@]}" || continue
             plan[$guest]+="$name:${seconds:-$DEFAULT_CASE_SECONDS} "
         done
         [[ -v planned[$name] ]] || die "the settings of case $name leave it no guest"
-    done
-    for pattern in "${case_patterns[@]}"; do
-        compgen -G "$ROOT/tests/guest/cases/$pattern.sh" >/dev/null || die "no case matches $pattern"
     done
     ((${#plan[@]})) || die "no case runs in the chosen guests; see --list and --everywhere"
 }
 
 # write_environment GUEST IOMMU: the variables that init.sh exports to every case.
 write_environment() {
-    local series=${1%-*}
+    local series=${1%-*} tools=$TARGET/${profile/dev/debug}
     cat <<EOF
 ROOT='$ROOT'
 GUEST=$1
 IOMMU=$2
 CASES='${plan[$1]}'
+CASE_FOLDER='$WORK/cases'
 VERBOSE=$verbose
 MODULES='$WORK/modules-$series'
 MODPROBE_OPTIONS='-C /dev/null -d $CACHE/linux-$series'
-PATH='$WORK/bin:$TOOLS:$TOOLS/examples':\$PATH
+PATH='$WORK/bin:$tools:$tools/examples':\$PATH
 TMPDIR=/run/scratch
 HOME=/run/scratch
 EOF
 }
 
+# run_guest GUEST: leaves its logs in $WORK/GUEST/, and a file "ended" if QEMU ended well.
 run_guest() {
-    local guest=$1 series=${1%-*} dir=$WORK/$1 iommu=on seconds=$BOOT_SECONDS entry trouble=
+    local guest=$1 series=${1%-*} dir=$WORK/$1 iommu=on seconds=$BOOT_SECONDS entry
     [[ $guest == *-iommu ]] || iommu=off
-    fetch_kernel "$series"
-    build_modules "$series" "$WORK/modules-$series"
-    rm -rf "$dir"
     mkdir -p "$dir/initramfs"
     write_environment "$guest" "$iommu" >"$dir/initramfs/environment"
     build_initramfs "$series" "$dir/initramfs"
 
     for entry in ${plan[$guest]}; do seconds=$((seconds + ${entry#*:})); done
     boot "$series" "$iommu" "$dir" "$seconds" | sed -u 's/\r$//' | tee "$dir/cases.log" |
-        sed -u "s/^/[$guest] /" || trouble="QEMU failed, or ran for over $seconds s"
+        sed -u "s/^/[$guest] /" && touch "$dir/ended"
     rm -r "$dir"/*.img "$dir"/initramfs*
+}
 
+# A guest keeps about one CPU busy.
+run_guests() {
+    local guest running=0
+    for guest; do
+        ((running++ < $(nproc))) || wait -n || true
+        # A background job would otherwise ignore Ctrl-C.
+        (trap - INT && run_guest "$guest") &
+    done
+    wait
+}
+
+# judge_guest GUEST: adds to passed and failures.
+judge_guest() {
+    local guest=$1 dir=$WORK/$1 entry trouble=
+    [[ -e $dir/ended ]] || trouble="QEMU failed, or ran out of time"
     for entry in ${plan[$guest]}; do
         if grep -q "^ok   ${entry%:*} " "$dir/cases.log"; then
             passed=$((passed + 1))
@@ -144,6 +171,7 @@ run_guest() {
 }
 
 parse_arguments "$@"
+choose_cases
 make_plan
 if ((list)); then
     for guest in "${GUESTS[@]}"; do
@@ -156,15 +184,23 @@ mkdir -p "$WORK/bin"
 exec 9>"$WORK/lock"
 flock -w 1800 9 || die "another run holds $WORK"
 install_packages qemu-system-x86 busybox-static kmod gcc libc6-dev make libelf1 xz-utils pciutils \
-    e2fsprogs jq dmsetup nvme-cli fdisk
+    e2fsprogs jq dmsetup nvme-cli fdisk fio
 fetch_nvidia_header
 build_kmod_check "$WORK/bin/kmod-check"
-build_tools
+build_tools "$profile"
+mkdir -p "$WORK/cases"
+for name in "${!planned[@]}"; do ln -sf "${planned[$name]}" "$WORK/cases/$name.sh"; done
 
-passed=0 failures=()
+chosen=() passed=0 failures=()
 for guest in "${GUESTS[@]}"; do
-    [[ ! -v plan[$guest] ]] || run_guest "$guest"
+    [[ -v plan[$guest] ]] || continue
+    chosen+=("$guest")
+    fetch_kernel "${guest%-*}"
+    build_modules "${guest%-*}" "$WORK/modules-${guest%-*}"
+    rm -rf "${WORK:?}/$guest"
 done
+run_guests "${chosen[@]}"
+for guest in "${chosen[@]}"; do judge_guest "$guest"; done
 for failure in "${failures[@]}"; do echo "failed: $failure"; done
 echo "$passed passed, ${#failures[@]} failed"
 ((${#failures[@]} == 0))

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Twenty rounds of insmod.sh, a direct read and rmmod.sh leave no pin, and the drive works.
 # guests: 6.1-noiommu 6.12-iommu
-# timeout: 240
+# timeout: 360
 
 copy_scripts
 ln -s "$MODULES/kmod" kmod

@@ -1,7 +1,6 @@
 # shellcheck shell=bash
 # What Linux's driver writes, ours reads back through VFIO, and the reverse.
 # needs: iommu
-# timeout: 180
 
 modprobe -a vfio-pci vfio_iommu_type1
 exchange_with_linux "$DRIVE_PLAIN" 1 vfio-pci --path=staged

@@ -1,6 +1,5 @@
 # shellcheck shell=bash
 # What Linux's driver writes, ours reads back through the module, and the reverse.
-# timeout: 180
 
 load_modules
 exchange_with_linux "$DRIVE_PLAIN" 1 libnvm

@@ -1,6 +1,5 @@
 # shellcheck shell=bash
 # The direct path, verified, with queues and data in the peer's BAR.
-# timeout: 180
 
 direct() {
     bench --ctrl="$NODE" --path=direct --verify --threads=64 --chunks=4 "$@"

@@ -2,7 +2,6 @@
 # A throttled drive times out, and serves again: a later run, and the same CPU queue pair.
 # guests: 6.1-noiommu 6.12-iommu
 
-PS4="+$(echo \$SECONDS) "; set -x
 load_modules
 use_peer_bar
 give_to_libnvm "$DRIVE_FAULTY"

@@ -1,7 +1,6 @@
 # shellcheck shell=bash
 # VFIO: a peer's BAR, the relay where sysfs is closed to the user, refusals, and kill -9.
 # needs: iommu
-# timeout: 180
 
 as_nobody() {
     setpriv --reuid=65534 --regid=65534 --clear-groups "$@"

@@ -42,9 +42,9 @@ build_kmod_check() {
         -I"$ROOT/include" -o "$1" "$ROOT"/tests/guest/kmod-check/*.c
 }
 
-# The dev profile is optimised, and keeps its assertions and overflow checks.
+# build_tools PROFILE: the dev profile is optimised, and keeps its assertions and overflow checks.
 build_tools() {
-    (cd "$ROOT" && cargo build --quiet --bins --example guest-write --example guest-recover)
+    (cd "$ROOT" && cargo build --quiet --profile "$1" --bins --example guest-write --example guest-recover)
 }
 
 # build_initramfs SERIES DIR: packs DIR, with enough added to mount the host's root, as DIR.cpio.

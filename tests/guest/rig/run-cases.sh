@@ -24,7 +24,7 @@ restore() {
 run_case() {
     cd "$TMPDIR"
     # shellcheck source=/dev/null
-    source "$ROOT/tests/guest/cases/$1.sh"
+    source "$CASE_FOLDER/$1.sh"
 }
 
 # contained SECONDS COMMAND...: stops at the first error, and leaves no process behind.

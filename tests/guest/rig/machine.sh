@@ -64,6 +64,8 @@ add_shared_memory() {
 boot() {
     local series=$1 iommu=$2 dir=$3 seconds=$4
     local arguments="console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off no_timer_check"
+    # Linux would otherwise take the HPET, and each reading of that is a slow trip through QEMU.
+    arguments+=" tsc=reliable"
     QEMU=(qemu-system-x86_64 -machine q35 -accel tcg -cpu max -smp 2 -m 6G -nodefaults -nic none
         -display none -no-reboot -serial "file:$dir/console.log" -serial stdio)
     [[ $iommu == off ]] || QEMU+=(-device "intel-iommu,intremap=on")

@@ -5,7 +5,7 @@
 # guests: 6.12-noiommu
 # timeout: 900
 
-ROUNDS=${ROUNDS:-9}
+ROUNDS=9
 TIME=2s
 
 # note NAME DEPTH FILTER: adds a row. The filter finds commands, seconds, p50 and p99 in "result".

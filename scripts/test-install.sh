@@ -10,8 +10,11 @@ source scripts/python-tools.sh
 CUDA=$CACHE/cuda-13.0/nvidia/cu13
 VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
+# Each step builds our own packages anew: cargo takes two copies of a workspace for one.
 step() {
     echo "install test, at $SECONDS s: $*"
+    cargo clean --manifest-path "$repository/Cargo.toml" --release \
+        --package=nvm-gpu{,-tools,-c,-python}
 }
 
 # says WORDS COMMAND...: whatever its status, the command must print them.
@@ -110,7 +113,7 @@ from_packages() {
     (cd "$repository" && "$TOOLS/maturin" sdist --out "$scratch" >/dev/null 2>&1)
     tar -xmf nvm_gpu-*.tar.gz
     (cd "nvm_gpu-$VERSION" && "$TOOLS/maturin" build --quiet --release --out "$scratch" \
-        --interpreter "$scratch/environment/bin/python")
+        --interpreter "$scratch/environment/bin/python" 2>log) || die "$(<"nvm_gpu-$VERSION/log")"
     check_python nvm_gpu-"$VERSION"-cp310-abi3-manylinux_*.whl
     test_python nvm_gpu-*.whl
 
@@ -153,8 +156,8 @@ install_python_tools
 cargo fetch --quiet --locked
 
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-repository=$scratch/repository
+repository=$scratch/nvm-gpu-install-test
+trap 'rm -rf "$scratch" "${CARGO_HOME:-$HOME/.cargo}"/git/*/nvm-gpu-install-test-*' EXIT
 make_repository
 cd "$scratch"
 python3 -m venv --without-pip environment
@@ -163,4 +166,4 @@ export CARGO_TARGET_DIR=$scratch/target CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 from_packages
 from_git
-step "passed"
+echo "the install test passed in $SECONDS s"

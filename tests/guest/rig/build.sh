@@ -44,7 +44,7 @@ build_kmod_check() {
 
 # The dev profile is optimised, and keeps its assertions and overflow checks.
 build_tools() {
-    (cd "$ROOT" && cargo build --quiet --bins --example guest-write --example guest-recover)
+    (cd "$ROOT" && cargo build --quiet --bins --example 'guest-*')
 }
 
 # build_initramfs SERIES DIR: packs DIR, with enough added to mount the host's root, as DIR.cpio.

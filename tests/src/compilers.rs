@@ -7,7 +7,10 @@ use std::{
     process::Command,
 };
 
-use nvm_gpu::gpu::{HEADERS, PROBE, Program, RING, cuda::Nvrtc, emu::CONTROLLER};
+use nvm_gpu::{
+    gpu::{HEADERS, PROBE, Program, RING, cuda::Nvrtc, emu::CONTROLLER},
+    storage::GATHER,
+};
 
 use crate::script;
 
@@ -40,9 +43,11 @@ fn builds(supported: &[u32]) -> Vec<(Program, &'static str, &'static [&'static s
     let oldest = supported.iter().copied().filter(|&number| number >= 70).min().unwrap();
     let mut targets = vec![oldest, 80, 90, *supported.iter().max().unwrap()];
     targets.dedup();
-    let kernels = USERS
-        .into_iter()
-        .chain([(CONTROLLER, "src/gpu/emu/controller.cu"), (RING, "src/gpu/legs.cu")]);
+    let kernels = USERS.into_iter().chain([
+        (CONTROLLER, "src/gpu/emu/controller.cu"),
+        (RING, "src/gpu/legs.cu"),
+        (GATHER, "src/storage/gather/kernel.cu"),
+    ]);
     let plain = kernels.flat_map(|(program, file)| {
         targets.iter().map(move |&target| (program, file, &[][..], target))
     });

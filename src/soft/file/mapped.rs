@@ -180,11 +180,11 @@ impl Mapped {
     /// Starts loading the first lines at `offset`, and the translation of their page.
     pub(super) fn prefetch(&self, offset: u64, length: u64) {
         #[cfg(target_arch = "x86_64")]
-        for at in (0..length.min(512) as usize).step_by(64) {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        for at in (0..length.min(1024) as usize).step_by(64) {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
             let line = self.map.as_ptr().wrapping_add(offset as usize).wrapping_add(at);
             // SAFETY: a prefetch never faults, whatever the address.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) };
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
         }
         #[cfg(not(target_arch = "x86_64"))]
         let _ = (offset, length);

@@ -40,7 +40,7 @@ impl DriveOptions {
     fn controller_threads(&self) -> usize {
         let cpus = system::available_cpus();
         let beside_host_build = self.device.as_ref().is_some_and(|device| device.info().is_host());
-        if beside_host_build { cpus / 2 } else { cpus - 1 - cpus / 16 }.clamp(1, 32)
+        if beside_host_build { cpus / 2 } else { cpus - 1 - cpus / 32 }.clamp(1, 32)
     }
 }
 

@@ -63,12 +63,41 @@ NVM_FN void copy(Group group, u64 to, u64 from, u32 bytes) {
     }
 }
 
+// Performs the copies of `owners`, none of which needs a second load from any lane. One at a time
+// they would cost a round trip each, so eight go together.
+NVM_FN void copy_short(Group group, u32 owners, u64 to, u64 from, u32 bytes) {
+    constexpr u32 kLoads = 8;
+    const u32 at = group.rank() * sizeof(Chunk);
+    NVM_NO_UNROLL
+    while (owners) {
+        Chunk chunks[kLoads] = {};
+        u32 loading = owners;
+        NVM_UNROLL
+        for (u32 i = 0; i < kLoads; ++i, loading &= loading - 1) {
+            if (!loading) break;
+            const u64 owner_from = group.from(lowest_one(loading), from);
+            if (at < group.from(lowest_one(loading), bytes))
+                chunks[i] = load_chunk(owner_from + at);
+        }
+        NVM_UNROLL
+        for (u32 i = 0; i < kLoads; ++i, owners &= owners - 1) {
+            if (!owners) break;
+            const u64 owner_to = group.from(lowest_one(owners), to);
+            if (at < group.from(lowest_one(owners), bytes)) store_chunk(owner_to + at, chunks[i]);
+        }
+    }
+}
+
 // Performs the copy of every member that wants one, each with the whole group's lanes.
 NVM_FN void copy_each(Group group, bool wanted, u64 to, u64 from, u32 bytes) {
     u32 owners = group.where(wanted);
     if (!owners) return;
     // What an owner has written or acquired must hold for the lanes that copy for it.
     group.sync();
+    if (!group.where(wanted && bytes > group.size() * sizeof(Chunk))) {
+        copy_short(group, owners, to, from, bytes);
+        owners = 0;
+    }
     for (; owners; owners &= owners - 1) {
         const u32 owner = lowest_one(owners);
         const u64 owner_to = group.from(owner, to);

@@ -108,6 +108,16 @@ def test_other_threads_run_and_ctrl_c_ends_a_long_gather(backend):
     assert_works(backend, table)
 
 
+def test_a_signal_handler_is_refused_the_drive_that_it_interrupted():
+    table = blocks_of("iops=2000")
+    previous = signal.signal(signal.SIGUSR1, lambda *_: table.gather([0]))
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    with pytest.raises(RuntimeError, match="signal handler"):
+        table.gather(np.arange(100_000))
+    signal.signal(signal.SIGUSR1, previous)
+    assert table.gather([0])[0, 0] == 1
+
+
 def test_arrays_that_do_not_fit(backend, npy, data):
     table, indices = Table.open(npy(data)), backend.put(np.arange(4))
 

@@ -55,6 +55,20 @@ def test_lists_reversed_and_read_only_arrays_are_indices_too(npy, data):
         assert np.array_equal(table.gather(indices), data[np.array(indices, dtype=int)])
 
 
+def test_arrays_of_any_library_with_an_old_dlpack(backend, npy, data):
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__ = lambda stream: array.__dlpack__(stream=stream)
+            self.__dlpack_device__ = array.__dlpack_device__
+
+    table, out = Table.open(npy(data)), backend.put(np.zeros_like(data[:3]))
+    indices = Foreign(backend.put(np.array([9, 8, 9])))
+    table.gather(indices, Foreign(out))
+    assert np.array_equal(backend.get(out), data[[9, 8, 9]])
+    with pytest.raises(TypeError, match="like a Foreign; pass out="):
+        table.gather(indices)
+
+
 def test_nothing_to_gather(backend, npy, data):
     none = backend.put(np.zeros(0, np.int64))
     assert tuple(Table.open(npy(data)).gather(none).shape) == (0, 100)

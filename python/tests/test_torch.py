@@ -100,6 +100,16 @@ def test_libraries_mix_but_devices_do_not(torch, cupy, npy, data):
     assert np.array_equal(table.gather(torch.arange(3), pinned).numpy(), data[:3])
 
 
+def test_a_buffer_is_viewed_and_outlives_its_queues(torch):
+    queues = nvm_gpu.open("emu").queues()
+    buffer = queues.buffer(1000)
+    with queues.launch(buffer, stream=torch.cuda.Stream()) as (_, argument):
+        view = torch.from_dlpack(buffer)
+    assert (view.data_ptr(), view.shape) == (argument["words"][0, 0], (1000,))
+    del queues, buffer
+    assert view.add_(1).sum() == 1000
+
+
 def test_a_capture_is_refused(torch, npy, data):
     table, indices = Table.open(npy(data)), torch.arange(3, device="cuda")
     out = table.gather(indices)

@@ -46,10 +46,11 @@ check_tools() {
     says '"errors": 0' "$bin/nvm-latency-bench" --ctrl=emu --blocks=8 --queue no=1 --json
 }
 
-# check_crate ARGUMENT...: those of cargo add.
+# check_crate FEATURE ARGUMENT...: a feature of cudarc, and the arguments of cargo add.
 check_crate() (
-    cargo new --quiet --vcs none "$scratch/user-of$1" && cd "$scratch/user-of$1"
-    cargo add --quiet "$@"
+    cargo new --quiet --vcs none "$scratch/user-$1" && cd "$scratch/user-$1"
+    cargo add --quiet "${@:2}"
+    cargo add --quiet cudarc@0.19 --no-default-features --features "$1"
     mkdir examples && cp "$repository/examples/read.rs" examples
     cat >src/main.rs <<'EOF'
 fn main() -> nvm_gpu::Result<()> {
@@ -59,7 +60,7 @@ fn main() -> nvm_gpu::Result<()> {
 }
 EOF
     cargo build --quiet --release --bins --examples
-    says "found 4001" "$CARGO_TARGET_DIR/release/user-of$1"
+    says "found 4001" "$CARGO_TARGET_DIR/release/user-$1"
 )
 
 # check_python WHAT: pip brings NumPy along, and nothing else is needed.
@@ -126,7 +127,7 @@ from_packages() {
     # Offline, cargo picks among the versions that the lock file has had it fetch.
     CARGO_NET_OFFLINE=true check_tools --path "$crates/nvm-gpu-tools-$VERSION" \
         --config "patch.crates-io.nvm-gpu.path='$crates/nvm-gpu-$VERSION'"
-    CARGO_NET_OFFLINE=true check_crate --path "$crates/nvm-gpu-$VERSION"
+    CARGO_NET_OFFLINE=true check_crate driver --path "$crates/nvm-gpu-$VERSION"
 
     step "the C library, staged and then moved"
     git -C "$repository" archive --prefix=source/ HEAD | tar -xm
@@ -142,7 +143,7 @@ from_git() {
     check_python "git+$url"
     step "cargo, from git"
     check_tools --locked --git "$url" nvm-gpu-tools
-    check_crate --git "$url" nvm-gpu
+    check_crate cuda-13000 --git "$url" nvm-gpu --no-default-features
     step "the C library, from git"
     git clone --quiet "$url" clone
     clone/scripts/install.sh prefix

@@ -2,7 +2,10 @@
 
 use std::{ffi::CString, ptr, sync::Arc, time::Duration};
 
-use cudarc::driver::sys::{self as cu, CUresult};
+use cudarc::driver::{
+    result::event,
+    sys::{self as cu, CUresult},
+};
 
 use super::{context::Context, marker::Marker};
 use crate::{
@@ -138,13 +141,18 @@ unsafe impl Send for CudaLaunch {}
 impl Launch for CudaLaunch {
     fn poll(&mut self) -> Result<Option<Duration>> {
         let ([start, end], mut milliseconds) = (self.events, None);
-        // SAFETY: both events are live and recorded, and the second call stores one float.
+        // SAFETY: both events are live and recorded.
         let query = || unsafe {
             match cu::cuEventQuery(end) {
                 CUresult::CUDA_ERROR_NOT_READY => CUresult::CUDA_SUCCESS,
-                CUresult::CUDA_SUCCESS => {
-                    cu::cuEventElapsedTime(milliseconds.insert(0.0), start, end)
-                }
+                // The driver's own function has another name from CUDA 13.
+                CUresult::CUDA_SUCCESS => match event::elapsed(start, end) {
+                    Ok(time) => {
+                        milliseconds = Some(time);
+                        CUresult::CUDA_SUCCESS
+                    }
+                    Err(failure) => failure.0,
+                },
                 failure => failure,
             }
         };

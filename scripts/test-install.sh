@@ -116,7 +116,9 @@ from_packages() {
     (cd "nvm_gpu-$VERSION" && "$TOOLS/maturin" build --quiet --release --out "$scratch" \
         --interpreter "$scratch/environment/bin/python" 2>log) || die "$(<"nvm_gpu-$VERSION/log")"
     check_python nvm_gpu-"$VERSION"-cp310-abi3-manylinux_*.whl
-    test_python nvm_gpu-*.whl
+    # They mostly wait, so the builds go on beside them.
+    test_python nvm_gpu-*.whl &
+    python_tests=$!
 
     step "the crates"
     cargo package --quiet --manifest-path "$repository/Cargo.toml" --no-verify --locked \
@@ -166,5 +168,6 @@ python3 -m venv --without-pip environment
 export CARGO_TARGET_DIR=$scratch/target CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_TERM_QUIET=true
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 from_packages
+wait "$python_tests" || die "the Python tests failed"
 from_git
 echo "the install test passed in $SECONDS s"

@@ -25,6 +25,7 @@ with_fio() {
     fio --name=nvm --filename="$DISK" --ioengine=io_uring --direct=1 --rw=randread --bs=4096 \
         --iodepth="$1" --time_based --runtime="$TIME" --norandommap --readonly --lat_percentiles=1 \
         --output-format=json >result
+    # shellcheck disable=SC2016 # It is jq's variable.
     note fio "$1" '.jobs[0] | select(.error == 0).read | .lat_ns.percentile as $at
         | {commands: .total_ios, seconds: (.runtime / 1000), p50: $at."50.000000", p99: $at."99.000000"}'
 }

@@ -78,7 +78,7 @@ fn run(cli: Cli) -> Result<()> {
                 bench.device.info().name,
                 system::available_cpus(),
                 system::cpu_model().unwrap_or_default(),
-                system::kernel_release().unwrap_or_default(),
+                system::kernel_release().unwrap_or_default().split('-').next().unwrap_or_default(),
                 Bytes(size),
             );
             let mut results = Results { machine, ..Results::default() };

@@ -27,9 +27,8 @@ fn heads(queues: u32, threads: u32) -> Shape {
 
 fn against_lock_step(bench: &Bench, what: &str, shape: &Shape, factor: Option<f64>) -> Result<Row> {
     let row = Row::new(what, PerSecond(bench.rate(shape)?));
-    let mut load = bench.open(&shape.by(LOCK_STEP), &[])?;
-    let row = row.beside(STEP, PerSecond(median(|| load.rate())?), factor);
-    load.params.form = sys::LOAD_WIDE_STORES;
+    let row = row.beside(STEP, PerSecond(bench.rate(&shape.by(LOCK_STEP))?), factor);
+    let mut load = bench.open(&shape.by(LOCK_STEP), &["LOAD_WIDE_STORES"])?;
     Ok(row.beside("with wide stores", PerSecond(median(|| load.rate())?), None))
 }
 

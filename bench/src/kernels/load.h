@@ -5,12 +5,11 @@
 
 #include "nvm/layout.h"
 
-/* Variants of the overlap kernel, and one of lock step. */
+/* What a round of the overlap kernel does. */
 enum load_form {
     LOAD_BLOCKING = 0, /* read, then compute */
     LOAD_ASYNC = 1,    /* compute while the next read runs */
     LOAD_NO_READS = 2,
-    LOAD_WIDE_STORES = 3,
 };
 
 struct load_params {
@@ -24,9 +23,9 @@ struct load_params {
     nvm_u32 last;   /* the offset of the last 16 bytes that a read moves */
     nvm_u32 seed;
     nvm_u32 duration_ns;
-    nvm_u32 form;
-    nvm_u32 rounds; /* this and the next are the overlap kernel's */
-    nvm_u32 work;   /* hashes a round */
+    nvm_u32 form; /* this and the next two are the overlap kernel's */
+    nvm_u32 rounds;
+    nvm_u32 work; /* hashes a round */
     nvm_u32 reserved;
 };
 

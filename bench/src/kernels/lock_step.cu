@@ -33,15 +33,15 @@ NVM_FN void write_entry(Queue queue, u32 position, u32 id, const load_params& p,
                           first_block(p, chunk),
                           blocks(p) - 1,
                           0};
-    if (p.form == LOAD_WIDE_STORES) {
-        NVM_UNROLL
-        for (u32 i = 0; i < 4; ++i) store_chunk(entry + 16 * i, {words[2 * i], words[2 * i + 1]});
-        return;
-    }
+#ifdef LOAD_WIDE_STORES
+    NVM_UNROLL
+    for (u32 i = 0; i < 4; ++i) store_chunk(entry + 16 * i, {words[2 * i], words[2 * i + 1]});
+#else
     NVM_UNROLL
     for (u32 i = 0; i < 16; ++i) {
         store32_system(entry + 4 * i, static_cast<u32>(words[i / 2] >> i % 2 * 32));
     }
+#endif
 }
 
 // Whether completion number `position` came in time, with success.

@@ -5,7 +5,6 @@ use nvm_gpu::gpu::sys::*;
 pub const LOAD_BLOCKING: load_form = 0;
 pub const LOAD_ASYNC: load_form = 1;
 pub const LOAD_NO_READS: load_form = 2;
-pub const LOAD_WIDE_STORES: load_form = 3;
 pub type load_form = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(

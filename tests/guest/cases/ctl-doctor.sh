@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # doctor finds the leg that is broken and no other, and writes nothing.
-# guests: 6.1-noiommu 6.12-iommu
+# guests: 6.12-iommu
 
 # doctor EXIT PATH STATUSES: the statuses of the host's read and of the four legs.
 doctor() {

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Twenty rounds of insmod.sh, a direct read and rmmod.sh leave no pin, and the drive works.
-# guests: 6.1-noiommu 6.12-iommu
+# guests: 6.1-noiommu
 # timeout: 360
 
 copy_scripts

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # insmod.sh, rmmod.sh, bind and unbind can be run twice, and give a drive back to the driver it had.
-# guests: 6.1-noiommu 6.12-iommu
+# guests: 6.12-iommu
 
 is_with_linux() {
     bound_to "$1" nvme

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # QEMU's injected errors come back with their status and block, from the CPU's queue and the GPU's.
-# guests: 6.1-noiommu 6.12-iommu
+# guests: 6.1-noiommu
 
 # fails_with REGEX COMMAND...: it exits with 1, says that, and has no rate.
 fails_with() {

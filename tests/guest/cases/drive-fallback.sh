@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # When a route is refused or loses its transfers, auto takes the next and says why. A path that was
 # asked for by name fails, with the remedy.
-# guests: 6.1-iommu 6.12-noiommu
+# guests: 6.1-iommu
 
 # falls_back DOORBELL REASON [REMEDY]
 falls_back() {

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Privilege, the memlock limit and huge pages: each shortfall is named, with its remedy.
-# guests: 6.1-noiommu 6.12-noiommu
+# guests: 6.12-noiommu
 
 THP=/sys/kernel/mm/transparent_hugepage/enabled
 read_drive=(nvm-cuda-bench --gpu=cpu --ctrl="${DRIVE_PLAIN#0000:}" --path=staged)

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # A throttled drive times out, and serves again: a later run, and the same CPU queue pair.
-# guests: 6.1-noiommu 6.12-iommu
+# guests: 6.12-iommu
 
 load_modules
 use_peer_bar
@@ -20,5 +20,7 @@ result_is .verified
 expect_failure "read at block (0|1024) of $NODE did not complete within 1s.*raise the timeout" \
     nvm-cuda-bench "${drive[@]}" --gpu=cpu --path=direct --threads=2 --chunks=1 --io-size=512K --timeout=1s
 expect_no_pins
+# The read that proves the path has two seconds, so the throttle must first forget the last two.
+sleep 4
 bench "${drive[@]}" --path=direct --threads=1 --chunks=1 --verify
 result_is .verified

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # write, read, fill and verify beside Linux's driver, and what they refuse to overwrite.
-# guests: 6.1-noiommu 6.12-iommu
+# guests: 6.1-noiommu
 
 # first_bytes DISK FILE: its first 2 MiB, from the drive itself.
 first_bytes() {

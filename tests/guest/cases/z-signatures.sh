@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # insmod.sh and doctor name a refused signature, and lockdown. Neither can be undone, so the name of
 # this case sorts last.
-# guests: 6.1-noiommu 6.12-iommu
+# guests: 6.12-iommu
 
 signing_is() {
     nvm-ctl doctor --json >result

@@ -9,7 +9,8 @@ use nvm_gpu::{
     system,
     units::{self, Bytes},
 };
-use nvm_gpu_bench::{files, footprint, load::Bench, queues, render, results::Results};
+use nvm_gpu_bench::{arrays, files, footprint, load::Bench, queues, render, results::Results};
+use zerocopy::IntoBytes;
 
 #[derive(Args)]
 struct Setting {
@@ -36,6 +37,13 @@ enum Cli {
         /// The baseline of the uncached row
         #[arg(long, default_value = "fio")]
         fio: PathBuf,
+    },
+    /// Searches a CSR file as the bfs example does, and saves the levels
+    Search {
+        #[command(flatten)]
+        setting: Setting,
+        graph: PathBuf,
+        levels: PathBuf,
     },
     /// Writes such JSON into a page, as tables and plots
     Render { json: PathBuf, page: PathBuf },
@@ -82,11 +90,20 @@ fn run(cli: Cli) -> Result<()> {
                 Bytes(size),
             );
             let mut results = Results { machine, ..Results::default() };
+            if std::env::var_os("PART").is_some() { arrays::measure(&bench, &directory, size, &mut results)?; eprintln!("{}", render::table(&results.array)); print(&results); return Ok(()); } // TUNING
             queues::measure(&bench, &mut results)?;
             eprintln!("{}\n\nOn emu-gpu:\n{}", results.machine, render::table(&results.queue));
             files::measure(&bench, &directory, size, &fio, &mut results)?;
             eprintln!("On a file:\n{}", render::table(&results.file));
+            arrays::measure(&bench, &directory, size, &mut results)?;
+            eprintln!("Arrays:\n{}", render::table(&results.array));
             print(&results);
+        }
+        Cli::Search { setting, graph, levels } => {
+            let bench = Bench { device: setting.device()?, duration: setting.duration };
+            let (found, _) = arrays::search::Search::open(&bench, &graph)?.over_array()?;
+            fs::write(&levels, found.as_bytes())
+                .map_err(|cause| Error::os(format!("cannot write {}", levels.display()), cause))?;
         }
         Cli::Render { json, page } => {
             let name = json.display();

@@ -94,6 +94,7 @@ pub fn into_page(results: &Results, path: &Path) -> Result<()> {
         ("machine", format!("{}\n", results.machine)),
         ("queue", table(&results.queue)),
         ("file", table(&results.file)),
+        ("array", table(&results.array)),
     ];
     let figures = results.plots.iter().map(|plot| (&*plot.name, figure(plot, &name)));
     for (name, text) in tables.into_iter().chain(figures) {

@@ -77,7 +77,7 @@ struct Errand {
 
     // Opens the gate.
     NVM_FN void end(Cache cache, u32 status) const {
-        u32 change = -NVM_GATE_CLOSED;
+        int change = -NVM_GATE_CLOSED;
         if (stops_drive(status)) compare_swap32(cache.stop_flag(), 0, status);
         if (writes()) {
             if (kind == kRetry) change -= NVM_GATE_STUCK;

@@ -47,6 +47,7 @@ enum Cli {
     },
     /// Writes such JSON into a page, as tables and plots
     Render { json: PathBuf, page: PathBuf },
+    Warm { name: String, defines: Option<String> }, // TUNING
     #[command(hide = true)]
     Footprint {
         #[command(flatten)]
@@ -101,7 +102,8 @@ fn run(cli: Cli) -> Result<()> {
         }
         Cli::Search { setting, graph, levels } => {
             let bench = Bench { device: setting.device()?, duration: setting.duration };
-            let (found, _) = arrays::search::Search::open(&bench, &graph)?.over_array()?;
+            let mut s = arrays::search::Search::open(&bench, &graph)?; if !bench.is_host() { eprintln!("{}", s.over_array()?.1); } // TUNING
+            let (found, t) = s.over_array()?; eprintln!("{t}"); // TUNING
             fs::write(&levels, found.as_bytes())
                 .map_err(|cause| Error::os(format!("cannot write {}", levels.display()), cause))?;
         }
@@ -113,6 +115,7 @@ fn run(cli: Cli) -> Result<()> {
                 .map_err(|why| error!(Invalid, "{name} holds no results: {why}"))?;
             render::into_page(&results, &page)?;
         }
+        Cli::Warm { name, defines } => { let p = [arrays::SPANS, arrays::ITEMS, arrays::SEARCH, arrays::MISS, nvm_gpu::storage::array::KEEPER, nvm_gpu_bench::kernels::READER].into_iter().find(|p| p.entry.ends_with(&name)).unwrap(); let d: Vec<_> = defines.iter().flat_map(|v| v.split('+')).collect(); eprintln!("{name} {d:?} {:?}", CudaDevice::open(0)?.load(&p, &d)?.registers()); } // TUNING
         Cli::Footprint { setting, ctrl } => {
             print(&footprint::of_self(|| setting.device(), &ctrl, setting.duration)?);
         }

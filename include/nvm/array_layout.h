@@ -60,6 +60,7 @@ struct nvm_array {
     nvm_u64 bytes; /* public: the length */
     struct nvm_drive drive;
     struct nvm_buffer slots;
+    nvm_u64 copy;        /* of this structure, in global memory */
     nvm_u64 sets;        /* nvm_array_set[set_count] */
     nvm_u64 errands;     /* an nvm_array_errand for each slot */
     nvm_u64 tallies;     /* nvm_array_counts[NVM_ARRAY_TALLIES] */

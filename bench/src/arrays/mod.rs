@@ -25,7 +25,7 @@ use crate::{load::Bench, results::Results};
 pub const SPANS: Program = program!(nvm_scan_spans, "", "spans.cu", ["scan.cuh", "params.h"]);
 pub const ITEMS: Program = program!(nvm_scan_items, "", "items.cu", ["scan.cuh", "params.h"]);
 const PLAIN: Program = program!(nvm_scan_plain, "", "plain.cu", ["scan.cuh", "params.h"]);
-const MISS: Program = program!(nvm_miss, "", "miss.cu", ["params.h"]);
+pub const MISS: Program = program!(nvm_miss, "", "miss.cu", ["params.h"]);
 pub const SEARCH: Program = program!(
     nvm_search_array,
     "",

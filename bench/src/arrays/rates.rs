@@ -50,9 +50,10 @@ fn scan<const N: usize>(
     let wanted = (4 * (words - 1) + 1).wrapping_mul(words * passes);
     let mut rates = [0.0; N];
     for (rate, program) in rates.iter_mut().zip(programs) {
-        for variant in ["NVM_BATCH_CHUNKS=4", "NVM_FULL_FENCES", "X"] { // TUNING
+        let list = std::env::var("VARIANTS").unwrap_or("X".into()); // TUNING
+        for variant in list.split(';') { // TUNING
         if variant != "X" && (program.entry != SPANS.entry || bench.is_host()) { continue; } // TUNING
-        let kernel = Kernel::load(&*bench.device, &program, &[lender.queues().defines(), &[&*variant.replace("X", "ZZZ").replace("ZZZ", "NVM_USUAL")]].concat())?; // TUNING
+        let kernel = Kernel::load(&*bench.device, &program, &[lender.queues().defines(), &variant.split('+').filter(|v| *v != "X").collect::<Vec<_>>()].concat())?; // TUNING
         let mut run = || {
             total.fill(0, 8, 0)?;
             // SAFETY: each of these kernels takes this structure, and all that it names is ours.
@@ -101,7 +102,8 @@ fn miss_row(bench: &Bench, what: &str, mut shape: Shape, factor: Option<f64>) ->
     let cache_bytes = (16 * threads * line).min((drive.blocks << drive.block_shift) / 8);
     let array = ArrayShape { cache_bytes, line_bytes: Some(line), ..Default::default() };
     let array = lender.create_array(&array)?;
-    let kernel = Kernel::load(&*bench.device, &MISS, lender.queues().defines())?;
+    let variant = std::env::var("SV").ok(); let extra: Vec<_> = variant.iter().map(|v| &**v).collect(); // TUNING
+    let kernel = Kernel::load(&*bench.device, &MISS, &[lender.queues().defines(), &extra].concat())?; // TUNING
     let wrong = DeviceMemory::new(&bench.device, Length(8))?;
     let rounds = (raw * bench.duration.as_secs_f64() / threads as f64).ceil() as u32;
     let mut params =

@@ -81,8 +81,10 @@ impl<'a> Search<'a> {
         let drive = nvm_gpu::Drive::open(path)?;
         let graph = Csr::read(&drive).map_err(|why| error!(Invalid, "{}: {why}", path.display()))?;
         let threads = if bench.is_host() { 64 } else { 4096 };
+        let threads = std::env::var("QT").map_or(threads, |t| t.parse().unwrap()); // TUNING
         let lender = lender(bench, path, &QueueOptions { threads, ..QueueOptions::default() })?;
-        let kernel = Kernel::load(&*bench.device, &SEARCH, lender.queues().defines())?;
+        let variant = std::env::var("SV").ok(); let extra: Vec<_> = variant.iter().flat_map(|v| v.split('+')).collect(); // TUNING
+        let kernel = Kernel::load(&*bench.device, &SEARCH, &[lender.queues().defines(), &extra].concat())?; // TUNING
         Ok(Self { bench, drive, graph, lender, kernel })
     }
 

@@ -51,6 +51,18 @@ struct Errand {
     // but for that of a blank line, which needs end().
     NVM_FN u32 run(Cache cache, Group all) const {
         if (!all.where(kind)) return NVM_OK;
+#if defined(NVM_OUTLINE) && defined(__CUDA_ARCH__)
+        return call(cache.array.copy, all.lanes, kind, slot);
+    }
+
+    static __device__ __noinline__ u32 call(u64 array, u32 lanes, Kind kind, u32 slot) {
+        return Errand{kind, slot}.perform({*reinterpret_cast<const nvm_array*>(array)}, {lanes});
+#else
+        return perform(cache, all);
+#endif
+    }
+
+    NVM_FN u32 perform(Cache cache, Group all) const {
         // A drive that has stopped may yet write the slots of its reads, so none is used again.
         u32 status = kind && kind != kAdopt ? load32(cache.stop_flag()) : 0;
         RequestWords request = recast<RequestWords>(Request());

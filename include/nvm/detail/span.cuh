@@ -136,17 +136,20 @@ struct Batch {
 
     // Calls `use(index, item)` on this lane's items. The first wanted one has the index `first`.
     template <class T, class Use>
-    NVM_FN void hand_over(u64 first, Use& use) const {
-        NVM_UNROLL
+    NVM_FN void hand_over(u64 first, Use& use) {
+        // Registers cannot be indexed, so the chunks move down. That costs nothing where the
+        // compiler unrolls this, and leaves it free not to if `use` is long.
         for (u32 i = 0; i < kChunks; ++i) {
-            if (i * kStep >= skip() + bytes) break;
             for (u32 within = 0; within < sizeof(Chunk); within += sizeof(T)) {
                 // Before the first item this wraps.
                 const u32 at = i * kStep + lane() * u32{sizeof(Chunk)} + within - skip();
-                const Chunk item = {(within < 8 ? chunks[i].low : chunks[i].high) >> within % 8 * 8,
-                                    chunks[i].high};
+                const Chunk item = {(within < 8 ? chunks[0].low : chunks[0].high) >> within % 8 * 8,
+                                    chunks[0].high};
                 if (at < bytes) use(first + at / sizeof(T), recast<T>(item));
             }
+            if ((i + 1) * kStep >= skip() + bytes) return;
+            NVM_UNROLL
+            for (u32 j = 1; j < kChunks; ++j) chunks[j - 1] = chunks[j];
         }
     }
 };

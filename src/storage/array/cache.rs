@@ -90,6 +90,7 @@ impl Cache {
         let slots = queues.buffer(Length(set_count * WAYS * line)).map_err(in_context)?;
         let mut layout = Layout::default();
         let fault = layout.array::<sys::nvm_array_fault>(1)?;
+        let copy = layout.array::<sys::nvm_array>(1)?;
         let tallies = layout.array::<sys::nvm_array_counts>(sys::NVM_ARRAY_TALLIES.into())?;
         let sets = layout.array::<sys::nvm_array_set>(set_count)?;
         let errands = layout.array::<sys::nvm_array_errand>(set_count * WAYS)?;
@@ -99,6 +100,7 @@ impl Cache {
             bytes: range.end - range.start,
             drive,
             slots: slots.descriptor(),
+            copy: at(copy),
             sets: at(sets),
             errands: at(errands),
             tallies: at(tallies),
@@ -112,6 +114,7 @@ impl Cache {
             line_shift: line.ilog2(),
             writable: shape.writable.into(),
         };
+        tables.upload(copy.offset, &descriptor)?;
         Ok(Self { _slots: slots, tables, sets, tallies, fault, claim, descriptor })
     }
 

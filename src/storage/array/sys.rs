@@ -90,6 +90,7 @@ pub struct nvm_array {
     pub bytes: nvm_u64,
     pub drive: nvm_drive,
     pub slots: nvm_buffer,
+    pub copy: nvm_u64,
     pub sets: nvm_u64,
     pub errands: nvm_u64,
     pub tallies: nvm_u64,

@@ -95,7 +95,7 @@ fn a_failed_read_is_never_cached(device: &Arc<dyn Device>) {
         let (mut scripts, before) = (each(200, ARRAY_GET, |_| 3 * LINE), player.counts().misses);
         rig::assert_fails(player.play(&mut scripts), "read at block 3 of emu failed");
         for (thread, step) in (0..).zip(scripts.all()) {
-            assert_eq!((step.status, scripts.items(step)), (0x281 << 8 | NVM_DRIVE_ERROR, &[thread][..]));
+            assert_eq!((step.status, scripts.items(step)), (0x4281 << 8 | NVM_DRIVE_ERROR, &[thread][..]));
         }
         assert!(player.counts().misses > before);
     }
@@ -107,7 +107,7 @@ fn a_set_of_stuck_lines_fails_a_miss_and_keeps_them(device: &Arc<dyn Device>) {
     let full = Arc::new(AtomicBool::new(true));
     let fails = full.clone();
     drive.file().unwrap().intercept(Box::new(move |action| {
-        let refused = action == Action::Write && fails.load(Relaxed);
+        let refused = matches!(action, Action::Write { .. }) && fails.load(Relaxed);
         if refused { Err(Errno::ENOSPC.into()) } else { Ok(usize::MAX) }
     }));
     let mut player = player(device, &drive, &shape(8, true));

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // Each thread makes the calls of its script.
+#define NVM_OUTLINE
 #include "player.h"
 
 #include "nvm/array.cuh"

@@ -5,7 +5,7 @@ mod csr;
 
 use std::{env, error::Error, fs, process::ExitCode};
 
-use nvm_gpu::cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg};
+use nvm_gpu::cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg, sys};
 use zerocopy::IntoBytes;
 
 const SOURCE: &str = concat!(
@@ -23,6 +23,10 @@ fn run(arguments: &[String]) -> Result<(), Box<dyn Error>> {
     let drive = nvm_gpu::Drive::open(path)?;
     let graph = csr::Csr::read(&drive)?;
 
+    // SAFETY: it only loads NVIDIA's driver, without which cudarc would panic.
+    if !unsafe { sys::is_culib_present() } {
+        return Err("NVIDIA's driver (libcuda.so.1) is not installed".into());
+    }
     let context = CudaContext::new(0)?;
     let stream = context.new_stream()?;
     let kernel = nvm_gpu::compile(&context, SOURCE)?.load_function("step")?;

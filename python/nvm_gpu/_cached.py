@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import os
+import sys
+import weakref
 from typing import NamedTuple
 
 from . import _native
@@ -34,11 +38,13 @@ def size_of(name: str, value: int | str) -> int:
 class Array:
     """What a kernel takes as an `nvm::Array<T>`, and its cache. `Queues.array` makes one.
 
-    One that is dropped unclosed flushes too, but can report a loss only on stderr.
+    One that is dropped unclosed flushes too, as does one that is open at exit, but can report a
+    loss only on stderr.
     """
 
     def __init__(self, native: _native.Array) -> None:
-        self._native = native
+        self._native, self._process = native, os.getpid()
+        _LIVING.add(self)
 
     @property
     def size(self) -> int:
@@ -62,3 +68,16 @@ class Array:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+_LIVING: weakref.WeakSet[Array] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Python does not promise to destroy what is left at exit, and dirty lines must not vanish."""
+    for array in [array for array in _LIVING if array._process == os.getpid()]:
+        try:
+            array.close()
+        except (OSError, RuntimeError, ValueError) as error:
+            print(f"nvm-gpu: error: {error}", file=sys.stderr)

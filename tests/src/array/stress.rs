@@ -190,14 +190,30 @@ impl Stress {
         rig::assert_fails(player.close(), "closed with 1 dirty line, which is lost");
 
         image[window].copy_from_slice(model.items.as_bytes());
-        let blocks = self.line / 512;
-        for lines in [0..self.lines / 2, self.lines / 2 + 1..self.lines + 1] {
-            let found = rig::read(drive, lines.start * blocks, (lines.end - lines.start) * blocks);
-            let wanted = &image[(lines.start * self.line) as usize..(lines.end * self.line) as usize];
-            assert!(found.unwrap() == wanted, "lines {lines:?} of {self:?}");
+        let bad = self.lines / 2 * self.line;
+        for part in [0..bad, bad + self.line..image.len() as u64] {
+            let wanted = &image[part.start as usize..part.end as usize];
+            assert!(stored(&mut player, drive, part.clone()) == wanted, "{part:?} of {self:?}");
         }
         stopped
     }
+}
+
+/// What the drive holds in these blocks' bytes.
+fn stored(player: &mut Player, drive: &Drive, part: Range<u64>) -> Vec<u8> {
+    let bytes = part.end - part.start;
+    if !player.lender.queues().device().info().simulated_time {
+        return rig::read(drive, part.start / 512, bytes / 512).unwrap();
+    }
+    // A seeded run's controller works only while a kernel does.
+    let (offset, line_bytes) = (part.start, Some(512));
+    let shape = ArrayShape { offset, cache_bytes: 4096, line_bytes, ..ArrayShape::default() };
+    player.array = player.lender.create_array(&shape).unwrap();
+    let mut scripts = Scripts::new(1);
+    let step = scripts.push(0, ARRAY_READ, 0, &vec![0; bytes as usize / 4]);
+    player.play(&mut scripts).unwrap();
+    player.close().unwrap();
+    scripts.items(&step).as_bytes().to_vec()
 }
 
 fn options(seed: u64, timeout: Duration) -> QueueOptions {

@@ -10,8 +10,11 @@ source scripts/python-tools.sh
 CUDA=$CACHE/cuda-13.0/nvidia/cu13
 VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
+# Each step builds our own packages anew: cargo takes two copies of a workspace for one.
 step() {
     echo "install test, at $SECONDS s: $*"
+    cargo clean --manifest-path "$repository/Cargo.toml" --release \
+        --package=nvm-gpu{,-tools,-c,-python}
 }
 
 # says WORDS COMMAND...: whatever its status, the command must print them.
@@ -43,10 +46,11 @@ check_tools() {
     says '"errors": 0' "$bin/nvm-latency-bench" --ctrl=emu --blocks=8 --queue no=1 --json
 }
 
-# check_crate ARGUMENT...: those of cargo add.
+# check_crate FEATURE ARGUMENT...: a feature of cudarc, and the arguments of cargo add.
 check_crate() (
-    cargo new --quiet --vcs none "$scratch/user-of$1" && cd "$scratch/user-of$1"
-    cargo add --quiet "$@"
+    cargo new --quiet --vcs none "$scratch/user-$1" && cd "$scratch/user-$1"
+    cargo add --quiet "${@:2}"
+    cargo add --quiet cudarc@0.19 --no-default-features --features "$1"
     mkdir examples && cp "$repository/examples/read.rs" examples
     cat >src/main.rs <<'EOF'
 fn main() -> nvm_gpu::Result<()> {
@@ -56,7 +60,7 @@ fn main() -> nvm_gpu::Result<()> {
 }
 EOF
     cargo build --quiet --release --bins --examples
-    says "found 4001" "$CARGO_TARGET_DIR/release/user-of$1"
+    says "found 4001" "$CARGO_TARGET_DIR/release/user-$1"
 )
 
 # check_python WHAT: pip brings NumPy along, and nothing else is needed.
@@ -110,9 +114,11 @@ from_packages() {
     (cd "$repository" && "$TOOLS/maturin" sdist --out "$scratch" >/dev/null 2>&1)
     tar -xmf nvm_gpu-*.tar.gz
     (cd "nvm_gpu-$VERSION" && "$TOOLS/maturin" build --quiet --release --out "$scratch" \
-        --interpreter "$scratch/environment/bin/python")
+        --interpreter "$scratch/environment/bin/python" 2>log) || die "$(<"nvm_gpu-$VERSION/log")"
     check_python nvm_gpu-"$VERSION"-cp310-abi3-manylinux_*.whl
-    test_python nvm_gpu-*.whl
+    # They mostly wait, so the builds go on beside them.
+    test_python nvm_gpu-*.whl &
+    python_tests=$!
 
     step "the crates"
     cargo package --quiet --manifest-path "$repository/Cargo.toml" --no-verify --locked \
@@ -123,7 +129,7 @@ from_packages() {
     # Offline, cargo picks among the versions that the lock file has had it fetch.
     CARGO_NET_OFFLINE=true check_tools --path "$crates/nvm-gpu-tools-$VERSION" \
         --config "patch.crates-io.nvm-gpu.path='$crates/nvm-gpu-$VERSION'"
-    CARGO_NET_OFFLINE=true check_crate --path "$crates/nvm-gpu-$VERSION"
+    CARGO_NET_OFFLINE=true check_crate driver --path "$crates/nvm-gpu-$VERSION"
 
     step "the C library, staged and then moved"
     git -C "$repository" archive --prefix=source/ HEAD | tar -xm
@@ -139,7 +145,7 @@ from_git() {
     check_python "git+$url"
     step "cargo, from git"
     check_tools --locked --git "$url" nvm-gpu-tools
-    check_crate --git "$url" nvm-gpu
+    check_crate cuda-13000 --git "$url" nvm-gpu --no-default-features
     step "the C library, from git"
     git clone --quiet "$url" clone
     clone/scripts/install.sh prefix
@@ -153,8 +159,8 @@ install_python_tools
 cargo fetch --quiet --locked
 
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-repository=$scratch/repository
+repository=$scratch/nvm-gpu-install-test
+trap 'rm -rf "$scratch" "${CARGO_HOME:-$HOME/.cargo}"/git/*/nvm-gpu-install-test-*' EXIT
 make_repository
 cd "$scratch"
 python3 -m venv --without-pip environment
@@ -162,5 +168,6 @@ python3 -m venv --without-pip environment
 export CARGO_TARGET_DIR=$scratch/target CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_TERM_QUIET=true
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 from_packages
+wait "$python_tests" || die "the Python tests failed"
 from_git
-step "passed"
+echo "the install test passed in $SECONDS s"

@@ -46,8 +46,14 @@ enum Cli {
         levels: PathBuf,
     },
     /// Writes such JSON into a page, as tables and plots
-    Render { json: PathBuf, page: PathBuf },
-    Warm { name: String, defines: Option<String> }, // TUNING
+    Render {
+        json: PathBuf,
+        page: PathBuf,
+    },
+    Warm {
+        name: String,
+        defines: Option<String>,
+    }, // TUNING
     #[command(hide = true)]
     Footprint {
         #[command(flatten)]
@@ -91,7 +97,12 @@ fn run(cli: Cli) -> Result<()> {
                 Bytes(size),
             );
             let mut results = Results { machine, ..Results::default() };
-            if std::env::var_os("PART").is_some() { arrays::measure(&bench, &directory, size, &mut results)?; eprintln!("{}", render::table(&results.array)); print(&results); return Ok(()); } // TUNING
+            if std::env::var_os("PART").is_some() {
+                arrays::measure(&bench, &directory, size, &mut results)?;
+                eprintln!("{}", render::table(&results.array));
+                print(&results);
+                return Ok(());
+            } // TUNING
             queues::measure(&bench, &mut results)?;
             eprintln!("{}\n\nOn emu-gpu:\n{}", results.machine, render::table(&results.queue));
             files::measure(&bench, &directory, size, &fio, &mut results)?;
@@ -102,8 +113,12 @@ fn run(cli: Cli) -> Result<()> {
         }
         Cli::Search { setting, graph, levels } => {
             let bench = Bench { device: setting.device()?, duration: setting.duration };
-            let mut s = arrays::search::Search::open(&bench, &graph)?; if !bench.is_host() { eprintln!("{}", s.over_array()?.1); } // TUNING
-            let (found, t) = s.over_array()?; eprintln!("{t}"); // TUNING
+            let mut s = arrays::search::Search::open(&bench, &graph)?;
+            if !bench.is_host() {
+                eprintln!("{}", s.over_array()?.1);
+            } // TUNING
+            let (found, t) = s.over_array()?;
+            eprintln!("{t}"); // TUNING
             fs::write(&levels, found.as_bytes())
                 .map_err(|cause| Error::os(format!("cannot write {}", levels.display()), cause))?;
         }
@@ -115,7 +130,21 @@ fn run(cli: Cli) -> Result<()> {
                 .map_err(|why| error!(Invalid, "{name} holds no results: {why}"))?;
             render::into_page(&results, &page)?;
         }
-        Cli::Warm { name, defines } => { let p = [arrays::SPANS, arrays::ITEMS, arrays::SEARCH, arrays::MISS, nvm_gpu::storage::array::KEEPER, nvm_gpu_bench::kernels::READER].into_iter().find(|p| p.entry.ends_with(&name)).unwrap(); let d: Vec<_> = defines.iter().flat_map(|v| v.split('+')).collect(); eprintln!("{name} {d:?} {:?}", CudaDevice::open(0)?.load(&p, &d)?.registers()); } // TUNING
+        Cli::Warm { name, defines } => {
+            let p = [
+                arrays::SPANS,
+                arrays::ITEMS,
+                arrays::SEARCH,
+                arrays::MISS,
+                nvm_gpu::storage::array::KEEPER,
+                nvm_gpu_bench::kernels::READER,
+            ]
+            .into_iter()
+            .find(|p| p.entry.ends_with(&name))
+            .unwrap();
+            let d: Vec<_> = defines.iter().flat_map(|v| v.split('+')).collect();
+            eprintln!("{name} {d:?} {:?}", CudaDevice::open(0)?.load(&p, &d)?.registers());
+        } // TUNING
         Cli::Footprint { setting, ctrl } => {
             print(&footprint::of_self(|| setting.device(), &ctrl, setting.duration)?);
         }

@@ -63,7 +63,10 @@ extern "C" fn nvm_array_count(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_array_close(queues: Option<&Queues>, array: Option<&mut nvm_array>) -> nvm_result {
+extern "C" fn nvm_array_close(
+    queues: Option<&Queues>,
+    array: Option<&mut nvm_array>,
+) -> nvm_result {
     guarded(|| {
         let (descriptor, mut state) = (required("array", array)?, lock(queues)?);
         let id = ArrayId::of(descriptor);

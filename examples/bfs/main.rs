@@ -60,13 +60,16 @@ fn run(arguments: &[String]) -> Result<(), Box<dyn Error>> {
     let reached = levels.iter().filter(|&&level| level >= 0).count();
     println!("reached {reached} of {vertices} vertices; {:?}", edges.counts()?);
     if let Some(output) = arguments.get(1) {
-        fs::write(output, levels.as_bytes()).map_err(|why| format!("cannot write {output}: {why}"))?;
+        fs::write(output, levels.as_bytes())
+            .map_err(|why| format!("cannot write {output}: {why}"))?;
     }
     Ok(())
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(&env::args().skip(1).collect::<Vec<_>>()) else { return ExitCode::SUCCESS };
+    let Err(error) = run(&env::args().skip(1).collect::<Vec<_>>()) else {
+        return ExitCode::SUCCESS;
+    };
     eprintln!("error: {error}");
     ExitCode::FAILURE
 }

@@ -78,7 +78,8 @@ pub fn write(path: &Path, scale: u32, seed: u64) -> io::Result<usize> {
     let (vertices, threads) = (1 << scale, thread::available_parallelism().map_or(1, NonZero::get));
     let (edges, share) = (&edges(scale, seed, threads), usize::div_ceil(vertices, threads));
     let parts: Vec<_> = thread::scope(|scope| {
-        let start = |first: usize| scope.spawn(move || rows(edges, first, share.min(vertices - first)));
+        let start =
+            |first: usize| scope.spawn(move || rows(edges, first, share.min(vertices - first)));
         let workers: Vec<_> = (0..vertices).step_by(share).map(start).collect();
         workers.into_iter().map(|worker| worker.join().expect("it does not panic")).collect()
     });

@@ -23,7 +23,8 @@ public:
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
     __host__ __device__
 #endif
-    Array(const nvm_array& array) : array_(array) {
+    Array(const nvm_array& array)
+        : array_(array) {
     }
 
     NVM_FN nvm_u64 size() const { return array_.bytes / sizeof(T); }
@@ -119,10 +120,10 @@ private:
     NVM_FN nvm_u64 position(nvm_u64 index) const { return array_.start + index * sizeof(T); }
 
     NVM_FN nvm_u32 check(nvm_u64 first, nvm_u64 count, bool writes) const {
-        const nvm_u32 code = array_.start % kAlignment                    ? NVM_BAD_ALIGNMENT
-                             : writes && !array_.writable                 ? NVM_READ_ONLY
+        const nvm_u32 code = array_.start % kAlignment                  ? NVM_BAD_ALIGNMENT
+                             : writes && !array_.writable               ? NVM_READ_ONLY
                              : first > size() || count > size() - first ? NVM_BAD_RANGE
-                                                                          : NVM_OK;
+                                                                        : NVM_OK;
         return code ? cache().refuse(code, first, count, sizeof(T)) : code;
     }
 

@@ -69,8 +69,8 @@ nvm_result nvm_queues_create(nvm_handle* handle, const nvm_queue_options* option
                              nvm_queues** queues);
 
 /*
- * Ends a launch that has begun, closes the queues' arrays, and frees them and their buffers. Null is
- * allowed.
+ * Ends a launch that has begun, closes the queues' arrays, and frees them and their buffers. Null
+ * is allowed.
  */
 nvm_result nvm_queues_destroy(nvm_queues* queues);
 

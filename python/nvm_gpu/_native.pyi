@@ -1,7 +1,16 @@
 from collections.abc import Sequence
 from typing import final
 
-__all__ = ["Array", "Buffer", "Drive", "Queues", "Tensor", "__version__", "parse_size", "search_packages"]
+__all__ = [
+    "Array",
+    "Buffer",
+    "Drive",
+    "Queues",
+    "Tensor",
+    "__version__",
+    "parse_size",
+    "search_packages",
+]
 __version__: str
 
 def search_packages(directories: Sequence[str]) -> None: ...
@@ -30,7 +39,12 @@ class Drive:
     def read(self, offset: int, size: int) -> bytes: ...
     def read_into(self, out: Tensor, offset: int, stream: int) -> None: ...
     def gather(
-        self, table: tuple[int, int, int, tuple[int, int] | None], indices: Tensor, out: Tensor, stream: int, check: bool
+        self,
+        table: tuple[int, int, int, tuple[int, int] | None],
+        indices: Tensor,
+        out: Tensor,
+        stream: int,
+        check: bool,
     ) -> None: ...
     def check(self) -> None: ...
     def check_cache(self, table: tuple[int, int, int], bytes: int) -> None: ...
@@ -49,7 +63,12 @@ class Queues:
     def device(self) -> int | None: ...
     def buffer(self, bytes: int) -> Buffer: ...
     def array(
-        self, cache_bytes: int, offset: int, bytes: int | None, line_bytes: int | None, writable: bool
+        self,
+        cache_bytes: int,
+        offset: int,
+        bytes: int | None,
+        line_bytes: int | None,
+        writable: bool,
     ) -> Array: ...
     def begin(self, stream: int, buffers: Sequence[Buffer], arrays: Sequence[Array]) -> bytes: ...
     def end(self) -> None: ...

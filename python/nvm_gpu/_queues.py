@@ -94,7 +94,9 @@ class Queues:
         """
         for item in memory:
             if not isinstance(item, (Buffer, Array)):
-                raise TypeError(f"a launch takes only a Buffer or an Array, not {type(item).__name__}")
+                raise TypeError(
+                    f"a launch takes only a Buffer or an Array, not {type(item).__name__}"
+                )
         if stream is None:
             device = self._native.device
             stream = 0 if device is None else _arrays.current_stream(device)

@@ -81,7 +81,13 @@ class Table:
         offset: int,
         cache: int | None,
     ) -> None:
-        self._options = {"name": name, "dtype": dtype, "shape": shape, "offset": offset, "cache": cache}
+        self._options = {
+            "name": name,
+            "dtype": dtype,
+            "shape": shape,
+            "offset": offset,
+            "cache": cache,
+        }
         self._drive = drive = path if isinstance(path, Drive) else Drive(path)
         self._owns_drive, self._closed = drive is not path, False
         if shape is None:
@@ -153,7 +159,7 @@ class Table:
         return Counts(*map(sum, zip((0, 0, 0, 0), *each, strict=True)))
 
     def close(self) -> None:
-        """Frees its cache, and closes the drive unless that was passed in. Both raise as `check`."""
+        """Frees its cache, and closes the drive unless it was passed in. It raises as `check`."""
         self._closed = True
         if self._owns_drive:
             self._drive.close()

@@ -166,7 +166,9 @@ impl Drive {
     }
 
     fn cache_counts(&self, py: Python<'_>, id: u64) -> PyResult<Vec<Counts>> {
-        released(py, |_| Ok(self.get()?.handle.cache_counts(id)?.into_iter().map(as_tuple).collect()))
+        released(py, |_| {
+            Ok(self.get()?.handle.cache_counts(id)?.into_iter().map(as_tuple).collect())
+        })
     }
 
     /// A closed drive has no caches left, and a forked child has none of its own.

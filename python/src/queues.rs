@@ -6,7 +6,10 @@ use nvm_gpu::{
     dma::Length,
     error,
     gpu::{self, StreamHandle, sys},
-    storage::{ProcessBound, array::{ArrayShape, Lender}},
+    storage::{
+        ProcessBound,
+        array::{ArrayShape, Lender},
+    },
 };
 use parking_lot::Mutex;
 use pyo3::prelude::*;

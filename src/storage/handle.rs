@@ -210,9 +210,13 @@ impl Handle {
             let array = array.as_ref().map(|shape| (&parts.claims, shape));
             let gatherer = match gatherers.entry(key) {
                 Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => {
-                    entry.insert(Gatherer::new(device, &parts.drive, slot_bytes, array, self.timeout)?)
-                }
+                Entry::Vacant(entry) => entry.insert(Gatherer::new(
+                    device,
+                    &parts.drive,
+                    slot_bytes,
+                    array,
+                    self.timeout,
+                )?),
             };
             // SAFETY: the caller's promise.
             unsafe { gatherer.start(selection, stream, memory) }?;

@@ -117,12 +117,20 @@ fn arrays_with_every_compiler() {
     let newest = newest_nvrtc();
     let last = *newest.architectures().iter().max().unwrap();
     for (nvrtc, program, target) in [(&oldest, CACHED_GATHER, 70), (&newest, KEEPER, last)] {
-        let compiled = nvrtc.compile(&program, target, &[]).unwrap_or_else(|error| panic!("{error}"));
+        let compiled =
+            nvrtc.compile(&program, target, &[]).unwrap_or_else(|error| panic!("{error}"));
         assert!(compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(program.entry));
     }
     let directory = tempfile::tempdir().unwrap();
     let output = Command::new(tool("cuda-13.0/nvidia/cu13/bin/nvcc"))
-        .args(["-std=c++17", "-c", "-arch=sm_90", "-DNVM_DIRECT_ONLY", "-Werror=all-warnings", "-I"])
+        .args([
+            "-std=c++17",
+            "-c",
+            "-arch=sm_90",
+            "-DNVM_DIRECT_ONLY",
+            "-Werror=all-warnings",
+            "-I",
+        ])
         .args([root().join("include"), root().join("examples/sum.cu"), "-o".into()])
         .arg(directory.path().join("sum.o"))
         .output()

@@ -4,7 +4,12 @@
 //! does, along with release sequences and `__syncwarp`. The drive is `emu-gpu`, so its accesses to
 //! rings, PRP lists and data are checked too. Scopes are not told apart: `fences` checks those.
 
-use std::{collections::HashMap, rc::Rc, sync::{Arc, mpsc}, thread};
+use std::{
+    collections::HashMap,
+    rc::Rc,
+    sync::{Arc, mpsc},
+    thread,
+};
 
 use nvm_gpu::gpu::{
     Device, Ordering, Path, QueueOptions,

@@ -73,14 +73,17 @@ fn temporary(directory: &Path) -> Result<NamedTempFile> {
 pub fn measure(bench: &Bench, directory: &Path, size: u64, results: &mut Results) -> Result<()> {
     let bytes = 1 << (size.ilog2() - 2);
     let part = std::env::var("PART").unwrap_or("hms".into()); // TUNING
-    if part.contains('h') { // TUNING
-    results.array.extend(rates::hits(bench, bytes)?);
+    if part.contains('h') {
+        // TUNING
+        results.array.extend(rates::hits(bench, bytes)?);
     } // TUNING
-    if part.contains('m') { // TUNING
-    results.array.extend(rates::misses(bench, directory, bytes)?);
+    if part.contains('m') {
+        // TUNING
+        results.array.extend(rates::misses(bench, directory, bytes)?);
     } // TUNING
-    if part.contains('s') { // TUNING
-    results.array.push(search::row(bench, directory, bytes)?);
+    if part.contains('s') {
+        // TUNING
+        results.array.push(search::row(bench, directory, bytes)?);
     } // TUNING
     Ok(())
 }

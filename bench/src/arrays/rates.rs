@@ -51,22 +51,41 @@ fn scan<const N: usize>(
     let mut rates = [0.0; N];
     for (rate, program) in rates.iter_mut().zip(programs) {
         let list = std::env::var("VARIANTS").unwrap_or("X".into()); // TUNING
-        for variant in list.split(';') { // TUNING
-        if variant != "X" && (program.entry != SPANS.entry || bench.is_host()) { continue; } // TUNING
-        let kernel = Kernel::load(&*bench.device, &program, &[lender.queues().defines(), &variant.split('+').filter(|v| *v != "X").collect::<Vec<_>>()].concat())?; // TUNING
-        let mut run = || {
-            total.fill(0, 8, 0)?;
-            // SAFETY: each of these kernels takes this structure, and all that it names is ours.
-            let elapsed = unsafe { time(&mut lender, &kernel, params.threads, &params) }?;
-            if total.to_vec::<u64>(0, 1)? != [wanted] {
-                return Err(error!(Mismatch, "{} found the wrong sum on {drive}", program.entry));
-            }
-            Ok((passes * bytes) as f64 / elapsed.as_secs_f64())
-        };
-        // The very first run fills the cache.
-        run()?;
-        *rate = median(run)?;
-        eprintln!("{drive} {} {variant}: {:.0} GB/s, {:?} regs", program.entry, *rate / 1e9, kernel.registers()); // TUNING
+        for variant in list.split(';') {
+            // TUNING
+            if variant != "X" && (program.entry != SPANS.entry || bench.is_host()) {
+                continue;
+            } // TUNING
+            let kernel = Kernel::load(
+                &*bench.device,
+                &program,
+                &[
+                    lender.queues().defines(),
+                    &variant.split('+').filter(|v| *v != "X").collect::<Vec<_>>(),
+                ]
+                .concat(),
+            )?; // TUNING
+            let mut run = || {
+                total.fill(0, 8, 0)?;
+                // SAFETY: each of these kernels takes this structure, and all that it names is ours.
+                let elapsed = unsafe { time(&mut lender, &kernel, params.threads, &params) }?;
+                if total.to_vec::<u64>(0, 1)? != [wanted] {
+                    return Err(error!(
+                        Mismatch,
+                        "{} found the wrong sum on {drive}", program.entry
+                    ));
+                }
+                Ok((passes * bytes) as f64 / elapsed.as_secs_f64())
+            };
+            // The very first run fills the cache.
+            run()?;
+            *rate = median(run)?;
+            eprintln!(
+                "{drive} {} {variant}: {:.0} GB/s, {:?} regs",
+                program.entry,
+                *rate / 1e9,
+                kernel.registers()
+            ); // TUNING
         } // TUNING
     }
     let misses = lender.counts(ArrayId::of(&array))?.misses;
@@ -102,12 +121,19 @@ fn miss_row(bench: &Bench, what: &str, mut shape: Shape, factor: Option<f64>) ->
     let cache_bytes = (16 * threads * line).min((drive.blocks << drive.block_shift) / 8);
     let array = ArrayShape { cache_bytes, line_bytes: Some(line), ..Default::default() };
     let array = lender.create_array(&array)?;
-    let variant = std::env::var("SV").ok(); let extra: Vec<_> = variant.iter().map(|v| &**v).collect(); // TUNING
-    let kernel = Kernel::load(&*bench.device, &MISS, &[lender.queues().defines(), &extra].concat())?; // TUNING
+    let variant = std::env::var("SV").ok();
+    let extra: Vec<_> = variant.iter().map(|v| &**v).collect(); // TUNING
+    let kernel =
+        Kernel::load(&*bench.device, &MISS, &[lender.queues().defines(), &extra].concat())?; // TUNING
     let wrong = DeviceMemory::new(&bench.device, Length(8))?;
     let rounds = (raw * bench.duration.as_secs_f64() / threads as f64).ceil() as u32;
-    let mut params =
-        sys::miss_params { array, first: 0, wrong: wrong.address(), threads: threads as u32, rounds };
+    let mut params = sys::miss_params {
+        array,
+        first: 0,
+        wrong: wrong.address(),
+        threads: threads as u32,
+        rounds,
+    };
     let ours = median(|| {
         let before = lender.counts(ArrayId::of(&array))?.misses;
         // SAFETY: this is the kernel's structure, and all that it names is ours.
@@ -118,7 +144,12 @@ fn miss_row(bench: &Bench, what: &str, mut shape: Shape, factor: Option<f64>) ->
     if wrong.to_vec::<u64>(0, 1)? != [0] {
         return Err(error!(Mismatch, "an array on {} had wrong bytes", shape.ctrl));
     }
-    eprintln!("{what} {threads}: {ours:.0} of {raw:.0} = {:.2}, {:?} regs {:?}", ours / raw, kernel.registers(), lender.counts(ArrayId::of(&array))?); // TUNING
+    eprintln!(
+        "{what} {threads}: {ours:.0} of {raw:.0} = {:.2}, {:?} regs {:?}",
+        ours / raw,
+        kernel.registers(),
+        lender.counts(ArrayId::of(&array))?
+    ); // TUNING
     let row = Row::new(format!("Every line a miss: {what}"), PerSecond(ours));
     Ok(row.beside("raw queue", PerSecond(raw), factor))
 }

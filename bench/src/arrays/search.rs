@@ -79,12 +79,15 @@ fn slices(graph: &Csr) -> Vec<Range<u32>> {
 impl<'a> Search<'a> {
     pub fn open(bench: &'a Bench, path: &Path) -> Result<Self> {
         let drive = nvm_gpu::Drive::open(path)?;
-        let graph = Csr::read(&drive).map_err(|why| error!(Invalid, "{}: {why}", path.display()))?;
+        let graph =
+            Csr::read(&drive).map_err(|why| error!(Invalid, "{}: {why}", path.display()))?;
         let threads = if bench.is_host() { 64 } else { 4096 };
         let threads = std::env::var("QT").map_or(threads, |t| t.parse().unwrap()); // TUNING
         let lender = lender(bench, path, &QueueOptions { threads, ..QueueOptions::default() })?;
-        let variant = std::env::var("SV").ok(); let extra: Vec<_> = variant.iter().flat_map(|v| v.split('+')).collect(); // TUNING
-        let kernel = Kernel::load(&*bench.device, &SEARCH, &[lender.queues().defines(), &extra].concat())?; // TUNING
+        let variant = std::env::var("SV").ok();
+        let extra: Vec<_> = variant.iter().flat_map(|v| v.split('+')).collect(); // TUNING
+        let kernel =
+            Kernel::load(&*bench.device, &SEARCH, &[lender.queues().defines(), &extra].concat())?; // TUNING
         Ok(Self { bench, drive, graph, lender, kernel })
     }
 
@@ -99,7 +102,8 @@ impl<'a> Search<'a> {
         })?;
         // SAFETY: this is the kernel's structure. The array is open, and `search` keeps the rest.
         let found = search(bench, graph, |params| unsafe {
-            time(lender, kernel, params.end, &search_params { edges, ..params }).inspect(|t| eprint!("{t:.1?} ")) // TUNING
+            time(lender, kernel, params.end, &search_params { edges, ..params })
+                .inspect(|t| eprint!("{t:.1?} ")) // TUNING
         });
         eprintln!("{:?} {:?}", lender.counts(ArrayId::of(&edges))?, kernel.registers()); // TUNING
         lender.close(ArrayId::of(&edges), &mut || false).and(found)
@@ -118,7 +122,8 @@ impl<'a> Search<'a> {
                 let params = search_params { memory, first, end, ..params };
                 // SAFETY: this is the kernel's structure. Our caller keeps the edges, and `search`
                 // the rest.
-                let elapsed = unsafe { kernel.launch(Grid::covering(end - first), &params) }?.wait();
+                let elapsed =
+                    unsafe { kernel.launch(Grid::covering(end - first), &params) }?.wait();
                 between().and(elapsed)
             });
             times.sum()
@@ -129,7 +134,8 @@ impl<'a> Search<'a> {
 /// For a graph with `bytes` of edges.
 pub fn row(bench: &Bench, directory: &Path, bytes: u64) -> Result<Row> {
     let (file, scale) = (temporary(directory)?, bytes.ilog2() - 7);
-    graph::write(file.path(), scale, 1).map_err(|cause| Error::os("cannot write the graph", cause))?;
+    graph::write(file.path(), scale, 1)
+        .map_err(|cause| Error::os("cannot write the graph", cause))?;
     let mut search = Search::open(bench, file.path())?;
     let (levels, _) = search.over_array()?;
     let seconds = |(found, seconds): Found| {
@@ -150,7 +156,10 @@ pub fn row(bench: &Bench, directory: &Path, bytes: u64) -> Result<Row> {
     // It is held to the cache's size by evicting it whenever it could have reached that.
     if let Some(managed) = Managed::new(&*bench.device, &edges)? {
         let slices = slices(&search.graph);
-        let run = || seconds(search.over_memory(managed.address, &slices, || managed.evict())?).inspect(|t| eprintln!("managed {t}")); // TUNING
+        let run = || {
+            seconds(search.over_memory(managed.address, &slices, || managed.evict())?)
+                .inspect(|t| eprintln!("managed {t}"))
+        }; // TUNING
         row = row.beside("managed memory", Seconds(median(run)?), None);
         row.at_most = Some(row.baselines[0].value);
     }

@@ -21,7 +21,9 @@ constexpr u32 kVersionShift = 3;
 constexpr u32 kLineShift = 64 - NVM_ARRAY_LINE_BITS;
 constexpr u32 kVersionMask = (1u << (kLineShift - kVersionShift)) - 1;
 
-NVM_FN bool names(u64 tag, u64 line, u64 phases) { return tag >> kLineShift == line && tag & phases; }
+NVM_FN bool names(u64 tag, u64 line, u64 phases) {
+    return tag >> kLineShift == line && tag & phases;
+}
 NVM_FN u32 version_of(u64 tag) { return static_cast<u32>(tag) >> kVersionShift & kVersionMask; }
 
 template <class T>
@@ -57,7 +59,9 @@ struct Cache {
 
     // A position counts bytes from the start of line 0.
     NVM_FN u64 line_of(u64 position) const { return position >> array.line_shift; }
-    NVM_FN u32 within(u64 position) const { return static_cast<u32>(position) & (line_bytes() - 1); }
+    NVM_FN u32 within(u64 position) const {
+        return static_cast<u32>(position) & (line_bytes() - 1);
+    }
 
     // The first slot of a line's set. Each run of lines goes once round the sets, so an array that
     // is no larger than its cache fits; and each starts somewhere else, so strides do not collide.

@@ -201,19 +201,20 @@ NVM_FN Chunk load_pair(u64 address) {
 }
 
 // An array's cached data, in words of each size. A lock orders these accesses.
-#define NVM_DATA(type, suffix, held, constraint)                                                 \
-    NVM_FN void load_data(u64 address, type& word) {                                             \
-        held value;                                                                              \
-        asm volatile("ld.relaxed.gpu.global." suffix " %0, [%1];"                                \
-                     : "=" constraint(value)                                                     \
-                     : "l"(address)                                                              \
-                     : "memory");                                                                \
-        word = static_cast<type>(value);                                                         \
-    }                                                                                            \
-    NVM_FN void store_data(u64 address, type word) {                                             \
-        const held value = word;                                                                 \
-        asm volatile("st.relaxed.gpu.global." suffix " [%0], %1;" ::"l"(address), constraint(value) \
-                     : "memory");                                                                \
+#define NVM_DATA(type, suffix, held, constraint)                                  \
+    NVM_FN void load_data(u64 address, type& word) {                              \
+        held value;                                                               \
+        asm volatile("ld.relaxed.gpu.global." suffix " %0, [%1];"                 \
+                     : "=" constraint(value)                                      \
+                     : "l"(address)                                               \
+                     : "memory");                                                 \
+        word = static_cast<type>(value);                                          \
+    }                                                                             \
+    NVM_FN void store_data(u64 address, type word) {                              \
+        const held value = word;                                                  \
+        asm volatile("st.relaxed.gpu.global." suffix " [%0], %1;" ::"l"(address), \
+                     constraint(value)                                            \
+                     : "memory");                                                 \
     }
 NVM_DATA(unsigned char, "u8", u32, "r")
 NVM_DATA(unsigned short, "u16", u32, "r")

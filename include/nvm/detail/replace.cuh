@@ -81,7 +81,8 @@ private:
         if (gate & NVM_GATE_PARKED) parked |= bit;
         if (gate & NVM_GATE_DIRTY) dirty |= bit;
         if (gate & NVM_GATE_STUCK) stuck |= bit;
-        const u32 holders = gate & NVM_GATE_PARKED ? NVM_GATE_PINS : NVM_GATE_PINS | NVM_GATE_CLOSED;
+        const u32 holders =
+            gate & NVM_GATE_PARKED ? NVM_GATE_PINS : NVM_GATE_PINS | NVM_GATE_CLOSED;
         if (!(gate & holders)) idle |= bit;
     }
 
@@ -103,7 +104,8 @@ private:
         // Releases the tag to the next insertion; and puts it before the new data, for those who
         // are peeking at the old.
         fence();
-        fetch_add32(cache.turn(first), (insertions << 4 | (way + 1) % NVM_ARRAY_WAYS << 1) - turn - 1);
+        fetch_add32(cache.turn(first),
+                    (insertions << 4 | (way + 1) % NVM_ARRAY_WAYS << 1) - turn - 1);
         add64(NVM_AT(cache.tally(), nvm_array_counts, misses), 1);
         if (evicted & kValid) add64(NVM_AT(cache.tally(), nvm_array_counts, evictions), 1);
         return true;

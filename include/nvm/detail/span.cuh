@@ -76,7 +76,8 @@ NVM_FN void copy_pieces(Group all, bool ready, u64 cached, u64 memory, u32 bytes
         const u64 owner_cached = all.from(owner, cached);
         const u64 owner_memory = all.from(owner, memory);
         const u32 owner_bytes = all.from(owner, bytes);
-        copy_words<kWrites, kLeast>(all.rank(), all.size(), owner_cached, owner_memory, owner_bytes);
+        copy_words<kWrites, kLeast>(all.rank(), all.size(), owner_cached, owner_memory,
+                                    owner_bytes);
     }
 }
 
@@ -89,11 +90,14 @@ NVM_FN u32 copy_span(Cache cache, Group all, u64 position, u64 bytes, u64 memory
         const u32 piece = smaller<u64>(bytes, cache.line_bytes() - skip);
         // A line that is written from end to end need not be read.
         const bool whole = piece == cache.line_bytes();
-        const Intent intent = !kWrites ? Intent::kRead : whole ? Intent::kOverwrite : Intent::kWrite;
+        const Intent intent = !kWrites ? Intent::kRead
+                              : whole  ? Intent::kOverwrite
+                                       : Intent::kWrite;
         Visit visit(cache, all, bytes, cache.line_of(position), intent);
         do {
             const bool ready = visit.enter();
-            copy_pieces<kWrites, kLeast>(all, ready, cache.data(visit.slot()) + skip, memory, piece);
+            copy_pieces<kWrites, kLeast>(all, ready, cache.data(visit.slot()) + skip, memory,
+                                         piece);
             visit.leave();
         } while (!visit.is_over());
         if (visit.status()) status = visit.status();

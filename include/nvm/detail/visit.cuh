@@ -91,7 +91,8 @@ private:
     NVM_FN bool look(Errand& errand) {
         const Look set(cache_, line_);
         if (!set.found) {
-            const Errand::Kind kind = intent_ == Intent::kOverwrite ? Errand::kBlank : Errand::kFill;
+            const Errand::Kind kind =
+                intent_ == Intent::kOverwrite ? Errand::kBlank : Errand::kFill;
             return set.make_room(cache_, line_, kind, errand);
         }
         slot_ = set.slot;

@@ -49,14 +49,20 @@ impl ArrayShape {
         }
         if self.cache_bytes < WAYS * line {
             let (cache, least) = (Bytes(self.cache_bytes), Bytes(WAYS * line));
-            return Err(error!(Usage, "a cache of {cache} is too small: {WAYS} lines take {least}"));
+            return Err(error!(
+                Usage,
+                "a cache of {cache} is too small: {WAYS} lines take {least}"
+            ));
         }
         if self.writable && !drive.namespace().is_writable() {
             return Err(error!(Usage, "cannot make a writable array: {name} is open for reading"));
         }
         let (offset, bytes) = (self.offset, self.bytes.unwrap_or(size.saturating_sub(self.offset)));
         let end = offset.checked_add(bytes).filter(|&end| end <= size).ok_or_else(|| {
-            error!(Invalid, "an array of {bytes} bytes at {offset} does not fit the {size} of {name}")
+            error!(
+                Invalid,
+                "an array of {bytes} bytes at {offset} does not fit the {size} of {name}"
+            )
         })?;
         if (bytes / line + 2) >> sys::NVM_ARRAY_LINE_BITS != 0 {
             return Err(error!(Unsupported, "{} is over 2^40 lines of {line} bytes", Bytes(bytes))
@@ -84,7 +90,8 @@ impl Cache {
         let blocks = range.start >> drive.block_shift..range.end.div_ceil(1 << drive.block_shift);
         let claim = claims.claim(blocks.clone(), shape.writable)?;
         let lines = (range.end - base).div_ceil(line).max(1);
-        let set_count = ((shape.cache_bytes / line).min(MOST_SLOTS) / WAYS).min(lines.div_ceil(WAYS));
+        let set_count =
+            ((shape.cache_bytes / line).min(MOST_SLOTS) / WAYS).min(lines.div_ceil(WAYS));
 
         let in_context = |error: Error| error.context("cannot make an array's cache");
         let slots = queues.buffer(Length(set_count * WAYS * line)).map_err(in_context)?;

@@ -24,7 +24,8 @@ struct State {
 impl State {
     fn overlaps(&self, blocks: &Range<u64>, only_writable: bool) -> bool {
         self.arrays.values().any(|(other, writable)| {
-            (*writable || !only_writable) && other.start.max(blocks.start) < other.end.min(blocks.end)
+            (*writable || !only_writable)
+                && other.start.max(blocks.start) < other.end.min(blocks.end)
         })
     }
 }
@@ -63,8 +64,11 @@ impl Claims {
         let mut state = self.state.lock();
         if state.overlaps(&blocks, !writable) {
             let name = self.drive.name();
-            return Err(error!(Invalid, "two arrays would share blocks of {name}, and one is writable")
-                .with_help("a writable array has its blocks to itself, on one GPU: close the other"));
+            return Err(error!(
+                Invalid,
+                "two arrays would share blocks of {name}, and one is writable"
+            )
+            .with_help("a writable array has its blocks to itself, on one GPU: close the other"));
         }
         state.last_id += 1;
         let id = state.last_id;
@@ -81,8 +85,11 @@ impl Claims {
             return Ok(());
         }
         let name = self.drive.name();
-        Err(error!(Invalid, "cannot write {bytes} bytes at {offset} of {name}: an array caches them")
-            .with_help("close the array first, or write through it"))
+        Err(error!(
+            Invalid,
+            "cannot write {bytes} bytes at {offset} of {name}: an array caches them"
+        )
+        .with_help("close the array first, or write through it"))
     }
 
     /// Starts a time in which we may write the drive ourselves.

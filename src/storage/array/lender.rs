@@ -160,8 +160,9 @@ impl Lender {
     }
 
     fn cache(&self, id: ArrayId) -> Result<&Cache> {
-        (self.arrays.get(&id))
-            .ok_or_else(|| error!(Usage, "these queues have no such array: it is closed, or another's"))
+        (self.arrays.get(&id)).ok_or_else(|| {
+            error!(Usage, "these queues have no such array: it is closed, or another's")
+        })
     }
 
     /// An error during a launch, which says that an array cannot be treated so.

@@ -92,16 +92,7 @@ impl Gatherer {
         let fault = layout.array::<sys::nvm_gather_fault>(1)?;
         let records = DeviceMemory::new(device, layout.length())?;
         let unchecked = false;
-        Ok(Self {
-            launcher,
-            source,
-            slot_bytes,
-            threads,
-            records,
-            progress,
-            fault,
-            unchecked,
-        })
+        Ok(Self { launcher, source, slot_bytes, threads, records, progress, fault, unchecked })
     }
 
     pub fn cache(&self) -> Option<&Cache> {

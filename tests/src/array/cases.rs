@@ -2,14 +2,17 @@
 
 use std::{
     fs::{self, File},
-    sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, SystemTime},
 };
 
 use nix::errno::Errno;
 use nvm_gpu::{
-    soft::Action,
     gpu::{Device, QueueOptions, sys::*},
+    soft::Action,
     storage::{Drive, Handle, HandleOptions, Load, array::ArrayShape},
 };
 use zerocopy::IntoBytes;
@@ -54,7 +57,10 @@ fn each(threads: u64, call: array_call, place: impl Fn(u64) -> u64) -> Scripts {
 /// They must all be at even items, which hold the low half of the pattern's words.
 fn assert_pattern(scripts: &Scripts) {
     for step in scripts.all() {
-        assert_eq!((step.status, scripts.items(step)), (NVM_OK, &[(4 * step.first + 1) as u32][..]));
+        assert_eq!(
+            (step.status, scripts.items(step)),
+            (NVM_OK, &[(4 * step.first + 1) as u32][..])
+        );
     }
 }
 
@@ -79,7 +85,8 @@ fn an_array_that_fits_its_cache_is_read_once(device: &Arc<dyn Device>) {
 }
 
 fn prefetches_that_nobody_waits_for_end_with_the_launch(device: &Arc<dyn Device>) {
-    let mut player = player(device, &rig::open_for(device, "emu:latency=20ms"), &shape(1024, false));
+    let mut player =
+        player(device, &rig::open_for(device, "emu:latency=20ms"), &shape(1024, false));
     player.play(&mut each(100, ARRAY_PREFETCH, |thread| thread * LINE)).unwrap();
     assert_eq!(player.counts().misses, 100);
     let mut scripts = each(100, ARRAY_GET, |thread| thread * LINE);
@@ -95,7 +102,10 @@ fn a_failed_read_is_never_cached(device: &Arc<dyn Device>) {
         let (mut scripts, before) = (each(200, ARRAY_GET, |_| 3 * LINE), player.counts().misses);
         rig::assert_fails(player.play(&mut scripts), "read at block 3 of emu failed");
         for (thread, step) in (0..).zip(scripts.all()) {
-            assert_eq!((step.status, scripts.items(step)), (0x4281 << 8 | NVM_DRIVE_ERROR, &[thread][..]));
+            assert_eq!(
+                (step.status, scripts.items(step)),
+                (0x4281 << 8 | NVM_DRIVE_ERROR, &[thread][..])
+            );
         }
         assert!(player.counts().misses > before);
     }
@@ -130,7 +140,13 @@ fn refusals_reach_the_thread_and_the_host(device: &Arc<dyn Device>) {
     let drive = rig::open_for(device, "emu");
     let window = ArrayShape { bytes: Some(402), ..shape(8, false) };
     let cases = [
-        (0, ARRAY_GET, 100, NVM_BAD_RANGE, "item 100 was refused: the array has 100 items of 4 bytes"),
+        (
+            0,
+            ARRAY_GET,
+            100,
+            NVM_BAD_RANGE,
+            "item 100 was refused: the array has 100 items of 4 bytes",
+        ),
         (0, ARRAY_READ, u64::MAX, NVM_BAD_RANGE, "the array has 100 items"),
         (0, ARRAY_FOR_EACH, 100, NVM_BAD_RANGE, "the array has 100 items"),
         (0, ARRAY_SET, 0, NVM_READ_ONLY, "the array is not writable"),
@@ -177,8 +193,10 @@ fn a_changed_file_fails_the_next_launch(device: &Arc<dyn Device>) {
         // Otherwise both writes could fall into one tick of the file system's clock.
         let earlier = SystemTime::now() - Duration::from_secs(60);
         File::options().write(true).open(&file).unwrap().set_modified(earlier).unwrap();
-        let mut player = player(device, &rig::open(file.path(), &rig::writable()), &shape(16, writable));
-        let mut scripts = each(3, if writable { ARRAY_SET } else { ARRAY_GET }, |thread| thread * LINE);
+        let mut player =
+            player(device, &rig::open(file.path(), &rig::writable()), &shape(16, writable));
+        let mut scripts =
+            each(3, if writable { ARRAY_SET } else { ARRAY_GET }, |thread| thread * LINE);
         player.play(&mut scripts).unwrap();
         fs::write(&file, [1; 8192]).unwrap();
         for _ in 0..2 {
@@ -201,10 +219,14 @@ fn a_writable_array_has_its_blocks_to_itself(device: &Arc<dyn Device>) {
     let handle = Handle::open("emu:size=1M".as_ref(), &options).unwrap();
     let load = Load { requests: 32, ..Load::default() };
     let [mut one, mut other] = [(); 2].map(|()| handle.launcher(device, &load).unwrap());
-    let part = |offset, bytes, writable| ArrayShape { offset, bytes: Some(bytes), ..shape(8, writable) };
+    let part =
+        |offset, bytes, writable| ArrayShape { offset, bytes: Some(bytes), ..shape(8, writable) };
     one.create_array(&part(0, 1000, true)).unwrap();
     for writable in [false, true] {
-        rig::assert_fails(other.create_array(&part(1000, 8, writable)), "would share blocks of emu");
+        rig::assert_fails(
+            other.create_array(&part(1000, 8, writable)),
+            "would share blocks of emu",
+        );
     }
     other.create_array(&part(1024, 512, false)).unwrap();
     one.create_array(&part(1024, 512, false)).unwrap();

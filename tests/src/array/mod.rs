@@ -60,7 +60,12 @@ struct Player {
 }
 
 impl Player {
-    fn new(device: &Arc<dyn Device>, drive: &Drive, options: &QueueOptions, shape: &ArrayShape) -> Self {
+    fn new(
+        device: &Arc<dyn Device>,
+        drive: &Drive,
+        options: &QueueOptions,
+        shape: &ArrayShape,
+    ) -> Self {
         let launcher = Launcher::open(device, drive, options).unwrap();
         let kernel = Kernel::load(&**device, &KERNEL, launcher.queues().defines()).unwrap();
         let mut lender = Lender::new(launcher, &Claims::new(drive));
@@ -71,9 +76,12 @@ impl Player {
     fn play(&mut self, scripts: &mut Scripts) -> Result<()> {
         let device = self.lender.queues().device().clone();
         let length = scripts.steps.iter().map(Vec::len).max().unwrap();
-        let padded = |script: &Vec<_>| [&script[..], &vec![Default::default(); length - script.len()]].concat();
+        let padded = |script: &Vec<_>| {
+            [&script[..], &vec![Default::default(); length - script.len()]].concat()
+        };
         let all: Vec<array_step> = scripts.steps.iter().flat_map(padded).collect();
-        let (steps, memory) = (DeviceMemory::with(&device, &all)?, DeviceMemory::with(&device, &scripts.memory)?);
+        let (steps, memory) =
+            (DeviceMemory::with(&device, &all)?, DeviceMemory::with(&device, &scripts.memory)?);
         let params = array_params {
             array: self.array,
             steps: steps.address(),

@@ -1,9 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // Each thread makes the calls of its script.
 #define NVM_OUTLINE
-#include "player.h"
-
 #include "nvm/array.cuh"
+#include "player.h"
 
 namespace {
 
@@ -38,7 +37,8 @@ NVM_FN nvm::Status play(const array_params& params, const array_step& step) {
                 if (index % 61 == 0) array.prefetch(index * 7 % array.size());
             });
         case ARRAY_GET_TRIPLE:
-            return nvm::Array<Triple>(params.array).get(step.first, *reinterpret_cast<Triple*>(items));
+            return nvm::Array<Triple>(params.array)
+                .get(step.first, *reinterpret_cast<Triple*>(items));
     }
     return nvm::Status(NVM_OK);
 }
@@ -47,6 +47,7 @@ NVM_FN nvm::Status play(const array_params& params, const array_step& step) {
 
 NVM_KERNEL(nvm_array_player, array_params, params) {
     if (thread_index() >= params.threads) return;
-    array_step* steps = reinterpret_cast<array_step*>(params.steps) + u64{thread_index()} * params.length;
+    array_step* steps =
+        reinterpret_cast<array_step*>(params.steps) + u64{thread_index()} * params.length;
     for (u32 i = 0; i < params.length; ++i) steps[i].status = status_word(play(params, steps[i]));
 }

@@ -61,14 +61,18 @@ impl Model {
         };
         assert_eq!(code, if fails { NVM_DRIVE_ERROR } else { NVM_OK }, "{step:?} of {stress:?}");
         // A failure ends a call at the bad line.
-        let done = if fails { self.bad.start.saturating_sub(first).min(end - first) } else { end - first };
+        let done =
+            if fails { self.bad.start.saturating_sub(first).min(end - first) } else { end - first };
         let (done, rest) = items.split_at(done as usize);
         match step.call {
             ARRAY_FLUSH | ARRAY_PREFETCH => {}
-            ARRAY_SET | ARRAY_WRITE => self.items[first as usize..][..done.len()].copy_from_slice(done),
+            ARRAY_SET | ARRAY_WRITE => {
+                self.items[first as usize..][..done.len()].copy_from_slice(done)
+            }
             ARRAY_GET_TRIPLE if fails => assert_eq!(items, [0; 3]),
             _ => assert!(
-                *done == self.items[first as usize..][..done.len()] && rest.iter().all(|&item| item == 0),
+                *done == self.items[first as usize..][..done.len()]
+                    && rest.iter().all(|&item| item == 0),
                 "{step:?} of {stress:?}"
             ),
         }
@@ -105,8 +109,12 @@ impl Stress {
             let most = if random.u8(..12) == 0 { 3 * self.line_items() } else { 12 };
             let run = start..size.min(start + random.u64(1..=most));
             start = run.end;
-            if shared.is_empty() || random.u8(..3) == 0 { &mut shared } else { &mut own[random.usize(..threads)] }
-                .push(run);
+            if shared.is_empty() || random.u8(..3) == 0 {
+                &mut shared
+            } else {
+                &mut own[random.usize(..threads)]
+            }
+            .push(run);
         }
         for warp in (0..threads).step_by(32).flat_map(|warp| [warp].repeat(self.steps)) {
             if random.u8(..6) == 0 {
@@ -136,10 +144,17 @@ impl Stress {
                     5 | 6 => scripts.push(thread, ARRAY_READ, first, &vec![0; count]),
                     7 | 8 => {
                         let count = random.usize(..2 * self.line_items() as usize).min(300);
-                        scripts.push(thread, ARRAY_PREFETCH, random.u64(..size + 50), &vec![0; count])
+                        scripts.push(
+                            thread,
+                            ARRAY_PREFETCH,
+                            random.u64(..size + 50),
+                            &vec![0; count],
+                        )
                     }
                     9 if random.usize(..threads) < 16 => scripts.push(thread, ARRAY_FLUSH, 0, &[]),
-                    10 if 3 * triple + 3 <= run.end => scripts.push(thread, ARRAY_GET_TRIPLE, triple, &[0; 3]),
+                    10 if 3 * triple + 3 <= run.end => {
+                        scripts.push(thread, ARRAY_GET_TRIPLE, triple, &[0; 3])
+                    }
                     _ => scripts.push(thread, ARRAY_GET, first, &[0]),
                 };
             }
@@ -162,8 +177,10 @@ impl Stress {
         let window = OFFSET as usize..(OFFSET + bytes) as usize;
         let items = image[window.clone()].chunks(4).map(|item| u32::read_from_bytes(item).unwrap());
         let bad = (self.lines / 2 * self.line - OFFSET) / 4;
-        let mut model = Model { items: items.collect(), bad: bad..bad + self.line_items(), stuck: false };
-        let (mut player, mut random) = (Player::new(device, drive, options, &shape), Rng::with_seed(self.seed));
+        let mut model =
+            Model { items: items.collect(), bad: bad..bad + self.line_items(), stuck: false };
+        let (mut player, mut random) =
+            (Player::new(device, drive, options, &shape), Rng::with_seed(self.seed));
         let mut stopped = 0;
         for launch in 0..3 {
             if launch == 2 {
@@ -171,14 +188,24 @@ impl Stress {
                 let step = scripts.push(0, ARRAY_WRITE, bad, &line);
                 player.play(&mut scripts).unwrap();
                 model.stuck = true;
-                model.follow(&array_step { status: scripts.steps[0][0].status, ..step }, &line, self);
+                model.follow(
+                    &array_step { status: scripts.steps[0][0].status, ..step },
+                    &line,
+                    self,
+                );
             }
             let mut scripts = self.scripts(&mut random, &model);
             let result = player.play(&mut scripts);
             let failed = scripts.all().filter(|step| model.follow(step, scripts.items(step), self));
             // A prefetch or an eviction may fail too, with no step the wiser.
             assert!(failed.count() == 0 || result.is_err(), "{self:?}");
-            assert!(result.as_ref().err().is_none_or(|error| self.stops || error.nvme_status().is_some()), "{result:?}");
+            assert!(
+                result
+                    .as_ref()
+                    .err()
+                    .is_none_or(|error| self.stops || error.nvme_status().is_some()),
+                "{result:?}"
+            );
             stopped += scripts.all().filter(|step| step.status & 0xff >= NVM_TIMEOUT).count();
             if launch == 1 {
                 player.flush().unwrap();
@@ -231,7 +258,12 @@ fn every_call_agrees_with_the_model(device: &Arc<dyn Device>) {
     // Threads, their steps, the size of a line, slots, lines.
     let shapes: &[_] = match device.info().is_host() {
         true => &[(96, 6, 512, 8, 60), (300, 3, 2048, 16, 40), (64, 6, 65536, 8, 12)],
-        false => &[(1024, 8, 512, 8, 200), (8192, 6, 4096, 64, 400), (65536, 6, 1024, 2048, 16384), (512, 6, 65536, 8, 24)],
+        false => &[
+            (1024, 8, 512, 8, 200),
+            (8192, 6, 4096, 64, 400),
+            (65536, 6, 1024, 2048, 16384),
+            (512, 6, 65536, 8, 24),
+        ],
     };
     for seed in seeds(2 * shapes.len() as u64) {
         let (threads, steps, line, slots, lines) = shapes[seed as usize / 2 % shapes.len()];
@@ -252,7 +284,8 @@ fn a_drive_that_stops_loses_no_write(device: &Arc<dyn Device>) {
     for (seed, fault) in (0..).zip(["stray=60", "stray=90", "drop=70", "late=50@3s"]) {
         let stress = Stress { stops: true, ..Stress::new(seed, threads, 6) };
         let drive = rig::open_for(device, &format!("{}:{},{fault}", emu(seed), stress.keys()));
-        let timeout = if fault.starts_with("stray") { rig::TIMEOUT } else { Duration::from_secs(1) };
+        let timeout =
+            if fault.starts_with("stray") { rig::TIMEOUT } else { Duration::from_secs(1) };
         assert!(stress.play(device, &drive, &options(seed, timeout)) > 0, "{fault}");
     }
 }

@@ -37,6 +37,9 @@ enum Cli {
         /// The baseline of the uncached row
         #[arg(long, default_value = "fio")]
         fio: PathBuf,
+        /// Leaves the other tables as they are
+        #[arg(long)]
+        only_arrays: bool,
     },
     /// Searches a CSR file as the bfs example does, and saves the levels
     Search {
@@ -46,14 +49,7 @@ enum Cli {
         levels: PathBuf,
     },
     /// Writes such JSON into a page, as tables and plots
-    Render {
-        json: PathBuf,
-        page: PathBuf,
-    },
-    Warm {
-        name: String,
-        defines: Option<String>,
-    }, // TUNING
+    Render { json: PathBuf, page: PathBuf },
     #[command(hide = true)]
     Footprint {
         #[command(flatten)]
@@ -78,7 +74,7 @@ fn print(value: &impl serde::Serialize) {
 
 fn run(cli: Cli) -> Result<()> {
     match cli {
-        Cli::Measure { setting, directory, size, fio } => {
+        Cli::Measure { setting, directory, size, fio, only_arrays } => {
             // The longest run takes five durations, and a kernel's clock has 32 bits.
             let durations = Duration::from_millis(1)..=Duration::from_millis(800);
             if !durations.contains(&setting.duration) || size < 1 << 20 {
@@ -93,32 +89,23 @@ fn run(cli: Cli) -> Result<()> {
                 bench.device.info().name,
                 system::available_cpus(),
                 system::cpu_model().unwrap_or_default(),
-                system::kernel_release().unwrap_or_default(),
+                system::kernel_release().unwrap_or_default().split('-').next().unwrap_or_default(),
                 Bytes(size),
             );
             let mut results = Results { machine, ..Results::default() };
-            if std::env::var_os("PART").is_some() {
-                arrays::measure(&bench, &directory, size, &mut results)?;
-                eprintln!("{}", render::table(&results.array));
-                print(&results);
-                return Ok(());
-            } // TUNING
-            queues::measure(&bench, &mut results)?;
-            eprintln!("{}\n\nOn emu-gpu:\n{}", results.machine, render::table(&results.queue));
-            files::measure(&bench, &directory, size, &fio, &mut results)?;
-            eprintln!("On a file:\n{}", render::table(&results.file));
+            if !only_arrays {
+                queues::measure(&bench, &mut results)?;
+                eprintln!("{}\n\nOn emu-gpu:\n{}", results.machine, render::table(&results.queue));
+                files::measure(&bench, &directory, size, &fio, &mut results)?;
+                eprintln!("On a file:\n{}", render::table(&results.file));
+            }
             arrays::measure(&bench, &directory, size, &mut results)?;
             eprintln!("Arrays:\n{}", render::table(&results.array));
             print(&results);
         }
         Cli::Search { setting, graph, levels } => {
             let bench = Bench { device: setting.device()?, duration: setting.duration };
-            let mut s = arrays::search::Search::open(&bench, &graph)?;
-            if !bench.is_host() {
-                eprintln!("{}", s.over_array()?.1);
-            } // TUNING
-            let (found, t) = s.over_array()?;
-            eprintln!("{t}"); // TUNING
+            let (found, _) = arrays::search::Search::open(&bench, &graph)?.over_array()?;
             fs::write(&levels, found.as_bytes())
                 .map_err(|cause| Error::os(format!("cannot write {}", levels.display()), cause))?;
         }
@@ -130,21 +117,6 @@ fn run(cli: Cli) -> Result<()> {
                 .map_err(|why| error!(Invalid, "{name} holds no results: {why}"))?;
             render::into_page(&results, &page)?;
         }
-        Cli::Warm { name, defines } => {
-            let p = [
-                arrays::SPANS,
-                arrays::ITEMS,
-                arrays::SEARCH,
-                arrays::MISS,
-                nvm_gpu::storage::array::KEEPER,
-                nvm_gpu_bench::kernels::READER,
-            ]
-            .into_iter()
-            .find(|p| p.entry.ends_with(&name))
-            .unwrap();
-            let d: Vec<_> = defines.iter().flat_map(|v| v.split('+')).collect();
-            eprintln!("{name} {d:?} {:?}", CudaDevice::open(0)?.load(&p, &d)?.registers());
-        } // TUNING
         Cli::Footprint { setting, ctrl } => {
             print(&footprint::of_self(|| setting.device(), &ctrl, setting.duration)?);
         }

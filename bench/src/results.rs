@@ -115,7 +115,6 @@ pub struct Results {
     /// Measured on a file.
     pub file: Vec<Row>,
     /// Measured on `nvm::Array`. Each row names its drive.
-    #[serde(default)]
     pub array: Vec<Row>,
     pub plots: Vec<Plot>,
 }

@@ -37,6 +37,10 @@ fn every_row_is_measured_and_has_a_place_in_the_page() {
     let text = render();
     assert!(text.contains(&results.machine) && text.contains(&results.queue[0].ours.to_string()));
     assert_eq!(render(), text);
+    let only_arrays =
+        Results { machine: results.machine, array: results.array, ..Results::default() };
+    fs::write(&stored, serde_json::to_vec(&only_arrays).unwrap()).unwrap();
+    assert_eq!(render(), text);
     assert_eq!(fs::read_dir(directory.path().join("page")).unwrap().count(), 3);
 }
 

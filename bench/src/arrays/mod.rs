@@ -22,11 +22,11 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::{load::Bench, results::Results};
 
-pub const SPANS: Program = program!(nvm_scan_spans, "", "spans.cu", ["scan.cuh", "params.h"]);
-pub const ITEMS: Program = program!(nvm_scan_items, "", "items.cu", ["scan.cuh", "params.h"]);
+const SPANS: Program = program!(nvm_scan_spans, "", "spans.cu", ["scan.cuh", "params.h"]);
+const ITEMS: Program = program!(nvm_scan_items, "", "items.cu", ["scan.cuh", "params.h"]);
 const PLAIN: Program = program!(nvm_scan_plain, "", "plain.cu", ["scan.cuh", "params.h"]);
-pub const MISS: Program = program!(nvm_miss, "", "miss.cu", ["params.h"]);
-pub const SEARCH: Program = program!(
+const MISS: Program = program!(nvm_miss, "", "miss.cu", ["params.h"]);
+const SEARCH: Program = program!(
     nvm_search_array,
     "",
     "search.cu",
@@ -72,18 +72,8 @@ fn temporary(directory: &Path) -> Result<NamedTempFile> {
 /// The arrays and the graph have about a quarter of `size`.
 pub fn measure(bench: &Bench, directory: &Path, size: u64, results: &mut Results) -> Result<()> {
     let bytes = 1 << (size.ilog2() - 2);
-    let part = std::env::var("PART").unwrap_or("hms".into()); // TUNING
-    if part.contains('h') {
-        // TUNING
-        results.array.extend(rates::hits(bench, bytes)?);
-    } // TUNING
-    if part.contains('m') {
-        // TUNING
-        results.array.extend(rates::misses(bench, directory, bytes)?);
-    } // TUNING
-    if part.contains('s') {
-        // TUNING
-        results.array.push(search::row(bench, directory, bytes)?);
-    } // TUNING
+    results.array.extend(rates::hits(bench, bytes)?);
+    results.array.extend(rates::misses(bench, directory, bytes)?);
+    results.array.push(search::row(bench, directory, bytes)?);
     Ok(())
 }

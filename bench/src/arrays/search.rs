@@ -82,12 +82,8 @@ impl<'a> Search<'a> {
         let graph =
             Csr::read(&drive).map_err(|why| error!(Invalid, "{}: {why}", path.display()))?;
         let threads = if bench.is_host() { 64 } else { 4096 };
-        let threads = std::env::var("QT").map_or(threads, |t| t.parse().unwrap()); // TUNING
         let lender = lender(bench, path, &QueueOptions { threads, ..QueueOptions::default() })?;
-        let variant = std::env::var("SV").ok();
-        let extra: Vec<_> = variant.iter().flat_map(|v| v.split('+')).collect(); // TUNING
-        let kernel =
-            Kernel::load(&*bench.device, &SEARCH, &[lender.queues().defines(), &extra].concat())?; // TUNING
+        let kernel = Kernel::load(&*bench.device, &SEARCH, lender.queues().defines())?;
         Ok(Self { bench, drive, graph, lender, kernel })
     }
 
@@ -103,9 +99,7 @@ impl<'a> Search<'a> {
         // SAFETY: this is the kernel's structure. The array is open, and `search` keeps the rest.
         let found = search(bench, graph, |params| unsafe {
             time(lender, kernel, params.end, &search_params { edges, ..params })
-                .inspect(|t| eprint!("{t:.1?} ")) // TUNING
         });
-        eprintln!("{:?} {:?}", lender.counts(ArrayId::of(&edges))?, kernel.registers()); // TUNING
         lender.close(ArrayId::of(&edges), &mut || false).and(found)
     }
 
@@ -143,7 +137,6 @@ pub fn row(bench: &Bench, directory: &Path, bytes: u64) -> Result<Row> {
     };
     let what = format!("Breadth-first search, scale {scale}, a file in the page cache");
     let mut row = Row::new(what, Seconds(median(|| seconds(search.over_array()?))?));
-    eprintln!("{row:?}"); // TUNING
 
     let mut edges = vec![0; bytes as usize];
     search.drive.read_at(&mut edges, search.graph.edges.start)?;
@@ -152,14 +145,10 @@ pub fn row(bench: &Bench, directory: &Path, bytes: u64) -> Result<Row> {
     let (pinned, whole) = (bench.device.share(&pinned)?, 0..search.graph.vertices());
     let all = std::slice::from_ref(&whole);
     let in_host = median(|| seconds(search.over_memory(pinned.address, all, || Ok(()))?))?;
-    eprintln!("pinned {in_host}"); // TUNING
     // It is held to the cache's size by evicting it whenever it could have reached that.
     if let Some(managed) = Managed::new(&*bench.device, &edges)? {
         let slices = slices(&search.graph);
-        let run = || {
-            seconds(search.over_memory(managed.address, &slices, || managed.evict())?)
-                .inspect(|t| eprintln!("managed {t}"))
-        }; // TUNING
+        let run = || seconds(search.over_memory(managed.address, &slices, || managed.evict())?);
         row = row.beside("managed memory", Seconds(median(run)?), None);
         row.at_most = Some(row.baselines[0].value);
     }

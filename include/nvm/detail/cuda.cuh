@@ -9,6 +9,7 @@
 #endif
 
 #define NVM_FN __device__ __forceinline__
+#define NVM_CALLED __device__ __noinline__
 #define NVM_UNROLL _Pragma("unroll")
 #define NVM_NO_UNROLL _Pragma("unroll 1")
 
@@ -172,10 +173,9 @@ NVM_FN void store_word(u64 address, u64 word) {
     asm volatile("st.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
 }
 
-// Orders earlier loads before all that follows. Where it exists, it is far cheaper than fence().
+// Orders earlier loads before all that follows. Where it exists, it is cheaper than fence().
 NVM_FN void fence_acquire() {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208 && \
-    !defined(NVM_FULL_FENCES)
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
     asm volatile("fence.acquire.gpu;" ::: "memory");
 #else
     fence();

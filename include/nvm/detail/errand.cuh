@@ -50,16 +50,37 @@ struct Errand {
     // Does every member's errand, and returns this one's status. Each gate is then open or parked,
     // but for that of a blank line, which needs end().
     NVM_FN u32 run(Cache cache, Group all) const {
-        if (!all.where(kind)) return NVM_OK;
-#if defined(NVM_OUTLINE) && defined(__CUDA_ARCH__)
-        return call(cache.array.copy, all.lanes, kind, slot);
+        return all.where(kind) ? call(cache.array.copy, all.lanes, kind, slot) : u32{NVM_OK};
     }
 
-    static __device__ __noinline__ u32 call(u64 array, u32 lanes, Kind kind, u32 slot) {
+    // Opens the gate.
+    NVM_FN void end(Cache cache, u32 status) const {
+        int change = -NVM_GATE_CLOSED;
+        if (stops_drive(status)) compare_swap32(cache.stop_flag(), 0, status);
+        if (writes()) {
+            if (kind == kRetry) change -= NVM_GATE_STUCK;
+            change += status ? NVM_GATE_STUCK : -NVM_GATE_DIRTY;
+            if (!status) add64(NVM_AT(cache.tally(), nvm_array_counts, write_backs), 1);
+        } else if (status) {
+            if (kind == kBlank) change -= NVM_GATE_DIRTY;
+            store_word(NVM_AT(cache.errand(slot), nvm_array_errand, status), status);
+            add64(cache.tag(here(slot)), -kArriving);
+        } else {
+            // Releases the data to those who peek at the tag, and to those who wait at the gate.
+            fence();
+            add64(cache.tag(here(slot)), kValid - kArriving);
+        }
+        // Releases the tag, the status and the stop flag to the slot's next user. With a pin held
+        // and good data none is needed: the pin keeps the slot, and its release has a fence.
+        if (status || (kind != kFill && kind != kBlank)) fence();
+        fetch_add32(cache.gate(slot), change);
+    }
+
+private:
+    // The queue's code is long, so a kernel has it once and not at each access. A pointer to the
+    // kernel's parameter would make every thread copy that; the host has left a copy in memory.
+    static NVM_CALLED u32 call(u64 array, u32 lanes, Kind kind, u32 slot) {
         return Errand{kind, slot}.perform({*reinterpret_cast<const nvm_array*>(array)}, {lanes});
-#else
-        return perform(cache, all);
-#endif
     }
 
     NVM_FN u32 perform(Cache cache, Group all) const {
@@ -87,30 +108,6 @@ struct Errand {
         return status;
     }
 
-    // Opens the gate.
-    NVM_FN void end(Cache cache, u32 status) const {
-        int change = -NVM_GATE_CLOSED;
-        if (stops_drive(status)) compare_swap32(cache.stop_flag(), 0, status);
-        if (writes()) {
-            if (kind == kRetry) change -= NVM_GATE_STUCK;
-            change += status ? NVM_GATE_STUCK : -NVM_GATE_DIRTY;
-            if (!status) add64(NVM_AT(cache.tally(), nvm_array_counts, write_backs), 1);
-        } else if (status) {
-            if (kind == kBlank) change -= NVM_GATE_DIRTY;
-            store_word(NVM_AT(cache.errand(slot), nvm_array_errand, status), status);
-            add64(cache.tag(here(slot)), -kArriving);
-        } else {
-            // Releases the data to those who peek at the tag, and to those who wait at the gate.
-            fence();
-            add64(cache.tag(here(slot)), kValid - kArriving);
-        }
-        // Releases the tag, the status and the stop flag to the slot's next user. With a pin held
-        // and good data none is needed: the pin keeps the slot, and its release has a fence.
-        if (status || (kind != kFill && kind != kBlank)) fence();
-        fetch_add32(cache.gate(slot), change);
-    }
-
-private:
     NVM_FN bool take(Cache cache, Kind wanted, u32 at, u32 gate, u32 taken) {
         if (compare_swap32(cache.gate(at), gate, taken) != gate) return false;
         // Acquires the parked request, or the data of all who have written the line.

@@ -6,6 +6,7 @@
 #include "nvm/detail/access.h"
 
 #define NVM_FN inline
+#define NVM_CALLED
 #define NVM_UNROLL
 #define NVM_NO_UNROLL
 

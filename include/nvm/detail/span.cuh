@@ -4,10 +4,6 @@
 
 #include "nvm/detail/visit.cuh"
 
-#ifndef NVM_BATCH_CHUNKS
-#define NVM_BATCH_CHUNKS 8
-#endif
-
 namespace nvm {
 namespace detail {
 
@@ -110,7 +106,7 @@ NVM_FN u32 copy_span(Cache cache, Group all, u64 position, u64 bytes, u64 memory
 
 // What a warp holds in registers at once: the chunks of one line, a lane's 512 bytes apart.
 struct Batch {
-    static constexpr u32 kChunks = NVM_BATCH_CHUNKS;
+    static constexpr u32 kChunks = 8;
     static constexpr u32 kStep = 32 * sizeof(Chunk);
 
     u64 position;  // of the first wanted byte

@@ -171,7 +171,8 @@ NVM_FN void prefetch_lines(Cache cache, Group all, u64 line, u64 end) {
             const Look set(cache, line);
             looks = !set.found && set.make_room(cache, line, Errand::kPark, errand);
         }
-        errand.run(cache, all);
+        // Only a drive that has stopped can fail it.
+        if (errand.run(cache, all)) end = 0;
     }
 }
 

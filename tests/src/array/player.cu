@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // Each thread makes the calls of its script.
-#define NVM_OUTLINE
 #include "nvm/array.cuh"
 #include "player.h"
 

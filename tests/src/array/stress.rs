@@ -127,10 +127,10 @@ impl Stress {
             }
             // The lanes of a warp make one call, or each its own.
             let common = random.bool().then(|| random.u8(..12));
-            for thread in warp..warp + 32 {
+            for (thread, own) in (warp..warp + 32).zip(&own[warp..]) {
                 let choice = common.unwrap_or_else(|| random.u8(..12));
-                let is_own = !own[thread].is_empty() && (choice < 5 || random.bool());
-                let runs = if is_own { &own[thread] } else { &shared };
+                let is_own = !own.is_empty() && (choice < 5 || random.bool());
+                let runs = if is_own { own } else { &shared };
                 let run = &runs[random.usize(..runs.len())];
                 let (first, count) = self.part(random, run);
                 let fresh: Vec<_> = (0..count.max(1)).map(|_| random.u32(..)).collect();

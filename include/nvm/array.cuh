@@ -20,12 +20,7 @@ template <class T>
 class Array {
 public:
     // The host makes an nvm_array, which converts to an Array of any type.
-#if defined(__CUDACC__) || defined(__CUDACC_RTC__)
-    __host__ __device__
-#endif
-    Array(const nvm_array& array)
-        : array_(array) {
-    }
+    NVM_ANYWHERE Array(const nvm_array& array) : array_(array) {}
 
     NVM_FN nvm_u64 size() const { return array_.bytes / sizeof(T); }
 

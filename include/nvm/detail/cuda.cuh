@@ -10,6 +10,7 @@
 
 #define NVM_FN __device__ __forceinline__
 #define NVM_CALLED __device__ __noinline__
+#define NVM_ANYWHERE __host__ __device__
 #define NVM_UNROLL _Pragma("unroll")
 #define NVM_NO_UNROLL _Pragma("unroll 1")
 

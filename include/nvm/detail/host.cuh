@@ -7,6 +7,7 @@
 
 #define NVM_FN inline
 #define NVM_CALLED
+#define NVM_ANYWHERE
 #define NVM_UNROLL
 #define NVM_NO_UNROLL
 

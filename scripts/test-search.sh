@@ -24,8 +24,8 @@ check() {
     PYTHONPATH=$CACHE/$SCIPY "$TOOLS/python" examples/bfs/check.py "$scratch/graph" "$scratch/levels"
 }
 
-# These are among the targets of cargo test, with the same features, so it has built them.
-cargo test --quiet --workspace --locked --no-run 2>/dev/null
+# With these flags it is what cargo test has already built.
+cargo build --quiet --workspace --locked --bins --examples
 target=${CARGO_TARGET_DIR:-target}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

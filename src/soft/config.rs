@@ -75,6 +75,8 @@ pub struct EmuConfig {
     pub faults: Faults,
     /// Whether a read moves only its first 16 bytes, which leaves the queue as the limit.
     pub heads_only: bool,
+    /// Its place in a stripe. No key sets this.
+    pub origin: crate::pattern::Origin,
 }
 
 const KEYS: &str = "the keys are size, block, mdts, mqes, queues, dstrd, latency, tail, iops, \

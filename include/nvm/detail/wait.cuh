@@ -10,21 +10,26 @@ namespace detail {
 struct Pending {
     u64 completion = 0;  // 0 once the request has ended
     u32 issued = 0;      // the time of its last doorbell
-    u32 queue = 0;
+    Reach reach = {0};
     // Its group's last ticket while it runs, and its status once it has ended. Sharing a word
     // saves every kernel a register.
     u32 ticket_or_status = NVM_OK;
 };
 
-// A warp keeps to one queue, so that its lanes can share tickets and doorbells.
-NVM_FN Queue own_queue(const nvm_drive& drive) { return {drive, warp_index() % drive.queues}; }
+// A warp keeps to one queue of each drive, so that its lanes can share tickets and doorbells. This
+// is the first of that row.
+NVM_FN Queue own_queue(const nvm_drive& drive) {
+    return {drive, warp_index() % (kCompiledOut ? drive.queues : drive.member_queues) *
+                       count_members(drive)};
+}
 
 NVM_FN Pending start(Queue queue, Group group, const Transfer& transfer, u64 completion,
                      u32 refusal) {
     Pending request;
-    request.queue = queue.index;
     u32 end = 0;
     const u32 status = submit(queue, group, transfer, completion, refusal, end);
+    request.reach = is_striped(queue.drive) ? reach_of(queue, transfer.block, transfer.blocks)
+                                            : Reach{queue.index};
     request.ticket_or_status = status ? status : end - 1;
     request.completion = status ? 0 : completion;
     request.issued = now_ticks();
@@ -38,12 +43,14 @@ NVM_FN Pending start(const nvm_drive& drive, const Transfer& transfer, nvm_compl
                  is_global(completion) ? NVM_OK : NVM_BAD_COMPLETION);
 }
 
-// Stops the drive, naming a command that still holds up the request.
+// Stops the drive, naming a command that still holds up the request. The records of a row's
+// queues follow each other, so the host finds the queue from an id that is too large.
 NVM_FN void time_out(Queue queue, u64 completion) {
+    const nvm_drive& drive = queue.drive;
     u32 id = 0;
     NVM_NO_UNROLL
-    while (id < queue.drive.ids && load64(queue.record(id)) != completion) ++id;
-    if (id < queue.drive.ids) {
+    while (id < drive.ids * count_members(drive) && load64(queue.record(id)) != completion) ++id;
+    if (id < drive.ids * count_members(drive)) {
         queue.report_command(NVM_TIMEOUT, id);
         queue.stop(NVM_TIMEOUT);
     }
@@ -65,6 +72,26 @@ NVM_FN void look(Queue queue, Pending& request, Patience& patience) {
     }
 }
 
+// One attempt on a stripe. It covers every drive that a lane `waits` for, so the grace that
+// suffices for one queue suffices here. Returns whether it took a completion, and lowers `ahead` to
+// the fewest that are due before a lane's own.
+NVM_FN bool reap_row(Queue row, Group group, const Pending& request, bool waits, u32& ahead) {
+    bool took = false;
+    NVM_NO_UNROLL
+    for (u32 member = 0; member < row.drive.members; ++member) {
+        if (!group.where(waits && request.reach.includes(row.drive, member))) continue;
+        // A lane knows its ticket only on the drive that has its last command.
+        const u32 knowing = group.where(waits && request.reach.last() == member);
+        const u32 due = knowing ? group.from(lowest_one(knowing), request.ticket_or_status) : 0;
+        // To linger at one drive would be to neglect the others.
+        const Reaped reaped = reap({row.drive, row.index + member}, group, due, false);
+        const u32 before = knowing ? reaped.ahead_of(due) : 0;
+        ahead = before < ahead ? before : ahead;
+        took |= reaped.lanes != 0;
+    }
+    return took;
+}
+
 // Reaps until every member's request has ended. With `once` it makes one attempt, unless a request
 // is late: that one must be settled, or a loop around test() would never end.
 NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
@@ -74,6 +101,12 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
         const bool stay = request.completion && !(once && tried && !patience.is_late());
         const u32 staying = group.where(stay);
         if (!staying) return;
+        if (is_striped(queue.drive)) {
+            u32 ahead = ~0u;
+            const bool took = reap_row(queue, group, request, stay, ahead);
+            if (!took && !(once && !patience.is_late())) patience.rest(ahead);
+            continue;
+        }
         const u32 due = group.from(lowest_one(staying), request.ticket_or_status);
         const Reaped reaped = reap(queue, group, due, !once);
         if (!reaped.lanes && !(once && !patience.is_late())) patience.rest(reaped.ahead_of(due));
@@ -81,7 +114,7 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
 }
 
 NVM_FN void await(const nvm_drive& drive, Pending& request, bool once) {
-    const Queue queue = {drive, request.queue};
+    const Queue queue = {drive, request.reach.row()};
     await(queue, Group::gather(once ? Site::kTest : Site::kWait, queue.state()), request, once);
 }
 

@@ -54,7 +54,7 @@ fn tails(bench: &Bench) -> Result<Row> {
 }
 
 /// Drives that are each capped well below the queue's ceiling, so that only the stripe can fall short.
-fn stripe(bench: &Bench) -> Result<Row> {
+pub fn stripe(bench: &Bench) -> Result<Row> {
     let ctrl = format!("{WHOLE},latency=80us,iops=1500000");
     let one = Shape::reader(&ctrl, Some(16), 65536, 512);
     let what = "Eight drives striped, each with `iops=1500000,latency=80us`";

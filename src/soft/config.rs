@@ -106,8 +106,13 @@ impl EmuConfig {
     pub fn parse(keys: &str) -> Result<Self> {
         let mut size = 1 << 40;
         let shape = Shape::new(size, 9, false);
-        let mut config =
-            Self { shape, timing: Timing::default(), faults: Faults::default(), heads_only: false };
+        let mut config = Self {
+            shape,
+            timing: Timing::default(),
+            faults: Faults::default(),
+            heads_only: false,
+            origin: Default::default(),
+        };
         for part in keys.split(',').map(str::trim).filter(|part| !part.is_empty()) {
             let (key, value) = part.split_once('=').ok_or_else(|| {
                 error!(Usage, "'{part}' is not of the form key=value").with_help(KEYS)

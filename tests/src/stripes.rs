@@ -23,6 +23,21 @@ on_host_and_gpu![
     a_fault_names_its_member_and_the_stripe_recovers,
 ];
 
+mod rate {
+    mod gpu {
+        #[test]
+        #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
+        fn eight_capped_drives_are_seven_and_a_half_times_one() {
+            let device = nvm_gpu::gpu::cuda::CudaDevice::open(0).unwrap();
+            let duration = std::time::Duration::from_millis(200);
+            let bench = nvm_gpu_bench::load::Bench { device, duration };
+            let row = nvm_gpu_bench::queues::stripe(&bench).unwrap();
+            println!("{}: {row:?}", bench.device.info().name);
+            assert!(matches!(row.targets()[..], [(_, true)]));
+        }
+    }
+}
+
 const UNIT: u64 = 8 << 10;
 
 fn stress(device: &Arc<dyn Device>, seed: u64, most_blocks: u32, first_block: u64) -> Stress {

@@ -1,4 +1,4 @@
-//! The subcommands of nvm-ctl that work on one drive, and its manuals.
+//! The subcommands of nvm-ctl that work on a drive or a stripe, and its manuals.
 
 #[path = "../common/run.rs"]
 mod run;
@@ -6,6 +6,7 @@ mod run;
 mod guard;
 mod inspect;
 mod manuals;
+mod stripes;
 mod transfer;
 
 const TOOL: &str = "nvm-ctl";

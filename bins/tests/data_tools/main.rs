@@ -1,5 +1,6 @@
 //! The subcommands of nvm-ctl that work on a drive or a stripe, and its manuals.
 
+#[macro_use]
 #[path = "../common/run.rs"]
 mod run;
 

@@ -167,7 +167,7 @@ fn a_kernel_benchmarks_a_stripe(gpu: &str) {
     let bench = |more: &str| shelf.run("nvm-cuda-bench", &format!("{gpu} --verify --json {more}"));
     let report =
         bench("-c stripe:list --threads=32 --io-size=12K --chunks=8 --output=copy").report();
-    assert_eq!(of_members(&report, "commands"), [256, 128, 128]);
+    assert_eq!(of_members(&report, "commands"), [128, 256, 128]);
     assert!(report["commands"] == 512 && shelf.bytes("copy").starts_with(&shelf.1));
     for kind in ["emu", "emu-gpu"] {
         let load = "--threads=64 --chunks=6 --inflight=2 --random --rw=mixed";

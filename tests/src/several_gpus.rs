@@ -2,15 +2,16 @@
 
 use std::{
     ptr,
-    sync::{Arc, Barrier},
+    sync::{Arc, Barrier, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
 use nvm_gpu::{
     cudarc::driver::sys as cu,
+    dma::Length,
     gpu::{
-        Device, Path, QueueOptions,
+        Device, Path, QueueOptions, Watch,
         cuda::{self, CudaDevice},
         host::HostDevice,
     },
@@ -94,8 +95,15 @@ fn a_reset_for_one_ends_the_kernel_of_the_other(devices: Two) {
     let read = |player: &mut Player| player.play_alone(&mut [vec![step(SCRIPT_READ, 8, 1, 0)]]);
     let start = Instant::now();
     thread::scope(|scope| {
-        let waiting = scope.spawn(|| read(&mut patient));
-        thread::sleep(Duration::from_millis(200));
+        let (running, looks) = mpsc::channel();
+        let patient = &mut patient;
+        let waiting = scope.spawn(move || {
+            let buffer = patient.queues.buffer(Length(512)).unwrap();
+            let watch = Watch { abort: None, progress: Some(&mut |_| _ = running.send(())) };
+            patient.play(&buffer, &mut [vec![step(SCRIPT_READ, 8, 1, 0)]], watch)
+        });
+        // The host has now looked twice at the first kernel, which is waiting.
+        assert_eq!(looks.iter().take(2).count(), 2);
         rig::assert_fails(read(&mut hasty), "did not complete within 300ms");
         rig::assert_fails(waiting.join().unwrap(), "was reset while a kernel used it");
     });

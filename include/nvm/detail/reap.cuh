@@ -96,7 +96,12 @@ NVM_FN Reaped reap(Queue queue, Group group, u32 due, bool lingers) {
             queue.report_command(drive_error(status), id);
             set_status(completion, drive_error(status));
         }
-        store64(NVM_AT(completion, nvm_completion, finished), now_ns());
+        if (is_striped(queue.drive)) {
+            // Other members' reapers may be here for the same request, in any order.
+            raise64(NVM_AT(completion, nvm_completion, finished), now_ns());
+        } else {
+            store64(NVM_AT(completion, nvm_completion, finished), now_ns());
+        }
         // Releases the data to the requester; and the record, list, bounce space and completion
         // entry to the id's next holder.
         fence();

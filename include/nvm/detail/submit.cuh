@@ -102,7 +102,7 @@ NVM_FN u32 submit(Queue queue, Group group, const Transfer& transfer, u64 comple
         queue.report(status, kNoId, transfer.opcode, transfer.block);
     } else {
         store64(completion, kInUse | count_commands(drive, transfer));
-        if (is_striped(drive)) store64(NVM_AT(completion, nvm_completion, finished), 0);
+        if (!kCompiledOut) store64(NVM_AT(completion, nvm_completion, finished), 0);
     }
     bool more = !status;
     for (u32 waiting, done = 0; (waiting = group.where(more)) != 0;) {

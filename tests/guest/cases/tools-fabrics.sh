@@ -17,10 +17,10 @@ export_disk() {
 }
 
 find_remote() {
-    local disk
-    for disk in /sys/block/nvme*; do
-        REMOTE=/dev/${disk##*/}
-        [[ -b $REMOTE ]] && holds "$disk/device/subsysnqn" "$1" && return
+    local block
+    for block in /sys/block/nvme*; do
+        REMOTE=/dev/${block##*/}
+        [[ -b $REMOTE ]] && holds "$block/device/subsysnqn" "$1" && return
     done
     return 1
 }

@@ -18,7 +18,9 @@ class Tensor:
 
 @final
 class Drive:
-    def __new__(cls, names: Sequence[str], writable: bool, namespace: int, timeout: float) -> Drive: ...
+    def __new__(
+        cls, names: Sequence[str], writable: bool, namespace: int, timeout: float
+    ) -> Drive: ...
     @property
     def size(self) -> int: ...
     @property

@@ -41,9 +41,8 @@ impl DriveOptions {
     fn controller_threads(&self, members: usize) -> usize {
         let cpus = system::available_cpus();
         let beside_host_build = self.device.as_ref().is_some_and(|device| device.info().is_host());
-        if beside_host_build { cpus / 2 } else { cpus - 1 - cpus / 16 }
-            .div_ceil(members)
-            .clamp(1, 32)
+        let all = if beside_host_build { cpus / 2 } else { cpus - 1 - cpus / 32 };
+        all.div_ceil(members).clamp(1, 32)
     }
 }
 

@@ -72,26 +72,6 @@ NVM_FN void look(Queue queue, Pending& request, Patience& patience) {
     }
 }
 
-// One attempt on a stripe. It covers every drive that a lane `waits` for, so the grace that
-// suffices for one queue suffices here. Returns whether it took a completion, and lowers `ahead` to
-// the fewest that are due before a lane's own.
-NVM_FN bool reap_row(Queue row, Group group, const Pending& request, bool waits, u32& ahead) {
-    bool took = false;
-    NVM_NO_UNROLL
-    for (u32 member = 0; member < row.drive.members; ++member) {
-        if (!group.where(waits && request.reach.includes(row.drive, member))) continue;
-        // A lane knows its ticket only on the drive that has its last command.
-        const u32 knowing = group.where(waits && request.reach.last() == member);
-        const u32 due = knowing ? group.from(lowest_one(knowing), request.ticket_or_status) : 0;
-        // To linger at one drive would be to neglect the others.
-        const Reaped reaped = reap({row.drive, row.index + member}, group, due, false);
-        const u32 before = knowing ? reaped.ahead_of(due) : 0;
-        ahead = before < ahead ? before : ahead;
-        took |= reaped.lanes != 0;
-    }
-    return took;
-}
-
 // Reaps until every member's request has ended. With `once` it makes one attempt, unless a request
 // is late: that one must be settled, or a loop around test() would never end.
 NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
@@ -101,15 +81,28 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
         const bool stay = request.completion && !(once && tried && !patience.is_late());
         const u32 staying = group.where(stay);
         if (!staying) return;
-        if (is_striped(queue.drive)) {
-            u32 ahead = ~0u;
-            const bool took = reap_row(queue, group, request, stay, ahead);
-            if (!took && !(once && !patience.is_late())) patience.rest(ahead);
-            continue;
+        // One attempt covers every drive that is waited for, so the grace suits a stripe too.
+        const bool striped = is_striped(queue.drive);
+        u32 took = 0;
+        u32 ahead = ~0u;
+        NVM_NO_UNROLL
+        for (u32 member = 0; member < count_members(queue.drive); ++member) {
+            // A lane knows its ticket only on the drive that has its last command.
+            u32 knowing = staying;
+            if (striped) {
+                if (!group.where(stay && request.reach.includes(queue.drive, member))) continue;
+                knowing = group.where(stay && request.reach.last() == member);
+            }
+            const u32 due =
+                group.from(lowest_one(knowing ? knowing : staying), request.ticket_or_status);
+            // To linger at one drive would be to neglect the others.
+            const Reaped reaped =
+                reap({queue.drive, queue.index + member}, group, due, !once && !striped);
+            const u32 before = knowing ? reaped.ahead_of(due) : 0;
+            ahead = before < ahead ? before : ahead;
+            took |= reaped.lanes;
         }
-        const u32 due = group.from(lowest_one(staying), request.ticket_or_status);
-        const Reaped reaped = reap(queue, group, due, !once);
-        if (!reaped.lanes && !(once && !patience.is_late())) patience.rest(reaped.ahead_of(due));
+        if (!took && !(once && !patience.is_late())) patience.rest(ahead);
     }
 }
 

@@ -83,6 +83,8 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
         if (!staying) return;
         // One attempt covers every drive that is waited for, so the grace suits a stripe too.
         const bool striped = is_striped(queue.drive);
+        Reaped reaped = {0, 0};
+        u32 due = 0;
         u32 took = 0;
         u32 ahead = ~0u;
         NVM_NO_UNROLL
@@ -93,16 +95,15 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
                 if (!group.where(stay && request.reach.includes(queue.drive, member))) continue;
                 knowing = group.where(stay && request.reach.last() == member);
             }
-            const u32 due =
-                group.from(lowest_one(knowing ? knowing : staying), request.ticket_or_status);
+            due = group.from(lowest_one(knowing ? knowing : staying), request.ticket_or_status);
             // To linger at one drive would be to neglect the others.
-            const Reaped reaped =
-                reap({queue.drive, queue.index + member}, group, due, !once && !striped);
+            reaped = reap({queue.drive, queue.index + member}, group, due, !once && !striped);
             const u32 before = knowing ? reaped.ahead_of(due) : 0;
             ahead = before < ahead ? before : ahead;
             took |= reaped.lanes;
         }
-        if (!took && !(once && !patience.is_late())) patience.rest(ahead);
+        if (!took && !(once && !patience.is_late()))
+            patience.rest(striped ? ahead : reaped.ahead_of(due));
     }
 }
 

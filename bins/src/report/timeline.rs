@@ -50,7 +50,6 @@ fn health(drive: &Drive) -> Option<Health> {
         celsius: all.celsius.max(one.celsius),
         throttle_count: all.throttle_count + one.throttle_count,
         throttle_seconds: all.throttle_seconds + one.throttle_seconds,
-        ..all
     })
 }
 

@@ -85,7 +85,7 @@ pub struct GpuQueues {
     cq: DmaArea,
     bounce: Option<PerId>,
     _lists: Option<PerId>,
-    /// Where ordering reads land, and then a page for each member's PRP list of that.
+    /// For each member, where its ordering reads land, and then their PRP list.
     scratch: Option<DmaArea>,
     pub(super) tables: Tables,
     pub(super) device: Arc<dyn Device>,
@@ -154,7 +154,7 @@ impl GpuQueues {
         let list_bytes = prp::list_bytes(geometry.command_bytes);
         let lists = geometry.needs_lists().then(|| per_id(route.sq, list_bytes)).transpose()?;
         let bounce = staged.then(|| per_id(Placement::Host, geometry.command_bytes)).transpose()?;
-        let scratch = Length(namespace.block_bytes().max(PAGE) + u64::from(count) * PAGE);
+        let scratch = Length(u64::from(count) * (namespace.block_bytes().max(PAGE) + PAGE));
         let scratch =
             ordered.then(|| area(Placement::Gpu, scratch, Contiguity::Any)).transpose()?;
 
@@ -309,8 +309,10 @@ impl GpuQueues {
         let Some(scratch) = &self.scratch else { return Ok(()) };
         let (drive, bytes) = (&self.descriptor, self.namespace.block_bytes());
         for ((number, member), view) in (0..).zip(self.namespace.members()).zip(&scratch.mappings) {
-            let (list_offset, mut list) = (bytes.max(PAGE) + number * PAGE, Vec::new());
-            let prps = prp::build(view, 0, bytes, view, list_offset, |_, entry| list.push(entry));
+            let start = number * (bytes.max(PAGE) + PAGE);
+            let (list_offset, mut list) = (start + bytes.max(PAGE), Vec::new());
+            let prps =
+                prp::build(view, start, bytes, view, list_offset, |_, entry| list.push(entry));
             scratch.write(list_offset, &list)?;
             let read = Command::transfer(io::READ, member.id(), 0, 1, prps);
             let ring = (u64::from(drive.queues) + number) * u64::from(drive.sq_stride);

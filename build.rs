@@ -12,10 +12,13 @@ fn main() {
         .flags(["-xc++", "-fno-exceptions", "-fno-strict-aliasing"])
         .include(&include)
         .files(["src/gpu/probe.cu", "src/gpu/legs.cu", "src/gpu/emu/controller.cu"])
-        .file("src/storage/gather/kernel.cu")
+        .files(["src/storage/gather/kernel.cu", "src/storage/gather/cached.cu"])
+        .file("src/storage/array/keeper.cu")
         .compile("nvm_kernels");
     println!("cargo:include={}", include.display());
     println!("cargo:rerun-if-changed=include");
     println!("cargo:rerun-if-changed=src/gpu");
     println!("cargo:rerun-if-changed=src/storage/gather");
+    println!("cargo:rerun-if-changed=src/storage/array/keeper.cu");
+    println!("cargo:rerun-if-changed=src/storage/array/keeper.h");
 }

@@ -14,7 +14,13 @@ fn main() {
             ["reader", "in_order", "lock_step", "overlap"]
                 .map(|name| format!("src/kernels/{name}.cu")),
         )
+        .files(
+            ["spans", "items", "plain", "miss", "search", "search_plain"]
+                .map(|name| format!("src/arrays/{name}.cu")),
+        )
         .compile("nvm_load_kernels");
     println!("cargo:rerun-if-changed={include}");
     println!("cargo:rerun-if-changed=src/kernels");
+    println!("cargo:rerun-if-changed=src/arrays");
+    println!("cargo:rerun-if-changed=../examples/bfs/search.cuh");
 }

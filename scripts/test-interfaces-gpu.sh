@@ -45,6 +45,7 @@ run() {
     adds_up "$pack/../bin/read" || failures+=(examples/read.rs)
     if command -v nvcc >/dev/null; then
         compile examples/read.cu && adds_up ./program || failures+=(examples/read.cu)
+        compile examples/sum.cu && adds_up ./program || failures+=(examples/sum.cu)
         compile capi/tests/kernels.cu && timeout 60 ./program || failures+=(capi/tests/kernels.cu)
     else
         echo "skipped: the C interface, since nvcc is not installed"

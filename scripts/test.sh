@@ -43,6 +43,7 @@ unpack_wheels cuda-13.0 nvidia-{cuda-nvrtc,cuda-nvcc,cuda-crt,nvvm}==13.0.88 \
 
 cargo test --workspace --locked --no-fail-fast
 scripts/queue-cost.sh
+scripts/test-search.sh
 scripts/test-install.sh
 if ((!guests)); then
     echo "skipped: the guest tests"

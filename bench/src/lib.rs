@@ -3,6 +3,7 @@
 #![doc(hidden)]
 #![allow(missing_docs)]
 
+pub mod arrays;
 pub mod baselines;
 pub mod files;
 pub mod footprint;

@@ -9,7 +9,8 @@ use nvm_gpu::{
     system,
     units::{self, Bytes},
 };
-use nvm_gpu_bench::{files, footprint, load::Bench, queues, render, results::Results};
+use nvm_gpu_bench::{arrays, files, footprint, load::Bench, queues, render, results::Results};
+use zerocopy::IntoBytes;
 
 #[derive(Args)]
 struct Setting {
@@ -36,6 +37,16 @@ enum Cli {
         /// The baseline of the uncached row
         #[arg(long, default_value = "fio")]
         fio: PathBuf,
+        /// Leaves the other tables as they are
+        #[arg(long)]
+        only_arrays: bool,
+    },
+    /// Searches a CSR file as the bfs example does, and saves the levels
+    Search {
+        #[command(flatten)]
+        setting: Setting,
+        graph: PathBuf,
+        levels: PathBuf,
     },
     /// Writes such JSON into a page, as tables and plots
     Render { json: PathBuf, page: PathBuf },
@@ -63,7 +74,7 @@ fn print(value: &impl serde::Serialize) {
 
 fn run(cli: Cli) -> Result<()> {
     match cli {
-        Cli::Measure { setting, directory, size, fio } => {
+        Cli::Measure { setting, directory, size, fio, only_arrays } => {
             // The longest run takes five durations, and a kernel's clock has 32 bits.
             let durations = Duration::from_millis(1)..=Duration::from_millis(800);
             if !durations.contains(&setting.duration) || size < 1 << 20 {
@@ -82,11 +93,21 @@ fn run(cli: Cli) -> Result<()> {
                 Bytes(size),
             );
             let mut results = Results { machine, ..Results::default() };
-            queues::measure(&bench, &mut results)?;
-            eprintln!("{}\n\nOn emu-gpu:\n{}", results.machine, render::table(&results.queue));
-            files::measure(&bench, &directory, size, &fio, &mut results)?;
-            eprintln!("On a file:\n{}", render::table(&results.file));
+            if !only_arrays {
+                queues::measure(&bench, &mut results)?;
+                eprintln!("{}\n\nOn emu-gpu:\n{}", results.machine, render::table(&results.queue));
+                files::measure(&bench, &directory, size, &fio, &mut results)?;
+                eprintln!("On a file:\n{}", render::table(&results.file));
+            }
+            arrays::measure(&bench, &directory, size, &mut results)?;
+            eprintln!("Arrays:\n{}", render::table(&results.array));
             print(&results);
+        }
+        Cli::Search { setting, graph, levels } => {
+            let bench = Bench { device: setting.device()?, duration: setting.duration };
+            let (found, _) = arrays::search::Search::open(&bench, &graph)?.over_array()?;
+            fs::write(&levels, found.as_bytes())
+                .map_err(|cause| Error::os(format!("cannot write {}", levels.display()), cause))?;
         }
         Cli::Render { json, page } => {
             let name = json.display();

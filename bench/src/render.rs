@@ -90,13 +90,12 @@ pub fn into_page(results: &Results, path: &Path) -> Result<()> {
     let failed = |cause| Error::os(format!("cannot rewrite {}", path.display()), cause);
     let (mut page, folder) = (fs::read_to_string(path).map_err(failed)?, path.with_extension(""));
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
-    let tables = [
-        ("machine", format!("{}\n", results.machine)),
-        ("queue", table(&results.queue)),
-        ("file", table(&results.file)),
-    ];
+    let rows = [("queue", &results.queue), ("file", &results.file), ("array", &results.array)];
+    let measured = rows.into_iter().filter(|(_, rows)| !rows.is_empty());
+    let tables = measured.map(|(name, rows)| (name, table(rows)));
+    let machine = [("machine", format!("{}\n", results.machine))];
     let figures = results.plots.iter().map(|plot| (&*plot.name, figure(plot, &name)));
-    for (name, text) in tables.into_iter().chain(figures) {
+    for (name, text) in machine.into_iter().chain(tables).chain(figures) {
         replace(&mut page, name, &text).map_err(|error| error.context(path.display()))?;
     }
     fs::create_dir_all(&folder).map_err(failed)?;

@@ -114,5 +114,7 @@ pub struct Results {
     pub queue: Vec<Row>,
     /// Measured on a file.
     pub file: Vec<Row>,
+    /// Measured on `nvm::Array`. Each row names its drive.
+    pub array: Vec<Row>,
     pub plots: Vec<Plot>,
 }

@@ -21,7 +21,8 @@ fn every_row_is_measured_and_has_a_place_in_the_page() {
     let json = benchmark("measure --gpu=cpu --duration=2ms --size=4M");
     let results: Results = serde_json::from_slice(&json).unwrap();
     assert!(results.queue.len() == 12 && results.file.len() >= 7 && results.plots.len() == 3);
-    for row in results.queue.iter().chain(&results.file) {
+    assert_eq!(results.array.len(), 7);
+    for row in results.queue.iter().chain(&results.file).chain(&results.array) {
         assert!(row.ours.value() > 0.0 || row.what.starts_with("GPU memory"), "{row:?}");
     }
 
@@ -35,6 +36,10 @@ fn every_row_is_measured_and_has_a_place_in_the_page() {
     };
     let text = render();
     assert!(text.contains(&results.machine) && text.contains(&results.queue[0].ours.to_string()));
+    assert_eq!(render(), text);
+    let only_arrays =
+        Results { machine: results.machine, array: results.array, ..Results::default() };
+    fs::write(&stored, serde_json::to_vec(&only_arrays).unwrap()).unwrap();
     assert_eq!(render(), text);
     assert_eq!(fs::read_dir(directory.path().join("page")).unwrap().count(), 3);
 }

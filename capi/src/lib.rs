@@ -1,6 +1,7 @@
 //! The C interface. `include/nvm/nvm.h` says what each call does, and what its caller promises:
 //! that a pointer is null, or is what the header calls it.
 
+mod arrays;
 mod boundary;
 mod handle;
 mod queues;

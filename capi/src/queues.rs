@@ -11,7 +11,7 @@ use nvm_gpu::{
         cuda::CudaDevice,
         sys::{nvm_buffer, nvm_drive},
     },
-    storage::{Handle, Launcher, Load, ProcessBound, stand_in},
+    storage::{Handle, Load, ProcessBound, array::Lender, stand_in},
 };
 use parking_lot::{Mutex, MutexGuard};
 
@@ -20,8 +20,8 @@ use crate::{
     sys::{self, nvm_path, nvm_queue_options, nvm_result},
 };
 
-struct State {
-    launcher: Launcher,
+pub struct State {
+    pub launcher: Lender,
     /// By their addresses.
     buffers: BTreeMap<u64, Buffer>,
     /// That of the launch that has begun.
@@ -37,9 +37,9 @@ impl State {
     }
 }
 
-struct Queues(ProcessBound<Mutex<State>>);
+pub struct Queues(ProcessBound<Mutex<State>>);
 
-fn lock(queues: Option<&Queues>) -> Result<MutexGuard<'_, State>> {
+pub fn lock(queues: Option<&Queues>) -> Result<MutexGuard<'_, State>> {
     Ok(required("queues", queues)?.0.get()?.lock())
 }
 
@@ -84,7 +84,9 @@ extern "C" fn nvm_queues_destroy(queues: Option<Box<Queues>>) -> nvm_result {
     guarded(|| {
         let Some(mut queues) = queues else { return Ok(()) };
         let state = queues.0.get_mut()?.get_mut();
-        if state.stream.is_some() { state.end() } else { Ok(()) }
+        let ended = if state.stream.is_some() { state.end() } else { Ok(()) };
+        // Lost writes matter more than a failed launch.
+        state.launcher.close_all().and(ended)
     })
 }
 

@@ -50,3 +50,22 @@ pub struct nvm_queue_options {
     pub requests: nvm_u32,
     pub request_bytes: nvm_u64,
 }
+pub const NVM_ARRAY_WRITE: nvm_array_flag = 1;
+pub type nvm_array_flag = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_array_options {
+    pub cache_bytes: nvm_u64,
+    pub offset: nvm_u64,
+    pub bytes: nvm_u64,
+    pub line_bytes: nvm_u32,
+    pub flags: nvm_u32,
+}

@@ -111,6 +111,39 @@ static void no_buffer_is_freed_during_a_launch(void) {
     SUCCEEDS(nvm_queues_destroy(queues));
 }
 
+static void an_array_lasts_until_it_is_closed(void) {
+    const nvm_open_options writing = {NVM_OPEN_WRITE, 0, 0};
+    nvm_array_options options = {1 << 16, 4096, 0, 0, NVM_ARRAY_WRITE};
+    nvm_handle* handle;
+    nvm_queues* queues;
+    struct nvm_array array, other;
+    struct nvm_array_counts counts = {1, 1, 1, 1};
+    struct nvm_drive drive;
+    SUCCEEDS(nvm_open("emu:size=1M", &writing, &handle));
+    SUCCEEDS(nvm_queues_create(handle, NULL, &queues));
+    FAILS(nvm_array_create(queues, NULL, &array), NVM_ERROR_USAGE, "`options` is a null");
+    SUCCEEDS(nvm_array_create(queues, &options, &array));
+    CHECK(array.bytes == (1 << 20) - 4096);
+    FAILS(nvm_array_create(queues, &options, &other), NVM_ERROR_INVALID, "would share blocks");
+    FAILS(nvm_write(handle, "x", 1, 5000), NVM_ERROR_INVALID, "an array caches them");
+    options.flags = 2;
+    FAILS(nvm_array_create(queues, &options, &other), NVM_ERROR_USAGE, "no nvm_array_flag");
+    SUCCEEDS(nvm_begin(queues, NULL, &drive));
+    FAILS(nvm_array_flush(queues, &array), NVM_ERROR_USAGE, "in a launch");
+    FAILS(nvm_array_close(queues, &array), NVM_ERROR_USAGE, "in a launch");
+    SUCCEEDS(nvm_end(queues));
+    SUCCEEDS(nvm_array_flush(queues, &array));
+    SUCCEEDS(nvm_array_count(queues, &array, &counts));
+    CHECK(!counts.hits && !counts.misses && !counts.evictions && !counts.write_backs);
+    other = array;
+    SUCCEEDS(nvm_array_close(queues, &array));
+    CHECK(!array.bytes);
+    FAILS(nvm_array_close(queues, &other), NVM_ERROR_USAGE, "it is closed");
+    SUCCEEDS(nvm_write(handle, "x", 1, 5000));
+    SUCCEEDS(nvm_queues_destroy(queues));
+    SUCCEEDS(nvm_close(handle));
+}
+
 static void a_forked_child_is_refused_and_harms_nothing(void) {
     nvm_handle* handle;
     nvm_queues* queues;
@@ -139,6 +172,7 @@ int main(void) {
     bad_arguments_are_named();
     each_thread_has_its_own_message();
     no_buffer_is_freed_during_a_launch();
+    an_array_lasts_until_it_is_closed();
     a_forked_child_is_refused_and_harms_nothing();
     puts(nvm_version());
     return 0;

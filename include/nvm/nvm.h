@@ -68,7 +68,10 @@ nvm_result nvm_flush(nvm_handle* handle);
 nvm_result nvm_queues_create(nvm_handle* handle, const nvm_queue_options* options,
                              nvm_queues** queues);
 
-/* Ends a launch that has begun, and frees the queues and their buffers. Null is allowed. */
+/*
+ * Ends a launch that has begun, closes the queues' arrays, and frees them and their buffers. Null
+ * is allowed.
+ */
 nvm_result nvm_queues_destroy(nvm_queues* queues);
 
 /* The path in use: NVM_PATH_DIRECT or NVM_PATH_STAGED. */
@@ -84,8 +87,27 @@ nvm_result nvm_buffer_alloc(nvm_queues* queues, nvm_u64 bytes, struct nvm_buffer
 nvm_result nvm_buffer_free(nvm_queues* queues, struct nvm_buffer* buffer);
 
 /*
+ * Makes an array for the kernels of these queues, which include <nvm/array.cuh> and take *array as
+ * an nvm::Array<T>. Its cache lasts from one launch to the next. This and the next two calls are
+ * refused between nvm_begin and nvm_end.
+ */
+nvm_result nvm_array_create(nvm_queues* queues, const nvm_array_options* options,
+                            struct nvm_array* array);
+
+/* Moves all that kernels have written to stable storage. Lines that fail stay dirty. */
+nvm_result nvm_array_flush(nvm_queues* queues, const struct nvm_array* array);
+
+/* Flushes it, frees it even if that fails, and zeroes *array. The error says how much was lost. */
+nvm_result nvm_array_close(nvm_queues* queues, struct nvm_array* array);
+
+/* What its cache has done so far. */
+nvm_result nvm_array_count(nvm_queues* queues, const struct nvm_array* array,
+                           struct nvm_array_counts* counts);
+
+/*
  * Lends the drive to any number of kernels on `stream`, until nvm_end. They take *drive as an
- * nvm::Drive. A null stream is the legacy default stream.
+ * nvm::Drive. A null stream is the legacy default stream. It fails if the file under one of the
+ * queues' arrays has changed.
  */
 nvm_result nvm_begin(nvm_queues* queues, struct CUstream_st* stream, struct nvm_drive* drive);
 

@@ -3,7 +3,7 @@
 #ifndef NVM_TYPES_H
 #define NVM_TYPES_H
 
-#include "nvm/layout.h"
+#include "nvm/array_layout.h"
 
 /* How a call ended. After any but NVM_SUCCESS, nvm_last_error() says why. More may be added. */
 typedef enum nvm_result {
@@ -44,5 +44,18 @@ typedef struct nvm_queue_options {
     nvm_u32 requests;      /* how many will be in flight at once: 16384 */
     nvm_u64 request_bytes; /* the size of a usual one: 4096 */
 } nvm_queue_options;
+
+enum nvm_array_flag {
+    NVM_ARRAY_WRITE = 1 /* kernels may write it; it then shares no block with another array */
+};
+
+/* A field that is zero has its default, but for the first. */
+typedef struct nvm_array_options {
+    nvm_u64 cache_bytes; /* the most GPU memory that its lines may take: at least eight lines */
+    nvm_u64 offset;      /* its first byte on the drive: a multiple of its items' alignment */
+    nvm_u64 bytes;       /* its length: all the rest */
+    nvm_u32 line_bytes;  /* a power of two from 512 to 65536, and at least a block: 4096 */
+    nvm_u32 flags;       /* of nvm_array_flag */
+} nvm_array_options;
 
 #endif /* NVM_TYPES_H */

@@ -9,11 +9,12 @@ import os
 import sys
 
 from . import _native
+from ._cached import Array, Counts
 from ._drive import Drive, open
 from ._queues import Buffer, Queues
 from ._table import Table
 
-__all__ = ["Buffer", "Drive", "Queues", "Table", "include_dir", "open"]
+__all__ = ["Array", "Buffer", "Counts", "Drive", "Queues", "Table", "include_dir", "open"]
 __version__: str = _native.__version__
 
 _native.search_packages([entry for entry in sys.path if isinstance(entry, str)])

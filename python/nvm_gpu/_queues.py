@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import _arrays, _native
+from ._cached import Array, size_of
 from ._numbers import unsigned
 
 Argument = np.ndarray[Any, np.dtype[np.void]]
@@ -64,23 +65,45 @@ class Queues:
         """Allocates `size` bytes that requests on these queues may name."""
         return Buffer(self._native.buffer(unsigned("size", size)))
 
+    def array(
+        self,
+        cache: int | str,
+        *,
+        offset: int = 0,
+        size: int | None = None,
+        line_size: int | str | None = None,
+        writable: bool = False,
+    ) -> Array:
+        """Makes `size` bytes from `offset`, or all the rest, an array for these queues' kernels.
+
+        Its cache takes at most `cache` bytes of GPU memory, as in "8GiB", in lines of `line_size`:
+        4096 unless a block is larger. A `writable` array shares no block with another.
+        """
+        extent = unsigned("offset", offset), None if size is None else unsigned("size", size)
+        line = None if line_size is None else size_of("line_size", line_size)
+        return Array(self._native.array(size_of("cache", cache), *extent, line, bool(writable)))
+
     @contextmanager
-    def launch(self, *buffers: Buffer, stream: Any = None) -> Iterator[tuple[Argument, ...]]:
+    def launch(self, *memory: Buffer | Array, stream: Any = None) -> Iterator[tuple[Argument, ...]]:
         """Lends the drive to the kernels that the `with` block puts on `stream`.
 
-        It gives a `cupy.RawKernel`'s arguments: an `nvm::Drive`, then an `nvm::Buffer` for each of
-        `buffers`. They are valid only in the block. Its end waits for the stream, and raises if any
-        request failed. The stream is CuPy's current one unless you name another.
+        It gives a `cupy.RawKernel`'s arguments: an `nvm::Drive`, then an `nvm::Buffer` or an
+        `nvm::Array` for each of `memory`. They are valid only in the block. Its end waits for the
+        stream, and raises if any request failed. The stream is CuPy's current one unless you name
+        another.
         """
-        for buffer in buffers:
-            if not isinstance(buffer, Buffer):
-                raise TypeError(f"requests can name only a Buffer, not {type(buffer).__name__}")
+        for item in memory:
+            if not isinstance(item, (Buffer, Array)):
+                raise TypeError(
+                    f"a launch takes only a Buffer or an Array, not {type(item).__name__}"
+                )
         if stream is None:
             device = self._native.device
             stream = 0 if device is None else _arrays.current_stream(device)
-        natives = [buffer._native for buffer in buffers]
-        drive = self._native.begin(_arrays.stream_handle(stream), natives)
+        buffers = [item._native for item in memory if isinstance(item, Buffer)]
+        arrays = [item._native for item in memory if isinstance(item, Array)]
+        drive = self._native.begin(_arrays.stream_handle(stream), buffers, arrays)
         try:
-            yield _by_value(drive), *(_by_value(native.descriptor()) for native in natives)
+            yield _by_value(drive), *(_by_value(item._native.descriptor()) for item in memory)
         finally:
             self._native.end()

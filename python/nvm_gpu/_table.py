@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from . import _arrays, _formats
+from ._cached import Counts, size_of
 from ._drive import Drive, Name
 from ._numbers import unsigned
+
+_CACHE_IDS = itertools.count()
+
+
+def _drop_cache(drive: Drive, cache: int) -> None:
+    """A table that is dropped unchecked reports nothing."""
+    with contextlib.suppress(Exception):
+        drive._native.free_cache(cache)
 
 
 class Table:
@@ -23,6 +35,7 @@ class Table:
     _options: dict[str, Any]
     _layout: _formats.Layout
     _closed: bool
+    _cache: tuple[int, int] | None
 
     def __init__(self) -> None:
         raise TypeError("a Table is made by Table.open")
@@ -36,12 +49,16 @@ class Table:
         dtype: Any = None,
         shape: Sequence[int] | None = None,
         offset: int = 0,
+        cache: int | str | None = None,
     ) -> Table:
         """Opens an .npy file, the tensor `name` of a safetensors file, or raw rows.
 
         Raw rows need `dtype` and `shape`, whose first extent may be -1. `offset` is the byte at
         which they start, or at which a file's image does on a raw drive. `path` is what
         `nvm_gpu.open` takes, or a `Drive`, which several tables can share.
+
+        `cache` is the GPU memory that may keep rows for later gathers, as in "8GiB", on each GPU
+        that gathers.
         """
         if (dtype is None) != (shape is None):
             raise ValueError("raw rows need both dtype= and shape=")
@@ -50,16 +67,39 @@ class Table:
         if shape is not None and not isinstance(shape, Sequence):
             raise TypeError(f"shape must be a sequence of integers, not {type(shape).__name__}")
         offset = unsigned("offset", offset)
+        cache = None if cache is None else size_of("cache", cache)
         table = cls.__new__(cls)
-        table._options = {"name": name, "dtype": dtype, "shape": shape, "offset": offset}
-        table._drive = drive = path if isinstance(path, Drive) else Drive(path)
-        table._owns_drive, table._closed = drive is not path, False
-        if shape is None:
-            table._layout = _formats.described(drive, offset, name)
-        else:
-            table._layout = _formats.raw(drive, offset, dtype, shape)
-            table._options.update(dtype=table.dtype, shape=table.shape)
+        table._open(path, name, dtype, shape, offset, cache)
         return table
+
+    def _open(
+        self,
+        path: Name | Drive,
+        name: str | None,
+        dtype: Any,
+        shape: Sequence[int] | None,
+        offset: int,
+        cache: int | None,
+    ) -> None:
+        self._options = {
+            "name": name,
+            "dtype": dtype,
+            "shape": shape,
+            "offset": offset,
+            "cache": cache,
+        }
+        self._drive = drive = path if isinstance(path, Drive) else Drive(path)
+        self._owns_drive, self._closed = drive is not path, False
+        if shape is None:
+            self._layout = _formats.described(drive, offset, name)
+        else:
+            self._layout = _formats.raw(drive, offset, dtype, shape)
+            self._options.update(dtype=self.dtype, shape=self.shape)
+        self._cache = None
+        if cache is not None:
+            drive._native.check_cache(self._extent(), cache)
+            self._cache = next(_CACHE_IDS), cache
+            weakref.finalize(self, _drop_cache, drive, self._cache[0]).atexit = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,7 +141,7 @@ class Table:
             raise TypeError(f"the output is {rows.dtype.name}, but the table is {self.dtype}")
         if tuple(rows.tensor.shape) != shape:
             raise ValueError(f"the output has shape {tuple(rows.tensor.shape)}, not {shape}")
-        extent = layout.offset, layout.row_size, len(self)
+        extent = *self._extent(), self._cache
         self._drive._native.gather(extent, wanted.tensor, rows.tensor, place.stream, bool(check))
         return out
 
@@ -110,11 +150,24 @@ class Table:
         self._require_open()
         self._drive._native.check()
 
+    def cache_counts(self) -> Counts:
+        """What its cache has done so far, on all GPUs together."""
+        self._require_open()
+        if self._cache is None:
+            raise ValueError("the table has no cache: pass cache= to Table.open")
+        each = self._drive._native.cache_counts(self._cache[0])
+        return Counts(*map(sum, zip((0, 0, 0, 0), *each, strict=True)))
+
     def close(self) -> None:
-        """Closes the drive, unless it was passed in. That raises as `check` does."""
+        """Frees its cache, and closes the drive unless it was passed in. It raises as `check`."""
         self._closed = True
         if self._owns_drive:
             self._drive.close()
+        elif self._cache is not None:
+            self._drive._native.free_cache(self._cache[0])
+
+    def _extent(self) -> tuple[int, int, int]:
+        return self._layout.offset, self._layout.row_size, len(self)
 
     def _require_open(self) -> None:
         if self._closed:
@@ -132,7 +185,8 @@ class Table:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         drive, owns_drive, options, dtype, shape = state
-        vars(self).update(vars(Table.open(drive, **options)), _owns_drive=owns_drive)
+        self._open(drive, **options)
+        self._owns_drive = owns_drive
         if (self.dtype, self.shape) != (dtype, shape):
             raise ValueError(
                 f"{drive.name} has changed: the table was {dtype} {shape} when it was pickled, "

@@ -12,12 +12,13 @@ use nvm_gpu::{
     dma::Guard,
     error,
     gpu::{Device, Path, StreamHandle, cuda::CudaDevice},
-    storage::{self, Handle, HandleOptions, Load, ProcessBound, Rows, Selection, Target},
+    storage::{self, Handle, HandleOptions, Load, ProcessBound, RowCache, Rows, Selection, Target},
 };
 use parking_lot::Mutex;
 use pyo3::{prelude::*, types::PyBytes};
 
 use crate::{
+    array::{Counts, as_tuple},
     call::{exception, released},
     queues::Queues,
     tensor::Tensor,
@@ -131,20 +132,21 @@ impl Drive {
     fn gather(
         &self,
         py: Python<'_>,
-        table: (u64, u64, u64),
+        table: (u64, u64, u64, Option<(u64, u64)>),
         indices: &Tensor,
         out: &Tensor,
         stream: usize,
         check: bool,
     ) -> PyResult<()> {
         let select = || {
-            let ((offset, row_bytes, count), list) = (table, indices.as_indices()?);
+            let ((offset, row_bytes, count, cache), list) = (table, indices.as_indices()?);
             let (places, place_bytes, out_stride) = out.as_rows(indices.rank())?;
             if (places, place_bytes, out.device) != (list.count, row_bytes, indices.device) {
                 return Err(error!(Usage, "the output does not suit the indices and the table"));
             }
             let rows = Rows { offset, row_bytes, count };
-            Ok(Selection { rows, indices: Some(list), out: out.address, out_stride })
+            let cache = cache.map(|(id, bytes)| RowCache { id, bytes });
+            Ok(Selection { rows, indices: Some(list), out: out.address, out_stride, cache })
         };
         let selection = select().map_err(exception)?;
         let memory = Box::new([indices.memory.clone(), out.memory.clone()]);
@@ -154,6 +156,26 @@ impl Drive {
 
     fn check(&self, py: Python<'_>) -> PyResult<()> {
         released(py, |interrupted| self.get()?.handle.check(interrupted))
+    }
+
+    /// Raises unless the table can have a cache of this size.
+    fn check_cache(&self, table: (u64, u64, u64), bytes: u64) -> PyResult<()> {
+        let (offset, row_bytes, count) = table;
+        let rows = Rows { offset, row_bytes, count };
+        self.get().and_then(|open| open.handle.check_cache(&rows, bytes)).map_err(exception)
+    }
+
+    fn cache_counts(&self, py: Python<'_>, id: u64) -> PyResult<Vec<Counts>> {
+        released(py, |_| {
+            Ok(self.get()?.handle.cache_counts(id)?.into_iter().map(as_tuple).collect())
+        })
+    }
+
+    /// A closed drive has no caches left, and a forked child has none of its own.
+    fn free_cache(&self, py: Python<'_>, id: u64) -> PyResult<()> {
+        released(py, |interrupted| {
+            self.get().map_or(Ok(()), |open| open.handle.free_cache(id, interrupted))
+        })
     }
 
     fn queues(

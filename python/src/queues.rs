@@ -6,21 +6,28 @@ use nvm_gpu::{
     dma::Length,
     error,
     gpu::{self, StreamHandle, sys},
-    storage::{Launcher, ProcessBound},
+    storage::{
+        ProcessBound,
+        array::{ArrayShape, Lender},
+    },
 };
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use zerocopy::IntoBytes;
 
 use crate::{
+    array::Array,
     call::{exception, released},
     dlpack,
 };
 
 type Memory = Arc<ProcessBound<gpu::Buffer>>;
 
-struct State {
-    launcher: Launcher,
+/// Arrays keep their queues, which they need for their last flush.
+pub type SharedState = Arc<ProcessBound<Mutex<State>>>;
+
+pub struct State {
+    pub launcher: Lender,
     /// The stream of the launch that has begun, and its buffers.
     launch: Option<(StreamHandle, Vec<Memory>)>,
 }
@@ -28,7 +35,7 @@ struct State {
 /// Queues for a caller's kernels.
 #[pyclass(frozen, module = "nvm_gpu._native")]
 pub struct Queues {
-    state: ProcessBound<Mutex<State>>,
+    state: SharedState,
     #[pyo3(get)]
     path: String,
     /// The index of the GPU, which the host build lacks.
@@ -37,11 +44,11 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn new(launcher: Launcher) -> Self {
+    pub fn new(launcher: Lender) -> Self {
         let queues = launcher.queues();
         let (path, device) = (queues.path().to_string(), queues.device().info().index);
         Self {
-            state: ProcessBound::new(Mutex::new(State { launcher, launch: None })),
+            state: Arc::new(ProcessBound::new(Mutex::new(State { launcher, launch: None }))),
             path,
             device,
         }
@@ -57,12 +64,27 @@ impl Queues {
         Ok(Buffer { memory: Arc::new(ProcessBound::new(buffer)), descriptor, device: self.device })
     }
 
+    fn array(
+        &self,
+        py: Python<'_>,
+        cache_bytes: u64,
+        offset: u64,
+        bytes: Option<u64>,
+        line_bytes: Option<u64>,
+        writable: bool,
+    ) -> PyResult<Array> {
+        let shape = ArrayShape { offset, bytes, cache_bytes, line_bytes, writable };
+        let descriptor = released(py, |_| self.state.get()?.lock().launcher.create_array(&shape))?;
+        Ok(Array::new(self.state.clone(), descriptor))
+    }
+
     /// Returns the bytes of an `nvm::Drive`. The buffers live until `end`.
     fn begin(
         &self,
         py: Python<'_>,
         stream: usize,
         buffers: Vec<PyRef<'_, Buffer>>,
+        arrays: Vec<Py<Array>>,
     ) -> PyResult<Vec<u8>> {
         let buffers = buffers.iter().map(|buffer| buffer.memory.clone()).collect();
         released(py, |_| {
@@ -71,6 +93,7 @@ impl Queues {
                 return Err(error!(Usage, "these queues are in a launch already")
                     .with_help("kernels on two streams at once need two sets of queues"));
             }
+            arrays.iter().try_for_each(|array| state.launcher.require_array(array.get().id()?))?;
             // SAFETY: the package's own code passes a stream, and keeps it until `end`.
             let drive = unsafe { state.launcher.begin(stream) }?;
             state.launch = Some((stream, buffers));

@@ -38,7 +38,7 @@ def test_launches_and_buffers_on_the_host_build(monkeypatch):
         assert list(named["words"][0, :2]) == [view.ctypes.data, 5000]
         with pytest.raises(ValueError, match="in a launch already"), queues.launch():
             pass
-    with pytest.raises(TypeError, match="only a Buffer, not ndarray"), queues.launch(view):
+    with pytest.raises(TypeError, match="or an Array, not ndarray"), queues.launch(view):
         pass
     del drive, queues, buffer
     gc.collect()

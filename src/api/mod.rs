@@ -1,5 +1,6 @@
 //! The stable interface. It only wraps `storage`, so that all below it may change.
 
+mod array;
 mod buffer;
 mod drive;
 mod queues;
@@ -7,7 +8,8 @@ mod scope;
 #[cfg(test)]
 mod tests;
 
+pub use array::{Array, ArrayCounts, ArrayOptions};
 pub use buffer::Buffer;
 pub use drive::{Drive, OpenOptions};
 pub use queues::{Path, QueueOptions, Queues, compile};
-pub use scope::{BufferArg, DriveArg, Scope};
+pub use scope::{ArrayArg, BufferArg, DriveArg, Scope};

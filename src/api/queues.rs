@@ -10,6 +10,7 @@ use cudarc::{
     driver::{CudaContext, CudaModule, CudaStream},
     nvrtc::Ptx,
 };
+use parking_lot::Mutex;
 
 use super::{Buffer, Drive, Scope};
 #[doc(inline)]
@@ -19,8 +20,11 @@ use crate::{
     dma::Length,
     error,
     gpu::{Device, StreamHandle, cuda::CudaDevice},
-    storage::{Launcher, Load, ProcessBound},
+    storage::{Load, ProcessBound, array::Lender},
 };
+
+/// Arrays keep their queues, which they need for their last flush.
+pub(super) type SharedLender = Arc<ProcessBound<Mutex<Lender>>>;
 
 fn device_of(context: &Arc<CudaContext>) -> Result<CudaDevice> {
     // SAFETY: cudarc keeps the context until its last reference is gone, and this is one.
@@ -74,13 +78,14 @@ impl QueueOptions {
         let device: Arc<dyn Device> = Arc::new(device_of(stream.context())?);
         let launcher = drive.handle().launcher(&device, &self.0)?;
         let path = launcher.queues().path();
-        Ok(Queues { launcher: ProcessBound::new(launcher), stream: stream.clone(), path })
+        let launcher = Arc::new(ProcessBound::new(Mutex::new(launcher)));
+        Ok(Queues { launcher, stream: stream.clone(), path })
     }
 }
 
 /// A drive's queues for the kernels of one stream. The [crate's front page](crate) has an example.
 pub struct Queues {
-    launcher: ProcessBound<Launcher>,
+    launcher: SharedLender,
     stream: Arc<CudaStream>,
     path: Path,
 }
@@ -93,7 +98,7 @@ impl Queues {
 
     /// Allocates `bytes` of zeroed GPU memory that requests on these queues may name.
     pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
-        let buffer = self.launcher.get()?.queues().buffer(Length(bytes as u64))?;
+        let buffer = self.launcher.get()?.lock().queues().buffer(Length(bytes as u64))?;
         Ok(Buffer::new(buffer, self.stream.clone()))
     }
 
@@ -108,14 +113,19 @@ impl Queues {
     ) -> Result<T, E> {
         let stream = StreamHandle(self.stream.cu_stream() as usize);
         // SAFETY: we hold the stream, and the device was made in its context.
-        let scope = Scope::new(unsafe { self.launcher.get_mut()?.begin(stream) }?);
+        let drive = unsafe { self.launcher.get()?.lock().begin(stream) }?;
+        let scope = Scope::new(drive, self.launcher.clone());
         // The panic is passed on below, so nobody sees what it left broken.
         let launched = panic::catch_unwind(AssertUnwindSafe(|| launch(&scope)));
         // SAFETY: as above.
-        let ended = unsafe { self.launcher.get_mut()?.end(stream, &mut || false) };
+        let ended = unsafe { self.launcher.get()?.lock().end(stream, &mut || false) };
         let value = launched.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         ended?;
         Ok(value)
+    }
+
+    pub(super) fn lender(&self) -> &SharedLender {
+        &self.launcher
     }
 }
 

@@ -1,11 +1,11 @@
 //! Kernel arguments that last only while the drive is lent.
 
-use std::marker::PhantomData;
+use std::{fmt, marker::PhantomData};
 
 use cudarc::driver::DeviceRepr;
 
-use super::Buffer;
-use crate::gpu::sys;
+use super::{Array, Buffer, queues::SharedLender};
+use crate::{Result, gpu::sys, storage::array::sys::nvm_array};
 
 /// The time in which kernels may use a drive. [`Queues::scope`](crate::Queues::scope) makes one.
 ///
@@ -30,16 +30,16 @@ use crate::gpu::sys;
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Debug)]
 pub struct Scope<'env> {
     drive: sys::nvm_drive,
+    lender: SharedLender,
     /// Invariant, so that a borrow for `'env` cannot be cut short of the wait.
     env: PhantomData<&'env mut &'env ()>,
 }
 
 impl<'env> Scope<'env> {
-    pub(super) fn new(drive: sys::nvm_drive) -> Self {
-        Self { drive, env: PhantomData }
+    pub(super) fn new(drive: sys::nvm_drive, lender: SharedLender) -> Self {
+        Self { drive, lender, env: PhantomData }
     }
 
     /// The drive, for a kernel on the queues' stream.
@@ -51,7 +51,23 @@ impl<'env> Scope<'env> {
     pub fn buffer(&self, buffer: &'env mut Buffer) -> BufferArg<'_> {
         BufferArg(buffer.descriptor(), PhantomData)
     }
+
+    /// An array, for any number of the scope's kernels. It is an error if other queues made it.
+    pub fn array(&self, array: &'env Array) -> Result<ArrayArg<'_>> {
+        Ok(ArrayArg(array.descriptor_for(&self.lender)?, PhantomData))
+    }
 }
+
+impl fmt::Debug for Scope<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").finish_non_exhaustive()
+    }
+}
+
+/// What a kernel takes as an `nvm::Array<T>`, for any `T`.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct ArrayArg<'scope>(nvm_array, PhantomData<&'scope ()>);
 
 /// What a kernel takes as an `nvm::Drive`.
 #[derive(Clone, Copy, Debug)]
@@ -67,3 +83,5 @@ pub struct BufferArg<'scope>(sys::nvm_buffer, PhantomData<&'scope ()>);
 unsafe impl DeviceRepr for DriveArg<'_> {}
 // SAFETY: likewise.
 unsafe impl DeviceRepr for BufferArg<'_> {}
+// SAFETY: likewise.
+unsafe impl DeviceRepr for ArrayArg<'_> {}

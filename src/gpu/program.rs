@@ -15,8 +15,15 @@ macro_rules! headers {
 
 /// The device headers, by the names that `#include` uses.
 pub const HEADERS: &[(&str, &str)] = headers![
+    "nvm/array.cuh",
+    "nvm/array_layout.h",
     "nvm/device.cuh",
     "nvm/layout.h",
+    "nvm/detail/cache.cuh",
+    "nvm/detail/errand.cuh",
+    "nvm/detail/replace.cuh",
+    "nvm/detail/span.cuh",
+    "nvm/detail/visit.cuh",
     "nvm/detail/command.cuh",
     "nvm/detail/cuda.cuh",
     "nvm/detail/group.cuh",

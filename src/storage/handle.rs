@@ -10,7 +10,8 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    Drive, DriveOptions, Interrupted, Launcher, ProcessBound, Selection, Stream, Target,
+    Drive, DriveOptions, Interrupted, Launcher, ProcessBound, Rows, Selection, Stream, Target,
+    array::{Claims, Lender, sys::nvm_array_counts},
     gather::Gatherer,
 };
 use crate::{
@@ -58,12 +59,13 @@ impl Default for Load {
     }
 }
 
-/// By the device's index and the size of the slots.
-type Gatherers = BTreeMap<(Option<u32>, u64), Gatherer>;
+/// By the device's index, the size of the slots, and the id of the cache.
+type Gatherers = BTreeMap<(Option<u32>, u64, Option<u64>), Gatherer>;
 
 struct Parts {
     gatherers: Mutex<Gatherers>,
     cpu: Mutex<Stream>,
+    claims: Arc<Claims>,
     drive: Drive,
 }
 
@@ -91,12 +93,13 @@ impl Handle {
         let drive =
             Drive::open(&target, &DriveOptions { namespace, writable, ..Default::default() })?;
         let cpu = Mutex::new(Stream::new(&drive, CPU_BUFFER, timeout)?);
+        let claims = Claims::new(&drive);
         Ok(Self {
             timeout,
             name: drive.name().into(),
             bytes: drive.bytes(),
             block_bytes: drive.namespace().block_bytes(),
-            parts: ProcessBound::new(Parts { gatherers: Mutex::default(), cpu, drive }),
+            parts: ProcessBound::new(Parts { gatherers: Mutex::default(), cpu, claims, drive }),
         })
     }
 
@@ -129,7 +132,10 @@ impl Handle {
 
     /// Writes `data` at byte `offset`.
     pub fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
-        self.parts.get()?.cpu.lock().write(offset, data)
+        let parts = self.parts.get()?;
+        parts.claims.check_write(offset, data.len() as u64)?;
+        let _writing = parts.claims.writing();
+        parts.cpu.lock().write(offset, data)
     }
 
     /// Moves completed writes to stable storage.
@@ -143,7 +149,7 @@ impl Handle {
     }
 
     /// Makes queues for a program's own kernels.
-    pub fn launcher(&self, device: &Arc<dyn Device>, load: &Load) -> Result<Launcher> {
+    pub fn launcher(&self, device: &Arc<dyn Device>, load: &Load) -> Result<Lender> {
         let Load { path, requests, request_bytes } = *load;
         if requests == 0 || request_bytes == 0 {
             return Err(error!(Usage, "the number of requests and their size must not be zero"));
@@ -151,7 +157,7 @@ impl Handle {
         let timeout = self.timeout;
         let options =
             QueueOptions { path, threads: requests, request_bytes, timeout, ..Default::default() };
-        Launcher::open(device, self.drive()?, &options)
+        Ok(Lender::new(Launcher::open(device, self.drive()?, &options)?, &self.parts.get()?.claims))
     }
 
     /// Gathers rows into host memory, through the CPU queue.
@@ -196,17 +202,50 @@ impl Handle {
         selection.rows.check(&parts.drive)?;
         let mut gatherers = parts.gatherers.lock();
         if selection.count() > 0 {
-            let slot_bytes = Gatherer::slot_bytes(&selection.rows, self.block_bytes);
-            let gatherer = match gatherers.entry((device.info().index, slot_bytes)) {
+            let (rows, cache) = (&selection.rows, selection.cache);
+            let array = cache.map(|cache| Gatherer::array(rows, cache.bytes, self.block_bytes));
+            let slot_bytes = (array.and_then(|array| array.line_bytes))
+                .unwrap_or_else(|| Gatherer::slot_bytes(rows, self.block_bytes));
+            let key = (device.info().index, slot_bytes, cache.map(|cache| cache.id));
+            let array = array.as_ref().map(|shape| (&parts.claims, shape));
+            let gatherer = match gatherers.entry(key) {
                 Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => {
-                    entry.insert(Gatherer::new(device, &parts.drive, slot_bytes, self.timeout)?)
-                }
+                Entry::Vacant(entry) => entry.insert(Gatherer::new(
+                    device,
+                    &parts.drive,
+                    slot_bytes,
+                    array,
+                    self.timeout,
+                )?),
             };
             // SAFETY: the caller's promise.
             unsafe { gatherer.start(selection, stream, memory) }?;
         }
         check.map_or(Ok(()), |interrupted| check_all(&mut gatherers, interrupted))
+    }
+
+    /// An error unless `rows` can have a cache of `bytes`.
+    pub fn check_cache(&self, rows: &Rows, bytes: u64) -> Result<()> {
+        Gatherer::array(rows, bytes, self.block_bytes).check(self.drive()?).map(drop)
+    }
+
+    /// What a table's cache has done so far, on each GPU that has it.
+    pub fn cache_counts(&self, id: u64) -> Result<Vec<nvm_array_counts>> {
+        let gatherers = self.parts.get()?.gatherers.lock();
+        let own = gatherers.iter().filter(|(key, _)| key.2 == Some(id));
+        own.filter_map(|(_, gatherer)| Some(gatherer.cache()?.counts())).collect()
+    }
+
+    /// Frees a table's cache, and returns the first failure among its unchecked gathers.
+    pub fn free_cache(&self, id: u64, interrupted: Interrupted<'_>) -> Result<()> {
+        let mut first = Ok(());
+        self.parts.get()?.gatherers.lock().retain(|key, gatherer| {
+            if key.2 == Some(id) {
+                first = first.clone().and(gatherer.check(interrupted));
+            }
+            key.2 != Some(id)
+        });
+        first
     }
 
     /// Waits for every gather that has not been checked, and returns the first failure among them.

@@ -29,6 +29,15 @@ pub struct Indices {
     pub signed: bool,
 }
 
+/// A table's cache, which each GPU gets at its first gather.
+#[derive(Clone, Copy, Debug)]
+pub struct RowCache {
+    /// Tells it from the drive's others. One id must always go with the same rows.
+    pub id: u64,
+    /// The most GPU memory that its lines may take.
+    pub bytes: u64,
+}
+
 /// Which rows go where.
 #[derive(Clone, Copy, Debug)]
 pub struct Selection {
@@ -40,6 +49,8 @@ pub struct Selection {
     pub out: u64,
     /// The bytes from each place to the next: at least a row's.
     pub out_stride: u64,
+    /// What a GPU reads them through.
+    pub cache: Option<RowCache>,
 }
 
 /// One read, and the part of it that is wanted.
@@ -120,7 +131,7 @@ impl Selection {
     /// `bytes` from byte `offset` of a drive, to `out`.
     pub fn range(offset: u64, bytes: u64, out: u64) -> Self {
         let rows = Rows { offset, row_bytes: bytes, count: 1 };
-        Self { rows, indices: None, out, out_stride: bytes }
+        Self { rows, indices: None, out, out_stride: bytes, cache: None }
     }
 
     /// How many rows are wanted.

@@ -34,8 +34,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         let size: u64 = size.parse()?;
         let out = DeviceMemory::new(&device, Length(count * size))?;
         let rows = Rows { offset: OFFSET, row_bytes: size, count: data.len() as u64 / size };
-        let selection =
-            Selection { rows, indices: Some(indices), out: out.address(), out_stride: size };
+        let selection = Selection {
+            cache: None,
+            rows,
+            indices: Some(indices),
+            out: out.address(),
+            out_stride: size,
+        };
         let (stream, nothing) = (StreamHandle::default(), Box::new(()));
         // SAFETY: the memory is the device's, and the call waits for the kernel.
         unsafe { handle.gather_on_gpu(&device, stream, &selection, nothing, Some(&mut || false)) }?;

@@ -9,7 +9,7 @@ use std::{
 
 use nvm_gpu::{
     gpu::{HEADERS, PROBE, Program, RING, cuda::Nvrtc, emu::CONTROLLER},
-    storage::GATHER,
+    storage::{CACHED_GATHER, GATHER, array::KEEPER},
 };
 
 use crate::script;
@@ -112,6 +112,34 @@ fn nvcc_without_a_warning_or_a_spill() {
             String::from_utf8_lossy(&output.stderr)
         );
     }
+}
+
+/// An array's kernels take seconds each, so each gets one compiler and one GPU.
+#[test]
+fn arrays_with_every_compiler() {
+    let oldest = Nvrtc::load(&tool("cuda-12.0/nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).unwrap();
+    let newest = newest_nvrtc();
+    let last = *newest.architectures().iter().max().unwrap();
+    for (nvrtc, program, target) in [(&oldest, CACHED_GATHER, 70), (&newest, KEEPER, last)] {
+        let compiled =
+            nvrtc.compile(&program, target, &[]).unwrap_or_else(|error| panic!("{error}"));
+        assert!(compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(program.entry));
+    }
+    let directory = tempfile::tempdir().unwrap();
+    let output = Command::new(tool("cuda-13.0/nvidia/cu13/bin/nvcc"))
+        .args([
+            "-std=c++17",
+            "-c",
+            "-arch=sm_90",
+            "-DNVM_DIRECT_ONLY",
+            "-Werror=all-warnings",
+            "-I",
+        ])
+        .args([root().join("include"), root().join("examples/sum.cu"), "-o".into()])
+        .arg(directory.path().join("sum.o"))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
 #[test]

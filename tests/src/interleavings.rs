@@ -20,13 +20,13 @@ use crate::{
     script::{Player, Stress, step, sys::*, wait},
 };
 
-fn seeds(count: u64) -> Range<u64> {
+pub fn seeds(count: u64) -> Range<u64> {
     let Ok(range) = env::var("NVM_TEST_SEEDS") else { return 0..count };
     let (start, end) = range.split_once("..").expect("NVM_TEST_SEEDS is START..END");
     start.parse().unwrap()..end.parse().unwrap()
 }
 
-fn seeded(seed: u64, keys: &str) -> (Arc<dyn Device>, Drive) {
+pub fn seeded(seed: u64, keys: &str) -> (Arc<dyn Device>, Drive) {
     let mut config = EmuConfig::parse(&format!("seed={seed},{keys}")).unwrap();
     config.shape.writable = true;
     let shape = config.shape.clone();

@@ -23,6 +23,7 @@ macro_rules! on_host_and_gpu {
     };
 }
 
+mod array;
 mod bringup;
 mod compilers;
 mod cpu_queue;

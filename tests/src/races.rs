@@ -4,10 +4,15 @@
 //! does, along with release sequences and `__syncwarp`. The drive is `emu-gpu`, so its accesses to
 //! rings, PRP lists and data are checked too. Scopes are not told apart: `fences` checks those.
 
-use std::{collections::HashMap, rc::Rc, sync::mpsc, thread};
+use std::{
+    collections::HashMap,
+    rc::Rc,
+    sync::{Arc, mpsc},
+    thread,
+};
 
 use nvm_gpu::gpu::{
-    Ordering, Path, QueueOptions,
+    Device, Ordering, Path, QueueOptions,
     host::{Event, HostDevice},
     sys::*,
 };
@@ -66,7 +71,7 @@ struct Word {
 
 /// What a detector leaves out, to show that it would notice if the header did.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Without {
+pub enum Without {
     Nothing,
     Access(nvm_access),
     Meets,
@@ -186,8 +191,8 @@ impl Detector {
     }
 }
 
-/// Plays random scripts, and returns the first race.
-fn first_race(seed: u64, keys: &str, options: QueueOptions, without: Without) -> Option<String> {
+/// Runs `work` on a device that the detector watches, and returns the first race.
+pub fn watch(without: Without, work: impl FnOnce(Arc<dyn Device>)) -> Option<String> {
     let (tell, events) = mpsc::sync_channel::<(bool, Vec<Event>)>(256);
     let detector = thread::spawn(move || {
         let (threads, memory) = Default::default();
@@ -198,10 +203,15 @@ fn first_race(seed: u64, keys: &str, options: QueueOptions, without: Without) ->
         assert!(detector.accesses > 50_000);
         detector.first_race
     });
-    {
-        let device = HostDevice::observed(move |resident, events| {
-            tell.send((resident, events.to_vec())).unwrap()
-        });
+    work(HostDevice::observed(move |resident, events| {
+        tell.send((resident, events.to_vec())).unwrap()
+    }));
+    detector.join().unwrap()
+}
+
+/// Plays random scripts, and returns the first race.
+fn first_race(seed: u64, keys: &str, options: QueueOptions, without: Without) -> Option<String> {
+    watch(without, |device| {
         let drive = rig::open_for(&device, &format!("emu-gpu:size=64M,mdts=16K,{keys}"));
         let stress = Stress {
             seed,
@@ -214,8 +224,7 @@ fn first_race(seed: u64, keys: &str, options: QueueOptions, without: Without) ->
         };
         let mut model = rig::pattern_bytes(0, stress.bytes(&drive));
         stress.play(&mut Player::new(&device, &drive, &options), &mut model);
-    }
-    detector.join().unwrap()
+    })
 }
 
 fn options(path: Path, queues: u32, depth: u32) -> QueueOptions {

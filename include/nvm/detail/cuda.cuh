@@ -9,6 +9,8 @@
 #endif
 
 #define NVM_FN __device__ __forceinline__
+#define NVM_CALLED __device__ __noinline__
+#define NVM_ANYWHERE __host__ __device__
 #define NVM_UNROLL _Pragma("unroll")
 #define NVM_NO_UNROLL _Pragma("unroll 1")
 
@@ -170,6 +172,63 @@ NVM_FN u64 load_word(u64 address) {
 
 NVM_FN void store_word(u64 address, u64 word) {
     asm volatile("st.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+
+// Orders earlier loads before all that follows. Where it exists, it is cheaper than fence().
+NVM_FN void fence_acquire() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+    fence();
+#endif
+}
+
+NVM_FN void set_bits32(u64 address, u32 bits) {
+    asm volatile("red.relaxed.gpu.global.or.b32 [%0], %1;" ::"l"(address), "r"(bits) : "memory");
+}
+
+NVM_FN void clear_bits64(u64 address, u64 bits) {
+    asm volatile("red.relaxed.gpu.global.and.b64 [%0], %1;" ::"l"(address), "l"(~bits) : "memory");
+}
+
+// Two words, each of them untorn.
+NVM_FN Chunk load_pair(u64 address) {
+    Chunk pair;
+    asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.low), "=l"(pair.high)
+                 : "l"(address)
+                 : "memory");
+    return pair;
+}
+
+// An array's cached data, in words of each size. A lock orders these accesses.
+#define NVM_DATA(type, suffix, held, constraint)                                  \
+    NVM_FN void load_data(u64 address, type& word) {                              \
+        held value;                                                               \
+        asm volatile("ld.relaxed.gpu.global." suffix " %0, [%1];"                 \
+                     : "=" constraint(value)                                      \
+                     : "l"(address)                                               \
+                     : "memory");                                                 \
+        word = static_cast<type>(value);                                          \
+    }                                                                             \
+    NVM_FN void store_data(u64 address, type word) {                              \
+        const held value = word;                                                  \
+        asm volatile("st.relaxed.gpu.global." suffix " [%0], %1;" ::"l"(address), \
+                     constraint(value)                                            \
+                     : "memory");                                                 \
+    }
+NVM_DATA(unsigned char, "u8", u32, "r")
+NVM_DATA(unsigned short, "u16", u32, "r")
+NVM_DATA(u32, "u32", u32, "r")
+NVM_DATA(u64, "u64", u64, "l")
+#undef NVM_DATA
+NVM_FN void load_data(u64 address, Chunk& word) { word = load_pair(address); }
+NVM_FN void store_data(u64 address, Chunk word) { store_chunk(address, word); }
+
+// The same with no lock. The caller finds out afterwards whether the word was being overwritten.
+template <class Word>
+NVM_FN void peek_data(u64 address, Word& word) {
+    load_data(address, word);
 }
 
 // Ends the kernel as a fault would.

@@ -6,6 +6,8 @@
 #include "nvm/detail/access.h"
 
 #define NVM_FN inline
+#define NVM_CALLED
+#define NVM_ANYWHERE
 #define NVM_UNROLL
 #define NVM_NO_UNROLL
 
@@ -163,6 +165,37 @@ NVM_FN Chunk load_chunk(u64 at) { return read_plainly<Chunk>(at); }
 NVM_FN u64 load_word(u64 at) { return read_plainly<u64>(at); }
 NVM_FN void store_chunk(u64 at, Chunk chunk) { write_plainly(at, chunk); }
 NVM_FN void store_word(u64 at, u64 v) { write_plainly(at, v); }
+
+NVM_FN void fence_acquire() { fence(); }
+
+NVM_FN void set_bits32(u64 at, u32 bits) {
+    __atomic_fetch_or(word<u32>(at, NVM_ACCESS_UPDATE), bits, __ATOMIC_RELAXED);
+}
+
+NVM_FN void clear_bits64(u64 at, u64 bits) {
+    __atomic_fetch_and(word<u64>(at, NVM_ACCESS_UPDATE), ~bits, __ATOMIC_RELAXED);
+}
+
+NVM_FN Chunk load_pair(u64 at) { return {load64(at), load64(at + sizeof(u64))}; }
+
+template <class Word>
+NVM_FN void load_data(u64 at, Word& data) {
+    nvm_host_step();
+    data = read_plainly<Word>(at);
+}
+
+template <class Word>
+NVM_FN void store_data(u64 at, Word data) {
+    nvm_host_step();
+    write_plainly(at, data);
+}
+
+// It races by design, so the checker of orderings is not told of it.
+template <class Word>
+NVM_FN void peek_data(u64 at, Word& data) {
+    nvm_host_step();
+    __builtin_memcpy(&data, reinterpret_cast<const void*>(at), sizeof data);
+}
 
 // A doorbell cannot be read back, so `shadow` follows it: no lane runs between the two stores.
 NVM_FN bool ring(u64 doorbell, u32 value, u64 shadow, u32 previous) {

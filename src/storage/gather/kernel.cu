@@ -2,8 +2,7 @@
 // Gathers rows of any size and alignment into a caller's memory, which the drive never sees. Each
 // lane reads the blocks under a piece of a row into its slot, and the warp copies the wanted bytes
 // on.
-#include "kernel.h"
-#include "nvm/device.cuh"
+#include "indices.cuh"
 
 namespace {
 
@@ -12,26 +11,6 @@ using namespace nvm::detail;
 constexpr u32 kLanes = 32;
 
 NVM_FN u64 least(u64 a, u64 b) { return a < b ? a : b; }
-
-NVM_FN u64 load_index(const nvm_gather_params& params, u64 position) {
-    if (!params.indices) return 0;
-    const u64 at = params.indices + position * params.index_stride;
-    const u64 word = params.index_bytes == 8   ? *reinterpret_cast<const u64*>(at)
-                     : params.index_bytes == 4 ? *reinterpret_cast<const u32*>(at)
-                     : params.index_bytes == 2 ? *reinterpret_cast<const unsigned short*>(at)
-                                               : *reinterpret_cast<const unsigned char*>(at);
-    const u64 sign = u64{params.index_signed} << (8 * params.index_bytes - 1);
-    return (word ^ sign) - sign;
-}
-
-NVM_FN void report_index(const nvm_gather_params& params, u64 position, u64 index) {
-    if (fetch_add64(NVM_AT(params.fault, nvm_gather_fault, count), 1)) return;
-    nvm_gather_fault& fault = *reinterpret_cast<nvm_gather_fault*>(params.fault);
-    fault.position = position;
-    fault.index = index;
-    fault.is_signed = params.index_signed;
-    fault.rows = params.rows;
-}
 
 // The 16 bytes at any address in a slot. It loads only the aligned chunks that hold them.
 NVM_FN Chunk load_unaligned(u64 address) {
@@ -85,12 +64,8 @@ NVM_FN Fetched fetch(const nvm_gather_params& params, u64 piece) {
     if (piece >= params.end_piece) return {};
     const u64 position = piece / params.row_pieces;
     const u64 part = piece % params.row_pieces;
-    const u64 index = load_index(params, position);
-    // A negative index is a huge one.
-    if (index >= params.rows) {
-        if (!part) report_index(params, position, index);
-        return {};
-    }
+    u64 index;
+    if (!find_row(params, position, part, index)) return {};
     const u32 shift = params.drive.block_shift;
     const u64 start = params.offset + index * params.row_bytes;
     const u64 end = start + params.row_bytes;

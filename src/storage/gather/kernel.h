@@ -3,7 +3,7 @@
 #ifndef NVM_GATHER_H
 #define NVM_GATHER_H
 
-#include "nvm/layout.h"
+#include "nvm/array_layout.h"
 
 /* The indices that named no row since the last check: how many, and one of them. */
 struct nvm_gather_fault {
@@ -40,6 +40,12 @@ struct nvm_gather_params {
     nvm_u64 warps;
     nvm_u64 progress;
     nvm_u64 fault;
+};
+
+/* With a cache a piece is a row's part of one line, and the drive and the slots are the array's. */
+struct nvm_gather_cached_params {
+    struct nvm_gather_params gather;
+    struct nvm_array array;
 };
 
 #endif /* NVM_GATHER_H */

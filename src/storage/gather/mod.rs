@@ -1,22 +1,23 @@
 //! Gathering rows into a caller's GPU memory, by indices that stay on the GPU.
 
+mod source;
 #[rustfmt::skip]
 mod sys;
 
 use std::{sync::Arc, time::Duration};
 
+use self::source::Source;
+pub use self::source::{CACHED_GATHER, GATHER};
 use super::{
     Drive, Interrupted, Launcher,
+    array::{ArrayShape, Cache, Claims, SMALLEST_LINE},
     rows::{Rows, Selection, bad_index},
 };
 use crate::{
     Result,
     dma::{Guard, Layout, Length, Span},
-    gpu::{Buffer, Device, DeviceMemory, Grid, Kernel, Program, QueueOptions, StreamHandle},
+    gpu::{Device, DeviceMemory, Grid, QueueOptions, StreamHandle},
 };
-
-/// The kernel.
-pub const GATHER: Program = crate::program!(nvm_gather, "", "kernel.cu", ["kernel.h"]);
 
 /// Longer rows are read in pieces. A warp copies its lanes' pieces one by one, so larger ones
 /// would leave too few warps to fill the link.
@@ -27,13 +28,16 @@ const BYTES_A_QUEUE: u64 = 512 << 10;
 const THREADS_A_QUEUE: u64 = 128;
 /// A disk needs many reads in flight, however few CPUs serve it.
 const LEAST_QUEUES: u32 = 16;
+/// With longer lines, more of a cache would hold the neighbours of the rows that are wanted.
+const LARGEST_LINE: u64 = 4096;
+/// Hits need more threads to fill the GPU's memory bus than misses do to fill the link.
+const CACHED_THREADS: u64 = 65536;
 
 /// Queues, a kernel and its memory, for rows of about one size.
 pub(super) struct Gatherer {
     // First, so that its kernels have ended before their memory is freed.
     launcher: Launcher,
-    kernel: Kernel<sys::nvm_gather_params>,
-    slots: Buffer,
+    source: Source,
     slot_bytes: u64,
     threads: u64,
     records: DeviceMemory,
@@ -49,10 +53,24 @@ impl Gatherer {
         rows.widest_span(block_bytes).min(LARGEST_SLOT).next_power_of_two().max(block_bytes)
     }
 
+    /// The array that keeps `rows` in a cache of `cache_bytes`.
+    pub fn array(rows: &Rows, cache_bytes: u64, block_bytes: u64) -> ArrayShape {
+        let line = 1 << rows.row_bytes.clamp(SMALLEST_LINE, LARGEST_LINE).ilog2();
+        ArrayShape {
+            offset: rows.offset,
+            bytes: Some(rows.count.saturating_mul(rows.row_bytes)),
+            cache_bytes,
+            line_bytes: Some(block_bytes.max(line)),
+            writable: false,
+        }
+    }
+
+    /// With an array, `slot_bytes` is the size of its lines.
     pub fn new(
         device: &Arc<dyn Device>,
         drive: &Drive,
         slot_bytes: u64,
+        array: Option<(&Arc<Claims>, &ArrayShape)>,
         timeout: Duration,
     ) -> Result<Self> {
         let queues = u64::from(drive.transport().useful_queues().max(LEAST_QUEUES));
@@ -61,24 +79,24 @@ impl Gatherer {
         let options =
             QueueOptions { threads, request_bytes: slot_bytes, timeout, ..QueueOptions::default() };
         let launcher = Launcher::open(device, drive, &options)?;
-        let kernel = Kernel::load(&**device, &GATHER, launcher.queues().defines())?;
-        let slots = launcher.queues().buffer(Length(threads * slot_bytes))?;
+        let source = match array {
+            Some((claims, shape)) => Source::cached(launcher.queues(), claims, shape)?,
+            None => Source::slots(launcher.queues(), Length(threads * slot_bytes))?,
+        };
+        // Threads that outnumber the lines would only wait for each other.
+        let most = CACHED_THREADS.min(device.info().resident_threads.into());
+        let threads = (source.cache())
+            .map_or(threads, |cache| (cache.slots() / 2).min(most).next_multiple_of(32));
         let mut layout = Layout::default();
         let progress = layout.array::<sys::nvm_gather_progress>(1)?;
         let fault = layout.array::<sys::nvm_gather_fault>(1)?;
         let records = DeviceMemory::new(device, layout.length())?;
         let unchecked = false;
-        Ok(Self {
-            launcher,
-            kernel,
-            slots,
-            slot_bytes,
-            threads,
-            records,
-            progress,
-            fault,
-            unchecked,
-        })
+        Ok(Self { launcher, source, slot_bytes, threads, records, progress, fault, unchecked })
+    }
+
+    pub fn cache(&self) -> Option<&Cache> {
+        self.source.cache()
     }
 
     /// Puts a gather on `stream`. It runs after the earlier ones, whose slots it takes over.
@@ -92,16 +110,18 @@ impl Gatherer {
         stream: StreamHandle,
         memory: Guard,
     ) -> Result<()> {
-        let Selection { rows, indices, out, out_stride } = *selection;
+        let Selection { rows, indices, out, out_stride, .. } = *selection;
+        self.cache().map_or(Ok(()), Cache::check_current)?;
         // SAFETY: the caller vouches for the stream.
         let drive = unsafe { self.launcher.begin(stream) }?;
         // Even a row of no bytes has a piece, which checks its index.
-        let row_pieces = rows.widest_span(1 << drive.block_shift).div_ceil(self.slot_bytes).max(1);
+        let unit = if self.cache().is_some() { self.slot_bytes } else { 1 << drive.block_shift };
+        let row_pieces = rows.widest_span(unit).div_ceil(self.slot_bytes).max(1);
         let pieces = Length::product("the batch", &[selection.count(), row_pieces])?.0;
         let warps = pieces.min(self.threads).div_ceil(32);
         let mut params = sys::nvm_gather_params {
             drive,
-            slots: self.slots.descriptor(),
+            slots: Default::default(),
             slot_bytes: self.slot_bytes,
             offset: rows.offset,
             row_bytes: rows.row_bytes,
@@ -131,7 +151,7 @@ impl Gatherer {
             // the caller's memory, which `memory` keeps, and ours, which outlives the launcher.
             let launch = unsafe {
                 self.launcher.order(stream)?;
-                self.kernel.enqueue(stream, grid, &params)?
+                self.source.enqueue(stream, grid, params)?
             };
             self.launcher.note(launch, Box::new(memory.clone()));
         }
@@ -146,7 +166,7 @@ impl Gatherer {
         }
         // Taken whatever the result, so that it cannot be blamed on a later gather.
         let indices = self.take_fault();
-        result.and(indices)
+        result.and(indices).and(self.cache().map_or(Ok(()), Cache::take_fault))
     }
 
     fn take_fault(&self) -> Result<()> {

@@ -8,7 +8,7 @@ use bindgen::callbacks::{DeriveInfo, DeriveTrait, ImplementsTrait, ParseCallback
 struct Bindings {
     output: &'static str,
     headers: &'static [&'static str],
-    /// Where the types of the other headers come from.
+    /// Where the types of the other headers come from: a module, or a list in braces.
     import: Option<&'static str>,
 }
 
@@ -32,6 +32,11 @@ const ALL: &[Bindings] = &[
     Bindings {
         output: "src/storage/gather/sys.rs",
         headers: &["src/storage/gather/kernel.h"],
+        import: Some("crate::{gpu::sys::*, storage::array::sys::*}"),
+    },
+    Bindings {
+        output: "src/storage/array/sys.rs",
+        headers: &["include/nvm/array_layout.h", "src/storage/array/keeper.h"],
         import: Some("crate::gpu::sys"),
     },
     Bindings {
@@ -48,6 +53,16 @@ const ALL: &[Bindings] = &[
         output: "bench/src/kernels/sys.rs",
         headers: &["bench/src/kernels/load.h"],
         import: Some("nvm_gpu::gpu::sys"),
+    },
+    Bindings {
+        output: "bench/src/arrays/sys.rs",
+        headers: &["bench/src/arrays/params.h"],
+        import: Some("nvm_gpu::{gpu::sys::*, storage::array::sys::*}"),
+    },
+    Bindings {
+        output: "tests/src/array/sys.rs",
+        headers: &["tests/src/array/player.h"],
+        import: Some("nvm_gpu::{gpu::sys::*, storage::array::sys::*}"),
     },
     Bindings {
         output: "tests/src/script/sys.rs",
@@ -93,7 +108,8 @@ impl Bindings {
             .prepend_enum_name(false)
             .parse_callbacks(Box::new(PlainData));
         if let Some(import) = self.import {
-            builder = builder.raw_line(format!("use {import}::*;"));
+            let all = if import.ends_with('}') { "" } else { "::*" };
+            builder = builder.raw_line(format!("use {import}{all};"));
         }
         for header in self.headers {
             let path = root().join(header).display().to_string();

@@ -1,0 +1,79 @@
+//! The rows that measure `nvm::Array`.
+
+mod managed;
+mod rates;
+pub mod search;
+#[rustfmt::skip]
+mod sys;
+
+use std::{path::Path, time::Duration};
+
+use nvm_gpu::{
+    Error, Result,
+    gpu::{Grid, Kernel, Program, QueueOptions, StreamHandle},
+    program,
+    storage::{
+        Drive, DriveOptions, Launcher, Target,
+        array::{Claims, Lender},
+    },
+};
+use tempfile::NamedTempFile;
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::{load::Bench, results::Results};
+
+const SPANS: Program = program!(nvm_scan_spans, "", "spans.cu", ["scan.cuh", "params.h"]);
+const ITEMS: Program = program!(nvm_scan_items, "", "items.cu", ["scan.cuh", "params.h"]);
+const PLAIN: Program = program!(nvm_scan_plain, "", "plain.cu", ["scan.cuh", "params.h"]);
+const MISS: Program = program!(nvm_miss, "", "miss.cu", ["params.h"]);
+const SEARCH: Program = program!(
+    nvm_search_array,
+    "",
+    "search.cu",
+    ["search.cuh", "params.h", "../../../examples/bfs/search.cuh"]
+);
+const SEARCH_PLAIN: Program = program!(
+    nvm_search_plain,
+    "",
+    "search_plain.cu",
+    ["search.cuh", "params.h", "../../../examples/bfs/search.cuh"]
+);
+
+fn lender(bench: &Bench, ctrl: &Path, options: &QueueOptions) -> Result<Lender> {
+    let for_device = DriveOptions { device: Some(bench.device.clone()), ..DriveOptions::default() };
+    let drive = Drive::open(&Target::parse(ctrl.as_os_str())?, &for_device)?;
+    Ok(Lender::new(Launcher::open(&bench.device, &drive, options)?, &Claims::new(&drive)))
+}
+
+/// The time that one kernel takes.
+///
+/// # Safety
+/// `params` must be the kernel's structure, and all that it names must be allocated.
+unsafe fn time<P: IntoBytes + Immutable>(
+    lender: &mut Lender,
+    kernel: &Kernel<P>,
+    threads: u32,
+    params: &P,
+) -> Result<Duration> {
+    // SAFETY: the caller's promise, and the default stream is always there.
+    unsafe {
+        lender.begin(StreamHandle(0))?;
+        let launch = kernel.launch(Grid::covering(threads), params);
+        let elapsed = launch.and_then(|mut launch| launch.wait());
+        lender.end(StreamHandle(0), &mut || false).and(elapsed)
+    }
+}
+
+fn temporary(directory: &Path) -> Result<NamedTempFile> {
+    NamedTempFile::new_in(directory)
+        .map_err(|cause| Error::os(format!("cannot make a file in {}", directory.display()), cause))
+}
+
+/// The arrays and the graph have about a quarter of `size`.
+pub fn measure(bench: &Bench, directory: &Path, size: u64, results: &mut Results) -> Result<()> {
+    let bytes = 1 << (size.ilog2() - 2);
+    results.array.extend(rates::hits(bench, bytes)?);
+    results.array.extend(rates::misses(bench, directory, bytes)?);
+    results.array.push(search::row(bench, directory, bytes)?);
+    Ok(())
+}

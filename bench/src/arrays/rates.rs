@@ -1,0 +1,136 @@
+//! An array's rate when every line is a hit, and when every line is a miss.
+
+use std::{fs, path::Path};
+
+use nvm_gpu::{
+    Error, Result,
+    dma::Length,
+    error,
+    gpu::{DeviceMemory, Kernel, Program, QueueOptions},
+    pattern,
+    storage::array::{ArrayId, ArrayShape},
+    units::Bytes,
+};
+
+use super::{ITEMS, MISS, PLAIN, SPANS, lender, sys, temporary, time};
+use crate::{
+    load::{Bench, Shape, median},
+    results::{
+        Quantity::{BytesPerSecond, PerSecond},
+        Row,
+    },
+};
+
+/// The words that a warp adds up: 32 KiB.
+const SPAN: u64 = 4096;
+
+/// The rate of each kernel over an array that is all cached. Each must find the pattern's sum.
+fn scan<const N: usize>(
+    bench: &Bench,
+    drive: &str,
+    bytes: u64,
+    programs: [Program; N],
+) -> Result<[f64; N]> {
+    let ctrl = format!("{drive}:size={bytes}");
+    let threads = if bench.is_host() { 64 } else { 4096 };
+    let mut lender = lender(bench, ctrl.as_ref(), &QueueOptions { threads, ..Default::default() })?;
+    let array = lender.create_array(&ArrayShape { cache_bytes: bytes, ..Default::default() })?;
+    let total = DeviceMemory::new(&bench.device, Length(8))?;
+    let (words, passes) = (bytes / 8, if bench.is_host() { 1 } else { 16 });
+    // The cache is full of the array's lines, in another order, which the sum does not mind.
+    let params = sys::scan_params {
+        array,
+        memory: array.slots.data,
+        words,
+        span: SPAN,
+        total: total.address(),
+        threads: (passes * words / SPAN * 32) as u32,
+        reserved: 0,
+    };
+    let wanted = (4 * (words - 1) + 1).wrapping_mul(words * passes);
+    let mut rates = [0.0; N];
+    for (rate, program) in rates.iter_mut().zip(programs) {
+        let kernel = Kernel::load(&*bench.device, &program, lender.queues().defines())?;
+        let mut run = || {
+            total.fill(0, 8, 0)?;
+            // SAFETY: each of these kernels takes this structure, and all that it names is ours.
+            let elapsed = unsafe { time(&mut lender, &kernel, params.threads, &params) }?;
+            if total.to_vec::<u64>(0, 1)? != [wanted] {
+                return Err(error!(Mismatch, "{} found the wrong sum on {drive}", program.entry));
+            }
+            Ok((passes * bytes) as f64 / elapsed.as_secs_f64())
+        };
+        // The very first run fills the cache.
+        run()?;
+        *rate = median(run)?;
+    }
+    let misses = lender.counts(ArrayId::of(&array))?.misses;
+    if misses != bytes >> array.line_shift {
+        return Err(error!(Mismatch, "an array that fits its cache had {misses} misses"));
+    }
+    Ok(rates)
+}
+
+pub fn hits(bench: &Bench, bytes: u64) -> Result<[Row; 3]> {
+    let [spans, items, plain] = scan(bench, "emu", bytes, [SPANS, ITEMS, PLAIN])?;
+    let [direct] = scan(bench, "emu-gpu", bytes, [SPANS])?;
+    let row = |what: &str, rate, factor| {
+        Row::new(format!("Every line a hit, {}: {what}", Bytes(bytes)), BytesPerSecond(rate))
+            .beside("plain kernel", BytesPerSecond(plain), factor)
+    };
+    Ok([
+        row("`for_each`, on `emu`", spans, Some(0.6)),
+        row("`for_each` with `NVM_DIRECT_ONLY`, on `emu-gpu`", direct, Some(0.6)),
+        row("`array[i]` of 16 B, on `emu`", items, None),
+    ])
+}
+
+/// Beside the plain read kernel, with the same drive, queues, threads and size.
+fn miss_row(bench: &Bench, what: &str, mut shape: Shape, factor: Option<f64>) -> Result<Row> {
+    if bench.is_host() {
+        shape.options.threads = 32;
+    }
+    let raw = bench.rate(&shape)?;
+    let (threads, line) = (shape.options.threads, shape.options.request_bytes);
+    let mut lender = lender(bench, shape.ctrl.as_ref(), &shape.options)?;
+    let drive = lender.queues().descriptor();
+    let cache_bytes = (16 * threads * line).min((drive.blocks << drive.block_shift) / 8);
+    let array = ArrayShape { cache_bytes, line_bytes: Some(line), ..Default::default() };
+    let array = lender.create_array(&array)?;
+    let kernel = Kernel::load(&*bench.device, &MISS, lender.queues().defines())?;
+    let wrong = DeviceMemory::new(&bench.device, Length(8))?;
+    let rounds = (raw * bench.duration.as_secs_f64() / threads as f64).ceil() as u32;
+    let mut params = sys::miss_params {
+        array,
+        first: 0,
+        wrong: wrong.address(),
+        threads: threads as u32,
+        rounds,
+    };
+    let ours = median(|| {
+        let before = lender.counts(ArrayId::of(&array))?.misses;
+        // SAFETY: this is the kernel's structure, and all that it names is ours.
+        let elapsed = unsafe { time(&mut lender, &kernel, params.threads, &params) }?;
+        params.first += threads * u64::from(rounds);
+        Ok((lender.counts(ArrayId::of(&array))?.misses - before) as f64 / elapsed.as_secs_f64())
+    })?;
+    if wrong.to_vec::<u64>(0, 1)? != [0] {
+        return Err(error!(Mismatch, "an array on {} had wrong bytes", shape.ctrl));
+    }
+    let row = Row::new(format!("Every line a miss: {what}"), PerSecond(ours));
+    Ok(row.beside("raw queue", PerSecond(raw), factor))
+}
+
+pub fn misses(bench: &Bench, directory: &Path, bytes: u64) -> Result<[Row; 3]> {
+    const EMU: &str = "emu-gpu:size=64G,mqes=1024";
+    let (file, mut data) = (temporary(directory)?, vec![0; bytes as usize]);
+    pattern::fill(&mut data, 0, 0);
+    fs::write(&file, data).map_err(|cause| Error::os("cannot write the array's file", cause))?;
+    let on_file = Shape::reader(&file.path().to_string_lossy(), None, 4096, 4096);
+    let on_emu = |line| Shape::reader(EMU, None, 65536, line);
+    Ok([
+        miss_row(bench, "4 KiB lines, a file in the page cache", on_file, Some(0.85))?,
+        miss_row(bench, "4 KiB lines, `emu-gpu`", on_emu(4096), Some(0.85))?,
+        miss_row(bench, "512 B lines, `emu-gpu`", on_emu(512), Some(0.85))?,
+    ])
+}

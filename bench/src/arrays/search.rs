@@ -1,0 +1,156 @@
+//! The example's breadth-first search: over an array, and over memory that CUDA manages or maps.
+
+#[path = "../../../examples/bfs/csr.rs"]
+mod csr;
+#[path = "../../../examples/kronecker/graph.rs"]
+mod graph;
+
+use std::{ops::Range, path::Path, sync::Arc, time::Duration};
+
+use nvm_gpu::{
+    Error, Result,
+    dma::{HostMemory, Length},
+    error,
+    gpu::{DeviceMemory, Grid, Kernel, QueueOptions},
+    spec::PAGE,
+    storage::array::{ArrayId, ArrayShape, Lender},
+};
+
+use self::csr::Csr;
+use super::{SEARCH, SEARCH_PLAIN, lender, managed::Managed, sys::search_params, temporary, time};
+use crate::{
+    load::{Bench, median},
+    results::{Quantity::Seconds, Row},
+};
+
+/// Each vertex's level, and the seconds that the kernels took.
+type Found = (Vec<i32>, f64);
+
+/// A graph in a file, and queues for it.
+pub struct Search<'a> {
+    bench: &'a Bench,
+    drive: nvm_gpu::Drive,
+    graph: Csr,
+    lender: Lender,
+    kernel: Kernel<search_params>,
+}
+
+/// Goes level by level until one finds no vertex. `step` does a level, and says how long that took.
+fn search(
+    bench: &Bench,
+    graph: &Csr,
+    mut step: impl FnMut(search_params) -> Result<Duration>,
+) -> Result<Found> {
+    let offsets = DeviceMemory::with(&bench.device, &graph.offsets)?;
+    let levels = DeviceMemory::with(&bench.device, &graph.first_levels())?;
+    let grew = DeviceMemory::with(&bench.device, &[1i32])?;
+    let mut params = search_params {
+        offsets: offsets.address(),
+        levels: levels.address(),
+        grew: grew.address(),
+        end: graph.vertices(),
+        vertices: graph.vertices(),
+        ..Default::default()
+    };
+    let mut elapsed = Duration::ZERO;
+    while grew.to_vec::<i32>(0, 1)? != [0] {
+        grew.fill(0, 4, 0)?;
+        elapsed += step(params)?;
+        params.level += 1;
+    }
+    Ok((levels.to_vec(0, graph.vertices() as usize)?, elapsed.as_secs_f64()))
+}
+
+/// Runs of whole warps' vertices whose edges fit the cache, or are one warp's.
+fn slices(graph: &Csr) -> Vec<Range<u32>> {
+    let mut slices = vec![Range::default()];
+    for first in (0..graph.vertices()).step_by(32) {
+        let (end, last) = (graph.vertices().min(first + 32), slices.len() - 1);
+        let edges = graph.offsets[end as usize] - graph.offsets[slices[last].start as usize];
+        if 4 * edges <= graph.cache_bytes() || slices[last].is_empty() {
+            slices[last].end = end;
+        } else {
+            slices.push(first..end);
+        }
+    }
+    slices
+}
+
+impl<'a> Search<'a> {
+    pub fn open(bench: &'a Bench, path: &Path) -> Result<Self> {
+        let drive = nvm_gpu::Drive::open(path)?;
+        let graph =
+            Csr::read(&drive).map_err(|why| error!(Invalid, "{}: {why}", path.display()))?;
+        let threads = if bench.is_host() { 64 } else { 4096 };
+        let lender = lender(bench, path, &QueueOptions { threads, ..QueueOptions::default() })?;
+        let kernel = Kernel::load(&*bench.device, &SEARCH, lender.queues().defines())?;
+        Ok(Self { bench, drive, graph, lender, kernel })
+    }
+
+    /// With a cache of a tenth of the edges, which starts empty.
+    pub fn over_array(&mut self) -> Result<Found> {
+        let Self { bench, graph, lender, kernel, .. } = self;
+        let edges = lender.create_array(&ArrayShape {
+            offset: graph.edges.start,
+            bytes: Some(graph.edges.end - graph.edges.start),
+            cache_bytes: graph.cache_bytes(),
+            ..ArrayShape::default()
+        })?;
+        // SAFETY: this is the kernel's structure. The array is open, and `search` keeps the rest.
+        let found = search(bench, graph, |params| unsafe {
+            time(lender, kernel, params.end, &search_params { edges, ..params })
+        });
+        lender.close(ArrayId::of(&edges), &mut || false).and(found)
+    }
+
+    /// With the edges at `memory`, a slice of each level at a time. `between` them is not timed.
+    fn over_memory(
+        &self,
+        memory: u64,
+        slices: &[Range<u32>],
+        between: impl Fn() -> Result<()>,
+    ) -> Result<Found> {
+        let kernel = Kernel::load(&*self.bench.device, &SEARCH_PLAIN, &[])?;
+        search(self.bench, &self.graph, |params| {
+            let times = slices.iter().map(|&Range { start: first, end }| {
+                let params = search_params { memory, first, end, ..params };
+                // SAFETY: this is the kernel's structure. Our caller keeps the edges, and `search`
+                // the rest.
+                let elapsed =
+                    unsafe { kernel.launch(Grid::covering(end - first), &params) }?.wait();
+                between().and(elapsed)
+            });
+            times.sum()
+        })
+    }
+}
+
+/// For a graph with `bytes` of edges.
+pub fn row(bench: &Bench, directory: &Path, bytes: u64) -> Result<Row> {
+    let (file, scale) = (temporary(directory)?, bytes.ilog2() - 7);
+    graph::write(file.path(), scale, 1)
+        .map_err(|cause| Error::os("cannot write the graph", cause))?;
+    let mut search = Search::open(bench, file.path())?;
+    let (levels, _) = search.over_array()?;
+    let seconds = |(found, seconds): Found| {
+        (found == levels).then_some(seconds).ok_or_else(|| error!(Mismatch, "two searches differ"))
+    };
+    let what = format!("Breadth-first search, scale {scale}, a file in the page cache");
+    let mut row = Row::new(what, Seconds(median(|| seconds(search.over_array()?))?));
+
+    let mut edges = vec![0; bytes as usize];
+    search.drive.read_at(&mut edges, search.graph.edges.start)?;
+    let pinned = Arc::new(HostMemory::anonymous(Length(bytes).padded(PAGE)?)?);
+    pinned.write(0, &edges);
+    let (pinned, whole) = (bench.device.share(&pinned)?, 0..search.graph.vertices());
+    let all = std::slice::from_ref(&whole);
+    let in_host = median(|| seconds(search.over_memory(pinned.address, all, || Ok(()))?))?;
+    // It is held to the cache's size by evicting it whenever it could have reached that.
+    if let Some(managed) = Managed::new(&*bench.device, &edges)? {
+        let slices = slices(&search.graph);
+        let run = || seconds(search.over_memory(managed.address, &slices, || managed.evict())?);
+        row = row.beside("managed memory", Seconds(median(run)?), None);
+        row.at_most = Some(row.baselines[0].value);
+    }
+    Ok(row.beside("all edges in pinned host memory", Seconds(in_host), None))
+}

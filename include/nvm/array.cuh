@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// An array on a drive, which a kernel indexes through a cache in GPU memory.
+//
+//     __global__ void scale(nvm::Array<float> values, float factor) {
+//         const nvm_u64 i = blockIdx.x * nvm_u64{blockDim.x} + threadIdx.x;
+//         if (i < values.size()) values.set(i, values[i] * factor);
+//     }
+//
+// Any thread may make any call but for_each(). None leaves a line held, so no pattern of calls can
+// deadlock. The first failure reaches the host even if the kernel ignores it.
+#pragma once
+
+#include "nvm/detail/span.cuh"
+
+namespace nvm {
+
+// Items of any type that can be copied as bytes. Threads see each other's writes as they would in
+// global memory: after a barrier, or in a later kernel.
+template <class T>
+class Array {
+public:
+    // The host makes an nvm_array, which converts to an Array of any type.
+    NVM_ANYWHERE Array(const nvm_array& array) : array_(array) {}
+
+    NVM_FN nvm_u64 size() const { return array_.bytes / sizeof(T); }
+
+    // An item, or zero bytes if it cannot be read.
+    NVM_FN T operator[](nvm_u64 index) const {
+        T item = detail::recast<T>(Zeros{});
+        get(index, item);
+        return item;
+    }
+
+    // The same with a status. After a failure `item` is as it was.
+    NVM_FN Status get(nvm_u64 index, T& item) const {
+        if constexpr (kIsWord) {
+            typename detail::Unit<sizeof(T)>::Word word = {};
+            const Status status = access<false>(index, word);
+            if (status.ok()) item = detail::recast<T>(word);
+            return status;
+        } else {
+            T whole = item;
+            const Status status = read(index, 1, &whole);
+            if (status.ok()) item = whole;
+            return status;
+        }
+    }
+
+    NVM_FN Status set(nvm_u64 index, const T& item) const {
+        if constexpr (kIsWord) {
+            auto word = detail::recast<typename detail::Unit<sizeof(T)>::Word>(item);
+            return access<true>(index, word);
+        } else {
+            return write(index, 1, &item);
+        }
+    }
+
+    // These copy `count` items from index `first`, to or from any memory of this thread's. Lanes
+    // that call together help each other. A failure ends the copy at the line that it is in.
+    NVM_FN Status read(nvm_u64 first, nvm_u64 count, T* items) const {
+        return copy<false>(first, count, items);
+    }
+
+    NVM_FN Status write(nvm_u64 first, nvm_u64 count, const T* items) const {
+        return copy<true>(first, count, items);
+    }
+
+    // The fastest way to read. All 32 lanes of a warp must call it with one range, and between them
+    // they call `use(index, item)` once for each item, in no order, up to the first failure.
+    template <class Use>
+    NVM_FN Status for_each(nvm_u64 first, nvm_u64 count, Use use) const {
+        static_assert(kIsWord, "for_each needs items of 1, 2, 4, 8 or 16 bytes, aligned to that");
+        if (const nvm_u32 refusal = check(first, count, false)) return Status(refusal);
+        return Status(
+            detail::visit_items<T>(cache(), position(first), position(first + count), first, use));
+    }
+
+    // Starts reading the lines of these items, and does not wait. It is a hint: it passes over what
+    // is beyond the end, and lines that have no free or clean slot.
+    NVM_FN void prefetch(nvm_u64 first, nvm_u64 count = 1) const {
+        const detail::Group all = cache().gather(detail::Call::kPrefetch, 0);
+        count = first < size() ? detail::smaller(count, size() - first) : 0;
+        const nvm_u64 end = count ? cache().line_of(position(first + count) - 1) + 1 : 0;
+        detail::prefetch_lines(cache(), all, cache().line_of(position(first)), end);
+    }
+
+    // Moves every write that this thread can see to stable storage. It goes through the whole
+    // cache, so it is for one warp to call, not for all.
+    NVM_FN Status flush() const {
+        if (!array_.writable) return Status(NVM_OK);
+        const detail::Group all = cache().gather(detail::Call::kFlush, 0);
+        // A lane cleans its share of the lines for all, so it must know of their writes.
+        all.sync();
+        nvm_u32 status = detail::sweep(cache(), all, all.rank(), all.size(), true);
+        // The drive's flush must follow every lane's write-backs.
+        all.sync();
+        if (all.leads()) {
+            const nvm_u32 flushed = detail::status_word(nvm::flush(array_.drive));
+            if (!status) status = flushed;
+        }
+        const nvm_u32 failed = all.where(status);
+        return Status(all.from(detail::lowest_one(failed ? failed : all.lanes), status));
+    }
+
+private:
+    // Whether one access moves an item, which then never straddles two lines.
+    static constexpr bool kIsWord = sizeof(T) == alignof(T) && sizeof(T) <= 16;
+    static constexpr nvm_u32 kAlignment = alignof(T) < 16 ? alignof(T) : 16;
+
+    struct Zeros {
+        unsigned char bytes[sizeof(T)];
+    };
+
+    NVM_FN detail::Cache cache() const { return {array_}; }
+    NVM_FN nvm_u64 position(nvm_u64 index) const { return array_.start + index * sizeof(T); }
+
+    NVM_FN nvm_u32 check(nvm_u64 first, nvm_u64 count, bool writes) const {
+        const nvm_u32 code = array_.start % kAlignment                  ? NVM_BAD_ALIGNMENT
+                             : writes && !array_.writable               ? NVM_READ_ONLY
+                             : first > size() || count > size() - first ? NVM_BAD_RANGE
+                                                                        : NVM_OK;
+        return code ? cache().refuse(code, first, count, sizeof(T)) : code;
+    }
+
+    template <bool kWrites, class Word>
+    NVM_FN Status access(nvm_u64 index, Word& word) const {
+        using namespace detail;
+        const Group all = cache().gather(kWrites ? Call::kSet : Call::kGet, sizeof(T));
+        const u32 refusal = check(index, 1, kWrites);
+        const bool peeked = !kWrites && !refusal && cache().peek(position(index), word);
+        const u32 served = all.where(peeked);
+        if (all.leads()) cache().count_hits(count_ones(served));
+        if (served == all.lanes) return Status(NVM_OK);
+
+        Visit visit(cache(), all, !refusal && !peeked, cache().line_of(position(index)),
+                    kWrites ? Intent::kWrite : Intent::kRead);
+        while (!visit.is_over()) {
+            if (visit.enter()) {
+                const u64 at = cache().data(visit.slot()) + cache().within(position(index));
+                if (kWrites) store_data(at, word);
+                if (!kWrites) load_data(at, word);
+            }
+            visit.leave();
+        }
+        return Status(refusal ? refusal : visit.status());
+    }
+
+    template <bool kWrites>
+    NVM_FN Status copy(nvm_u64 first, nvm_u64 count, const T* items) const {
+        using namespace detail;
+        const Group all = cache().gather(kWrites ? Call::kWrite : Call::kRead, kAlignment);
+        const u32 refusal = check(first, count, kWrites);
+        const u64 bytes = refusal ? 0 : count * sizeof(T);
+        const u32 status = copy_span<kWrites, kAlignment>(cache(), all, position(first), bytes,
+                                                          reinterpret_cast<u64>(items));
+        return Status(refusal ? refusal : status);
+    }
+
+    nvm_array array_;
+};
+
+}  // namespace nvm

@@ -1,0 +1,153 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// An array's cache: where its parts are, and how a line is found and read without a lock.
+//
+// A line may be in any slot of one set. A slot has a tag, which names its line, and a gate, which
+// is a lock that any number of threads may pin or one may close. Only the thread that has closed a
+// gate changes the slot's line or moves it to or from the drive.
+#pragma once
+
+#include "nvm/array_layout.h"
+#include "nvm/device.cuh"
+
+namespace nvm {
+namespace detail {
+
+// A tag, from the top: the line, a version that is new for each insertion, and these. With neither
+// of the first two the slot is empty.
+constexpr u64 kArriving = 1;
+constexpr u64 kValid = 2;
+constexpr u64 kUsed = 4;  // since the clock's hand last passed
+constexpr u32 kVersionShift = 3;
+constexpr u32 kLineShift = 64 - NVM_ARRAY_LINE_BITS;
+constexpr u32 kVersionMask = (1u << (kLineShift - kVersionShift)) - 1;
+
+NVM_FN bool names(u64 tag, u64 line, u64 phases) {
+    return tag >> kLineShift == line && tag & phases;
+}
+NVM_FN u32 version_of(u64 tag) { return static_cast<u32>(tag) >> kVersionShift & kVersionMask; }
+
+template <class T>
+NVM_FN T smaller(T a, T b) {
+    return a < b ? a : b;
+}
+
+// The first bytes of `from` as another type. NVRTC has no <bit>.
+template <class To, class From>
+NVM_FN To recast(const From& from) {
+    union Both {
+        From from;
+        To to;
+        NVM_FN explicit Both(const From& value) : from(value) {}
+    };
+    return Both(from).to;
+}
+
+enum class Call : u32 { kGet, kSet, kRead, kWrite, kPrefetch, kFlush };
+
+struct Cache {
+    const nvm_array& array;
+
+    // The lanes that make this call on this array together. Each instance of a template is a site
+    // of its own.
+    NVM_FN Group gather(Call call, u32 item_bytes) const {
+        return Group::gather(static_cast<Site>(item_bytes * 16 + 8 + static_cast<u32>(call)),
+                             array.sets);
+    }
+
+    NVM_FN u32 line_bytes() const { return 1u << array.line_shift; }
+    NVM_FN u32 slots() const { return array.set_count * NVM_ARRAY_WAYS; }
+
+    // A position counts bytes from the start of line 0.
+    NVM_FN u64 line_of(u64 position) const { return position >> array.line_shift; }
+    NVM_FN u32 within(u64 position) const {
+        return static_cast<u32>(position) & (line_bytes() - 1);
+    }
+
+    // The first slot of a line's set. Each run of lines goes once round the sets, so an array that
+    // is no larger than its cache fits; and each starts somewhere else, so strides do not collide.
+    NVM_FN u32 set_of(u64 line) const {
+        const u32 sets = array.set_count;
+        u32 run = static_cast<u32>(multiply_high(line, array.reciprocal));
+        u32 set = static_cast<u32>(line) - run * sets;
+        // The quotient may be one short.
+        if (set >= sets) set -= sets, ++run;
+        set += static_cast<u32>(u64{run * 0x9e3779b9u} * sets >> 32);
+        return (set < sets ? set : set - sets) * NVM_ARRAY_WAYS;
+    }
+
+    NVM_FN u64 set(u32 slot) const {
+        return array.sets + u64{slot / NVM_ARRAY_WAYS} * sizeof(nvm_array_set);
+    }
+
+    NVM_FN u64 tag(u32 slot) const { return set(slot) + slot % NVM_ARRAY_WAYS * sizeof(u64); }
+
+    NVM_FN u64 gate(u32 slot) const {
+        return NVM_AT(set(here(slot)), nvm_array_set, gates) + slot % NVM_ARRAY_WAYS * sizeof(u32);
+    }
+
+    NVM_FN u64 turn(u32 slot) const { return NVM_AT(set(slot), nvm_array_set, turn); }
+    NVM_FN u64 data(u32 slot) const { return array.slots.data + (u64{slot} << array.line_shift); }
+
+    NVM_FN u64 errand(u32 slot) const {
+        return array.errands + u64{here(slot)} * sizeof(nvm_array_errand);
+    }
+
+    NVM_FN u64 stop_flag() const { return NVM_AT(array.fault, nvm_array_fault, stopped); }
+
+    NVM_FN u64 tally() const {
+        return array.tallies + here(warp_index()) % NVM_ARRAY_TALLIES * sizeof(nvm_array_counts);
+    }
+
+    NVM_FN void count_hits(u32 hits) const {
+        if (hits) add64(NVM_AT(tally(), nvm_array_counts, hits), hits);
+    }
+
+    // Keeps the first refusal of a launch for the host, and returns its code.
+    NVM_FN u32 refuse(u32 code, u64 first, u64 count, u32 item_bytes) const {
+        const u64 fault = here(array.fault);
+        if (!compare_swap32(NVM_AT(fault, nvm_array_fault, code), 0, code)) {
+            store64(NVM_AT(fault, nvm_array_fault, first), first);
+            store64(NVM_AT(fault, nvm_array_fault, count), count);
+            store64(NVM_AT(fault, nvm_array_fault, item_bytes), item_bytes);
+        }
+        return code;
+    }
+
+    // If the slot has moved on meanwhile, another line gets a second chance, which does no harm.
+    NVM_FN void mark_used(u32 slot, u64 seen) const {
+        if (!(seen & kUsed)) fetch_or64(tag(slot), kUsed);
+    }
+
+    // Whether what was peeked since the tag was `seen` is that line's data.
+    NVM_FN bool is_unchanged(u32 slot, u64 seen) const {
+        // A slot's tag changes before its data does, so the data must be read before the tag.
+        fence_acquire();
+        return !((load64(tag(slot)) ^ seen) & ~kUsed);
+    }
+
+    // Reads a word if its line is cached. It takes no lock, so readers of one line do not contend;
+    // and lanes that want one line load the same addresses, which is one access.
+    template <class Word>
+    NVM_FN bool peek(u64 position, Word& word) const {
+        const u64 line = line_of(position);
+        const u32 first = set_of(line);
+        u32 slot = first;
+        u64 seen = 0;
+        NVM_UNROLL
+        for (u32 way = 0; way < NVM_ARRAY_WAYS; way += 2) {
+            const Chunk tags = load_pair(set(first) + way * sizeof(u64));
+            if (names(tags.low, line, kValid)) seen = tags.low, slot = first + way;
+            if (names(tags.high, line, kValid)) seen = tags.high, slot = first + way + 1;
+        }
+        if (!seen) return false;
+        // Acquires the data, which was released to the tag.
+        fence_acquire();
+        peek_data(data(slot) + within(position), word);
+        if (!is_unchanged(slot, seen)) return false;
+        mark_used(slot, seen);
+        return true;
+    }
+};
+
+}  // namespace detail
+}  // namespace nvm

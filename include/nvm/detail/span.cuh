@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// Ranges of an array: copied to or from a caller's memory, or handed over in registers.
+#pragma once
+
+#include "nvm/detail/visit.cuh"
+
+namespace nvm {
+namespace detail {
+
+// The type of one access of so many bytes.
+template <u32 kBytes>
+struct Unit;
+template <>
+struct Unit<1> {
+    using Word = unsigned char;
+};
+template <>
+struct Unit<2> {
+    using Word = unsigned short;
+};
+template <>
+struct Unit<4> {
+    using Word = u32;
+};
+template <>
+struct Unit<8> {
+    using Word = u64;
+};
+template <>
+struct Unit<16> {
+    using Word = Chunk;
+};
+
+// A lane copies up to this much by itself.
+constexpr u32 kOwnCopy = 64;
+
+// Lane `rank` of `lanes` does its part of a copy, in the widest words that suit it. Its ends are
+// multiples of kLeast.
+template <bool kWrites, u32 kLeast, u32 kWidth = sizeof(Chunk)>
+NVM_FN void copy_words(u32 rank, u32 lanes, u64 cached, u64 memory, u32 bytes) {
+    if constexpr (kWidth > kLeast) {
+        if ((cached | memory | bytes) % kWidth) {
+            return copy_words<kWrites, kLeast, kWidth / 2>(rank, lanes, cached, memory, bytes);
+        }
+    }
+    using Word = typename Unit<kWidth>::Word;
+    constexpr u32 kLoads = 4;
+    const u32 step = lanes * kWidth;
+    NVM_NO_UNROLL
+    for (u32 first = rank * kWidth; first < bytes; first += kLoads * step) {
+        Word words[kLoads] = {};
+        NVM_UNROLL
+        for (u32 i = 0, at = first; i < kLoads; ++i, at += step) {
+            if (at < bytes && kWrites) words[i] = *reinterpret_cast<const Word*>(memory + at);
+            if (at < bytes && !kWrites) load_data(cached + at, words[i]);
+        }
+        NVM_UNROLL
+        for (u32 i = 0, at = first; i < kLoads; ++i, at += step) {
+            if (at < bytes && kWrites) store_data(cached + at, words[i]);
+            if (at < bytes && !kWrites) *reinterpret_cast<Word*>(memory + at) = words[i];
+        }
+    }
+}
+
+// Does the copy of each member that is `ready`: with all lanes if it is long and they can reach it.
+template <bool kWrites, u32 kLeast>
+NVM_FN void copy_pieces(Group all, bool ready, u64 cached, u64 memory, u32 bytes) {
+    const bool shared = ready && bytes > kOwnCopy && is_global(reinterpret_cast<void*>(memory));
+    if (ready && !shared) copy_words<kWrites, kLeast>(0, 1, cached, memory, bytes);
+    for (u32 owners = all.where(shared); owners; owners &= owners - 1) {
+        const u32 owner = lowest_one(owners);
+        const u64 owner_cached = all.from(owner, cached);
+        const u64 owner_memory = all.from(owner, memory);
+        const u32 owner_bytes = all.from(owner, bytes);
+        copy_words<kWrites, kLeast>(all.rank(), all.size(), owner_cached, owner_memory,
+                                    owner_bytes);
+    }
+}
+
+// Copies each member's `bytes` at `position`, a line at a time, up to its first failure.
+template <bool kWrites, u32 kLeast>
+NVM_FN u32 copy_span(Cache cache, Group all, u64 position, u64 bytes, u64 memory) {
+    u32 status = NVM_OK;
+    while (all.where(bytes)) {
+        const u32 skip = cache.within(position);
+        const u32 piece = smaller<u64>(bytes, cache.line_bytes() - skip);
+        // A line that is written from end to end need not be read.
+        const bool whole = piece == cache.line_bytes();
+        const Intent intent = !kWrites ? Intent::kRead
+                              : whole  ? Intent::kOverwrite
+                                       : Intent::kWrite;
+        Visit visit(cache, all, bytes, cache.line_of(position), intent);
+        do {
+            const bool ready = visit.enter();
+            copy_pieces<kWrites, kLeast>(all, ready, cache.data(visit.slot()) + skip, memory,
+                                         piece);
+            visit.leave();
+        } while (!visit.is_over());
+        if (visit.status()) status = visit.status();
+        position += piece;
+        memory += piece;
+        bytes = status ? 0 : bytes - piece;
+    }
+    return status;
+}
+
+// What a warp holds in registers at once: the chunks of one line, a lane's 512 bytes apart.
+struct Batch {
+    static constexpr u32 kChunks = 8;
+    static constexpr u32 kStep = 32 * sizeof(Chunk);
+
+    u64 position;  // of the first wanted byte
+    u32 bytes;
+    Chunk chunks[kChunks];
+
+    NVM_FN Batch(Cache cache, u64 from, u64 end) : position(from) {
+        const u32 most = smaller(cache.line_bytes() - cache.within(from), kChunks * kStep - skip());
+        bytes = smaller<u64>(end - from, most);
+    }
+
+    // The unwanted bytes of the first chunk.
+    NVM_FN u32 skip() const { return position % sizeof(Chunk); }
+
+    template <bool kPinned>
+    NVM_FN void load(Cache cache, u32 slot) {
+        const u32 own = lane() * sizeof(Chunk);
+        const u64 from = cache.data(slot) + (cache.within(position) - skip() + own);
+        NVM_UNROLL
+        for (u32 i = 0; i < kChunks; ++i) {
+            chunks[i] = {};
+            if (own + i * kStep >= skip() + bytes) continue;
+            if (kPinned) load_data(from + i * kStep, chunks[i]);
+            if (!kPinned) peek_data(from + i * kStep, chunks[i]);
+        }
+    }
+
+    // Calls `use(index, item)` on this lane's items. The first wanted one has the index `first`.
+    template <class T, class Use>
+    NVM_FN void hand_over(u64 first, Use& use) {
+        // Registers cannot be indexed, so the chunks move down. That costs nothing where the
+        // compiler unrolls this, and leaves it free not to if `use` is long.
+        for (u32 i = 0; i < kChunks; ++i) {
+            for (u32 within = 0; within < sizeof(Chunk); within += sizeof(T)) {
+                // Before the first item this wraps.
+                const u32 at = i * kStep + lane() * u32{sizeof(Chunk)} + within - skip();
+                const Chunk item = {(within < 8 ? chunks[0].low : chunks[0].high) >> within % 8 * 8,
+                                    chunks[0].high};
+                if (at < bytes) use(first + at / sizeof(T), recast<T>(item));
+            }
+            if ((i + 1) * kStep >= skip() + bytes) return;
+            NVM_UNROLL
+            for (u32 j = 1; j < kChunks; ++j) chunks[j - 1] = chunks[j];
+        }
+    }
+};
+
+// A warp's look at a set: each lane has one tag.
+struct Glance {
+    u32 first;
+    u64 tag;
+
+    NVM_FN Glance(Cache cache, u64 position)
+        : first(cache.set_of(cache.line_of(position))),
+          tag(load64(cache.tag(first + lane() % NVM_ARRAY_WAYS))) {}
+};
+
+// Loads a batch without a lock, if `glance` shows its line. A fence must have followed that glance,
+// which is then moved on to the next batch: its latency passes with the data's.
+NVM_FN bool peek_batch(Cache cache, Batch& batch, Glance& glance) {
+    const Group warp = {~0u};
+    const u32 holders = warp.where(names(glance.tag, cache.line_of(batch.position), kValid));
+    if (!holders) return false;
+    const u32 slot = glance.first + lowest_one(holders) % NVM_ARRAY_WAYS;
+    const u64 seen = warp.from(lowest_one(holders), glance.tag);
+    // The lane that saw the tag has acquired the data for all.
+    warp.sync();
+    batch.load<false>(cache, slot);
+    glance = Glance(cache, batch.position + batch.bytes);
+    if (warp.where(!cache.is_unchanged(slot, seen))) return false;
+    if (warp.leads()) cache.mark_used(slot, seen);
+    return true;
+}
+
+// The whole warp passes the items from `position` to `end` to `use`. The first has index `index`.
+template <class T, class Use>
+NVM_FN u32 visit_items(Cache cache, u64 position, u64 end, u64 index, Use& use) {
+    const Group warp = {~0u};
+    if (position == end) return NVM_OK;
+    Glance glance(cache, position);
+    // Acquires the data of the lines that it shows.
+    fence_acquire();
+    for (bool is_new_line = true; position < end; is_new_line = !cache.within(position)) {
+        Batch batch(cache, position, end);
+        if (peek_batch(cache, batch, glance)) {
+            if (warp.leads()) cache.count_hits(is_new_line);
+        } else {
+            Visit visit(cache, warp, warp.leads(), cache.line_of(position), Intent::kRead);
+            while (!warp.where(visit.enter() || visit.status())) continue;
+            if (const u32 status = warp.from(0, visit.status())) return status;
+            batch.load<true>(cache, warp.from(0, visit.slot()));
+            visit.leave();
+            glance = Glance(cache, position + batch.bytes);
+            // As for the first.
+            fence_acquire();
+        }
+        batch.hand_over<T>(index, use);
+        position += batch.bytes;
+        index += batch.bytes / sizeof(T);
+    }
+    return NVM_OK;
+}
+
+}  // namespace detail
+}  // namespace nvm

@@ -1,0 +1,83 @@
+"""Bytes of a drive that your own kernels index through a cache."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import weakref
+from typing import NamedTuple
+
+from . import _native
+from ._numbers import unsigned
+
+
+class Counts(NamedTuple):
+    """What a cache has done since it was made."""
+
+    hits: int
+    """Accesses that found their line cached, or on its way."""
+    misses: int
+    """Lines that were brought in, by an access or a prefetch."""
+    evictions: int
+    """Lines that made room for those."""
+    write_backs: int
+    """Dirty lines that reached the drive."""
+
+
+def size_of(name: str, value: int | str) -> int:
+    """A number of bytes, from an integer or from text such as "8GiB"."""
+    if not isinstance(value, str):
+        return unsigned(name, value)
+    try:
+        return _native.parse_size(value)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+class Array:
+    """What a kernel takes as an `nvm::Array<T>`, and its cache. `Queues.array` makes one.
+
+    One that is dropped unclosed flushes too, as does one that is open at exit, but can report a
+    loss only on stderr.
+    """
+
+    def __init__(self, native: _native.Array) -> None:
+        self._native, self._process = native, os.getpid()
+        _LIVING.add(self)
+
+    @property
+    def size(self) -> int:
+        """Its length in bytes."""
+        return self._native.size
+
+    def counts(self) -> Counts:
+        """What its cache has done so far."""
+        return Counts(*self._native.counts())
+
+    def flush(self) -> None:
+        """Moves all that kernels have written to stable storage. Lines that fail stay dirty."""
+        self._native.flush()
+
+    def close(self) -> None:
+        """Flushes it and frees its cache. An error says how many lines were lost."""
+        self._native.close()
+
+    def __enter__(self) -> Array:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+_LIVING: weakref.WeakSet[Array] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Python does not promise to destroy what is left at exit, and dirty lines must not vanish."""
+    for array in [array for array in _LIVING if array._process == os.getpid()]:
+        try:
+            array.close()
+        except (OSError, RuntimeError, ValueError) as error:
+            print(f"nvm-gpu: error: {error}", file=sys.stderr)

@@ -1,0 +1,192 @@
+//! One array's memory on a GPU, and what a launch has left in it.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{Claims, claims::Claim, sys};
+use crate::{
+    Error, Result,
+    dma::{Layout, Length, Span},
+    error,
+    gpu::{self, Buffer, DeviceMemory, GpuQueues},
+    storage::Drive,
+    units::Bytes,
+};
+
+/// The least that a line can be.
+pub const SMALLEST_LINE: u64 = 512;
+const LARGEST_LINE: u64 = 64 << 10;
+const USUAL_LINE: u64 = 4096;
+const WAYS: u64 = sys::NVM_ARRAY_WAYS as u64;
+/// A kernel counts slots in 32 bits, and steps past the last.
+const MOST_SLOTS: u64 = 1 << 31;
+
+/// Which bytes of a drive are an array, and how they are cached.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ArrayShape {
+    /// Where it starts.
+    pub offset: u64,
+    /// Its length, or all the rest.
+    pub bytes: Option<u64>,
+    /// The most GPU memory that its lines may take.
+    pub cache_bytes: u64,
+    /// The size of a line, or 4 KiB or a block, whichever is larger.
+    pub line_bytes: Option<u64>,
+    /// Whether kernels may write it.
+    pub writable: bool,
+}
+
+impl ArrayShape {
+    /// Its bytes and the size of a line, if it suits `drive`.
+    pub(in crate::storage) fn check(&self, drive: &Drive) -> Result<(Range<u64>, u64)> {
+        let (name, size, block) = (drive.name(), drive.bytes(), drive.namespace().block_bytes());
+        let line = self.line_bytes.unwrap_or(USUAL_LINE.max(block));
+        if !line.is_power_of_two() || !(SMALLEST_LINE..=LARGEST_LINE).contains(&line) {
+            return Err(error!(Usage, "a line is a power of two from 512 to 65536, not {line}"));
+        }
+        if line < block {
+            return Err(error!(Invalid, "a line of {line} bytes is less than a block of {name}")
+                .with_help(format!("use {block} or more")));
+        }
+        if self.cache_bytes < WAYS * line {
+            let (cache, least) = (Bytes(self.cache_bytes), Bytes(WAYS * line));
+            return Err(error!(
+                Usage,
+                "a cache of {cache} is too small: {WAYS} lines take {least}"
+            ));
+        }
+        if self.writable && !drive.namespace().is_writable() {
+            return Err(error!(Usage, "cannot make a writable array: {name} is open for reading"));
+        }
+        let (offset, bytes) = (self.offset, self.bytes.unwrap_or(size.saturating_sub(self.offset)));
+        let end = offset.checked_add(bytes).filter(|&end| end <= size).ok_or_else(|| {
+            error!(
+                Invalid,
+                "an array of {bytes} bytes at {offset} does not fit the {size} of {name}"
+            )
+        })?;
+        if (bytes / line + 2) >> sys::NVM_ARRAY_LINE_BITS != 0 {
+            return Err(error!(Unsupported, "{} is over 2^40 lines of {line} bytes", Bytes(bytes))
+                .with_help("use larger lines"));
+        }
+        Ok((offset..end, line))
+    }
+}
+
+/// The lines, and the tables that kernels keep about them.
+pub(in crate::storage) struct Cache {
+    _slots: Buffer,
+    tables: DeviceMemory,
+    sets: Span,
+    tallies: Span,
+    fault: Span,
+    claim: Claim,
+    descriptor: sys::nvm_array,
+}
+
+impl Cache {
+    pub fn new(queues: &GpuQueues, claims: &Arc<Claims>, shape: &ArrayShape) -> Result<Self> {
+        let (range, line) = shape.check(claims.drive())?;
+        let (drive, base) = (queues.descriptor(), range.start / line * line);
+        let blocks = range.start >> drive.block_shift..range.end.div_ceil(1 << drive.block_shift);
+        let claim = claims.claim(blocks.clone(), shape.writable)?;
+        let lines = (range.end - base).div_ceil(line).max(1);
+        let set_count =
+            ((shape.cache_bytes / line).min(MOST_SLOTS) / WAYS).min(lines.div_ceil(WAYS));
+
+        let in_context = |error: Error| error.context("cannot make an array's cache");
+        let slots = queues.buffer(Length(set_count * WAYS * line)).map_err(in_context)?;
+        let mut layout = Layout::default();
+        let fault = layout.array::<sys::nvm_array_fault>(1)?;
+        let copy = layout.array::<sys::nvm_array>(1)?;
+        let tallies = layout.array::<sys::nvm_array_counts>(sys::NVM_ARRAY_TALLIES.into())?;
+        let sets = layout.array::<sys::nvm_array_set>(set_count)?;
+        let errands = layout.array::<sys::nvm_array_errand>(set_count * WAYS)?;
+        let tables = DeviceMemory::new(queues.device(), layout.length()).map_err(in_context)?;
+        let at = |span: Span| tables.address() + span.offset;
+        let descriptor = sys::nvm_array {
+            bytes: range.end - range.start,
+            drive,
+            slots: slots.descriptor(),
+            copy: at(copy),
+            sets: at(sets),
+            errands: at(errands),
+            tallies: at(tallies),
+            fault: at(fault),
+            reciprocal: u64::MAX / set_count,
+            base_block: base >> drive.block_shift,
+            first_block: blocks.start,
+            end_block: blocks.end,
+            set_count: set_count as u32,
+            start: (range.start - base) as u32,
+            line_shift: line.ilog2(),
+            writable: shape.writable.into(),
+        };
+        tables.upload(copy.offset, &descriptor)?;
+        Ok(Self { _slots: slots, tables, sets, tallies, fault, claim, descriptor })
+    }
+
+    /// What a kernel takes as an `nvm::Array`.
+    pub fn descriptor(&self) -> sys::nvm_array {
+        self.descriptor
+    }
+
+    pub fn slots(&self) -> u64 {
+        u64::from(self.descriptor.set_count) * WAYS
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.descriptor.writable != 0
+    }
+
+    /// An error if the lines may no longer be what the drive holds.
+    pub fn check_current(&self) -> Result<()> {
+        self.claim.check()
+    }
+
+    pub fn counts(&self) -> Result<sys::nvm_array_counts> {
+        let tallies: Vec<sys::nvm_array_counts> =
+            self.tables.to_vec(self.tallies.offset, sys::NVM_ARRAY_TALLIES as usize)?;
+        let sum = |count: fn(&sys::nvm_array_counts) -> u64| tallies.iter().map(count).sum();
+        Ok(sys::nvm_array_counts {
+            hits: sum(|tally| tally.hits),
+            misses: sum(|tally| tally.misses),
+            evictions: sum(|tally| tally.evictions),
+            write_backs: sum(|tally| tally.write_backs),
+        })
+    }
+
+    /// How many lines have yet to be written back.
+    pub fn dirty_lines(&self) -> Result<usize> {
+        let sets: Vec<sys::nvm_array_set> =
+            self.tables.to_vec(self.sets.offset, self.descriptor.set_count as usize)?;
+        let gates = sets.iter().flat_map(|set| set.gates);
+        Ok(gates.filter(|gate| gate & sys::NVM_GATE_DIRTY != 0).count())
+    }
+
+    /// After a launch, when the drive is quiet: lets transfers start again if it had stopped, and
+    /// tells of an access that was refused.
+    pub fn take_fault(&self) -> Result<()> {
+        let mut fault = sys::nvm_array_fault::default();
+        self.tables.download(self.fault.offset, &mut fault)?;
+        if fault.stopped | fault.code != 0 {
+            self.tables.fill(self.fault.offset, self.fault.length.0, 0)?;
+        }
+        let sys::nvm_array_fault { first, count, item_bytes, .. } = fault;
+        let why = match fault.code {
+            gpu::sys::NVM_OK => return Ok(()),
+            gpu::sys::NVM_READ_ONLY => "it is a write, and the array is not writable".into(),
+            gpu::sys::NVM_BAD_ALIGNMENT => {
+                format!("the array's offset is not aligned for items of {item_bytes} bytes")
+            }
+            _ => {
+                let items = self.descriptor.bytes / item_bytes.max(1);
+                format!("the array has {items} items of {item_bytes} bytes")
+            }
+        };
+        let what = match count {
+            1 => format!("item {first}"),
+            _ => format!("{count} items from {first}"),
+        };
+        Err(error!(Invalid, "a kernel's access to {what} was refused: {why}"))
+    }
+}

@@ -87,7 +87,8 @@ run() {
     [[ -d $1/tests ]] || die "$1 holds no packed tests"
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
-    export NVM_TEST_BIN=$1/bin
+    # Each emu-gpu of a stripe needs a connection.
+    export NVM_TEST_BIN=$1/bin CUDA_DEVICE_MAX_CONNECTIONS=32
     if [[ -f $1/qemu.tar.gz ]]; then
         tar -xzf "$1/qemu.tar.gz" -C "$scratch"
         export NVM_TEST_QEMU=$scratch/run

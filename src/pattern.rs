@@ -1,6 +1,29 @@
 //! The test pattern: each little-endian 64-bit word holds its own byte offset plus one in its low
 //! 48 bits, and a generation in its high 16.
 
+/// Where an emulated drive's bytes are in the pattern, so that a stripe of new ones holds it as a
+/// whole. By default each is at its own offset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// The offset of its first byte.
+    pub first: u64,
+    /// After each 2^`unit_shift` of its bytes,
+    pub unit_shift: u32,
+    /// this many are on other drives.
+    pub gap: u64,
+}
+
+impl Origin {
+    /// The offset in the pattern of the drive's byte `place`.
+    #[inline]
+    pub fn offset(&self, place: u64) -> u64 {
+        (place >> self.unit_shift)
+            .wrapping_mul(self.gap)
+            .wrapping_add(place)
+            .wrapping_add(self.first)
+    }
+}
+
 /// The word at byte `offset` of a drive.
 pub fn word(offset: u64, generation: u16) -> u64 {
     (offset.wrapping_add(1) & ((1 << 48) - 1)) | u64::from(generation) << 48

@@ -38,6 +38,8 @@ pub struct Bench {
 pub struct Shape {
     pub program: Program,
     pub ctrl: String,
+    /// How many such drives are striped.
+    pub drives: usize,
     pub options: QueueOptions,
 }
 
@@ -46,7 +48,7 @@ impl Shape {
     pub fn reader(ctrl: &str, queues: Option<u32>, threads: u32, bytes: u32) -> Self {
         let (threads, request_bytes) = (threads.into(), bytes.into());
         let options = QueueOptions { queues, threads, request_bytes, ..QueueOptions::default() };
-        Self { program: READER, ctrl: ctrl.into(), options }
+        Self { program: READER, ctrl: ctrl.into(), drives: 1, options }
     }
 
     #[must_use]
@@ -95,7 +97,8 @@ impl Bench {
             options.threads = options.threads.min(32 * u64::from(options.queues.unwrap_or(1)));
         }
         let for_device = DriveOptions { device: Some(device.clone()), ..DriveOptions::default() };
-        let drive = Drive::open(&Target::parse(shape.ctrl.as_ref())?, &for_device)?;
+        let drive =
+            Drive::open(&Target::parse_all(&vec![&shape.ctrl; shape.drives])?, &for_device)?;
         let queues = GpuQueues::open(device, drive.namespace(), &options)?;
         let kernel =
             Kernel::load(&**device, &shape.program, &[queues.defines(), defines].concat())?;

@@ -5,7 +5,11 @@ use std::{fs, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 use clap::{Args, Parser};
 use nvm_gpu::{
     Error, Result, error,
-    gpu::{Device, cuda::CudaDevice, host::HostDevice},
+    gpu::{
+        Device,
+        cuda::{self, CudaDevice},
+        host::HostDevice,
+    },
     system,
     units::{self, Bytes},
 };
@@ -125,6 +129,8 @@ fn run(cli: Cli) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    // SAFETY: there is no other thread yet. Each of a stripe's eight controllers needs a connection.
+    unsafe { std::env::set_var(cuda::CONNECTIONS, "32") };
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     eprintln!("error: {error}");
     ExitCode::FAILURE

@@ -52,6 +52,15 @@ fn tails(bench: &Bench) -> Result<Row> {
         .beside(STEP, PerSecond(bench.rate(&shape.by(LOCK_STEP))?), 10.0))
 }
 
+/// Drives that are each capped well below the queue's ceiling, so that only the stripe can fall short.
+pub fn stripe(bench: &Bench) -> Result<Row> {
+    let ctrl = format!("{WHOLE},latency=80us,iops=1500000");
+    let one = Shape::reader(&ctrl, Some(16), 65536, 512);
+    let what = "Eight drives striped, each with `iops=1500000,latency=80us`";
+    let row = Row::new(what, PerSecond(bench.rate(&Shape { drives: 8, ..one.clone() })?));
+    Ok(row.beside("one such drive", PerSecond(bench.rate(&one)?), 7.5))
+}
+
 fn seconds(load: &mut Load, form: sys::load_form, work: u32) -> Result<f64> {
     (load.params.form, load.params.work) = (form, work);
     median(|| Ok(load.run()?.elapsed.as_secs_f64()))
@@ -143,6 +152,7 @@ pub fn measure(bench: &Bench, results: &mut Results) -> Result<()> {
         (shape.options.sq, shape.options.ordering) =
             (Some(Placement::Host), Some(Ordering::Native));
     })?);
+    results.queue.push(stripe(bench)?);
 
     let queues =
         [1, 2, 4, 8, 16, 32, 64, 128].map(|queues| (queues, heads(queues, queues * WIDTH)));

@@ -1,6 +1,6 @@
 //! Flag values that the tools share.
 
-use std::{ffi::OsString, sync::Arc, time::Duration};
+use std::{ffi::OsString, path::PathBuf, sync::Arc, time::Duration};
 
 use nvm_gpu::{
     Result, error,
@@ -52,13 +52,15 @@ pub fn smartio(_: &str) -> Parsed<bool> {
         .into())
 }
 
-/// The one value of `--ctrl`. It is a list so that a repeat is refused, not silently dropped.
-pub fn one_drive(names: &[OsString]) -> Result<Target> {
-    match names {
-        [] => Target::parse("emu".as_ref()),
-        [name] => Target::parse(name),
-        _ => Err(error!(Usage, "--ctrl was given {} times; a run has one drive", names.len())),
-    }
+/// The values of `--ctrl`: one drive, or a stripe's.
+pub fn drives(names: &[OsString]) -> Result<Target> {
+    if names.is_empty() { Target::parse("emu".as_ref()) } else { Target::parse_all(names) }
+}
+
+/// The files behind `--ctrl`, which no output may replace.
+pub fn drive_paths(names: &[OsString]) -> Vec<PathBuf> {
+    let behind = drives(names).map(|target| target.paths()).unwrap_or_default();
+    names.iter().map(PathBuf::from).chain(behind).collect()
 }
 
 /// The value of `--gpu`.

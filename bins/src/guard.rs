@@ -12,9 +12,8 @@ use nvm_gpu::{
 /// Opens a file to write to `drive` or to compare with it. A write must not change its own source.
 pub fn open_input(path: &Path, drive: &Drive) -> Result<Backing> {
     let input = Backing::open(path, false)?;
-    let written = drive.file().filter(|_| drive.namespace().is_writable());
-    if written.zip(path.metadata().ok()).is_some_and(|(file, input)| file.backing().is_same(&input))
-    {
+    let is_member = |input| drive.files().iter().any(|file| file.backing().is_same(&input));
+    if drive.namespace().is_writable() && path.metadata().is_ok_and(is_member) {
         return Err(error!(Invalid, "the drive, {}, is the input", drive.name()));
     }
     Ok(input)
@@ -39,10 +38,9 @@ pub fn allow_writing(
         }
         survey => survey?,
     };
-    let Some(block) = survey.foreign_block.filter(|_| !force) else {
+    let Some((name, block)) = survey.foreign_block.as_ref().filter(|_| !force) else {
         return Ok(survey.new_generation());
     };
-    let name = drive.name();
     Err(error!(Invalid, "{name} holds data: block {block} is neither zeros nor the test pattern")
         .with_help("pass --force to overwrite it"))
 }

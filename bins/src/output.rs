@@ -22,7 +22,7 @@ pub struct Output {
 
 impl Output {
     /// Refuses each of `inputs` under any name, and every block device.
-    pub fn create(path: &Path, inputs: &[&Path]) -> Result<Self> {
+    pub fn create(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
         let name = path.display();
         let failed = |cause| Error::os(format!("cannot write {name}"), cause);
         let existing = fs::metadata(path).ok();

@@ -1,6 +1,6 @@
 //! Checking data on the host.
 
-use nvm_gpu::{Error, Result, error, pattern, soft::file::Backing};
+use nvm_gpu::{Error, Result, error, pattern, soft::file::Backing, storage::Drive};
 
 /// What a drive should hold.
 #[derive(Clone, Copy)]
@@ -9,6 +9,8 @@ pub enum Reference<'a> {
     Pattern(Option<u16>),
     /// A file, read the ordinary way, whose first byte is at this offset. Past its end, zeros.
     File(&'a Backing, u64),
+    /// The files behind a drive or a stripe, each read the ordinary way.
+    Files(&'a Drive),
 }
 
 /// The error for a drive's byte that is not the test pattern, or not the one `written` by us.
@@ -42,6 +44,19 @@ impl Reference<'_> {
                     Mismatch,
                     "verification failed: block {block} differs from {name} at byte {byte}"
                 ))
+            }
+            Self::Files(drive) => {
+                let (striping, mut done) = (drive.namespace().striping(), 0);
+                while done < data.len() {
+                    let at = offset + done as u64;
+                    let (member, place, room) =
+                        striping.map_or((0, at, u64::MAX), |it| it.locate(at));
+                    let part = &data[done..][..room.min((data.len() - done) as u64) as usize];
+                    let file = Reference::File(drive.files()[member].backing(), 0);
+                    file.check(place, part, block_shift, scratch)?;
+                    done += part.len();
+                }
+                Ok(())
             }
             Self::Pattern(wanted) => {
                 for (at, block) in

@@ -10,7 +10,9 @@ use std::{
 };
 
 use nvm_gpu::{
-    Result, error,
+    Result,
+    driver::Striping,
+    error,
     storage::{Handle, HandleOptions, Selection, Stream},
 };
 
@@ -43,6 +45,33 @@ unsafe extern "C" fn nvm_open(
             let name = unsafe { CStr::from_ptr(required("name", name)?.as_ptr()) };
             let options = parse(options.copied().unwrap_or_default())?;
             Handle::open(OsStr::from_bytes(name.to_bytes()), &options)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_open_stripe(
+    names: Option<NonNull<Option<NonNull<c_char>>>>,
+    count: u32,
+    options: Option<&nvm_open_options>,
+    handle: Option<&mut MaybeUninit<*mut Handle>>,
+) -> nvm_result {
+    guarded(|| {
+        give(required("handle", handle)?, || {
+            let names = required("names", names)?;
+            // First, so that a wild count reads nothing.
+            if count > 1 {
+                Striping { members: count.into(), unit: Striping::USUAL_UNIT }.check()?;
+            }
+            let name = |index| {
+                // SAFETY: the caller passes `count` pointers, and each that is not null is a string.
+                let name = unsafe {
+                    CStr::from_ptr(required("a name", names.add(index).read())?.as_ptr())
+                };
+                Ok(OsStr::from_bytes(name.to_bytes()))
+            };
+            let names = (0..count as usize).map(name).collect::<Result<Vec<_>>>()?;
+            Handle::open_all(&names, &parse(options.copied().unwrap_or_default())?)
         })
     })
 }

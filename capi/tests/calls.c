@@ -35,6 +35,24 @@ static void a_file_is_read_and_written_at_any_byte(void) {
     FAILS(nvm_close(handle), NVM_ERROR_COMMAND, "deleted");
 }
 
+static void a_stripe_is_one_drive(void) {
+    const char* names[] = {"emu:size=1M", "emu:size=2M", NULL};
+    nvm_handle* handle;
+    nvm_queues* queues;
+    nvm_u64 words[2];
+    SUCCEEDS(nvm_open_stripe(names, 2, NULL, &handle));
+    CHECK(nvm_size(handle) == 2 << 20);
+    SUCCEEDS(nvm_read(handle, words, sizeof words, 131064));
+    CHECK(words[0] == 131065 && words[1] == 131073);
+    SUCCEEDS(nvm_queues_create(handle, NULL, &queues));
+    SUCCEEDS(nvm_queues_destroy(queues));
+    SUCCEEDS(nvm_close(handle));
+    FAILS(nvm_open_stripe(names, 0, NULL, &handle), NVM_ERROR_USAGE, "empty");
+    FAILS(nvm_open_stripe(names, 3, NULL, &handle), NVM_ERROR_USAGE, "null");
+    FAILS(nvm_open_stripe(names, ~0u, NULL, &handle), NVM_ERROR_USAGE, "2 to 32 members");
+    FAILS(nvm_open_stripe(NULL, 2, NULL, &handle), NVM_ERROR_USAGE, "`names` is a null");
+}
+
 static void bad_arguments_are_named(void) {
     const nvm_open_options flags = {.flags = 6}, second = {.nsid = 2};
     const nvm_queue_options path = {.path = 7};
@@ -169,6 +187,7 @@ static void a_forked_child_is_refused_and_harms_nothing(void) {
 int main(void) {
     CHECK(!setenv("NVM_TEST_HOST_BUILD", "1", 1) && !*nvm_last_error());
     a_file_is_read_and_written_at_any_byte();
+    a_stripe_is_one_drive();
     bad_arguments_are_named();
     each_thread_has_its_own_message();
     no_buffer_is_freed_during_a_launch();

@@ -43,6 +43,8 @@ pub fn check(text: &str) {
             assert_eq!(PciAddress::parse(&address.to_string()), Some(address));
         }
         Some(Target::Node(path) | Target::Path(path)) => assert_eq!(path.as_os_str(), text),
+        Some(Target::Manifest(path)) => assert_eq!(format!("stripe:{}", path.display()), text),
+        Some(Target::Stripe(_)) => panic!("one name is no list"),
         None => {}
     }
     if let Ok(queue) = QueueSpec::parse(text) {

@@ -10,7 +10,8 @@
 // Any thread may make any call: a whole warp, one lane, or lanes that have diverged. Every call
 // returns, and the first failure reaches the host even if the kernel ignores it.
 //
-// Define NVM_DIRECT_ONLY to leave out the staged path and the ordering read, which saves registers.
+// Define NVM_DIRECT_ONLY to leave out the staged path, the ordering read and stripes, which saves
+// registers.
 #pragma once
 
 #include "nvm/detail/wait.cuh"

@@ -46,6 +46,7 @@ enum nvm_drive_flag {
     NVM_FLAG_STAGED = 2,        /* data passes through the bounce pool */
     NVM_FLAG_ORDERING_READ = 4, /* the GPU does not order peer writes */
     NVM_FLAG_POISON = 8,        /* spoil bounce space before a read, so stale data cannot pass */
+    NVM_FLAG_STRIPED = 16,      /* its blocks are spread over several drives, its members */
 };
 
 /* A kernel's question to the host, whether the controller has had its time, and the answer. */
@@ -59,7 +60,7 @@ enum nvm_verdict {
 struct nvm_buffer {
     nvm_u64 data;  /* public: the first byte, aligned to 64 KiB */
     nvm_u64 bytes; /* public: the length */
-    nvm_u64 pages; /* one bus address for each 2^page_shift bytes */
+    nvm_u64 pages; /* for each member in turn, one bus address for each 2^page_shift bytes */
     nvm_u32 page_shift;
     nvm_u32 owner; /* the drive whose bus addresses those are */
 };
@@ -103,11 +104,21 @@ struct nvm_failure {
     nvm_u32 opcode;
 };
 
-/* A namespace and the queues that lead to it. Queue q's part of each array is its q-th stride. */
+/* Where one queue of a stripe leads. */
+struct nvm_lead {
+    nvm_u64 doorbells[2]; /* submission, then completion */
+    nvm_u64 member;
+    nvm_u64 nsid;
+};
+
+/*
+ * A namespace, or a stripe of them, and the queues that lead there. Queue q's part of each array is
+ * its q-th stride, and it leads to member q % members.
+ */
 struct nvm_drive {
     nvm_u64 blocks; /* public: the capacity */
     nvm_u64 timeout_ns;
-    nvm_u64 states;   /* nvm_queue_state[queues], then the ordering queue's */
+    nvm_u64 states;   /* nvm_queue_state[queues], then each member's ordering queue's */
     nvm_u64 free_ids; /* per queue, sq_entries words of (ticket << 32 | id) */
     nvm_u64 marks;    /* per queue, mark_bits bits */
     nvm_u64 records;  /* per queue, nvm_record[ids] */
@@ -117,6 +128,8 @@ struct nvm_drive {
     nvm_u64 cells;     /* nvm_completion[cell_mask + 1], lent to blocking calls */
     nvm_u64 failure;
     nvm_u64 verdict; /* an nvm_verdict in host memory, or 0 if the drive needs no CPU thread */
+    nvm_u64 leads;   /* of a stripe: an nvm_lead for each queue, in place of doorbells and nsid */
+    nvm_u64 reciprocal;       /* of a stripe: 2^64 / members, rounded up */
     struct nvm_buffer lists;  /* per id, list_bytes of PRP list */
     struct nvm_buffer bounce; /* per id, the largest command's data */
     nvm_u32 block_shift;      /* public: a block is 2^block_shift bytes */
@@ -134,7 +147,11 @@ struct nvm_drive {
     nvm_u32 doorbell_stride;
     nvm_u32 list_bytes;
     nvm_u32 cell_mask;
-    nvm_u32 mark_bits; /* a power of two: at least twice sq_entries */
+    nvm_u32 mark_bits;     /* a power of two: at least twice sq_entries */
+    nvm_u32 members;       /* 1 unless it is a stripe */
+    nvm_u32 member_queues; /* queues / members */
+    nvm_u32 unit_shift;    /* a stripe gives each member 2^unit_shift blocks in turn */
+    nvm_u32 padding;
 };
 
 #endif /* NVM_LAYOUT_H */

@@ -40,9 +40,17 @@ const char* nvm_last_error(void);
 
 /*
  * Opens a PCIe drive ("/dev/libnvm0", "0000:05:00.0"), a file or block device, or a drive in
- * memory ("emu", "emu:size=1G"). `options` may be null. On failure *handle is null.
+ * memory ("emu", "emu:size=1G"), or the stripe of a manifest ("stripe:FILE"). `options` may be
+ * null. On failure *handle is null.
  */
 nvm_result nvm_open(const char* name, const nvm_open_options* options, nvm_handle** handle);
+
+/*
+ * The same for a stripe: one address space that gives each of `count` drives 128 KiB in turn.
+ * Stored data depends on their order. A single name opens that drive as it is.
+ */
+nvm_result nvm_open_stripe(const char* const* names, nvm_u32 count, const nvm_open_options* options,
+                           nvm_handle** handle);
 
 /*
  * Flushes a writable drive, and frees the handle even if that fails. Null is allowed. Queues that
@@ -62,8 +70,9 @@ nvm_result nvm_write(nvm_handle* handle, const void* data, nvm_u64 bytes, nvm_u6
 nvm_result nvm_flush(nvm_handle* handle);
 
 /*
- * Makes queues in this thread's CUDA context, which must outlive them, or without one on GPU 0.
- * It proves their path with one read. `options` may be null. On failure *queues is null.
+ * Makes queues in this thread's CUDA context, or without one on GPU 0. Several contexts may each
+ * have queues of one drive; every such context must outlive all of them. It proves their path with
+ * one read. `options` may be null. On failure *queues is null.
  */
 nvm_result nvm_queues_create(nvm_handle* handle, const nvm_queue_options* options,
                              nvm_queues** queues);

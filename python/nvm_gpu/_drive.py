@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Literal, TypeVar
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar, cast
 
 from . import _arrays, _native
 from ._numbers import unsigned
 from ._queues import Queues
 
-Name = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+OneName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Name = OneName | Sequence[OneName]
 Array = TypeVar("Array")
 
 _IS_DIRECT = {"auto": None, "direct": True, "staged": False}
@@ -20,8 +22,13 @@ def _absolute(path: str) -> str:
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
+def _text(path: OneName) -> str:
+    """pathlib drops the "./" that tells a file called emu from the emulated drive."""
+    return _absolute(os.fsdecode(path)) if isinstance(path, os.PathLike) else os.fsdecode(path)
+
+
 class Drive:
-    """An NVMe drive, a file or a block device. `nvm_gpu.open` makes one.
+    """An NVMe drive, a file, a block device, or a stripe of them. `nvm_gpu.open` makes one.
 
     Threads may share it. A forked child cannot use it, but a pickled one opens again, for reading.
     """
@@ -29,18 +36,19 @@ class Drive:
     def __init__(
         self, path: Name, *, writable: bool = False, namespace: int = 1, timeout: float = 30.0
     ) -> None:
-        name = os.fsdecode(path)
-        # pathlib drops the "./" that tells a file called emu from the emulated drive.
-        if isinstance(path, os.PathLike):
-            name = _absolute(name)
-        self._native = _native.Drive(name, writable, unsigned("namespace", namespace, 32), timeout)
-        self._name = _absolute(name) if self._native.is_path else name
+        is_list = isinstance(path, Sequence) and not isinstance(path, (str, bytes))
+        names = [_text(one) for one in cast("Sequence[OneName]", path if is_list else [path])]
+        self._native = _native.Drive(names, writable, unsigned("namespace", namespace, 32), timeout)
+        self._names = [
+            name if prefix is None else prefix + _absolute(name.removeprefix(prefix))
+            for name, prefix in zip(names, self._native.path_prefixes, strict=True)
+        ]
         self._options = {"namespace": namespace, "timeout": timeout}
 
     @property
     def name(self) -> str:
-        """What it was opened by. A path is absolute."""
-        return self._name
+        """What it was opened by, with commas between a stripe's members. A path is absolute."""
+        return ", ".join(self._names)
 
     @property
     def size(self) -> int:
@@ -96,7 +104,7 @@ class Drive:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self._name, **self._options}
+        return {"path": self._names, **self._options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Drive.__init__(self, **state)
@@ -107,6 +115,9 @@ class Drive:
 
 def open(path: Name, *, writable: bool = False, namespace: int = 1, timeout: float = 30.0) -> Drive:
     """Opens a file, a block device, a PCIe drive ("/dev/libnvm0", "0000:05:00.0") or "emu".
+
+    A list of them is a stripe, which gives each 128 KiB in turn; so is "stripe:FILE", by the
+    manifest that `nvm-ctl stripe` saved there.
 
     `writable` lets your own kernels write it. `timeout` is the seconds that one command may take.
     """

@@ -47,9 +47,9 @@ pub struct Drive {
     size: u64,
     #[pyo3(get)]
     block_size: u64,
-    /// Whether its name is a path, and so depends on the working directory.
+    /// For each name that holds a path, and so depends on the working directory, what precedes that.
     #[pyo3(get)]
-    is_path: bool,
+    path_prefixes: Vec<Option<&'static str>>,
 }
 
 impl Drive {
@@ -89,7 +89,7 @@ impl Drive {
     #[new]
     fn new(
         py: Python<'_>,
-        name: OsString,
+        names: Vec<OsString>,
         writable: bool,
         namespace: u32,
         timeout: f64,
@@ -97,12 +97,17 @@ impl Drive {
         // What is no duration becomes zero, which is refused with the range that is allowed.
         let timeout = Duration::try_from_secs_f64(timeout).unwrap_or_default();
         released(py, |_| {
-            let handle = Handle::open(&name, &HandleOptions { writable, namespace, timeout })?;
+            let handle = Handle::open_all(&names, &HandleOptions { writable, namespace, timeout })?;
             let (size, block_size) = (handle.bytes(), handle.block_bytes());
-            let is_path = matches!(Target::parse(&name)?, Target::Path(_) | Target::Node(_));
+            let prefix = |target: &Target| match target {
+                Target::Path(_) | Target::Node(_) => Some(""),
+                Target::Manifest(_) => Some("stripe:"),
+                _ => None,
+            };
+            let path_prefixes = Target::parse_all(&names)?.members().iter().map(prefix).collect();
             let open = Open { handle, gpus: Mutex::default(), stand_in: storage::stand_in() };
             let open = ProcessBound::new(Mutex::new(Some(Arc::new(open))));
-            Ok(Self { open, size, block_size, is_path })
+            Ok(Self { open, size, block_size, path_prefixes })
         })
     }
 

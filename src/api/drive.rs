@@ -50,9 +50,21 @@ impl OpenOptions {
     pub fn open(&self, name: impl AsRef<OsStr>) -> Result<Drive> {
         Handle::open(name.as_ref(), &self.0).map(Drive)
     }
+
+    /// Opens a stripe: one address space that gives each of `names` 128 KiB in turn. Stored data
+    /// depends on their order. A single name opens that drive as it is.
+    ///
+    /// ```
+    /// let drive = nvm_gpu::OpenOptions::new().open_stripe(&["emu:size=1M", "emu:size=3M"])?;
+    /// assert_eq!(drive.size(), 2 << 20);
+    /// # Ok::<(), nvm_gpu::Error>(())
+    /// ```
+    pub fn open_stripe(&self, names: &[impl AsRef<OsStr>]) -> Result<Drive> {
+        Handle::open_all(names, &self.0).map(Drive)
+    }
 }
 
-/// An NVMe drive, a file or a block device. It never changes size.
+/// An NVMe drive, a file, a block device, or a stripe of them. It never changes size.
 ///
 /// Threads may share it; their calls run one after another. In a forked child every call fails.
 /// It closes when it and all [`Queues`] and [`Buffer`](crate::Buffer)s made from it are dropped.
@@ -64,6 +76,7 @@ impl Drive {
     /// | `name` | What it is |
     /// |---|---|
     /// | `/dev/libnvm0`, `0000:05:00.0` | A PCIe drive that the helper module or `vfio-pci` holds |
+    /// | `stripe:FILE` | The stripe whose manifest `nvm-ctl stripe` saved there |
     /// | any other path | A file or a block device |
     /// | `emu`, `emu:size=1G,latency=80us` | A drive in memory, filled with a test pattern |
     ///

@@ -1,4 +1,4 @@
-//! The NVMe driver: bring-up, admin commands, namespaces and the CPU queue pair.
+//! The NVMe driver: bring-up, admin commands, namespaces, stripes and the CPU queue pair.
 
 mod admin;
 mod bringup;
@@ -10,6 +10,9 @@ mod queue;
 mod queue_set;
 mod quirks;
 mod ring;
+mod stripe;
+mod stripe_pipeline;
+mod stripe_queue;
 
 pub use controller::Controller;
 pub use namespace::Namespace;
@@ -17,3 +20,6 @@ pub use pipeline::Pipeline;
 pub use queue::{PairOptions, QueuePair};
 pub use queue_set::QueueSet;
 pub use ring::{PeerRing, RingShape};
+pub use stripe::{MOST_MEMBERS, SharedRegion, Striping};
+pub use stripe_pipeline::StripePipeline;
+pub use stripe_queue::StripeQueue;

@@ -2,21 +2,22 @@
 
 use std::sync::Arc;
 
-use super::Controller;
+use super::{Controller, stripe::Stripe};
 use crate::{
     Error, ErrorKind, Result, error,
     spec::{IDENTIFY_BYTES, NamespaceData, Status, admin, io, namespace_list},
     units::Bytes,
 };
 
-/// A namespace of a running controller.
+/// A namespace of a running controller, or a stripe of several: see [`Namespace::stripe`].
 #[derive(Clone)]
 pub struct Namespace {
     controller: Arc<Controller>,
     id: u32,
-    blocks: u64,
+    pub(super) blocks: u64,
     block_shift: u32,
     writable: bool,
+    pub(super) stripe: Option<Arc<Stripe>>,
 }
 
 fn no_such_namespace(controller: &Controller, id: u32) -> Error {
@@ -88,15 +89,27 @@ impl Namespace {
         if writable && data.write_protected {
             return Err(error!(Invalid, "{name} is write protected"));
         }
-        Ok(Self { controller: controller.clone(), id, blocks: data.blocks, block_shift, writable })
+        Ok(Self {
+            controller: controller.clone(),
+            id,
+            blocks: data.blocks,
+            block_shift,
+            writable,
+            stripe: None,
+        })
     }
 
-    /// Its controller.
+    /// What messages call it.
+    pub fn name(&self) -> &str {
+        self.stripe.as_ref().map_or(self.controller.name(), |stripe| &stripe.name)
+    }
+
+    /// Its controller; of a stripe, the first member's.
     pub fn controller(&self) -> &Arc<Controller> {
         &self.controller
     }
 
-    /// Its id.
+    /// Its id; of a stripe, the first member's.
     pub fn id(&self) -> u32 {
         self.id
     }
@@ -123,7 +136,10 @@ impl Namespace {
 
     /// The most bytes in one command: a power of two.
     pub fn max_transfer(&self) -> u64 {
-        self.controller.max_transfer().min(65536 << self.block_shift)
+        let limits = self.controllers().map(|controller| controller.max_transfer());
+        limits
+            .chain(self.striping().map(|striping| striping.unit))
+            .fold(65536 << self.block_shift, u64::min)
     }
 
     /// An error unless `blocks` blocks from `block` all exist.
@@ -134,7 +150,7 @@ impl Namespace {
         Err(error!(
             Invalid,
             "{blocks} blocks from block {block} reach past the end of {}, which has {} blocks ({})",
-            self.controller.name(),
+            self.name(),
             self.blocks,
             Bytes(self.blocks << self.block_shift)
         ))
@@ -142,7 +158,7 @@ impl Namespace {
 
     /// Names a command in a message: "read of block 8 on emu".
     pub fn describe(&self, opcode: u8, block: u64) -> String {
-        let (action, name) = (io::name(opcode), self.controller.name());
+        let (action, name) = (io::name(opcode), self.name());
         match opcode {
             io::FLUSH => format!("{action} of {name}"),
             _ => format!("{action} at block {block} of {name}"),

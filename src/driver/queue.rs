@@ -65,6 +65,10 @@ impl QueuePair {
 
     /// Creates it on the controller.
     pub fn with_options(namespace: &Namespace, options: PairOptions<'_>) -> Result<Self> {
+        if namespace.striping().is_some() {
+            let name = namespace.name();
+            return Err(crate::error!(Usage, "{name} is several drives, and this needs one"));
+        }
         let controller = namespace.controller();
         let set = match options.id {
             Some(id) => QueueSet::reserve_id(controller, id),
@@ -143,7 +147,7 @@ impl QueuePair {
     }
 
     /// Creates the queue, if it is new or a reset has removed it.
-    fn revive(&mut self) -> Result<()> {
+    pub(super) fn revive(&mut self) -> Result<()> {
         if self.set.is_live() {
             return Ok(());
         }

@@ -94,22 +94,27 @@ impl QueueSet {
         self.epoch = Some(state.epoch);
         Ok(())
     }
-}
 
-impl Drop for QueueSet {
-    fn drop(&mut self) {
-        let controller = &self.controller;
+    /// Deletes the queues if they exist, and keeps their ids.
+    pub fn delete(&mut self) {
+        let (controller, epoch) = (&self.controller, self.epoch.take());
         let state = &mut *controller.state.lock();
         for id in self.ids.clone().map(|id| id as u16) {
-            state.used_ids.remove(&id);
             // Deleting a submission queue completes only once its commands have ended.
             for opcode in [admin::DELETE_SQ, admin::DELETE_CQ] {
-                if self.epoch == Some(state.epoch)
+                if epoch == Some(state.epoch)
                     && controller.run_locked(state, Command::delete_queue(opcode, id)).is_err()
                 {
                     let _ = controller.halt_locked(state);
                 }
             }
         }
+    }
+}
+
+impl Drop for QueueSet {
+    fn drop(&mut self) {
+        self.delete();
+        self.controller.state.lock().used_ids.retain(|&id| !self.ids.contains(&id.into()));
     }
 }

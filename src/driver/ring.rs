@@ -245,33 +245,44 @@ impl Rings {
         timeout: Duration,
         abort: Option<&AtomicBool>,
     ) -> Result<Completion> {
-        // Where reading the clock is slow, that alone would add to a fast command's latency.
-        for _ in 0..SPINS {
-            if let Some(completion) = self.pop() {
-                return Ok(completion);
-            }
-            hint::spin_loop();
+        wait_for(|| self.pop(), || registers.check_health(), timeout, abort)
+    }
+}
+
+/// Waits until `look` finds a completion.
+#[inline]
+pub fn wait_for<T>(
+    mut look: impl FnMut() -> Option<T>,
+    check_health: impl Fn() -> Result<()>,
+    timeout: Duration,
+    abort: Option<&AtomicBool>,
+) -> Result<T> {
+    // Where reading the clock is slow, that alone would add to a fast command's latency.
+    for _ in 0..SPINS {
+        if let Some(found) = look() {
+            return Ok(found);
         }
-        let (mut waited, mut last_look) = (Duration::ZERO, Instant::now());
-        loop {
-            let now = Instant::now();
-            waited += (now - std::mem::replace(&mut last_look, now)).min(LONGEST_STEP);
-            if let Some(completion) = self.pop() {
-                return Ok(completion);
-            }
-            if waited < POLL_FOR.min(timeout) {
-                thread::yield_now();
-                continue;
-            }
-            registers.check_health()?;
-            if waited > timeout {
-                return Err(error!(Timeout, "no completion within {timeout:?}"));
-            }
-            if abort.is_some_and(|flag| flag.load(Ordering::Relaxed)) {
-                return Err(error!(Aborted, "interrupted"));
-            }
-            thread::sleep((waited / 128).min(Duration::from_millis(5)));
+        hint::spin_loop();
+    }
+    let (mut waited, mut last_look) = (Duration::ZERO, Instant::now());
+    loop {
+        let now = Instant::now();
+        waited += (now - std::mem::replace(&mut last_look, now)).min(LONGEST_STEP);
+        if let Some(found) = look() {
+            return Ok(found);
         }
+        if waited < POLL_FOR.min(timeout) {
+            thread::yield_now();
+            continue;
+        }
+        check_health()?;
+        if waited > timeout {
+            return Err(error!(Timeout, "no completion within {timeout:?}"));
+        }
+        if abort.is_some_and(|flag| flag.load(Ordering::Relaxed)) {
+            return Err(error!(Aborted, "interrupted"));
+        }
+        thread::sleep((waited / 128).min(Duration::from_millis(5)));
     }
 }
 

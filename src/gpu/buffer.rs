@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{Device, DeviceMemory, PeerMemory, Placement, Shared, sys};
+use super::{Device, DeviceMemory, Placement, Shared, SharedPeerMemory, sys};
 use crate::{
     Result,
     dma::{Contiguity, HostMemory, Length, Mapping},
+    driver::Namespace,
     spec::PAGE,
-    transport::Transport,
 };
 
 enum Home {
@@ -21,7 +21,8 @@ enum Home {
 /// order in which they must end.
 pub(super) struct DmaArea {
     _registration: Option<Shared>,
-    pub mapping: Mapping,
+    /// Each member's view.
+    pub mappings: Vec<Mapping>,
     home: Home,
     /// The GPU's address of it.
     pub address: u64,
@@ -30,21 +31,21 @@ pub(super) struct DmaArea {
 impl DmaArea {
     pub fn new(
         device: &Arc<dyn Device>,
-        transport: &dyn Transport,
+        namespace: &Namespace,
         placement: Placement,
         length: Length,
         contiguity: Contiguity,
     ) -> Result<Self> {
         if placement == Placement::Gpu {
-            let PeerMemory { mapping, memory } =
-                PeerMemory::new(device, transport, length, contiguity)?;
+            let SharedPeerMemory { mappings, memory } =
+                SharedPeerMemory::new(device, namespace, length, contiguity)?;
             let address = memory.address();
-            return Ok(Self { _registration: None, mapping, home: Home::Gpu(memory), address });
+            return Ok(Self { _registration: None, mappings, home: Home::Gpu(memory), address });
         }
-        let region = transport.allocate(length.padded(PAGE)?, contiguity)?;
+        let region = namespace.allocate(length.padded(PAGE)?, contiguity)?;
         let shared = device.share(&region.memory)?;
         let (address, home) = (shared.address, Home::Host(region.memory));
-        Ok(Self { _registration: Some(shared), mapping: region.mapping, home, address })
+        Ok(Self { _registration: Some(shared), mappings: region.mappings, home, address })
     }
 
     pub fn write<T: IntoBytes + Immutable>(&self, offset: u64, items: &[T]) -> Result<()> {
@@ -64,18 +65,20 @@ impl DmaArea {
     }
 }
 
-/// A mapping's page table, where a kernel can read it.
+/// Each member's page table of some memory, one after another, where a kernel can read it.
 pub(super) struct PageTable {
     table: DeviceMemory,
     page_shift: u32,
 }
 
 impl PageTable {
-    pub fn new(device: &Arc<dyn Device>, mapping: &Mapping) -> Result<Self> {
-        Ok(Self {
-            table: DeviceMemory::with(device, mapping.pages())?,
-            page_shift: mapping.page_shift(),
-        })
+    /// A kernel finds a member's table from `length`, so each has just the pages that cover that.
+    pub fn new(device: &Arc<dyn Device>, mappings: &[Mapping], length: Length) -> Result<Self> {
+        let page_shift = mappings.iter().map(Mapping::page_shift).min().unwrap_or(PAGE.ilog2());
+        let offsets = || (0..length.0).step_by(1 << page_shift);
+        let pages: Vec<_> =
+            mappings.iter().flat_map(|view| offsets().map(|at| view.bus(at))).collect();
+        Ok(Self { table: DeviceMemory::with(device, &pages)?, page_shift })
     }
 
     /// What a kernel needs to know of the memory that the table describes.
@@ -89,30 +92,30 @@ impl PageTable {
 /// makes one. No command is in flight between launches, so it can be dropped at any such time.
 pub struct Buffer {
     /// On the direct path. Declared first, so that the drive loses the memory before it is freed.
-    _mapped: Option<(Mapping, PageTable)>,
+    _mapped: Option<(Vec<Mapping>, PageTable)>,
     memory: DeviceMemory,
     descriptor: sys::nvm_buffer,
 }
 
 impl Buffer {
-    /// A buffer that `transport` writes itself, or without one, a buffer that kernels fill.
+    /// A buffer that `writer` writes itself, or without one, a buffer that kernels fill.
     pub(super) fn new(
         device: &Arc<dyn Device>,
-        transport: Option<&dyn Transport>,
+        writer: Option<&Namespace>,
         length: Length,
         owner: u32,
     ) -> Result<Self> {
-        let Some(transport) = transport else {
+        let Some(namespace) = writer else {
             let memory = DeviceMemory::new(device, length)?;
             let data = memory.address();
             let descriptor = sys::nvm_buffer { data, bytes: length.0, owner, ..Default::default() };
             return Ok(Self { _mapped: None, memory, descriptor });
         };
-        let PeerMemory { mapping, memory } =
-            PeerMemory::new(device, transport, length, Contiguity::Any)?;
-        let table = PageTable::new(device, &mapping)?;
+        let SharedPeerMemory { mappings, memory } =
+            SharedPeerMemory::new(device, namespace, length, Contiguity::Any)?;
+        let table = PageTable::new(device, &mappings, length)?;
         let descriptor = table.describe(memory.address(), length, owner);
-        Ok(Self { _mapped: Some((mapping, table)), memory, descriptor })
+        Ok(Self { _mapped: Some((mappings, table)), memory, descriptor })
     }
 
     /// Its memory.

@@ -65,7 +65,8 @@ pub struct Grid {
     pub blocks: u32,
     /// Threads in each: a multiple of 32.
     pub block_threads: u32,
-    /// Whether it runs beside later launches, with all its threads at once.
+    /// Whether it runs beside later launches, with all its threads at once. Such a grid goes on a
+    /// [`Device::resident_stream`].
     pub resident: bool,
 }
 
@@ -186,6 +187,11 @@ pub trait Device: Send + Sync {
 
     /// Compiles and loads a program, with these macros defined.
     fn load(&self, program: &Program, defines: &[&str]) -> Result<Box<dyn Function>>;
+
+    /// A stream for one resident kernel, behind which no other work waits, until the guard is dropped.
+    fn resident_stream(&self) -> Result<(StreamHandle, Guard)> {
+        Ok((StreamHandle::default(), Box::new(())))
+    }
 
     /// An error unless kernels that use a drive may be put on a caller's stream.
     ///

@@ -5,11 +5,28 @@ use std::time::Duration;
 use super::{GpuQueues, sys};
 use crate::{Error, ErrorKind, error, spec::Status};
 
+/// For a kernel whose queues went with a reset that it did not cause.
+pub fn reset_by_another(queues: &GpuQueues) -> Error {
+    let name = queues.namespace.name();
+    error!(Controller, "{name} was reset while a kernel used it, after a failure on other queues")
+        .with_help("the error of those queues names the cause; these serve the next launch")
+}
+
 pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
-    let controller = queues.namespace.controller();
+    let (namespace, drive, code) = (&queues.namespace, &queues.descriptor, first.status & 0xff);
+    // A timeout counts ids through a whole row of queues.
+    let (index, id) = match code {
+        sys::NVM_TIMEOUT => (first.queue.wrapping_add(first.id / drive.ids), first.id % drive.ids),
+        _ => (first.queue, first.id),
+    };
+    let (pair, member) = (index / drive.members, (index % drive.members) as usize);
+    let controller = namespace.members()[member].controller();
     let name = controller.name();
-    let what = queues.namespace.describe(first.opcode as u8, first.block);
-    let (queue, id) = (u32::from(queues.set.first()) + first.queue, first.id);
+    let queue = u32::from(queues.members[member].set.first()).wrapping_add(pair);
+    let mut what = namespace.describe(first.opcode as u8, first.block);
+    if namespace.striping().is_some() && matches!(code, sys::NVM_DRIVE_ERROR | sys::NVM_TIMEOUT) {
+        what += &format!(", on {name},");
+    }
     let timeout = Duration::from_nanos(queues.descriptor.timeout_ns);
     let more = match first.count - 1 {
         0 => String::new(),
@@ -18,12 +35,13 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
     };
     let refused = |why: &str| error!(Invalid, "a kernel's {what} was refused: {why}{more}");
     let silence = |error: Error| match controller.check_health() {
+        Ok(()) if !queues.is_live() => reset_by_another(queues),
         Ok(()) => controller
             .transport()
             .explain(error.with_help("if the drive is only slow, raise the timeout")),
         Err(cause) => cause.context(name),
     };
-    match first.status & 0xff {
+    match code {
         sys::NVM_DRIVE_ERROR => {
             let status = Status::from_field((first.status >> 8) as u16);
             let message = format!("{what} failed: {status}, on queue {queue}, id {id}{more}");

@@ -17,9 +17,10 @@ const LARGEST_STAGED_COMMAND: u64 = 128 << 10;
 const USUAL_POOL: u64 = 128 << 20;
 const LARGEST_POOL: u64 = 1 << 30;
 
-/// What the controller and the GPU allow.
+/// What the GPU and every controller allow.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
+    pub members: u32,
     pub queue_pairs: u32,
     pub useful_queues: u32,
     pub max_entries: u32,
@@ -30,6 +31,7 @@ pub struct Limits {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
+    /// On each member.
     pub queues: u32,
     pub ids: u32,
     pub sq_entries: u32,
@@ -64,7 +66,8 @@ impl Geometry {
         let mut ids = options.depth.unwrap_or(wanted.clamp(1, USUAL_IDS.into()) as u32);
         if path == Path::Staged {
             let pool = if options.depth.is_some() { LARGEST_POOL } else { USUAL_POOL };
-            ids = ids.min((pool / command_bytes / u64::from(queues)).max(1) as u32);
+            ids =
+                ids.min((pool / command_bytes / u64::from(queues * limits.members)).max(1) as u32);
         }
         let sq_entries = (ids + 1).next_power_of_two();
         // Spare room lets the completion doorbell be rung once for many entries.
@@ -138,6 +141,7 @@ mod tests {
                 queues, depth, threads, requests_per_thread, request_bytes, ..QueueOptions::default()
             };
             let limits = Limits {
+                members: 1,
                 queue_pairs: 64,
                 useful_queues: 128,
                 max_entries,

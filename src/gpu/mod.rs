@@ -30,7 +30,7 @@ pub use legs::{Leg, Legs, RING};
 pub use memory::DeviceMemory;
 pub use options::{Ordering, Path, Placement, QueueOptions};
 pub use path::PROBE;
-pub use peer::PeerMemory;
+pub use peer::{PeerMemory, SharedPeerMemory};
 pub use pinned::PinnedBytes;
 pub use program::{HEADERS, Kernel, Program};
 pub use queues::GpuQueues;

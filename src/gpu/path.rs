@@ -14,7 +14,7 @@ use crate::{
     transport::{Doorbells, DriveKind},
 };
 
-/// The kernel that reads one block.
+/// The kernel that reads one block of each member.
 pub const PROBE: Program = crate::program!(nvm_probe, "", "probe.cu", ["probe.h"]);
 
 /// A route that does not work should not cost a long timeout.
@@ -52,7 +52,8 @@ fn routes(
     }
     if options.path != Some(Path::Direct) && !direct_only {
         routes.push(staged);
-        let mmio = matches!(namespace.controller().transport().doorbells(), Doorbells::Mmio(_));
+        let mut doorbells = namespace.controllers().map(|one| one.transport().doorbells());
+        let mmio = doorbells.any(|doorbells| matches!(doorbells, Doorbells::Mmio(_)));
         if mmio && !staged.relay {
             routes.push(Route { relay: true, ..staged });
         }
@@ -123,25 +124,30 @@ impl GpuQueues {
     ) -> Result<Self> {
         let kind = namespace.controller().transport().kind();
         let mut queues = Self::create(device, namespace, options, route)?;
+        let mut unproven: Vec<usize> = (0..namespace.members().len()).collect();
         // A block could hold one poison by chance, but not two.
         for poison in [0xa5, 0x5a] {
-            if queues.probe(probe, poison, kind).map_err(|error| error.context("the first read"))? {
+            let arrived = queues.probe(probe, poison, kind);
+            let arrived = arrived.map_err(|error| error.context("the first read"))?;
+            unproven.retain(|&member| !arrived[member]);
+            if unproven.is_empty() {
                 return Ok(queues);
             }
         }
-        let name = namespace.controller().name();
+        let name = namespace.members()[unproven[0]].name();
         Err(error!(Controller, "the first read of {name} succeeded, but its data did not arrive")
             .with_help("look for IOMMU faults in dmesg"))
     }
 
-    /// Reads block 0 over `poison`. Returns whether anything else arrived.
+    /// Reads each member's block 0 over `poison`. Returns, for each, whether anything else arrived.
     fn probe(
         &mut self,
         kernel: &Kernel<sys::nvm_probe_params>,
         poison: u8,
         kind: DriveKind,
-    ) -> Result<bool> {
-        let bytes = self.namespace.block_bytes();
+    ) -> Result<Vec<bool>> {
+        let block = self.namespace.block_bytes();
+        let bytes = block * self.members.len() as u64;
         let buffer = self.buffer(Length(bytes))?;
         buffer.memory().fill(0, bytes, poison)?;
         self.poison_first_ids(poison)?;
@@ -152,7 +158,8 @@ impl GpuQueues {
         }
         let params = sys::nvm_probe_params { drive, buffer: buffer.descriptor() };
         // SAFETY: this is the kernel's structure, and it names only these queues and `buffer`.
-        unsafe { self.run(kernel, Grid::covering(1), &params, Watch::default()) }?;
-        Ok(buffer.memory().to_vec::<u8>(0, bytes as usize)?.iter().any(|&byte| byte != poison))
+        unsafe { self.run(kernel, Grid::covering(drive.members), &params, Watch::default()) }?;
+        let found = buffer.memory().to_vec::<u8>(0, bytes as usize)?;
+        Ok(found.chunks(block as usize).map(|own| own.iter().any(|&byte| byte != poison)).collect())
     }
 }

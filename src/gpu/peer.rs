@@ -6,7 +6,7 @@ use super::{Device, DeviceMemory};
 use crate::{
     Result,
     dma::{Contiguity, Length, Mapping},
-    driver::PeerRing,
+    driver::{Namespace, PeerRing},
     transport::{DriveKind, Transport},
 };
 
@@ -31,6 +31,31 @@ impl PeerMemory {
         }
         let memory = DeviceMemory::new(device, length)?;
         Ok(Self { mapping: transport.map_peer(&memory.as_peer(), contiguity)?, memory })
+    }
+}
+
+/// Zeroed GPU memory that every member of a namespace can reach.
+pub struct SharedPeerMemory {
+    /// Each member's view. Declared first, so that they lose the memory before it is freed.
+    pub mappings: Vec<Mapping>,
+    /// The GPU's view.
+    pub memory: DeviceMemory,
+}
+
+impl SharedPeerMemory {
+    /// As [`PeerMemory::new`].
+    pub fn new(
+        device: &Arc<dyn Device>,
+        namespace: &Namespace,
+        length: Length,
+        contiguity: Contiguity,
+    ) -> Result<Self> {
+        let first = &**namespace.controller().transport();
+        let PeerMemory { mapping, memory } = PeerMemory::new(device, first, length, contiguity)?;
+        let others = namespace.controllers().skip(1);
+        let others = others.map(|other| other.transport().map_peer(&memory.as_peer(), contiguity));
+        let mappings = [Ok(mapping)].into_iter().chain(others).collect::<Result<_>>()?;
+        Ok(Self { mappings, memory })
     }
 }
 

@@ -33,6 +33,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "nvm/detail/publish.cuh",
     "nvm/detail/queue.cuh",
     "nvm/detail/reap.cuh",
+    "nvm/detail/stripe.cuh",
     "nvm/detail/submit.cuh",
     "nvm/detail/wait.cuh",
 ];

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Result,
     dma::{Contiguity, Layout, Length, Span, prp},
-    driver::{Namespace, QueueSet, RingShape},
+    driver::{Controller, Namespace, QueueSet, RingShape},
     spec::{Command, PAGE, io},
 };
 
@@ -36,6 +36,12 @@ struct PerId {
     descriptor: sys::nvm_buffer,
 }
 
+/// The queue pairs on one drive. With `n` members, its pair `k` is queue `k * n` plus its own number.
+pub(super) struct Member {
+    pub set: QueueSet,
+    pub doorbells: GpuDoorbells,
+}
+
 /// What only kernels use, in one allocation.
 pub(super) struct Tables {
     pub memory: DeviceMemory,
@@ -45,19 +51,27 @@ pub(super) struct Tables {
     marks: Span,
     records: Span,
     cells: Span,
+    leads: Span,
 }
 
 impl Tables {
-    fn new(device: &Arc<dyn Device>, geometry: &Geometry, pairs: u32, cells: u32) -> Result<Self> {
-        let (queues, mut layout) = (u64::from(geometry.queues), Layout::default());
+    fn new(
+        device: &Arc<dyn Device>,
+        geometry: &Geometry,
+        queues: u32,
+        pairs: u32,
+        cells: u32,
+    ) -> Result<Self> {
+        let (queues, mut layout) = (u64::from(queues), Layout::default());
         let failure = layout.array::<sys::nvm_failure>(1)?;
         let states = layout.array::<sys::nvm_queue_state>(pairs.into())?;
         let free_ids = layout.array::<u64>(queues * u64::from(geometry.sq_entries))?;
         let marks = layout.carve(queues, u64::from(geometry.mark_bits() / 8), 128)?;
         let records = layout.array::<sys::nvm_record>(queues * u64::from(geometry.ids))?;
         let cells = layout.array::<sys::nvm_completion>(cells.into())?;
+        let leads = layout.array::<sys::nvm_lead>(pairs.into())?;
         let memory = DeviceMemory::new(device, layout.length())?;
-        Ok(Self { memory, states, failure, free_ids, marks, records, cells })
+        Ok(Self { memory, states, failure, free_ids, marks, records, cells, leads })
     }
 }
 
@@ -65,14 +79,13 @@ impl Tables {
 /// [`GpuQueues::run`] runs a kernel on them.
 pub struct GpuQueues {
     // First, so that the drive is done with the memory below before any is freed.
-    pub(super) set: QueueSet,
-    pub(super) doorbells: GpuDoorbells,
+    pub(super) members: Vec<Member>,
     referee: Option<Referee>,
     sq: DmaArea,
     cq: DmaArea,
     bounce: Option<PerId>,
     _lists: Option<PerId>,
-    /// Where ordering reads land, and then their PRP list.
+    /// For each member, where its ordering reads land, and then their PRP list.
     scratch: Option<DmaArea>,
     pub(super) tables: Tables,
     pub(super) device: Arc<dyn Device>,
@@ -93,28 +106,34 @@ impl GpuQueues {
         route: Route,
     ) -> Result<Self> {
         static OWNERS: AtomicU32 = AtomicU32::new(1);
-        let controller = namespace.controller();
-        let (transport, owner) = (&**controller.transport(), OWNERS.fetch_add(1, Relaxed));
+        let owner = OWNERS.fetch_add(1, Relaxed);
         let (staged, ordered) = (route.path == Path::Staged, route.ordering == Ordering::Read);
+        let least = |of: fn(&Controller) -> u32| {
+            namespace.controllers().map(|one| of(one)).fold(u32::MAX, u32::min)
+        };
+        let (count, striping) = (namespace.members().len() as u32, namespace.striping());
         let limits = Limits {
-            queue_pairs: u32::from(controller.queue_pairs()) - u32::from(ordered),
-            useful_queues: transport.useful_queues(),
-            max_entries: controller.capabilities().max_entries,
+            members: count,
+            queue_pairs: least(|one| one.queue_pairs().into()) - u32::from(ordered),
+            useful_queues: least(|one| one.transport().useful_queues()),
+            max_entries: least(|one| one.capabilities().max_entries),
             max_transfer: namespace.max_transfer(),
             block_bytes: namespace.block_bytes(),
             resident_threads: device.info().resident_threads,
         };
         let geometry = Geometry::plan(options, route.path, &limits)?;
-        let pairs = geometry.queues + u32::from(ordered);
-        let set = QueueSet::reserve(controller, pairs)?;
+        let member_pairs = geometry.queues + u32::from(ordered);
+        let (queues, pairs) = (geometry.queues * count, member_pairs * count);
+        let sets = namespace.controllers().map(|one| QueueSet::reserve(one, member_pairs));
+        let sets = sets.collect::<Result<Vec<_>>>()?;
 
         let area = |placement, length, contiguity| {
-            DmaArea::new(device, transport, placement, length, contiguity)
+            DmaArea::new(device, namespace, placement, length, contiguity)
         };
         let rings = |placement, shape: RingShape| -> Result<_> {
             let length = Length::product("the rings", &[pairs.into(), shape.stride])?;
             let area = area(placement, length, Contiguity::Wanted)?;
-            Ok((shape.fit(&area.mapping, 0, pairs), area))
+            Ok((area.mappings.iter().fold(shape, |shape, view| shape.fit(view, 0, pairs)), area))
         };
         // Completions live with the data, so that both take one route and arrive in order.
         let with_data = if staged { Placement::Host } else { Placement::Gpu };
@@ -123,9 +142,9 @@ impl GpuQueues {
         let geometry = geometry.capped(sq_shape.entries, cq_shape.entries);
 
         let per_id = |placement, bytes| -> Result<_> {
-            let length = Length(u64::from(geometry.queues) * u64::from(geometry.ids) * bytes);
+            let length = Length(u64::from(queues) * u64::from(geometry.ids) * bytes);
             let area = area(placement, length, Contiguity::Any)?;
-            let table = PageTable::new(device, &area.mapping)?;
+            let table = PageTable::new(device, &area.mappings, length)?;
             Ok(PerId {
                 descriptor: table.describe(area.address, length, owner),
                 area,
@@ -135,20 +154,24 @@ impl GpuQueues {
         let list_bytes = prp::list_bytes(geometry.command_bytes);
         let lists = geometry.needs_lists().then(|| per_id(route.sq, list_bytes)).transpose()?;
         let bounce = staged.then(|| per_id(Placement::Host, geometry.command_bytes)).transpose()?;
-        let scratch = Length(namespace.block_bytes().max(PAGE) + PAGE);
+        let scratch = Length(u64::from(count) * (namespace.block_bytes().max(PAGE) + PAGE));
         let scratch =
             ordered.then(|| area(Placement::Gpu, scratch, Contiguity::Any)).transpose()?;
 
-        let direct =
-            (!route.relay).then(|| GpuDoorbells::direct(&**device, controller, set.first()));
-        let doorbells = direct
-            .flatten()
-            .unwrap_or_else(|| GpuDoorbells::relayed(&**device, controller, set.first(), pairs))?;
-        let needs_cpu = doorbells.kind != DoorbellKind::Mmio && !device.info().simulated_time;
+        let member = |(set, controller): (QueueSet, &Arc<Controller>)| {
+            let first = set.first();
+            let direct = (!route.relay).then(|| GpuDoorbells::direct(&**device, controller, first));
+            let relayed = || GpuDoorbells::relayed(&**device, controller, first, member_pairs);
+            Ok(Member { set, doorbells: direct.flatten().unwrap_or_else(relayed)? })
+        };
+        let members = sets.into_iter().zip(namespace.controllers()).map(member);
+        let members = members.collect::<Result<Vec<_>>>()?;
+        let needs_cpu = members.iter().any(|member| member.doorbells.kind != DoorbellKind::Mmio)
+            && !device.info().simulated_time;
         let referee = needs_cpu.then(|| Referee::start(&**device, options.timeout)).transpose()?;
         // Twice as many as can be in use, so that a blocking call finds one at once.
         let cells = (2 * limits.resident_threads).next_power_of_two();
-        let tables = Tables::new(device, &geometry, pairs, cells)?;
+        let tables = Tables::new(device, &geometry, queues, pairs, cells)?;
 
         let at = |span: Span| tables.memory.address() + span.offset;
         let flag = |on: bool, flag| if on { flag } else { 0 };
@@ -161,10 +184,12 @@ impl GpuQueues {
             records: at(tables.records),
             sq: sq.address,
             cq: cq.address,
-            doorbells: doorbells.address,
+            doorbells: members[0].doorbells.address,
             cells: at(tables.cells),
             failure: at(tables.failure),
             verdict: referee.as_ref().map_or(0, Referee::address),
+            leads: at(tables.leads),
+            reciprocal: (u64::MAX / u64::from(count)).wrapping_add(1),
             lists: lists.as_ref().map(|lists| lists.descriptor).unwrap_or_default(),
             bounce: bounce.as_ref().map(|bounce| bounce.descriptor).unwrap_or_default(),
             block_shift: namespace.block_shift(),
@@ -173,23 +198,27 @@ impl GpuQueues {
             flags: flag(namespace.is_writable(), sys::NVM_FLAG_WRITABLE)
                 | flag(staged, sys::NVM_FLAG_STAGED)
                 | flag(ordered, sys::NVM_FLAG_ORDERING_READ)
-                | flag(staged && options.poison, sys::NVM_FLAG_POISON),
+                | flag(staged && options.poison, sys::NVM_FLAG_POISON)
+                | flag(striping.is_some(), sys::NVM_FLAG_STRIPED),
             owner,
-            queues: geometry.queues,
+            queues,
             ids: geometry.ids,
             sq_entries: geometry.sq_entries,
             cq_entries: geometry.cq_entries,
             cq_batch: geometry.cq_batch(),
             sq_stride: sq_shape.stride as u32,
             cq_stride: cq_shape.stride as u32,
-            doorbell_stride: doorbells.stride,
+            doorbell_stride: members[0].doorbells.stride,
             list_bytes: list_bytes as u32,
             cell_mask: cells - 1,
             mark_bits: geometry.mark_bits(),
+            members: count,
+            member_queues: geometry.queues,
+            unit_shift: striping.map_or(0, |it| it.unit.ilog2() - namespace.block_shift()),
+            padding: 0,
         };
         Ok(Self {
-            set,
-            doorbells,
+            members,
             referee,
             sq,
             cq,
@@ -207,11 +236,18 @@ impl GpuQueues {
         })
     }
 
+    /// Whether no reset has removed any of the queues.
+    pub(super) fn is_live(&self) -> bool {
+        self.members.iter().all(|member| member.set.is_live())
+    }
+
     /// Creates the queues on the controller, if they are new or a reset has removed them.
     pub(super) fn revive(&mut self) -> Result<()> {
-        if self.set.is_live() {
+        if self.is_live() {
             return Ok(());
         }
+        // The members start afresh together, so those that were not reset give up their queues.
+        self.members.iter_mut().for_each(|member| member.set.delete());
         let (drive, tables) = (&self.descriptor, &self.tables);
         // The 32-bit counters start two laps before they wrap, so that every run tests the wrap.
         let origin = (2 * drive.cq_entries.max(drive.mark_bits)).wrapping_neg();
@@ -236,44 +272,68 @@ impl GpuQueues {
         self.reaped.fill(0);
         self.reaped[..queues].fill(origin.into());
         self.cq.clear()?;
-        self.doorbells.clear();
+        self.members.iter().for_each(|member| member.doorbells.clear());
+        tables.memory.upload(tables.leads.offset, &self.leads()[..])?;
         self.referee.iter().for_each(Referee::clear);
         self.write_ordering_reads()?;
 
-        let ring = |area: &DmaArea, index: u32, stride: u32| {
-            area.mapping.bus(u64::from(index) * u64::from(stride))
-        };
-        self.set.create(drive.sq_entries, drive.cq_entries, |index| {
-            (ring(&self.sq, index, drive.sq_stride), ring(&self.cq, index, drive.cq_stride))
-        })
+        for (number, member) in self.members.iter_mut().enumerate() {
+            let ring = |area: &DmaArea, pair: u32, stride: u32| {
+                let index = u64::from(pair * drive.members) + number as u64;
+                area.mappings[number].bus(index * u64::from(stride))
+            };
+            member.set.create(drive.sq_entries, drive.cq_entries, |pair| {
+                (ring(&self.sq, pair, drive.sq_stride), ring(&self.cq, pair, drive.cq_stride))
+            })?;
+        }
+        Ok(())
     }
 
-    /// Fills the ordering queue's ring with reads of block 0, so that a kernel need only ring.
+    /// Where each queue leads, the ordering queues too.
+    fn leads(&self) -> Vec<sys::nvm_lead> {
+        let lead = |index: usize| {
+            let (pair, member) = (index / self.members.len(), index % self.members.len());
+            let GpuDoorbells { address, stride, .. } = self.members[member].doorbells;
+            sys::nvm_lead {
+                doorbells: [0, 1]
+                    .map(|which| address + (2 * pair as u64 + which) * u64::from(stride)),
+                member: member as u64,
+                nsid: self.namespace.members()[member].id().into(),
+            }
+        };
+        (0..self.reaped.len()).map(lead).collect()
+    }
+
+    /// Fills each ordering queue's ring with reads of block 0, so that a kernel need only ring.
     fn write_ordering_reads(&self) -> Result<()> {
         let Some(scratch) = &self.scratch else { return Ok(()) };
-        let (drive, bytes, mut list) = (&self.descriptor, self.namespace.block_bytes(), Vec::new());
-        let list_offset = bytes.max(PAGE);
-        let prps =
-            prp::build(&scratch.mapping, 0, bytes, &scratch.mapping, list_offset, |_, entry| {
-                list.push(entry)
-            });
-        scratch.write(list_offset, &list)?;
-        let reads =
-            vec![Command::transfer(io::READ, drive.nsid, 0, 1, prps); drive.sq_entries as usize];
-        self.sq.write(u64::from(drive.queues) * u64::from(drive.sq_stride), &reads)
+        let (drive, bytes) = (&self.descriptor, self.namespace.block_bytes());
+        for ((number, member), view) in (0..).zip(self.namespace.members()).zip(&scratch.mappings) {
+            let start = number * (bytes.max(PAGE) + PAGE);
+            let (list_offset, mut list) = (start + bytes.max(PAGE), Vec::new());
+            let prps =
+                prp::build(view, start, bytes, view, list_offset, |_, entry| list.push(entry));
+            scratch.write(list_offset, &list)?;
+            let read = Command::transfer(io::READ, member.id(), 0, 1, prps);
+            let ring = (u64::from(drive.queues) + number) * u64::from(drive.sq_stride);
+            self.sq.write(ring, &vec![read; drive.sq_entries as usize])?;
+        }
+        Ok(())
     }
 
-    /// Sets the bounce space of the first two ids, which the first two commands get, to `poison`.
+    /// Sets the bounce space of each member's first two ids, which its first two commands get, to
+    /// `poison`.
     pub(super) fn poison_first_ids(&self, poison: u8) -> Result<()> {
         let Some(bounce) = &self.bounce else { return Ok(()) };
-        let two = 2 << (self.descriptor.command_shift + self.descriptor.block_shift);
-        bounce.area.write(0, &vec![poison; bounce.descriptor.bytes.min(two) as usize])
+        let drive = &self.descriptor;
+        let of_ids = |ids: u32| u64::from(ids) << (drive.command_shift + drive.block_shift);
+        let two = vec![poison; of_ids(drive.ids.min(2)) as usize];
+        (0..drive.members).try_for_each(|queue| bounce.area.write(of_ids(queue * drive.ids), &two))
     }
 
     /// Allocates a zeroed buffer that requests on these queues may name.
     pub fn buffer(&self, length: Length) -> Result<Buffer> {
-        let transport = &**self.namespace.controller().transport();
-        let writer = (self.route.path == Path::Direct).then_some(transport);
+        let writer = (self.route.path == Path::Direct).then_some(&self.namespace);
         Buffer::new(&self.device, writer, length, self.descriptor.owner)
     }
 
@@ -284,7 +344,9 @@ impl GpuQueues {
 
     /// The macros that compile a kernel for these queues alone.
     pub fn defines(&self) -> &'static [&'static str] {
-        let plain = self.route.path == Path::Direct && self.route.ordering == Ordering::Native;
+        let plain = self.route.path == Path::Direct
+            && self.route.ordering == Ordering::Native
+            && self.members.len() == 1;
         if plain { &["NVM_DIRECT_ONLY"] } else { &[] }
     }
 
@@ -303,9 +365,10 @@ impl GpuQueues {
         &self.reason
     }
 
-    /// How doorbells reach the controller.
+    /// How doorbells reach the controller: relayed, if any member's are.
     pub fn doorbell(&self) -> DoorbellKind {
-        self.doorbells.kind
+        let mut kinds = self.members.iter().map(|member| member.doorbells.kind);
+        kinds.find(|&kind| kind == DoorbellKind::Relayed).unwrap_or(self.members[0].doorbells.kind)
     }
 
     /// What is not as it was asked for.

@@ -9,7 +9,7 @@ use std::{
 use zerocopy::{Immutable, IntoBytes};
 
 use super::{GpuQueues, Grid, Kernel, Launch, device::pause, doorbells::Relay, failure, sys};
-use crate::{Error, Result, error};
+use crate::{Error, Result, driver::MOST_MEMBERS, error};
 
 /// How often the host looks at the controller's health, and reports progress.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -32,11 +32,13 @@ pub struct Outcome {
     pub commands: u64,
     /// Ordering reads, which are not among them.
     pub ordering_commands: u64,
+    /// `commands`, by member.
+    pub member_commands: [u64; MOST_MEMBERS],
 }
 
 /// A time in which kernels may use the queues. It must be given to [`GpuQueues::end`].
 #[must_use]
-pub struct Session(Option<Relay>);
+pub struct Session(Vec<Option<Relay>>);
 
 impl GpuQueues {
     /// Runs a kernel to its end. It is an error if any request failed, whatever the kernel made of
@@ -60,29 +62,38 @@ impl GpuQueues {
     /// Readies the queues for any number of kernels. There must be no other session.
     pub fn begin(&mut self) -> Result<Session> {
         self.revive()?;
-        let relay = self.doorbells.start()?;
-        self.namespace.controller().transport().begin_io()?;
-        Ok(Session(relay))
+        let relays = self.members.iter().map(|member| member.doorbells.start());
+        let relays = relays.collect::<Result<_>>()?;
+        for (begun, controller) in self.namespace.controllers().enumerate() {
+            // The error to report is the first.
+            controller.transport().begin_io().inspect_err(|_| drop(self.end_io(begun)))?;
+        }
+        Ok(Session(relays))
+    }
+
+    /// Tells the first `members` that their commands are over.
+    fn end_io(&self, members: usize) -> Result<()> {
+        let controllers = self.namespace.controllers().take(members);
+        controllers.map(|controller| controller.transport().end_io()).fold(Ok(()), Result::and)
     }
 
     /// Waits for `last`, which ends after all of the session's kernels, and returns as `run` does.
     pub fn end(
         &mut self,
-        Session(relay): Session,
+        Session(relays): Session,
         last: Result<Box<dyn Launch>>,
         watch: Watch<'_>,
     ) -> Result<Outcome> {
-        let controller = self.namespace.controller().clone();
         let ran = last.and_then(|launch| self.supervise(launch, watch));
-        drop(relay);
-        let ended = controller.transport().end_io();
+        drop(relays);
+        let ended = self.end_io(self.members.len());
         let (result, quiet) = match ran.and_then(|elapsed| ended.map(|()| elapsed)) {
             Ok(elapsed) => self.settle(elapsed).unwrap_or_else(|error| (Err(error), false)),
             Err(error) => (Err(error), false),
         };
         if !quiet {
             // If even this fails, the transport keeps the memory. The error to report is the first.
-            let _ = controller.halt();
+            self.namespace.controllers().for_each(|controller| drop(controller.halt()));
         }
         result
     }
@@ -91,9 +102,14 @@ impl GpuQueues {
         self.tables.memory.to_vec(self.tables.states.offset, self.reaped.len())
     }
 
-    fn completed(&self, states: &[sys::nvm_queue_state]) -> u64 {
+    /// The commands that each member has completed in this session.
+    fn completed(&self, states: &[sys::nvm_queue_state]) -> [u64; MOST_MEMBERS] {
         let queues = states.iter().zip(&self.reaped).take(self.descriptor.queues as usize);
-        queues.map(|(state, before)| (state.reaper >> 1) - before).sum()
+        let mut counts = [0; MOST_MEMBERS];
+        for (index, (state, before)) in queues.enumerate() {
+            counts[index % self.members.len()] += (state.reaper >> 1) - before;
+        }
+        counts
     }
 
     /// Ends every wait of the running kernel.
@@ -108,7 +124,7 @@ impl GpuQueues {
 
     /// Waits for the kernel. It is stopped early on request, or when the controller has failed.
     fn supervise(&self, mut launch: Box<dyn Launch>, mut watch: Watch<'_>) -> Result<Duration> {
-        let (start, controller) = (Instant::now(), self.namespace.controller());
+        let start = Instant::now();
         let mut next_look = LOOK_EVERY;
         let reason: Error = loop {
             if let Some(elapsed) = launch.poll()? {
@@ -119,11 +135,14 @@ impl GpuQueues {
             }
             if start.elapsed() >= next_look {
                 next_look = start.elapsed() + LOOK_EVERY;
-                if let Err(error) = controller.check_health() {
-                    break error.context(controller.name());
+                if let Err(error) = self.namespace.check_health() {
+                    break error;
+                }
+                if !self.is_live() {
+                    break failure::reset_by_another(self);
                 }
                 if let Some(progress) = &mut watch.progress {
-                    progress(self.completed(&self.states()?));
+                    progress(self.completed(&self.states()?).iter().sum());
                 }
             }
             pause(start);
@@ -141,8 +160,9 @@ impl GpuQueues {
             .map(|state| u64::from(state.tickets.wrapping_sub((state.reaper >> 1) as u32)))
             .sum();
         let stopped = queues.iter().map(|state| state.stopped).find(|&code| code != 0);
-        let commands = self.completed(&states);
-        let ordering_commands = (ordering.iter().zip(self.reaped.last()))
+        let member_commands = self.completed(&states);
+        let commands = member_commands.iter().sum();
+        let ordering_commands = (ordering.iter().zip(&self.reaped[queues.len()..]))
             .map(|(state, &before)| u64::from((state.told as u32).wrapping_sub(before as u32)))
             .sum();
         let counts = queues.iter().map(|state| state.reaper >> 1);
@@ -158,7 +178,7 @@ impl GpuQueues {
             Err(error!(Invalid, "the kernel ended with {in_flight} commands in flight")
                 .with_help("wait for every request before its thread returns"))
         } else {
-            Ok(Outcome { elapsed, commands, ordering_commands })
+            Ok(Outcome { elapsed, commands, ordering_commands, member_commands })
         };
         Ok((result, in_flight == 0 && stopped.is_none()))
     }

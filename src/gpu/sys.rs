@@ -25,6 +25,7 @@ pub const NVM_FLAG_WRITABLE: nvm_drive_flag = 1;
 pub const NVM_FLAG_STAGED: nvm_drive_flag = 2;
 pub const NVM_FLAG_ORDERING_READ: nvm_drive_flag = 4;
 pub const NVM_FLAG_POISON: nvm_drive_flag = 8;
+pub const NVM_FLAG_STRIPED: nvm_drive_flag = 16;
 pub type nvm_drive_flag = ::std::os::raw::c_uint;
 pub const NVM_VERDICT_NONE: nvm_verdict = 0;
 pub const NVM_VERDICT_ASKED: nvm_verdict = 1;
@@ -128,6 +129,21 @@ pub struct nvm_failure {
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
+pub struct nvm_lead {
+    pub doorbells: [nvm_u64; 2usize],
+    pub member: nvm_u64,
+    pub nsid: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
 pub struct nvm_drive {
     pub blocks: nvm_u64,
     pub timeout_ns: nvm_u64,
@@ -141,6 +157,8 @@ pub struct nvm_drive {
     pub cells: nvm_u64,
     pub failure: nvm_u64,
     pub verdict: nvm_u64,
+    pub leads: nvm_u64,
+    pub reciprocal: nvm_u64,
     pub lists: nvm_buffer,
     pub bounce: nvm_buffer,
     pub block_shift: nvm_u32,
@@ -159,6 +177,10 @@ pub struct nvm_drive {
     pub list_bytes: nvm_u32,
     pub cell_mask: nvm_u32,
     pub mark_bits: nvm_u32,
+    pub members: nvm_u32,
+    pub member_queues: nvm_u32,
+    pub unit_shift: nvm_u32,
+    pub padding: nvm_u32,
 }
 pub const NVM_ACCESS_READ: nvm_access = 0;
 pub const NVM_ACCESS_WRITE: nvm_access = 1;
@@ -322,6 +344,10 @@ pub struct nvm_emu {
     pub tail_threshold: nvm_u64,
     pub jitter_ns: nvm_u64,
     pub interval: nvm_u64,
+    pub pattern_first: nvm_u64,
+    pub pattern_gap: nvm_u64,
+    pub pattern_unit_shift: nvm_u32,
+    pub padding: nvm_u32,
     pub seed: nvm_u64,
     pub max_bytes: nvm_u64,
     pub queue_count: nvm_u32,

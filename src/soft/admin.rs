@@ -140,7 +140,7 @@ impl Admin {
             admin::CREATE_SQ => {
                 let ring = new_ring(self.sqs.contains(&id), 64)?;
                 // Queues are served in pairs of one id, which is all that the driver makes.
-                let cq = self.cqs.get(&id).filter(|_| dword11 >> 16 == id.into());
+                let cq = self.cqs.get(&id).filter(|_| dword11 >> 16 == u32::from(id));
                 let spec = pair(id, ring, cq.ok_or(Status::INVALID_CQ)?.clone());
                 backend.attach(spec).map_err(|_| Status::INTERNAL_ERROR)?;
                 self.sqs.insert(id);

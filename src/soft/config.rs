@@ -75,6 +75,8 @@ pub struct EmuConfig {
     pub faults: Faults,
     /// Whether a read moves only its first 16 bytes, which leaves the queue as the limit.
     pub heads_only: bool,
+    /// Its place in a stripe. No key sets this.
+    pub origin: crate::pattern::Origin,
 }
 
 const KEYS: &str = "the keys are size, block, mdts, mqes, queues, dstrd, latency, tail, iops, \
@@ -104,8 +106,13 @@ impl EmuConfig {
     pub fn parse(keys: &str) -> Result<Self> {
         let mut size = 1 << 40;
         let shape = Shape::new(size, 9, false);
-        let mut config =
-            Self { shape, timing: Timing::default(), faults: Faults::default(), heads_only: false };
+        let mut config = Self {
+            shape,
+            timing: Timing::default(),
+            faults: Faults::default(),
+            heads_only: false,
+            origin: Default::default(),
+        };
         for part in keys.split(',').map(str::trim).filter(|part| !part.is_empty()) {
             let (key, value) = part.split_once('=').ok_or_else(|| {
                 error!(Usage, "'{part}' is not of the form key=value").with_help(KEYS)

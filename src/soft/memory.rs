@@ -16,7 +16,11 @@ use super::{
     store::{Action, Operation, Session, Waker},
     walk,
 };
-use crate::{pattern, spec::Status, system};
+use crate::{
+    pattern::{self, Origin},
+    spec::Status,
+    system,
+};
 
 const SHARDS: usize = 64;
 /// What a table entry costs, with the slack of a table that has just grown.
@@ -40,6 +44,7 @@ impl Block {
 /// A drive of any size that holds only what was written.
 pub struct MemoryStore {
     block_shift: u32,
+    origin: Origin,
     shards: [RwLock<HashMap<u64, Block>>; SHARDS],
     used: AtomicU64,
     limit: u64,
@@ -47,10 +52,10 @@ pub struct MemoryStore {
 
 impl MemoryStore {
     /// An unwritten store. Writes fail once they fill half of the available memory.
-    pub fn new(block_shift: u32) -> Arc<Self> {
+    pub fn new(block_shift: u32, origin: Origin) -> Arc<Self> {
         let shards = std::array::from_fn(|_| RwLock::default());
         let limit = system::available_memory() / 2;
-        Arc::new(Self { block_shift, shards, used: AtomicU64::new(0), limit })
+        Arc::new(Self { block_shift, origin, shards, used: AtomicU64::new(0), limit })
     }
 
     fn shard(&self, offset: u64) -> &RwLock<HashMap<u64, Block>> {
@@ -61,8 +66,10 @@ impl MemoryStore {
         let size = 1 << self.block_shift;
         for (at, block) in (offset..).step_by(size).zip(data.chunks_exact_mut(size)) {
             match self.shard(at).read().get(&at) {
-                None => pattern::fill(block, at, 0),
-                Some(Block::Pattern(generation)) => pattern::fill(block, at, *generation),
+                None => pattern::fill(block, self.origin.offset(at), 0),
+                Some(Block::Pattern(generation)) => {
+                    pattern::fill(block, self.origin.offset(at), *generation)
+                }
                 Some(Block::Bytes(bytes)) => block.copy_from_slice(bytes),
             }
         }
@@ -71,7 +78,7 @@ impl MemoryStore {
     fn write(&self, offset: u64, data: &[u8]) -> Status {
         let size = 1 << self.block_shift;
         for (at, bytes) in (offset..).step_by(size).zip(data.chunks_exact(size)) {
-            let block = pattern::generation_of(bytes, at)
+            let block = pattern::generation_of(bytes, self.origin.offset(at))
                 .map_or_else(|| Block::Bytes(bytes.into()), Block::Pattern);
             if self.used.load(Ordering::Relaxed) > self.limit {
                 return Status::CAPACITY_EXCEEDED;
@@ -106,7 +113,8 @@ impl MemorySession {
         // A write that this read must see completed before the read was submitted.
         let unwritten = self.store.used.load(Ordering::Relaxed) == 0;
         if unwritten && operation.segments.iter().all(|segment| segment.length % 8 == 0) {
-            let mut at = operation.offset;
+            // No command of a stripe crosses the end of a unit.
+            let mut at = self.store.origin.offset(operation.offset);
             for segment in operation.segments {
                 // SAFETY: `operation.map` keeps it allocated, and it is ours until we complete.
                 pattern::fill(

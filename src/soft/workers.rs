@@ -132,7 +132,7 @@ impl Workers {
 
     /// The same, over memory.
     pub fn emulate(config: EmuConfig, threads: usize) -> Result<Self> {
-        let store = MemoryStore::new(config.shape.block_shift);
+        let store = MemoryStore::new(config.shape.block_shift, config.origin);
         Self::build(Shared::new(config.shape, config.timing, config.faults), store, threads)
     }
 

@@ -81,12 +81,17 @@ pub struct Handle {
 impl Handle {
     /// Opens what a `--ctrl` string names.
     pub fn open(name: &OsStr, options: &HandleOptions) -> Result<Self> {
+        Self::open_all(&[name], options)
+    }
+
+    /// Opens one such drive, or a stripe of several.
+    pub fn open_all(names: &[impl AsRef<OsStr>], options: &HandleOptions) -> Result<Self> {
         let HandleOptions { writable, namespace, timeout } = *options;
         if timeout.is_zero() || timeout > Duration::from_secs(u32::MAX.into()) {
             return Err(error!(Usage, "the timeout must be above 0 and below 2^32 seconds"));
         }
-        let target = Target::parse(name)?;
-        if matches!(target, Target::EmuGpu(_)) {
+        let target = Target::parse_all(names)?;
+        if target.needs_gpu() {
             return Err(error!(Usage, "emu-gpu is only for nvm-gpu's own benchmarks and tests")
                 .with_help("its resident kernel would block your program's CUDA calls; use emu"));
         }

@@ -5,21 +5,21 @@ use std::{slice, sync::Arc};
 use super::Drive;
 use crate::{
     ErrorKind, Result,
-    dma::{Contiguity, Length, Mapping, Region},
-    driver::QueuePair,
+    dma::{Contiguity, Length, Mapping},
+    driver::{SharedRegion, StripeQueue},
     error,
-    gpu::{Device, DeviceMemory, Path, PeerMemory, Shared},
+    gpu::{Device, DeviceMemory, Path, Shared, SharedPeerMemory},
     spec::PAGE,
     transport::DriveKind,
 };
 
 enum Home {
-    Host(Region),
-    Direct(PeerMemory),
+    Host(SharedRegion),
+    Direct(SharedPeerMemory),
     /// The drive uses `region`, and the CPU copies between that and the GPU.
     Staged {
         _pinned: Shared,
-        region: Region,
+        region: SharedRegion,
         memory: DeviceMemory,
         why: String,
     },
@@ -31,9 +31,9 @@ pub struct IoBuffer(Home);
 impl IoBuffer {
     /// In host memory, or on `device`: there the drive writes it if it can.
     pub fn new(drive: &Drive, device: Option<&Arc<dyn Device>>, length: Length) -> Result<Self> {
-        let region = || drive.transport().allocate(length.padded(PAGE)?, Contiguity::Any);
+        let region = || drive.namespace().allocate(length.padded(PAGE)?, Contiguity::Any);
         let Some(device) = device else { return Ok(Self(Home::Host(region()?))) };
-        Ok(Self(match PeerMemory::new(device, &**drive.transport(), length, Contiguity::Any) {
+        Ok(Self(match SharedPeerMemory::new(device, drive.namespace(), length, Contiguity::Any) {
             Err(error) if error.kind() == ErrorKind::Unsupported => {
                 let (region, memory, why) =
                     (region()?, DeviceMemory::new(device, length)?, error.message().into());
@@ -43,11 +43,11 @@ impl IoBuffer {
         }))
     }
 
-    /// What commands name.
-    pub fn mapping(&self) -> &Mapping {
+    /// What each member's commands name.
+    pub fn mappings(&self) -> &[Mapping] {
         match &self.0 {
-            Home::Host(region) | Home::Staged { region, .. } => &region.mapping,
-            Home::Direct(peer) => &peer.mapping,
+            Home::Host(region) | Home::Staged { region, .. } => &region.mappings,
+            Home::Direct(peer) => &peer.mappings,
         }
     }
 
@@ -60,27 +60,33 @@ impl IoBuffer {
         }
     }
 
-    /// A mapping proves no route. So where a PCIe drive is to write GPU memory, this reads `block` to the
-    /// start of the buffer, over bytes that it cannot hold.
-    pub fn prove_route(&self, drive: &Drive, queue: &mut QueuePair, block: u64) -> Result<()> {
+    /// A mapping proves no route. So where a PCIe drive is to write GPU memory, this reads `block`, or
+    /// each member's first of a stripe, to the start of the buffer, over bytes that it cannot hold.
+    pub fn prove_route(&self, drive: &Drive, queue: &mut StripeQueue, block: u64) -> Result<()> {
         if !matches!(self.0, Home::Direct(_)) || drive.transport().kind() != DriveKind::Pcie {
             return Ok(());
         }
-        let mut poison = vec![0; drive.namespace().block_bytes() as usize];
-        fastrand::fill(&mut poison);
-        self.write(0, &poison)?;
-        queue.read(block, 1, self.mapping(), 0)?;
-        let mut found = vec![0; poison.len()];
-        self.read(0, &mut found)?;
-        if found != poison {
-            return Ok(());
+        let block = if drive.namespace().striping().is_some() { 0 } else { block };
+        let members = drive.namespace().members().iter().zip(self.mappings());
+        for ((member, view), pair) in members.zip(queue.pairs()) {
+            let mut poison = vec![0; member.block_bytes() as usize];
+            fastrand::fill(&mut poison);
+            self.write(0, &poison)?;
+            pair.read(block, 1, view, 0)?;
+            let mut found = vec![0; poison.len()];
+            self.read(0, &mut found)?;
+            if found == poison {
+                let name = member.name();
+                return Err(error!(
+                    Unsupported,
+                    "{name} completed a read into GPU memory, but its data did not arrive"
+                )
+                .with_help(
+                    "`nvm-ctl doctor --ctrl` names the leg; look for IOMMU faults in dmesg",
+                ));
+            }
         }
-        let name = drive.name();
-        Err(error!(
-            Unsupported,
-            "{name} completed a read into GPU memory, but its data did not arrive"
-        )
-        .with_help("`nvm-ctl doctor --ctrl` names the leg; look for IOMMU faults in dmesg"))
+        Ok(())
     }
 
     /// Takes a staged range on to the GPU after a read, or fetches it from there before a write.
@@ -103,7 +109,7 @@ impl IoBuffer {
     pub fn read(&self, offset: u64, to: &mut [u8]) -> Result<()> {
         match &self.0 {
             Home::Host(region) => region.memory.read(offset, to),
-            Home::Direct(PeerMemory { memory, .. }) | Home::Staged { memory, .. } => {
+            Home::Direct(SharedPeerMemory { memory, .. }) | Home::Staged { memory, .. } => {
                 memory.download(offset, to)?
             }
         }
@@ -117,7 +123,7 @@ impl IoBuffer {
         }
         match &self.0 {
             Home::Host(_) => Ok(()),
-            Home::Direct(PeerMemory { memory, .. }) | Home::Staged { memory, .. } => {
+            Home::Direct(SharedPeerMemory { memory, .. }) | Home::Staged { memory, .. } => {
                 memory.upload(offset, from)
             }
         }

@@ -36,7 +36,8 @@ pub struct Launcher {
 impl Launcher {
     /// Makes queues. Where the drive has few, it leaves half of those that are free for others.
     pub fn open(device: &Arc<dyn Device>, drive: &Drive, options: &QueueOptions) -> Result<Self> {
-        let share = (drive.namespace().controller().free_queue_pairs() / 2).max(1);
+        let free = drive.namespace().controllers().map(|one| one.free_queue_pairs()).min();
+        let share = (free.unwrap_or(0) / 2).max(1);
         let scarce = (share < drive.transport().useful_queues()).then_some(share);
         let options = QueueOptions { queues: options.queues.or(scarce), ..options.clone() };
         let queues = GpuQueues::open(device, drive.namespace(), &options)?;
@@ -57,8 +58,9 @@ impl Launcher {
         unsafe { self.queues.device().check_stream(stream) }?;
         if self.session.is_some() {
             // A software controller that has dozed off since the last kernel wakes at this.
-            let transport = self.drive.transport();
-            transport.begin_io().and_then(|()| transport.end_io())?;
+            for transport in self.drive.namespace().controllers().map(|one| one.transport()) {
+                transport.begin_io().and_then(|()| transport.end_io())?;
+            }
         } else {
             self.session = Some(self.queues.begin()?);
         }

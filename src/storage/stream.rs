@@ -5,8 +5,8 @@ use std::{ops::Range, time::Duration};
 use super::{Drive, rows::Piece};
 use crate::{
     Result,
-    dma::{Contiguity, Length, Region},
-    driver::QueuePair,
+    dma::{Contiguity, Length},
+    driver::{QueuePair, SharedRegion, StripeQueue},
     error,
     spec::{PAGE, io},
     units::Bytes,
@@ -15,11 +15,11 @@ use crate::{
 const DEPTH: u32 = 32;
 const POISON: u8 = 0xa5;
 
-/// A queue pair and its buffer.
+/// A queue pair on each member, and their buffer.
 pub struct Stream {
     drive: Drive,
-    queue: QueuePair,
-    buffer: Region,
+    queue: StripeQueue,
+    buffer: SharedRegion,
     piece_blocks: u64,
 }
 
@@ -30,11 +30,11 @@ impl Stream {
         // An unaligned piece touches one block more.
         let piece_blocks = (piece_bytes >> shift) + 1;
         let buffer = drive
-            .transport()
+            .namespace()
             .allocate(Length(piece_blocks << shift).padded(PAGE)?, Contiguity::Any)?;
         Ok(Self {
             drive: drive.clone(),
-            queue: QueuePair::new(drive.namespace(), DEPTH, timeout)?,
+            queue: StripeQueue::new(drive.namespace(), DEPTH, timeout)?,
             buffer,
             piece_blocks,
         })
@@ -70,7 +70,7 @@ impl Stream {
     fn fetch(&mut self, blocks: Range<u64>, at: u64) -> Result<()> {
         let (shift, count) = (self.drive.namespace().block_shift(), blocks.end - blocks.start);
         self.buffer.memory.fill(at << shift, count << shift, POISON);
-        self.queue.read(blocks.start, count, &self.buffer.mapping, at << shift)
+        self.queue.read(blocks.start, count, &self.buffer.mappings, at << shift)
     }
 
     /// Fills `data` from byte `offset`.
@@ -104,7 +104,7 @@ impl Stream {
         mut interrupted: impl FnMut() -> bool,
     ) -> Result<()> {
         let (slot_bytes, mut pieces) = (self.slot_bytes(), pieces.fuse());
-        let mut pipeline = self.queue.pipeline(&self.buffer.mapping)?;
+        let mut pipeline = self.queue.pipeline(&self.buffer.mappings)?;
         let mut in_slot = [Piece::default(); DEPTH as usize];
         loop {
             while let Some(id) = pipeline.next_id()
@@ -145,7 +145,7 @@ impl Stream {
                 self.fetch(blocks.end - 1..blocks.end, count - 1)?;
             }
             self.buffer.memory.write(skip, &data[bytes]);
-            self.queue.write(blocks.start, count, &self.buffer.mapping, 0)?;
+            self.queue.write(blocks.start, count, &self.buffer.mappings, 0)?;
         }
         Ok(())
     }

@@ -13,8 +13,8 @@ const SIGNED_BYTES: u64 = 1 << 20;
 /// What samples of a drive held.
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
-    /// The first block seen that is neither zeros nor the test pattern.
-    pub foreign_block: Option<u64>,
+    /// The first block seen that is neither zeros nor the test pattern, after its drive's name.
+    pub foreign_block: Option<(String, u64)>,
     /// The generations of the test pattern that were seen.
     pub generations: BTreeSet<u16>,
 }
@@ -57,20 +57,29 @@ fn sample(
     Ok(())
 }
 
-/// Samples `range`, in blocks, and reads both ends of the drive.
+/// Samples `range`, in blocks, and reads both ends of the drive. A stripe's members are sampled one by
+/// one, since the signatures of what they were before are at their own ends.
 pub fn survey(drive: &Drive, range: Range<u64>, timeout: Duration) -> Result<Survey> {
-    let (shift, all) = (drive.namespace().block_shift(), drive.namespace().blocks());
-    let signed = all.min(SIGNED_BYTES >> shift);
-    let ranges = [0..signed, all - signed..all, range];
-    let runs = ranges.iter().flat_map(|range| spread(range, SAMPLES, SAMPLE_BYTES >> shift));
-    let mut survey = Survey::default();
-    sample(drive, runs, timeout, |block, bytes| {
-        if let Some(generation) = pattern::generation_of(bytes, block << shift) {
-            survey.generations.insert(generation);
-        } else if bytes.iter().any(|&byte| byte != 0) {
-            survey.foreign_block.get_or_insert(block);
-        }
-    })?;
+    let (shift, striping) = (drive.namespace().block_shift(), drive.namespace().striping());
+    let (range, mut survey) = (range.start << shift..range.end << shift, Survey::default());
+    for (number, member) in drive.members().enumerate() {
+        let own = striping.map_or(range.clone(), |striping| striping.share(number, &range));
+        let all = member.namespace().blocks();
+        let signed = all.min(SIGNED_BYTES >> shift);
+        let ranges = [0..signed, all - signed..all, own.start >> shift..own.end >> shift];
+        let ranges = ranges.iter().filter(|range| !range.is_empty());
+        let runs = ranges.flat_map(|range| spread(range, SAMPLES, SAMPLE_BYTES >> shift));
+        sample(&member, runs, timeout, |block, bytes| {
+            // The pattern may also be from a time when the member was filled alone.
+            let in_stripe = striping.map(|striping| striping.origin(number).offset(block << shift));
+            let mut offsets = in_stripe.into_iter().chain([block << shift]);
+            if let Some(generation) = offsets.find_map(|at| pattern::generation_of(bytes, at)) {
+                survey.generations.insert(generation);
+            } else if bytes.iter().any(|&byte| byte != 0) {
+                survey.foreign_block.get_or_insert_with(|| (member.name().into(), block));
+            }
+        })?;
+    }
     Ok(survey)
 }
 
@@ -78,6 +87,17 @@ pub fn survey(drive: &Drive, range: Range<u64>, timeout: Duration) -> Result<Sur
 /// of all zeros or all ones, which is what a drive returns without touching its media.
 pub fn blank_share(drive: &Drive, range: Range<u64>, timeout: Duration) -> Result<f64> {
     let shift = drive.namespace().block_shift();
+    if let Some(striping) = drive.namespace().striping() {
+        let (bytes, mut blank) = (range.start << shift..range.end << shift, 0.0);
+        for (number, member) in drive.members().enumerate() {
+            let Range { start, end } = striping.share(number, &bytes);
+            if start < end {
+                blank += (end - start) as f64
+                    * blank_share(&member, start >> shift..end >> shift, timeout)?;
+            }
+        }
+        return Ok(blank / (bytes.end - bytes.start) as f64);
+    }
     if let Some(file) = drive.file().map(|file| file.backing()).filter(|file| !file.is_device()) {
         return Ok(file.hole_share(range.start << shift..range.end << shift));
     }

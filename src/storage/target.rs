@@ -1,8 +1,9 @@
 //! What a `--ctrl` string names.
 
-use std::{ffi::OsStr, path::PathBuf};
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
 
-use crate::{Result, soft::EmuConfig, system::PciAddress, transport::PcieTransport};
+use super::Manifest;
+use crate::{Result, error, soft::EmuConfig, system::PciAddress, transport::PcieTransport};
 
 /// A drive, not yet opened.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +16,10 @@ pub enum Target {
     Pci(PciAddress),
     /// `/dev/libnvmN`, or a link to it.
     Node(PathBuf),
+    /// `stripe:FILE`.
+    Manifest(PathBuf),
+    /// Several names: a stripe of those drives, in that order, with the usual unit.
+    Stripe(Vec<Target>),
     /// Anything else. A file that is called `emu` is `./emu`.
     Path(PathBuf),
 }
@@ -26,6 +31,13 @@ impl Target {
         if let Some(address) = PciAddress::parse(&text) {
             return Ok(Self::Pci(address));
         }
+        if let Some(path) = name.as_bytes().strip_prefix(b"stripe:") {
+            if path.is_empty() {
+                return Err(error!(Usage, "stripe: needs a manifest's path after it")
+                    .with_help("`nvm-ctl stripe` makes one"));
+            }
+            return Ok(Self::Manifest(OsStr::from_bytes(path).into()));
+        }
         let (kind, keys) = text.split_once(':').unwrap_or((&text, ""));
         let config = || EmuConfig::parse(keys).map_err(|error| error.context(kind));
         Ok(match kind {
@@ -34,5 +46,44 @@ impl Target {
             _ if PcieTransport::is_node(name.as_ref()) => Self::Node(name.into()),
             _ => Self::Path(name.into()),
         })
+    }
+
+    /// Parses one name, or a stripe's.
+    pub fn parse_all(names: &[impl AsRef<OsStr>]) -> Result<Self> {
+        match names {
+            [] => Err(error!(Usage, "the list of drives is empty")),
+            [name] => Self::parse(name.as_ref()),
+            _ => names
+                .iter()
+                .map(|name| Self::parse(name.as_ref()))
+                .collect::<Result<_>>()
+                .map(Self::Stripe),
+        }
+    }
+
+    /// Those of a list, or else itself alone.
+    pub fn members(&self) -> &[Self] {
+        match self {
+            Self::Stripe(members) => members,
+            one => std::slice::from_ref(one),
+        }
+    }
+
+    /// Whether it runs on a GPU.
+    pub fn needs_gpu(&self) -> bool {
+        self.members().iter().any(|member| matches!(member, Self::EmuGpu(_)))
+    }
+
+    /// The files that opening it reads, as far as they can be told without opening it.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Path(path) | Self::Node(path) => vec![path.clone()],
+            Self::Stripe(members) => members.iter().flat_map(Self::paths).collect(),
+            Self::Manifest(path) => {
+                let members = Manifest::load(path).map(|manifest| manifest.paths());
+                [path.clone()].into_iter().chain(members.unwrap_or_default()).collect()
+            }
+            Self::Emu(_) | Self::EmuGpu(_) | Self::Pci(_) => Vec::new(),
+        }
     }
 }

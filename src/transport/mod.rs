@@ -75,6 +75,11 @@ pub trait Transport: Send + Sync {
     /// Zeroed host memory that the controller can read and write.
     fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region>;
 
+    /// Lets it also reach the first `capacity` of what another controller's `allocate` gave.
+    fn map_host(&self, _: &Arc<HostMemory>, _: Capacity, _: Contiguity) -> Result<Mapping> {
+        Err(crate::error!(Unsupported, "this controller cannot share memory with another"))
+    }
+
     /// Lets the controller read and write a GPU's memory.
     fn map_peer(&self, peer: &Peer, contiguity: Contiguity) -> Result<Mapping>;
 

@@ -49,7 +49,16 @@ impl Transport for SoftTransport {
     fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region> {
         system::check_memory(capacity)?;
         let memory = Arc::new(HostMemory::anonymous(capacity)?);
-        let (address, exposure) = self.controller.backend().expose(&memory)?;
+        Ok(Region { mapping: self.map_host(&memory, capacity, contiguity)?, memory })
+    }
+
+    fn map_host(
+        &self,
+        memory: &Arc<HostMemory>,
+        capacity: Capacity,
+        contiguity: Contiguity,
+    ) -> Result<Mapping> {
+        let (address, exposure) = self.controller.backend().expose(memory)?;
         let window = Window {
             address,
             cpu_address: Some(memory.address()),
@@ -59,7 +68,7 @@ impl Transport for SoftTransport {
             peer: false,
             owner: memory.clone(),
         };
-        Ok(Region { mapping: self.controller.map(window, exposure)?, memory })
+        self.controller.map(window, exposure)
     }
 
     fn map_peer(&self, peer: &Peer, contiguity: Contiguity) -> Result<Mapping> {

@@ -5,6 +5,7 @@
 use std::{env, ops::Range, sync::Arc, time::Duration};
 
 use nvm_gpu::{
+    driver::Striping,
     gpu::{
         Device, Ordering, Path, QueueOptions,
         host::{HostDevice, Replay},
@@ -27,13 +28,26 @@ pub fn seeds(count: u64) -> Range<u64> {
 }
 
 pub fn seeded(seed: u64, keys: &str) -> (Arc<dyn Device>, Drive) {
-    let mut config = EmuConfig::parse(&format!("seed={seed},{keys}")).unwrap();
-    config.shape.writable = true;
-    let shape = config.shape.clone();
-    let (workers, stepper) = Workers::stepped(config).unwrap();
-    let transport = SoftTransport::new(DriveKind::Emu, shape, workers);
-    let drive = Drive::on_transport("emu", transport, &rig::writable()).unwrap();
-    (HostDevice::seeded(Replay::new(seed, move |now| stepper.step(now))), drive)
+    seeded_stripe(seed, keys, Striping { members: 1, unit: 4096 })
+}
+
+/// With one member it is that drive alone.
+pub fn seeded_stripe(seed: u64, keys: &str, striping: Striping) -> (Arc<dyn Device>, Drive) {
+    let member = |number: u64| {
+        let mut config = EmuConfig::parse(&format!("seed={},{keys}", seed + number)).unwrap();
+        (config.shape.writable, config.origin) = (true, striping.origin(number as usize));
+        let shape = config.shape.clone();
+        let (workers, stepper) = Workers::stepped(config).unwrap();
+        let transport = SoftTransport::new(DriveKind::Emu, shape, workers);
+        (Drive::on_transport("emu", transport, &rig::writable()).unwrap(), stepper)
+    };
+    let (mut drives, steppers): (Vec<_>, Vec<_>) = (0..striping.members).map(member).unzip();
+    let drive = match striping.members {
+        1 => drives.remove(0),
+        _ => Drive::stripe(drives, striping.unit, None).unwrap(),
+    };
+    let step = move |now| steppers.iter().for_each(|stepper| stepper.step(now));
+    (HostDevice::seeded(Replay::new(seed, step)), drive)
 }
 
 /// The time is the scheduler's: ten nanoseconds a step.
@@ -64,7 +78,14 @@ fn stress(seed: u64, threads: usize, longest_burst: usize, most_blocks: u32) -> 
 }
 
 fn play(stress: Stress, keys: &str, options: &QueueOptions) -> u64 {
-    let (device, drive) = seeded(stress.seed, &format!("size=64T,{keys}"));
+    play_on(seeded(stress.seed, &format!("size=64T,{keys}")), stress, options)
+}
+
+fn play_on(
+    (device, drive): (Arc<dyn Device>, Drive),
+    stress: Stress,
+    options: &QueueOptions,
+) -> u64 {
     let mut model = rig::pattern_bytes(
         stress.first_block << drive.namespace().block_shift(),
         stress.bytes(&drive),
@@ -137,6 +158,45 @@ fn the_ordering_read_lands_lazy_data() {
             ..options(Path::Direct, 2, [1, 40][seed as usize % 2])
         };
         assert!(play(stress(seed, 70, 3, 2), "lazy-data=1,reorder=1", &options) > 0);
+    }
+}
+
+#[test]
+fn lanes_regroup_over_the_members_of_a_stripe() {
+    for seed in seeds(24) {
+        let striping =
+            Striping { members: [2, 3, 5][seed as usize / 2 % 3], unit: 4096 << (seed / 6 % 4) };
+        let ordered = seed % 8 == 4;
+        let options = QueueOptions {
+            ordering: ordered.then_some(Ordering::Read),
+            ..options(
+                either_path(seed),
+                1 + seed as u32 / 12 % 2,
+                [1, 3, 40][seed as usize % 5 % 3],
+            )
+        };
+        let keys = format!("size=64T,reorder=1,tail=300us@0.02,lazy-data={}", u8::from(ordered));
+        let ordering_reads =
+            play_on(seeded_stripe(seed, &keys, striping), stress(seed, 40, 3, 50), &options);
+        assert_eq!(ordering_reads > 0, ordered);
+    }
+}
+
+#[test]
+fn a_late_waiter_on_a_stripe_reaps_every_member_before_it_gives_up() {
+    for seed in seeds(4) {
+        let (device, drive) = seeded_stripe(seed, "", Striping { members: 4, unit: 4096 });
+        let options = QueueOptions {
+            timeout: Duration::from_micros(500),
+            ..options(either_path(seed), 1, 60)
+        };
+        // Each request has a command on every member, and the last one is waited for first.
+        let submits = (0..60).map(|n| step(SCRIPT_SUBMIT_READ, n * 40, 32, n * 32 * 512));
+        let waits =
+            (0..60).rev().map(|n| wait([SCRIPT_WAIT, SCRIPT_POLL][seed as usize / 2 % 2], n));
+        let script = submits.chain([step(SCRIPT_IDLE, 0, 0, 2_000_000)]).chain(waits).collect();
+        let outcome = Player::new(&device, &drive, &options).play_alone(&mut [script]).unwrap();
+        assert_eq!(outcome.member_commands[..5], [60, 60, 60, 60, 0]);
     }
 }
 

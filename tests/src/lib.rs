@@ -37,5 +37,7 @@ mod races;
 mod recovery;
 mod rig;
 mod script;
+mod several_gpus;
 mod soak;
 mod strictness;
+mod stripes;

@@ -6,6 +6,7 @@
 
 use std::{
     collections::HashMap,
+    ops::Range,
     rc::Rc,
     sync::{Arc, mpsc},
     thread,
@@ -22,7 +23,7 @@ use crate::{
     script::{Player, Stress},
 };
 
-/// Each of the two kernels has at most this many threads.
+/// The kernel has at most this many threads, and so have the controllers between them.
 const THREADS: usize = 128;
 
 /// For each thread, how many of its steps are known to have happened.
@@ -96,10 +97,11 @@ impl Detector {
         });
     }
 
-    fn see(&mut self, resident: bool, event: Event) {
+    /// `threads` are those of the clock that the event's kernel has.
+    fn see(&mut self, threads: &Range<usize>, event: Event) {
         let index = |thread: u32| {
-            assert!((thread as usize) < THREADS);
-            usize::from(resident) * THREADS + thread as usize
+            assert!((thread as usize) < threads.len());
+            threads.start + thread as usize
         };
         match event {
             Event::Launch => self.restart(),
@@ -191,28 +193,60 @@ impl Detector {
     }
 }
 
-/// Runs `work` on a device that the detector watches, and returns the first race.
-pub fn watch(without: Without, work: impl FnOnce(Arc<dyn Device>)) -> Option<String> {
-    let (tell, events) = mpsc::sync_channel::<(bool, Vec<Event>)>(256);
+/// Runs `work` on a device that the detector watches, and returns the first race. Its drive has
+/// `members` controllers.
+pub fn watch(
+    members: usize,
+    without: Without,
+    work: impl FnOnce(Arc<dyn Device>),
+) -> Option<String> {
+    let (tell, events) = mpsc::sync_channel::<(Range<usize>, Vec<Event>)>(256);
     let detector = thread::spawn(move || {
         let (threads, memory) = Default::default();
         let mut detector = Detector { without, threads, memory, accesses: 0, first_race: None };
-        for (resident, events) in events {
-            events.into_iter().for_each(|event| detector.see(resident, event));
+        for (threads, events) in events {
+            events.into_iter().for_each(|event| detector.see(&threads, event));
         }
         assert!(detector.accesses > 50_000);
         detector.first_race
     });
+    // Each controller runs on one CPU thread, by which it is told from the others.
+    let (mut controllers, share) = (Vec::new(), THREADS / members);
     work(HostDevice::observed(move |resident, events| {
-        tell.send((resident, events.to_vec())).unwrap()
+        let (mut threads, own) = (0..THREADS, thread::current().id());
+        if matches!(events, [Event::Launch]) {
+            controllers.clear();
+        } else if resident {
+            if !controllers.contains(&own) {
+                controllers.push(own);
+            }
+            let number = controllers.iter().position(|&other| other == own).unwrap();
+            threads = THREADS + number * share..THREADS + (number + 1) * share;
+        }
+        tell.send((threads, events.to_vec())).unwrap()
     }));
     detector.join().unwrap()
 }
 
 /// Plays random scripts, and returns the first race.
 fn first_race(seed: u64, keys: &str, options: QueueOptions, without: Without) -> Option<String> {
-    watch(without, |device| {
-        let drive = rig::open_for(&device, &format!("emu-gpu:size=64M,mdts=16K,{keys}"));
+    first_race_on(1, seed, keys, options, without)
+}
+
+/// The same on a stripe of `members`, if they are several.
+fn first_race_on(
+    members: usize,
+    seed: u64,
+    keys: &str,
+    options: QueueOptions,
+    without: Without,
+) -> Option<String> {
+    watch(members, without, |device| {
+        let name = format!("emu-gpu:size=64M,mdts=16K,{keys}");
+        let drive = match members {
+            1 => rig::open_for(&device, &name),
+            _ => rig::stripe_for(&device, &vec![name; members], 4096 << (2 * (seed / 4))),
+        };
         let stress = Stress {
             seed,
             threads: 100,
@@ -255,6 +289,21 @@ fn neither_path_has_a_race() {
 fn the_ordering_read_has_no_race_with_lazy_data() {
     let options = QueueOptions { ordering: Some(Ordering::Read), ..options(Path::Direct, 2, 40) };
     assert_eq!(first_race(1, "lazy-data=1", options, Without::Nothing), None);
+}
+
+#[test]
+fn a_stripe_has_no_race() {
+    let ordered = QueueOptions { ordering: Some(Ordering::Read), ..options(Path::Direct, 1, 40) };
+    let cases = [
+        (3, 0, "reorder=1", options(Path::Staged, 1, 40)),
+        (2, 4, "reorder=1", options(Path::Direct, 2, 7)),
+        (2, 1, "lazy-data=1", ordered),
+    ];
+    for (members, seed, keys, options) in cases {
+        assert_eq!(first_race_on(members, seed, keys, options, Without::Nothing), None, "{seed}");
+    }
+    let without = Without::Access(NVM_ACCESS_SYSTEM_FENCE);
+    assert!(first_race_on(2, 1, "reorder=1", options(Path::Staged, 1, 40), without).is_some());
 }
 
 #[test]

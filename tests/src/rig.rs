@@ -5,7 +5,7 @@ use std::{fs, path::Path, sync::Arc, time::Duration};
 use nvm_gpu::{
     Result,
     dma::{Contiguity, Length, Region},
-    driver::QueuePair,
+    driver::{QueuePair, StripeQueue},
     gpu::Device,
     pattern,
     storage::{Drive, DriveOptions, Target},
@@ -27,6 +27,14 @@ pub fn open_for(device: &Arc<dyn Device>, name: &str) -> Drive {
     open(name, &DriveOptions { device: Some(device.clone()), ..writable() })
 }
 
+/// A writable stripe of drives.
+pub fn stripe_for(device: &Arc<dyn Device>, names: &[impl AsRef<Path>], unit: u64) -> Drive {
+    let parse = |name: &Path| Target::parse(name.as_os_str()).unwrap();
+    let targets: Vec<_> = names.iter().map(|name| parse(name.as_ref())).collect();
+    let options = DriveOptions { device: Some(device.clone()), ..writable() };
+    Drive::open_stripe(&targets, unit, &options).unwrap()
+}
+
 pub fn region(drive: &Drive, bytes: u64) -> Region {
     drive.transport().allocate(Length(bytes).padded(4096).unwrap(), Contiguity::Any).unwrap()
 }
@@ -38,9 +46,11 @@ pub fn queue(drive: &Drive) -> QueuePair {
 /// Reads through a new CPU queue, over poison.
 pub fn read(drive: &Drive, block: u64, blocks: u64) -> Result<Vec<u8>> {
     let mut data = vec![0; (blocks << drive.namespace().block_shift()) as usize];
-    let buffer = region(drive, data.len() as u64);
+    let capacity = Length(data.len() as u64).padded(4096).unwrap();
+    let buffer = drive.namespace().allocate(capacity, Contiguity::Any).unwrap();
     buffer.memory.fill(0, data.len() as u64, 0xee);
-    queue(drive).read(block, blocks, &buffer.mapping, 0)?;
+    let mut queue = StripeQueue::new(drive.namespace(), 32, TIMEOUT).unwrap();
+    queue.read(block, blocks, &buffer.mappings, 0)?;
     buffer.memory.read(0, &mut data);
     Ok(data)
 }

@@ -1,4 +1,4 @@
-//! The flags of the subcommands that work on one drive.
+//! The flags of the subcommands that work on a drive.
 
 use std::{ffi::OsString, sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ use crate::{
 
 #[derive(Args)]
 pub struct DriveFlags {
-    /// The drive: /dev/libnvmN, a PCI address, a file, a block device, emu[:k=v,...] or emu-gpu[:k=v,...]
+    /// The drive: /dev/libnvmN, a PCI address, a file, a block device, emu[:k=v,...] or emu-gpu[:k=v,...]. To read or write a stripe, repeat it or pass stripe:FILE
     #[arg(short, long, value_name = "DRIVE", required = true, action = ArgAction::Append)]
     pub ctrl: Vec<OsString>,
 
@@ -28,11 +28,16 @@ pub struct DriveFlags {
 
 impl DriveFlags {
     fn target(&self, namespace: u32, writable: bool) -> Result<(Target, DriveOptions)> {
-        let target = flags::one_drive(&self.ctrl)?;
-        let device =
-            matches!(target, Target::EmuGpu(_)).then(|| Gpu::open(None, false)).transpose()?;
+        let target = flags::drives(&self.ctrl)?;
+        let device = target.needs_gpu().then(|| Gpu::open(None, false)).transpose()?;
         let device = device.map(|(device, _)| device);
         Ok((target, DriveOptions { namespace, writable, device, ..DriveOptions::default() }))
+    }
+
+    /// For a subcommand that only looks at the members.
+    pub fn open_stripe(&self, namespace: u32, unit: u64) -> Result<Drive> {
+        let (target, options) = self.target(namespace, false)?;
+        Drive::open_stripe(target.members(), unit, &options)
     }
 
     pub fn open_controller(&self) -> Result<Arc<Controller>> {

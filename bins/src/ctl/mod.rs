@@ -6,6 +6,7 @@ mod drive_flags;
 mod inspect;
 mod list;
 mod manuals;
+mod stripe;
 mod transfer;
 
 use std::{
@@ -53,6 +54,8 @@ enum Command {
     Fill(transfer::Fill),
     /// Check that a drive holds a file, or the test pattern
     Verify(transfer::Verify),
+    /// Save a manifest of several drives, which --ctrl=stripe:FILE opens as one
+    Stripe(stripe::Stripe),
     /// Install man pages and shell completions for all the tools
     Manuals(manuals::Manuals),
 }
@@ -70,6 +73,7 @@ pub fn main() -> ExitCode {
         Command::Write(write) => write.run(),
         Command::Fill(fill) => fill.run(),
         Command::Verify(verify) => verify.run(),
+        Command::Stripe(stripe) => stripe.run(),
         Command::Manuals(manuals) => manuals.run(),
     })
 }

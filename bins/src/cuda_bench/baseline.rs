@@ -25,6 +25,7 @@ use crate::{
     process,
     progress::Progress,
     report::{Measured, Report},
+    verify::Reference,
 };
 
 /// A larger round goes in parts, so pinned memory does not grow with it.
@@ -46,7 +47,8 @@ pub fn run(cli: &Cli, path: &Path) -> Result<Report> {
     )?;
     let (device, _) = Gpu::open(cli.gpu, false)?;
     plan.check_memory(&*device)?;
-    let mut sink = Sink::new(&plan, plan.verify.then_some(&file), cli.create_output()?);
+    let mut sink =
+        Sink::new(&plan, plan.verify.then_some(Reference::File(&file, 0)), cli.create_output()?);
     let window = DeviceMemory::new(&device, Length(plan.round_bytes()))?;
     let mut staging = PinnedBytes::new(&*device, Length(plan.round_bytes().min(STAGING_BYTES)))?;
     summary::baseline_setup(device.info(), &plan);

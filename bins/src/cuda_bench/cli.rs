@@ -63,7 +63,7 @@ enum OrderingFlag {
 #[command(name = "nvm-cuda-bench", version, after_help = AFTER_HELP)]
 #[command(infer_long_args = true, args_override_self = true)]
 pub struct Cli {
-    /// The drive: a PCI address, /dev/libnvmN, a file, a block device, emu[:k=v,...] or emu-gpu[:k=v,...] [default: emu, verified]
+    /// The drive: a PCI address, /dev/libnvmN, a file, a block device, emu[:k=v,...], emu-gpu[:k=v,...] or stripe:FILE. Repeat it to stripe several [default: emu, verified]
     #[arg(short, long, value_name = "DRIVE", action = ArgAction::Append)]
     pub ctrl: Vec<OsString>,
 
@@ -199,8 +199,8 @@ impl Cli {
     }
 
     /// What no output may be.
-    pub(super) fn inputs(&self) -> Vec<&std::path::Path> {
-        self.ctrl.iter().map(AsRef::as_ref).chain(self.block_device.as_deref()).collect()
+    pub(super) fn inputs(&self) -> Vec<PathBuf> {
+        flags::drive_paths(&self.ctrl).into_iter().chain(self.block_device.clone()).collect()
     }
 
     pub(super) fn create_output(&self) -> Result<Option<Output>> {

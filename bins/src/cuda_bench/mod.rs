@@ -17,9 +17,9 @@ use std::{process::ExitCode, sync::Arc};
 use clap::Parser;
 use nvm_gpu::{
     Result,
-    driver::QueuePair,
+    driver::StripeQueue,
     gpu::{Device, GpuQueues},
-    storage::{Drive, DriveOptions, Target},
+    storage::{Drive, DriveOptions},
 };
 
 pub use self::{cli::Cli, runner::KERNEL};
@@ -33,6 +33,7 @@ use crate::{
     flags::{self, Gpu},
     guard, process,
     report::{self, Report},
+    verify::Reference,
 };
 
 pub fn main() -> ExitCode {
@@ -56,7 +57,7 @@ pub fn main() -> ExitCode {
 
 /// Also returns why the host build was chosen, if that was not asked for.
 fn open(cli: &Cli) -> Result<(Arc<dyn Device>, Drive, Option<String>)> {
-    let target = flags::one_drive(&cli.ctrl)?;
+    let target = flags::drives(&cli.ctrl)?;
     let gpu = Gpu::open(cli.gpu, cli.ctrl.is_empty());
     let device = gpu.as_ref().ok().map(|(device, _)| device.clone());
     let options = DriveOptions {
@@ -66,8 +67,8 @@ fn open(cli: &Cli) -> Result<(Arc<dyn Device>, Drive, Option<String>)> {
         device,
     };
     // A mistake in the drive's name is worth more to the user than the news that there is no GPU.
-    let drive = match (&target, &gpu) {
-        (Target::EmuGpu(_), Err(error)) => Err(error.clone()),
+    let drive = match &gpu {
+        Err(error) if target.needs_gpu() => Err(error.clone()),
         _ => Drive::open(&target, &options),
     }?;
     let (device, fallback) = gpu?;
@@ -80,7 +81,8 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     let plan = Plan::new(cli, &Medium::of(&drive))?;
     plan.check_memory(&*device)?;
     let file = drive.file().map(|file| &**file.backing());
-    let mut sink = Sink::new(&plan, file.filter(|_| plan.verify), cli.create_output()?);
+    let reference = (plan.verify && plan.is_file).then_some(Reference::Files(&drive));
+    let mut sink = Sink::new(&plan, reference, cli.create_output()?);
     let generation = cli
         .writes()
         .then(|| guard::allow_writing(&drive, plan.range.clone(), cli.force, cli.timeout));
@@ -92,7 +94,7 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     summary::setup(device.info(), &plan);
     summary::route(&drive, runner.queues());
 
-    drive.file().inspect(|file| file.forget_engines());
+    drive.files().iter().for_each(|file| file.forget_engines());
     let measured = runner.measure(&drive, &mut sink, stats)?;
     let mut report =
         Report::new(measured, plan.workload(Some(runner.queues())), Some(device.info())).on(&drive);
@@ -115,10 +117,10 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     report.warnings.extend(plan.warnings(device.info()).chain(queues.warnings().iter().cloned()));
     drop(queues);
     if flushes_later {
-        QueuePair::new(drive.namespace(), 1, cli.timeout)?.flush()?;
+        StripeQueue::new(drive.namespace(), 1, cli.timeout)?.flush()?;
     }
     report.judge(&drive, plan.range.clone(), cli.timeout)?;
-    drive.namespace().controller().shut_down()?;
+    drive.namespace().shut_down()?;
     sink.finish()?;
     Ok(report)
 }

@@ -38,9 +38,9 @@ pub struct Medium<'a> {
 
 impl<'a> Medium<'a> {
     pub fn of(drive: &'a Drive) -> Self {
-        let (namespace, is_file) = (drive.namespace(), drive.file().is_some());
+        let (namespace, is_file) = (drive.namespace(), !drive.files().is_empty());
         Self {
-            name: namespace.controller().name(),
+            name: drive.name(),
             bytes: drive.bytes(),
             block_shift: namespace.block_shift(),
             is_file,

@@ -179,6 +179,7 @@ impl<'a> Runner<'a> {
             }
             measured.elapsed += outcome.elapsed;
             measured.commands += outcome.commands;
+            measured.count_members(&outcome.member_commands[..params.drive.members as usize]);
             measured.ordering_commands += outcome.ordering_commands;
             measured.bytes += totals.blocks << plan.block_shift;
             measured.timeline.note(measured.elapsed, measured.commands, drive);

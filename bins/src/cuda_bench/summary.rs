@@ -55,8 +55,7 @@ pub fn baseline_setup(device: &DeviceInfo, plan: &Plan) {
 }
 
 pub fn route(drive: &Drive, queues: &GpuQueues) {
-    let (name, kind) =
-        (drive.namespace().controller().name(), drive.transport().kind().to_string());
+    let (name, kind) = (drive.name(), drive.transport().kind().to_string());
     let kind = if kind == name { String::new() } else { format!("{kind}, ") };
     line("Drive", format!("{name} ({kind}{})", Bytes(drive.bytes())));
     line("Path", format!("{} ({})", queues.path(), queues.reason()));

@@ -1,6 +1,6 @@
 //! Data that has reached GPU memory, on its way to the host's checks and to `--output`.
 
-use nvm_gpu::{Result, gpu::DeviceMemory, soft::file::Backing};
+use nvm_gpu::{Result, gpu::DeviceMemory};
 
 use super::plan::Plan;
 use crate::{output::Output, process, verify::Reference};
@@ -10,15 +10,15 @@ const PIECE_BYTES: u64 = 8 << 20;
 
 pub struct Sink<'a> {
     plan: &'a Plan,
-    /// The file to compare with.
-    reference: Option<&'a Backing>,
+    /// What to compare with.
+    reference: Option<Reference<'a>>,
     output: Option<Output>,
     piece: Vec<u8>,
     expected: Vec<u8>,
 }
 
 impl<'a> Sink<'a> {
-    pub fn new(plan: &'a Plan, reference: Option<&'a Backing>, output: Option<Output>) -> Self {
+    pub fn new(plan: &'a Plan, reference: Option<Reference<'a>>, output: Option<Output>) -> Self {
         Self { plan, reference, output, piece: Vec::new(), expected: Vec::new() }
     }
 
@@ -55,13 +55,8 @@ impl<'a> Sink<'a> {
     /// Takes `length` bytes from `start` in the piece, which were read at `offset` on the drive.
     fn accept(&mut self, offset: u64, start: usize, length: usize) -> Result<()> {
         let data = &self.piece[start..start + length];
-        if let Some(file) = self.reference {
-            Reference::File(file, 0).check(
-                offset,
-                data,
-                self.plan.block_shift,
-                &mut self.expected,
-            )?;
+        if let Some(reference) = self.reference {
+            reference.check(offset, data, self.plan.block_shift, &mut self.expected)?;
         }
         // The zeros that fill a file's last block are not part of the file.
         let real = length.min(self.plan.end_byte.saturating_sub(offset) as usize);

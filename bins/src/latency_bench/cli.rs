@@ -1,10 +1,6 @@
 //! The flags.
 
-use std::{
-    ffi::OsString,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use nvm_gpu::{Result, error, soft::file::Engine, spec::PAGE};
@@ -52,7 +48,7 @@ pub enum Random {
 #[command(name = "nvm-latency-bench", version, after_help = AFTER_HELP)]
 #[command(infer_long_args = true, args_override_self = true)]
 pub struct Cli {
-    /// The drive: /dev/libnvmN, a PCI address, a file, a block device, emu[:k=v,...] or emu-gpu[:k=v,...] [default: emu, verified]
+    /// The drive: /dev/libnvmN, a PCI address, a file, a block device, emu[:k=v,...], emu-gpu[:k=v,...] or stripe:FILE. Repeat it to stripe several [default: emu, verified]
     #[arg(short = 'd', long, visible_aliases = ["disk", "dev"], value_name = "DRIVE", action = ArgAction::Append)]
     pub ctrl: Vec<OsString>,
 
@@ -262,8 +258,8 @@ impl Cli {
     }
 
     /// What no output may be.
-    pub(super) fn inputs(&self) -> Vec<&Path> {
-        self.ctrl.iter().map(AsRef::as_ref).chain(self.input.as_deref()).collect()
+    pub(super) fn inputs(&self) -> Vec<PathBuf> {
+        flags::drive_paths(&self.ctrl).into_iter().chain(self.input.clone()).collect()
     }
 
     /// A file for each copy of the range.

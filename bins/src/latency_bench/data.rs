@@ -56,14 +56,12 @@ impl<'a> Data<'a> {
             _ => error,
         })?;
         let (start, end_byte) = (plan.bytes().start, drive.bytes());
-        let (reference, known_end) = match (input, drive.file()) {
+        let (reference, known_end) = match (input, drive.files().first()) {
             (Some(input), _) if generation.is_none() => {
                 (Reference::File(input, start), start + input.bytes())
             }
             (Some(input), _) => (Reference::File(input, start), end_byte),
-            (None, Some(file)) if generation.is_none() => {
-                (Reference::File(file.backing(), 0), end_byte)
-            }
+            (None, Some(_)) if generation.is_none() => (Reference::Files(drive), end_byte),
             (None, _) => (Reference::Pattern(generation), end_byte),
         };
         let (generation, known_end) = (generation.unwrap_or(0), known_end.min(end_byte));

@@ -19,7 +19,7 @@ use std::{process::ExitCode, sync::Arc};
 use nvm_gpu::{
     Result,
     dma::Contiguity,
-    driver::{PairOptions, PeerRing, QueuePair},
+    driver::{Namespace, PairOptions, PeerRing, QueuePair, StripeQueue},
     gpu::{Device, PeerMemory},
     storage::{Drive, DriveOptions, Target},
 };
@@ -45,9 +45,8 @@ pub fn main() -> ExitCode {
 
 /// A GPU is opened only if something is to be on it.
 fn open(cli: &Cli, target: &Target) -> Result<(Drive, Option<Arc<dyn Device>>)> {
-    let needed = cli.gpu.is_some()
-        || matches!(target, Target::EmuGpu(_))
-        || cli.queue.iter().any(|queue| queue.on_gpu);
+    let needed =
+        cli.gpu.is_some() || target.needs_gpu() || cli.queue.iter().any(|queue| queue.on_gpu);
     let device = needed.then(|| Gpu::open(cli.gpu, false)).transpose()?.map(|(device, _)| device);
     let options = DriveOptions {
         namespace: cli.namespace,
@@ -63,18 +62,26 @@ fn create_queues(
     drive: &Drive,
     device: Option<&Arc<dyn Device>>,
     plan: &mut Plan,
-) -> Result<Vec<QueuePair>> {
-    let on_gpu = |length| -> Result<Box<dyn PeerRing>> {
+) -> Result<Vec<StripeQueue>> {
+    let on_gpu = |member: &Namespace, length| -> Result<Box<dyn PeerRing>> {
         let device = device.expect("a queue on the GPU opens one");
-        let ring = PeerMemory::new(device, &**drive.transport(), length, Contiguity::Wanted);
+        let transport = &**member.controller().transport();
+        let ring = PeerMemory::new(device, transport, length, Contiguity::Wanted);
         Ok(Box::new(ring.map_err(|error| error.context("cannot put a queue in GPU memory"))?))
     };
     let mut pairs = Vec::new();
     for queue in &mut plan.queues {
-        let peer_sq = queue.on_gpu.then_some(&on_gpu as _);
-        let options =
-            PairOptions { id: Some(queue.id), depth: queue.depth, timeout: cli.timeout, peer_sq };
-        let pair = QueuePair::with_options(drive.namespace(), options)?;
+        let pair = StripeQueue::of(drive.namespace(), |member| {
+            let place = |length| on_gpu(member, length);
+            let peer_sq = queue.on_gpu.then_some(&place as _);
+            let options = PairOptions {
+                id: Some(queue.id),
+                depth: queue.depth,
+                timeout: cli.timeout,
+                peer_sq,
+            };
+            QueuePair::with_options(member, options)
+        })?;
         if pair.depth() < queue.depth {
             let what =
                 format!("queue {} has depth {}, not {}", queue.id, pair.depth(), queue.depth);
@@ -88,7 +95,7 @@ fn create_queues(
 }
 
 fn run(cli: &Cli) -> Result<Vec<Report>> {
-    let target = flags::one_drive(&cli.ctrl)?;
+    let target = flags::drives(&cli.ctrl)?;
     let (drive, device) = step("Resetting controller", || open(cli, &target))?;
     let (mut plan, mut pairs, generation) = step("Preparing queues", || {
         let mut plan = Plan::new(cli, &drive)?;
@@ -151,7 +158,7 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
     reports
         .iter_mut()
         .try_for_each(|report| report.judge(&drive, plan.range.clone(), cli.timeout))?;
-    drive.namespace().controller().shut_down()?;
+    drive.namespace().shut_down()?;
     outputs.into_iter().try_for_each(crate::output::Output::finish)?;
 
     report::warnings(&reports);

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{Error, Result, driver::QueuePair, storage::Drive};
+use nvm_gpu::{Error, Result, driver::StripeQueue, storage::Drive};
 
 use super::{
     data::Data,
@@ -52,8 +52,8 @@ impl Phase<'_> {
 
     /// Returns the totals, each queue's samples and then the aggregate ones, and how many commands each
     /// queue issued.
-    pub fn run(&self, pairs: &mut [QueuePair]) -> Result<(Measured, Vec<Samples>, Vec<u64>)> {
-        self.drive.file().inspect(|file| file.forget_engines());
+    pub fn run(&self, pairs: &mut [StripeQueue]) -> Result<(Measured, Vec<Samples>, Vec<u64>)> {
+        self.drive.files().iter().for_each(|file| file.forget_engines());
         let meeting = Meeting::new(pairs.len(), self.plan.keeps_rows);
         let mut measured =
             Measured { timeline: Timeline::begin(self.drive), ..Measured::default() };
@@ -65,6 +65,7 @@ impl Phase<'_> {
         let started = *meeting.started.get().expect("the threads have met");
         for outcome in &outcomes {
             measured.commands += outcome.work.commands;
+            measured.count_members(&outcome.member_commands);
             measured.bytes += outcome.work.blocks << self.plan.block_shift;
             measured.elapsed = measured.elapsed.max(outcome.ended - started);
             measured.latencies.merge(&outcome.latencies);
@@ -78,7 +79,7 @@ impl Phase<'_> {
     /// A failure is left in `meeting`.
     fn run_threads(
         &self,
-        pairs: &mut [QueuePair],
+        pairs: &mut [StripeQueue],
         meeting: &Meeting,
         timeline: &mut Timeline,
     ) -> Vec<Outcome> {
@@ -89,7 +90,7 @@ impl Phase<'_> {
             for (index, (pair, counter)) in pairs.iter_mut().zip(&counters).enumerate() {
                 let work = move || {
                     let pinned = self.plan.cpus.pin(index, count);
-                    let pipeline = pinned.and_then(|()| pair.pipeline(self.data.buffer.mapping()));
+                    let pipeline = pinned.and_then(|()| pair.pipeline(self.data.buffer.mappings()));
                     let outcome = pipeline.map_err(|error| meeting.fail(error)).ok().and_then(
                         |mut pipeline| {
                             pipeline.abort_on(&meeting.failed);

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{Result, driver::Pipeline, error, spec::io};
+use nvm_gpu::{Result, driver::StripePipeline, error, spec::io};
 
 use super::{
     data::Scratch,
@@ -53,6 +53,7 @@ pub struct Outcome {
     pub samples: Samples,
     pub latencies: Latencies,
     pub work: Work,
+    pub member_commands: Vec<u64>,
     /// Counting the warm-up.
     pub issued: u64,
     pub ended: Instant,
@@ -62,7 +63,7 @@ pub struct Worker<'a> {
     phase: &'a Phase<'a>,
     meeting: &'a Meeting,
     index: usize,
-    pipeline: Pipeline<'a>,
+    pipeline: StripePipeline<'a>,
     sequence: Sequence<'a>,
     flights: Vec<Flight>,
     /// Ids that were submitted and not rung, and ids that were reaped and not checked.
@@ -81,7 +82,7 @@ impl<'a> Worker<'a> {
         phase: &'a Phase<'a>,
         meeting: &'a Meeting,
         index: usize,
-        pipeline: Pipeline<'a>,
+        pipeline: StripePipeline<'a>,
         completed: &'a AtomicU64,
     ) -> Self {
         let (plan, now) = (phase.plan, Instant::now());
@@ -117,6 +118,7 @@ impl<'a> Worker<'a> {
             samples,
             latencies: Latencies::default(),
             work: Work::default(),
+            member_commands: Vec::new(),
             issued: 0,
             ended: Instant::now(),
         }
@@ -126,6 +128,7 @@ impl<'a> Worker<'a> {
     pub fn run(mut self) -> Option<Outcome> {
         match self.measure() {
             Ok(()) => Some(Outcome {
+                member_commands: self.pipeline.take_member_commands(),
                 issued: self.sequence.issued,
                 ended: Instant::now(),
                 ..self.outcome
@@ -148,6 +151,7 @@ impl<'a> Worker<'a> {
                 self.stretch(Limit { least: 0, most, until: Some(until) })?;
             }
             self.outcome = Self::nothing(self.phase, self.index);
+            self.pipeline.take_member_commands();
             self.completed.store(0, Ordering::Relaxed);
         }
         self.meeting.meet(Work::default(), true)?;
@@ -371,7 +375,8 @@ impl<'a> Worker<'a> {
         let timeout = self.phase.plan.timeout;
         let overdue = (now - rung > timeout).then_some((id, rung));
         let again = overdue.is_some() && std::mem::replace(&mut self.suspect, overdue) == overdue;
-        let health = self.phase.drive.namespace().controller().check_health();
+        let health =
+            self.phase.drive.namespace().controllers().try_for_each(|one| one.check_health());
         let result = health.and(if again {
             Err(error!(Timeout, "no completion within {timeout:?}"))
         } else {

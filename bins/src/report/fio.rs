@@ -56,6 +56,9 @@ impl FioJob<'_> {
 
     /// A job for each queue, with as many commands in flight over all.
     pub fn command(&self, report: &Report) -> String {
+        if !report.members.is_empty() {
+            return "none: fio does not stripe".into();
+        }
         let workload = &report.workload;
         let length = self.length();
         let size = workload.io_size.min(length);

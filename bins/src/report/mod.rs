@@ -12,7 +12,7 @@ mod sweep;
 mod terminal;
 mod timeline;
 
-use std::{fmt, time::Duration};
+use std::{collections::BTreeSet, fmt, time::Duration};
 
 use clap::ValueEnum;
 use nvm_gpu::{
@@ -68,6 +68,14 @@ pub struct Machine {
     kernel: Option<String>,
 }
 
+/// What one drive of a stripe did.
+#[derive(Serialize)]
+pub struct Member {
+    ctrl: String,
+    commands: u64,
+    iops: f64,
+}
+
 /// What a timed run counted.
 #[derive(Default)]
 pub struct Measured {
@@ -77,6 +85,15 @@ pub struct Measured {
     pub elapsed: Duration,
     pub latencies: Latencies,
     pub timeline: Timeline,
+    pub member_commands: Vec<u64>,
+}
+
+impl Measured {
+    /// Adds to the commands that each member has completed.
+    pub fn count_members(&mut self, commands: &[u64]) {
+        self.member_commands.resize(commands.len(), 0);
+        self.member_commands.iter_mut().zip(commands).for_each(|(sum, more)| *sum += more);
+    }
 }
 
 /// A run that succeeded.
@@ -98,6 +115,9 @@ pub struct Report {
     pub iops: f64,
     pub bytes_per_second: f64,
     pcie_bytes_per_second: Option<u64>,
+    /// Only a stripe has any.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    members: Vec<Member>,
     errors: u64,
     pub verified: bool,
     latency_ns: Option<Latency>,
@@ -114,11 +134,24 @@ pub struct Report {
     point: Option<Point>,
 }
 
+/// Each of `words` once, in order, joined by `+`.
+fn distinct(words: impl Iterator<Item = String>) -> Option<String> {
+    let mut seen = BTreeSet::new();
+    words.filter(|word| seen.insert(word.clone())).reduce(|all, word| all + "+" + &word)
+}
+
 impl Report {
     /// A report that the CPU initiated, unverified, with nothing said of the drive yet.
     pub fn new(measured: Measured, workload: Workload, device: Option<&DeviceInfo>) -> Self {
-        let Measured { commands, ordering_commands, bytes, elapsed, latencies, timeline } =
-            measured;
+        let Measured {
+            commands,
+            ordering_commands,
+            bytes,
+            elapsed,
+            latencies,
+            timeline,
+            member_commands,
+        } = measured;
         let seconds = elapsed.as_secs_f64().max(1e-9);
         let host_build = "the host build ran on CPU threads; its rate says nothing about a GPU";
         Self {
@@ -142,6 +175,14 @@ impl Report {
             iops: commands as f64 / seconds,
             bytes_per_second: bytes as f64 / seconds,
             pcie_bytes_per_second: None,
+            members: member_commands
+                .into_iter()
+                .map(|commands| Member {
+                    ctrl: String::new(),
+                    commands,
+                    iops: commands as f64 / seconds,
+                })
+                .collect(),
             errors: 0,
             verified: false,
             latency_ns: latencies.percentiles(),
@@ -167,13 +208,24 @@ impl Report {
         if transport.engine().as_deref() == Some(emu::HEADS_ONLY) {
             self.count_heads_only();
         }
-        let address = transport.pci_address();
+        let namespace = drive.namespace();
+        self.members.retain(|_| namespace.striping().is_some());
+        for (member, drive) in self.members.iter_mut().zip(namespace.members()) {
+            member.ctrl = drive.name().into();
+        }
+        let models = namespace.controllers().map(|one| one.data().model.clone());
+        let engines = namespace.controllers().filter_map(|one| one.transport().engine());
+        let engines =
+            engines.flat_map(|used| used.split('+').map(String::from).collect::<Vec<_>>());
+        let links = namespace.controllers().map(|one| one.transport().pci_address());
         Self {
             ctrl: drive.name().into(),
-            model: address.map(|_| drive.namespace().controller().data().model.clone()),
+            model: transport.pci_address().and_then(|_| distinct(models)),
             drive: transport.kind().to_string(),
-            engine: transport.engine(),
-            pcie_bytes_per_second: address.and_then(system::link_ceiling),
+            engine: distinct(engines),
+            pcie_bytes_per_second: links
+                .map(|address| address.and_then(system::link_ceiling))
+                .sum(),
             ..self
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Write},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use clap::Args;
@@ -61,7 +61,7 @@ fn to_json(reports: &[Report]) -> Value {
 pub fn benchmark(
     tool: &str,
     flags: &ResultFlags,
-    inputs: &[&Path],
+    inputs: &[PathBuf],
     mut run: impl FnMut(Option<Point>, &mut u64) -> Result<Vec<Report>>,
 ) -> Result<()> {
     let mut errors = 0;
@@ -83,7 +83,7 @@ pub fn benchmark(
 fn run_all(
     tool: &str,
     flags: &ResultFlags,
-    inputs: &[&Path],
+    inputs: &[PathBuf],
     mut run: impl FnMut(Option<Point>) -> Result<Vec<Report>>,
 ) -> Result<Value> {
     process::catch_signals()?;

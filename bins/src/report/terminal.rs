@@ -101,6 +101,12 @@ pub fn details(report: &Report) {
     line("Verified", if report.verified { "yes" } else { "no" });
     let rates = format!("{:.0} per second, {:.3} MB/s", report.iops, report.bytes_per_second / 1e6);
     line("Commands", format!("{} ({rates})", report.commands));
+    for member in &report.members {
+        line(
+            &format!("  {}", member.ctrl),
+            format!("{} ({:.0} per second)", member.commands, member.iops),
+        );
+    }
     if report.timeline.len() > 1 {
         timeline(report);
     }

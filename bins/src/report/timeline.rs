@@ -40,9 +40,17 @@ impl Default for Timeline {
     }
 }
 
-/// A drive that will not tell is no reason to fail a run.
+/// A drive that will not tell is no reason to fail a run. A stripe is as hot as its hottest member,
+/// and throttles whenever one does.
 fn health(drive: &Drive) -> Option<Health> {
-    drive.transport().pci_address().and_then(|_| drive.namespace().controller().health().ok())
+    drive.transport().pci_address()?;
+    let all: Option<Vec<_>> =
+        drive.namespace().controllers().map(|one| one.health().ok()).collect();
+    all?.into_iter().reduce(|all, one| Health {
+        celsius: all.celsius.max(one.celsius),
+        throttle_count: all.throttle_count + one.throttle_count,
+        throttle_seconds: all.throttle_seconds + one.throttle_seconds,
+    })
 }
 
 impl Timeline {

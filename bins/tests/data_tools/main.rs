@@ -1,11 +1,13 @@
-//! The subcommands of nvm-ctl that work on one drive, and its manuals.
+//! The subcommands of nvm-ctl that work on a drive or a stripe, and its manuals.
 
+#[macro_use]
 #[path = "../common/run.rs"]
 mod run;
 
 mod guard;
 mod inspect;
 mod manuals;
+mod stripes;
 mod transfer;
 
 const TOOL: &str = "nvm-ctl";

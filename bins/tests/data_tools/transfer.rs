@@ -95,7 +95,7 @@ fn bad_requests_are_named_before_anything_is_written() {
         ("read -o /dev/full", 1, "No space left on device"),
         ("read", 2, "--output"),
         ("fill --length=0", 2, "at least 1"),
-        ("fill -c emu", 2, "a run has one drive"),
+        ("fill -c emu", 1, "of the kind file, and emu#0 of the kind emu"),
     ] {
         run(&format!("{job} -c {drive}")).failed(code, message);
     }

@@ -2,7 +2,7 @@
 // From a request to submission queue entries: the checks, the PRPs and the entry itself.
 #pragma once
 
-#include "nvm/detail/queue.cuh"
+#include "nvm/detail/stripe.cuh"
 
 namespace nvm {
 namespace detail {
@@ -15,9 +15,9 @@ struct Transfer {
     u64 offset;
     const nvm_buffer& buffer;
 
-    // What is left after `done` blocks.
+    // What is left after `done` blocks. For a stripe's flush, `done` counts members instead.
     NVM_FN Transfer after(const nvm_drive& drive, u32 done) const {
-        done = here(done);
+        done = here(is_striped(drive) && opcode == kFlush ? 0 : done);
         return {opcode, blocks - done, block + done, offset + (u64{done} << drive.block_shift),
                 buffer};
     }
@@ -45,10 +45,31 @@ NVM_FN u32 count_commands(const nvm_drive& drive, u32 blocks) {
     return blocks ? ((blocks - 1) >> drive.command_shift) + 1 : 1;
 }
 
+// No command crosses the end of a stripe's unit. A unit is a whole number of the largest commands,
+// so only the first such end adds one.
+NVM_FN u32 count_commands(const nvm_drive& drive, const Transfer& transfer) {
+    if (!is_striped(drive)) return count_commands(drive, transfer.blocks);
+    if (transfer.opcode == kFlush) return drive.members;
+    const u32 head = rest_of_unit(drive, transfer.block);
+    if (transfer.blocks <= head) return count_commands(drive, transfer.blocks);
+    return count_commands(drive, head) + count_commands(drive, transfer.blocks - head);
+}
+
 // The blocks of the transfer's next command.
 NVM_FN u32 next_blocks(const nvm_drive& drive, const Transfer& transfer) {
-    const u32 most = 1u << drive.command_shift;
+    u32 most = 1u << drive.command_shift;
+    if (is_striped(drive)) {
+        const u32 rest = rest_of_unit(drive, transfer.block);
+        most = rest < most ? rest : most;
+    }
     return transfer.blocks < most ? transfer.blocks : most;
+}
+
+// How far into a buffer's table the bus addresses of the queue's member start, in bytes of the
+// buffer. It is a whole number of pages.
+NVM_FN u64 view_of(Queue queue, u64 bytes, u32 page_shift) {
+    if (!is_striped(queue.drive)) return 0;
+    return queue.member() * (((bytes - 1) | ((u64{1} << page_shift) - 1)) + 1);
 }
 
 // A place in a buffer, by its page's entry in the table. What a command covers fits 32 bits from
@@ -82,7 +103,9 @@ NVM_FN u64 second_prp(Queue queue, u32 id, const Place& place, u32 bytes) {
     NVM_NO_UNROLL
     for (; at < end; at += NVM_PAGE_BYTES, entry += sizeof(u64))
         store_word(entry, place.bus_address(at));
-    const Place list(lists.pages, lists.page_shift, queue.serial(id) * queue.drive.list_bytes);
+    const Place list(
+        lists.pages, lists.page_shift,
+        view_of(queue, lists.bytes, lists.page_shift) + queue.serial(id) * queue.drive.list_bytes);
     return list.bus_address(list.within);
 }
 
@@ -100,14 +123,18 @@ NVM_FN void write_command(Queue queue, u32 ticket, u32 id, const Transfer& trans
     store_word(NVM_AT(queue.record(id), nvm_record, bytes), u64{transfer.opcode} << 32 | bytes);
 
     const u64 entry = queue.sq_entry(ticket);
-    store_chunk(entry, {u64{drive.nsid} << 32 | id << 16 | transfer.opcode, 0});
+    store_chunk(entry, {u64{queue.nsid()} << 32 | id << 16 | transfer.opcode, 0});
     const bool staged = queue.has(NVM_FLAG_STAGED);
-    const Place place(staged ? drive.bounce.pages : transfer.buffer.pages,
-                      staged ? drive.bounce.page_shift : transfer.buffer.page_shift,
-                      staged ? queue.bounce_offset(id) : transfer.offset);
+    const u32 page_shift = staged ? drive.bounce.page_shift : transfer.buffer.page_shift;
+    const u64 view =
+        view_of(queue, staged ? drive.bounce.bytes : transfer.buffer.bytes, page_shift);
+    const Place place(staged ? drive.bounce.pages : transfer.buffer.pages, page_shift,
+                      view + (staged ? queue.bounce_offset(id) : transfer.offset));
     store_chunk(entry + 16, {0, blocks ? place.bus_address(place.within) : 0});
     store_chunk(entry + 48, {blocks ? blocks - 1 : 0, 0});
-    store_chunk(entry + 32, {second_prp(queue, id, place, bytes), transfer.block});
+    store_chunk(entry + 32,
+                {second_prp(queue, id, place, bytes),
+                 is_striped(drive) ? locate(drive, transfer.block).block : transfer.block});
 }
 
 }  // namespace detail

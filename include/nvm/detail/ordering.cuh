@@ -2,8 +2,9 @@
 // The ordering read, for GPUs that may show a kernel a completion before the data it announces.
 //
 // PCIe does not let a read pass earlier writes. So once the drive has fetched a command from GPU
-// memory, all that it wrote there before has landed. One extra queue exists for that purpose; the
-// host has filled its ring with one-block reads, and one of them is in flight at a time.
+// memory, all that it wrote there before has landed. Each drive has one extra queue for that
+// purpose; the host has filled its ring with one-block reads, and one of them is in flight at a
+// time.
 #pragma once
 
 #include "nvm/detail/queue.cuh"
@@ -32,7 +33,7 @@ NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
 // Returns true once a command that was issued after this call began has completed, or false if the
 // drive stops. Threads that wait at the same time share one.
 NVM_FN bool order_peer_writes(Queue queue) {
-    const Queue ordering = {queue.drive, queue.drive.queues};
+    const Queue ordering = {queue.drive, queue.drive.queues + queue.member()};
     const u32 wanted = load32(ordering.tickets());
     for (Patience patience; !queue.stopped(); patience.rest()) {
         // Acquires what the issuer saw, which it released with the fence after its doorbell.

@@ -21,16 +21,32 @@ NVM_FN u32 drive_error(u32 nvme_status) { return NVM_DRIVE_ERROR | nvme_status <
 NVM_FN bool precedes(u32 a, u32 b) { return static_cast<int>(a - b) < 0; }
 
 #ifdef NVM_DIRECT_ONLY
-constexpr u32 kCompiledOut = NVM_FLAG_STAGED | NVM_FLAG_ORDERING_READ | NVM_FLAG_POISON;
+constexpr u32 kCompiledOut =
+    NVM_FLAG_STAGED | NVM_FLAG_ORDERING_READ | NVM_FLAG_POISON | NVM_FLAG_STRIPED;
 #else
 constexpr u32 kCompiledOut = 0;
 #endif
+
+NVM_FN bool is_striped(const nvm_drive& drive) {
+    return drive.flags & NVM_FLAG_STRIPED & ~kCompiledOut;
+}
+
+NVM_FN u32 count_members(const nvm_drive& drive) { return kCompiledOut ? 1 : drive.members; }
 
 struct Queue {
     const nvm_drive& drive;
     u32 index;
 
     NVM_FN bool has(nvm_drive_flag flag) const { return drive.flags & flag & ~kCompiledOut; }
+
+    // The host wrote these before the launch, and they never change.
+    NVM_FN u64 lead() const { return drive.leads + here(index) * sizeof(nvm_lead); }
+    NVM_FN u32 member() const {
+        return is_striped(drive) ? load_word(NVM_AT(lead(), nvm_lead, member)) : 0;
+    }
+    NVM_FN u32 nsid() const {
+        return is_striped(drive) ? load_word(NVM_AT(lead(), nvm_lead, nsid)) : drive.nsid;
+    }
 
     NVM_FN u64 state() const { return drive.states + here(index) * sizeof(nvm_queue_state); }
     NVM_FN u64 tickets() const { return NVM_AT(state(), nvm_queue_state, tickets); }
@@ -134,7 +150,10 @@ private:
     }
 
     NVM_FN bool ring_doorbell(u32 which, u64 shadow, u32 mask, u32 previous, u32 position) const {
-        const u64 doorbell = drive.doorbells + u64{2 * here(index) + which} * drive.doorbell_stride;
+        const u64 doorbell =
+            is_striped(drive)
+                ? load_word(NVM_AT(lead(), nvm_lead, doorbells[which]))
+                : drive.doorbells + u64{2 * here(index) + which} * drive.doorbell_stride;
         return ring(doorbell, position & mask, shadow, previous & mask);
     }
 };

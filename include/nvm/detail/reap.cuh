@@ -96,7 +96,13 @@ NVM_FN Reaped reap(Queue queue, Group group, u32 due, bool lingers) {
             queue.report_command(drive_error(status), id);
             set_status(completion, drive_error(status));
         }
-        store64(NVM_AT(completion, nvm_completion, finished), now_ns());
+        if (kCompiledOut) {
+            store64(NVM_AT(completion, nvm_completion, finished), now_ns());
+        } else {
+            // The reapers of a stripe's other members may be here for the same request, in any
+            // order. To ask whether it is a stripe would cost ten registers.
+            raise64(NVM_AT(completion, nvm_completion, finished), now_ns());
+        }
         // Releases the data to the requester; and the record, list, bounce space and completion
         // entry to the id's next holder.
         fence();

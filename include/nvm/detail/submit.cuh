@@ -93,7 +93,7 @@ NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Transfer& 
 
 // Submits every member's transfer, split into commands. A member that was refused, and says so in
 // `status`, only helps. Returns NVM_OK if the completion will tell the result, and then `end`
-// follows the group's last ticket.
+// follows the last ticket of the round that had this member's last command.
 NVM_FN u32 submit(Queue queue, Group group, const Transfer& transfer, u64 completion, u32 status,
                   u32& end) {
     const nvm_drive& drive = queue.drive;
@@ -101,17 +101,35 @@ NVM_FN u32 submit(Queue queue, Group group, const Transfer& transfer, u64 comple
     if (status) {
         queue.report(status, kNoId, transfer.opcode, transfer.block);
     } else {
-        store64(completion, kInUse | count_commands(drive, transfer.blocks));
+        store64(completion, kInUse | count_commands(drive, transfer));
+        if (!kCompiledOut) store64(NVM_AT(completion, nvm_completion, finished), 0);
     }
     bool more = !status;
     for (u32 waiting, done = 0; (waiting = group.where(more)) != 0;) {
-        if (!submit_round(queue, group, waiting, transfer, done, completion, end)) {
+        const bool flushes = transfer.opcode == kFlush;
+        Queue target = queue;
+        if (is_striped(drive)) {
+            // A round is for one drive: that of the first lane, with all who are bound there too.
+            const u32 own = flushes ? done : locate(drive, transfer.block + done).member;
+            const u32 chosen = group.from(lowest_one(waiting), own);
+            waiting = group.where(more && own == chosen);
+            target.index += chosen;
+        }
+        const u32 earlier = end;
+        if (!submit_round(target, group, waiting, transfer, done, completion, end)) {
             // Another member may have seen the flag first.
             group.sync();
-            return more ? queue.stopped() : status;
+            return more ? target.stopped() : status;
         }
-        more = more && transfer.blocks - done > 1u << drive.command_shift;
-        done += 1u << drive.command_shift;
+        if (!is_striped(drive)) {
+            more = more && transfer.blocks - done > 1u << drive.command_shift;
+            done += 1u << drive.command_shift;
+        } else if (waiting & lane_bit()) {
+            done += flushes ? 1 : next_blocks(drive, transfer.after(drive, done));
+            more = done < (flushes ? drive.members : transfer.blocks);
+        } else {
+            end = earlier;
+        }
     }
     return status;
 }

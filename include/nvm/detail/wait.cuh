@@ -10,21 +10,26 @@ namespace detail {
 struct Pending {
     u64 completion = 0;  // 0 once the request has ended
     u32 issued = 0;      // the time of its last doorbell
-    u32 queue = 0;
+    Reach reach = {0};
     // Its group's last ticket while it runs, and its status once it has ended. Sharing a word
     // saves every kernel a register.
     u32 ticket_or_status = NVM_OK;
 };
 
-// A warp keeps to one queue, so that its lanes can share tickets and doorbells.
-NVM_FN Queue own_queue(const nvm_drive& drive) { return {drive, warp_index() % drive.queues}; }
+// A warp keeps to one queue of each drive, so that its lanes can share tickets and doorbells. This
+// is the first of that row.
+NVM_FN Queue own_queue(const nvm_drive& drive) {
+    return {drive, warp_index() % (kCompiledOut ? drive.queues : drive.member_queues) *
+                       count_members(drive)};
+}
 
 NVM_FN Pending start(Queue queue, Group group, const Transfer& transfer, u64 completion,
                      u32 refusal) {
     Pending request;
-    request.queue = queue.index;
     u32 end = 0;
     const u32 status = submit(queue, group, transfer, completion, refusal, end);
+    request.reach = is_striped(queue.drive) ? reach_of(queue, transfer.block, transfer.blocks)
+                                            : Reach{queue.index};
     request.ticket_or_status = status ? status : end - 1;
     request.completion = status ? 0 : completion;
     request.issued = now_ticks();
@@ -38,12 +43,14 @@ NVM_FN Pending start(const nvm_drive& drive, const Transfer& transfer, nvm_compl
                  is_global(completion) ? NVM_OK : NVM_BAD_COMPLETION);
 }
 
-// Stops the drive, naming a command that still holds up the request.
+// Stops the drive, naming a command that still holds up the request. The records of a row's
+// queues follow each other, so the host finds the queue from an id that is too large.
 NVM_FN void time_out(Queue queue, u64 completion) {
+    const nvm_drive& drive = queue.drive;
     u32 id = 0;
     NVM_NO_UNROLL
-    while (id < queue.drive.ids && load64(queue.record(id)) != completion) ++id;
-    if (id < queue.drive.ids) {
+    while (id < drive.ids * count_members(drive) && load64(queue.record(id)) != completion) ++id;
+    if (id < drive.ids * count_members(drive)) {
         queue.report_command(NVM_TIMEOUT, id);
         queue.stop(NVM_TIMEOUT);
     }
@@ -74,14 +81,34 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
         const bool stay = request.completion && !(once && tried && !patience.is_late());
         const u32 staying = group.where(stay);
         if (!staying) return;
-        const u32 due = group.from(lowest_one(staying), request.ticket_or_status);
-        const Reaped reaped = reap(queue, group, due, !once);
-        if (!reaped.lanes && !(once && !patience.is_late())) patience.rest(reaped.ahead_of(due));
+        // One attempt covers every drive that is waited for, so the grace suits a stripe too.
+        const bool striped = is_striped(queue.drive);
+        Reaped reaped = {0, 0};
+        u32 due = 0;
+        u32 took = 0;
+        u32 ahead = ~0u;
+        NVM_NO_UNROLL
+        for (u32 member = 0; member < count_members(queue.drive); ++member) {
+            // A lane knows its ticket only on the drive that has its last command.
+            u32 knowing = staying;
+            if (striped) {
+                if (!group.where(stay && request.reach.includes(queue.drive, member))) continue;
+                knowing = group.where(stay && request.reach.last() == member);
+            }
+            due = group.from(lowest_one(knowing ? knowing : staying), request.ticket_or_status);
+            // To linger at one drive would be to neglect the others.
+            reaped = reap({queue.drive, queue.index + member}, group, due, !once && !striped);
+            const u32 before = knowing ? reaped.ahead_of(due) : 0;
+            ahead = before < ahead ? before : ahead;
+            took |= reaped.lanes;
+        }
+        if (!took && !(once && !patience.is_late()))
+            patience.rest(striped ? ahead : reaped.ahead_of(due));
     }
 }
 
 NVM_FN void await(const nvm_drive& drive, Pending& request, bool once) {
-    const Queue queue = {drive, request.queue};
+    const Queue queue = {drive, request.reach.row()};
     await(queue, Group::gather(once ? Site::kTest : Site::kWait, queue.state()), request, once);
 }
 

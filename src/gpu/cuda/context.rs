@@ -4,6 +4,7 @@ use std::{ffi::CStr, ptr, sync::Arc};
 
 use cudarc::driver::sys::{self as cu, CUresult};
 
+use super::resident::Residents;
 use crate::{Error, ErrorKind, Result, dma::Guard};
 
 /// Turns a failed call into an error that names it.
@@ -28,10 +29,10 @@ pub struct Context {
     pub handle: cu::CUcontext,
     /// What keeps a caller's context alive. Without it, we have retained the primary one.
     owner: Option<Guard>,
-    /// None of the three waits for another, or for the default stream.
+    /// Neither waits for the other, or for the default stream.
     pub copies: cu::CUstream,
     pub kernels: cu::CUstream,
-    pub resident: cu::CUstream,
+    pub residents: Residents,
 }
 
 // SAFETY: the driver API's handles may be used from any thread.
@@ -66,15 +67,20 @@ impl Context {
 
     fn new(device: cu::CUdevice, handle: cu::CUcontext, owner: Option<Guard>) -> Result<Arc<Self>> {
         let null = ptr::null_mut();
-        let mut context =
-            Self { device, handle, owner, copies: null, kernels: null, resident: null };
+        let mut context = Self {
+            device,
+            handle,
+            owner,
+            copies: null,
+            kernels: null,
+            residents: Residents::default(),
+        };
         context.copies = context.new_stream()?;
         context.kernels = context.new_stream()?;
-        context.resident = context.new_stream()?;
         Ok(Arc::new(context))
     }
 
-    fn new_stream(&self) -> Result<cu::CUstream> {
+    pub fn new_stream(&self) -> Result<cu::CUstream> {
         let (mut stream, flags) = (ptr::null_mut(), cu::CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: it stores one handle.
         self.call("cuStreamCreate", || unsafe { cu::cuStreamCreate(&mut stream, flags as u32) })?;
@@ -94,7 +100,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        for stream in [self.copies, self.kernels, self.resident] {
+        for stream in [self.copies, self.kernels].into_iter().chain(self.residents.streams()) {
             if !stream.is_null() {
                 // SAFETY: it is ours, and whatever used it held this context.
                 let _ = self.call("cuStreamDestroy", || unsafe { cu::cuStreamDestroy_v2(stream) });

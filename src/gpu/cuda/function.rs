@@ -90,7 +90,7 @@ impl CudaFunction {
 impl Function for CudaFunction {
     unsafe fn launch(&self, grid: Grid, params: &[u8]) -> Result<Box<dyn Launch>> {
         let context = &self.module.context;
-        let stream = if grid.resident { context.resident } else { context.kernels };
+        let stream = context.kernels;
         let mut launch =
             CudaLaunch { module: self.module.clone(), stream, events: [ptr::null_mut(); 2] };
         for event in &mut launch.events {

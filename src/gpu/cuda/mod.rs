@@ -7,6 +7,7 @@ mod function;
 mod locate;
 mod marker;
 mod nvrtc;
+mod resident;
 
 use std::{
     collections::HashMap,
@@ -27,6 +28,7 @@ use self::{
 pub use self::{
     locate::search_packages,
     nvrtc::{Compiled, Nvrtc},
+    resident::CONNECTIONS,
 };
 use super::{Device, DeviceInfo, Function, Launch, Program, Shared, StreamHandle};
 use crate::{
@@ -300,6 +302,10 @@ impl Device for CudaDevice {
     fn load(&self, program: &Program, defines: &[&str]) -> Result<Box<dyn Function>> {
         let image = self.native_code(program.into(), defines)?;
         Ok(Box::new(CudaFunction::load(&self.context, &image, program.entry)?))
+    }
+
+    fn resident_stream(&self) -> Result<(StreamHandle, Guard)> {
+        resident::lease(&self.context)
     }
 
     unsafe fn check_stream(&self, stream: StreamHandle) -> Result<()> {

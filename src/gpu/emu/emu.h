@@ -107,7 +107,11 @@ struct nvm_emu {
     nvm_u64 tail_ns;
     nvm_u64 tail_threshold; /* of a 64-bit random number */
     nvm_u64 jitter_ns;
-    nvm_u64 interval; /* between commands, in 1/256 ns */
+    nvm_u64 interval;      /* between commands, in 1/256 ns */
+    nvm_u64 pattern_first; /* this, the next and pattern_unit_shift: its place in a stripe */
+    nvm_u64 pattern_gap;
+    nvm_u32 pattern_unit_shift;
+    nvm_u32 padding;
     nvm_u64 seed;
     nvm_u64 max_bytes;
     nvm_u32 queue_count;

@@ -29,7 +29,7 @@ NVM_FN u32 read_head(const nvm_emu& emu, const nvm_emu_command& command, LastWin
     const u64 address = last.translate(emu, command.prp1);
     if (command.prp1 % sizeof(Chunk)) return kPrpOffsetInvalid;
     if (!address) return kTransferError;
-    store_chunk(address, pattern_chunk(command.block << emu.block_shift, 0));
+    store_chunk(address, pattern_chunk(pattern_offset(emu, command.block), 0));
     return 0;
 }
 
@@ -39,7 +39,7 @@ NVM_FN u32 move_data(const nvm_emu& emu, Group warp, bool moves, const nvm_emu_c
     Walk walk(emu, command.prp1, command.prp2, moves ? command.blocks << emu.block_shift : 0);
     const bool written = emu.table && load64(NVM_AT(emu.counters, nvm_emu_counters, stored));
     const bool fast = reads && !written && !emu.faults.any && command.prp1 % sizeof(Chunk) == 0;
-    read_pattern(emu, warp, fast, command.block << emu.block_shift, walk);
+    read_pattern(emu, warp, fast, pattern_offset(emu, command.block), walk);
     for (u32 i = 0; moves && !fast && !walk.status && i < command.blocks; ++i) {
         if (reads) {
             read_block(emu, command.block + i, walk);

@@ -12,6 +12,12 @@ namespace emu {
 constexpr u32 kValueBits = 24;
 constexpr u32 kPooled = 1u << 23;
 
+// Where a block is in the test pattern. No command of a stripe crosses the end of a unit.
+NVM_FN u64 pattern_offset(const nvm_emu& emu, u64 block) {
+    const u64 place = block << emu.block_shift;
+    return emu.pattern_first + place + (place >> emu.pattern_unit_shift) * emu.pattern_gap;
+}
+
 // The entry of `block`, or the empty one that would take it. The table never fills.
 NVM_FN u64 find_entry(const nvm_emu& emu, u64 block, u64& entry) {
     for (u32 at = static_cast<u32>(mix(block));; ++at) {
@@ -53,7 +59,7 @@ NVM_FN void read_block(const nvm_emu& emu, u64 block, Walk& walk) {
         if (!address) return;
         Chunk data = entry & kPooled
                          ? piece.load(pool_address(emu, entry) + at)
-                         : piece.pattern((block << emu.block_shift) + at, entry & 0xffff);
+                         : piece.pattern(pattern_offset(emu, block) + at, entry & 0xffff);
         if (at == 96 && block == emu.faults.corrupt_block) data.low ^= 0x10;
         piece.store(address, data);
     }
@@ -70,7 +76,7 @@ NVM_FN u32 classify(const nvm_emu& emu, u64 block, Walk& walk) {
         if (!address) break;
         const Chunk found = piece.load(address);
         if (at < 8) generation = static_cast<u32>(found.low >> (at ? 16 : 48));
-        const Chunk expected = piece.pattern((block << emu.block_shift) + at, generation);
+        const Chunk expected = piece.pattern(pattern_offset(emu, block) + at, generation);
         matches &= found.low == expected.low && found.high == expected.high;
     }
     return matches ? generation : kPooled;

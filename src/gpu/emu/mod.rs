@@ -16,7 +16,9 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Device, DeviceMemory, Grid, Kernel, Launch, Program, Shared, device::pause, sys};
+use super::{
+    Device, DeviceMemory, Grid, Kernel, Launch, Program, Shared, StreamHandle, device::pause, sys,
+};
 use crate::{
     Result,
     dma::{Guard, HostMemory, Layout, Length, Peer, Span},
@@ -53,7 +55,6 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 struct Queue {
     state: sys::nvm_emu_queue,
     _spec: QueueSpec,
-    _held: Option<DeviceMemory>,
 }
 
 /// The kernel, with the mappings and queues that it was started on.
@@ -67,6 +68,9 @@ struct Running {
 struct State {
     map: Arc<BusMap>,
     queues: BTreeMap<u16, Queue>,
+    /// Each queue id's commands that are held back. A reset frees none of it: the free would wait
+    /// for the kernels of a stripe's other members.
+    held: BTreeMap<u16, DeviceMemory>,
     users: u32,
     running: Option<Running>,
 }
@@ -77,6 +81,7 @@ pub struct EmuGpu {
     state: Mutex<State>,
     device: Arc<dyn Device>,
     kernel: Kernel<sys::nvm_emu>,
+    stream: (StreamHandle, Guard),
     params: sys::nvm_emu,
     memory: DeviceMemory,
     queues: Span,
@@ -108,7 +113,7 @@ impl EmuGpu {
     /// Loads the kernel and allocates the drive's memory.
     pub fn new(
         device: &Arc<dyn Device>,
-        EmuConfig { shape, timing, faults, heads_only }: &EmuConfig,
+        EmuConfig { shape, timing, faults, heads_only, origin }: &EmuConfig,
     ) -> Result<Self> {
         if *heads_only && shape.writable {
             return Err(error!(Usage, "emu-gpu cannot be written with data=head"));
@@ -119,6 +124,7 @@ impl EmuGpu {
         if shape.blocks >= MOST_BLOCKS {
             return Err(error!(Usage, "emu-gpu has fewer than 2^39 blocks"));
         }
+        let stream = device.resident_stream()?;
         let kernel = Kernel::load(&**device, &CONTROLLER, &[])?;
         let writable = u64::from(shape.writable);
         // Racing first writes of one block each count against the table, so it has room to spare.
@@ -154,6 +160,10 @@ impl EmuGpu {
             tail_threshold: (timing.tail_share * u64::MAX as f64) as u64,
             jitter_ns: timing.jitter().as_nanos() as u64,
             interval: timing.interval(),
+            pattern_first: origin.first,
+            pattern_gap: origin.gap,
+            pattern_unit_shift: origin.unit_shift,
+            padding: 0,
             seed: timing.seed,
             max_bytes: shape.max_transfer.unwrap_or(u32::MAX.into()),
             queue_count: 0,
@@ -170,6 +180,7 @@ impl EmuGpu {
             state,
             device,
             kernel,
+            stream,
             params,
             memory,
             queues,
@@ -222,9 +233,9 @@ impl EmuGpu {
         let (queue_count, host_memory) = (queues.len() as u32, queues.iter().any(in_host).into());
         let params = sys::nvm_emu { queue_count, host_memory, ..self.params };
         let grid = Grid { blocks: queue_count, block_threads: 32, resident: true };
-        // SAFETY: this is the kernel's structure. `self` owns what it names, or holds the map and
+        // SAFETY: this is the kernel's structure. `self` owns the stream and what it names, or holds the map and
         // the queues that do, until `stop` has ended the launch.
-        let mut launch = unsafe { self.kernel.launch(grid, &params) }?;
+        let mut launch = unsafe { self.kernel.enqueue(self.stream.0, grid, &params) }?;
         let start = Instant::now();
         let ready = loop {
             let ready = all_running.load(Ordering::Relaxed) == 1;
@@ -278,21 +289,23 @@ impl Backend for EmuGpu {
     fn attach(&self, spec: QueueSpec) -> Result<()> {
         let params = &self.params;
         let length = Length(u64::from(spec.sq_entries) * size_of::<sys::nvm_emu_command>() as u64);
-        let held =
-            (params.holds != 0).then(|| DeviceMemory::new(&self.device, length)).transpose()?;
+        let all = &mut *self.state.lock();
+        if params.holds != 0 && all.held.get(&spec.id).is_none_or(|old| old.length().0 < length.0) {
+            all.held.insert(spec.id, DeviceMemory::new(&self.device, length)?);
+        }
         let stride = u64::from(params.doorbell_stride);
         self.doorbells.fill(2 * u64::from(spec.id) * stride, 2 * stride, 0);
         let state = sys::nvm_emu_queue {
             sq: spec.sq,
             cq: spec.cq,
-            held: held.as_ref().map_or(0, DeviceMemory::address),
+            held: all.held.get(&spec.id).map_or(0, DeviceMemory::address),
             id: spec.id.into(),
             sq_entries: spec.sq_entries,
             cq_entries: spec.cq_entries,
             phase: 1,
             ..Default::default()
         };
-        self.state.lock().queues.insert(spec.id, Queue { state, _spec: spec, _held: held });
+        all.queues.insert(spec.id, Queue { state, _spec: spec });
         Ok(())
     }
 

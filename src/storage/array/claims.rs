@@ -47,7 +47,7 @@ impl Claims {
     }
 
     fn stamps(&self) -> Vec<Stamp> {
-        self.drive.file().iter().map(|file| file.backing().stamp()).collect()
+        self.drive.files().iter().map(|file| file.backing().stamp()).collect()
     }
 
     /// Asking for a file's times can be slow, so a drive without arrays never does.

@@ -159,10 +159,8 @@ impl PcieTransport {
 
     /// Pins the first `capacity` of `memory`.
     fn pin(&self, memory: HostMemory, capacity: Capacity) -> Result<Region> {
-        let what = || format!("cannot pin {capacity} of host memory for {}", self.address);
-        let pinned = self.lender.pin_host(memory.address(), capacity);
-        let (pinned, memory) = (pinned.map_err(|error| error.context(what()))?, Arc::new(memory));
-        Ok(Region { mapping: self.hold(pinned, Box::new(memory.clone())), memory })
+        let memory = Arc::new(memory);
+        Ok(Region { mapping: self.map_host(&memory, capacity, Contiguity::Any)?, memory })
     }
 
     fn register(&self, offset: u64) -> *mut u32 {
@@ -203,6 +201,19 @@ impl Transport for PcieTransport {
             return self.pin(HostMemory::anonymous(capacity)?, capacity);
         }
         huge::allocate(capacity, |memory| self.pin(memory, capacity))
+    }
+
+    /// The memory's pages were chosen when it was allocated, so contiguity has no part.
+    fn map_host(
+        &self,
+        memory: &Arc<HostMemory>,
+        capacity: Capacity,
+        _: Contiguity,
+    ) -> Result<Mapping> {
+        let capacity = Length(capacity.bytes()).padded(host_page())?;
+        let what = || format!("cannot pin {capacity} of host memory for {}", self.address);
+        let pinned = self.lender.pin_host(memory.address(), capacity);
+        Ok(self.hold(pinned.map_err(|error| error.context(what()))?, Box::new(memory.clone())))
     }
 
     /// Where GPU pages lie on the bus is for the GPU's driver to say, so contiguity has no part.

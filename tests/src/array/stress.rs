@@ -302,7 +302,7 @@ fn any_interleaving_agrees_with_the_model() {
 }
 
 fn first_race(seed: u64, without: Without) -> Option<String> {
-    races::watch(without, |device| {
+    races::watch(1, without, |device| {
         let stress = Stress { lines: 30, ..Stress::new(seed, 96, 4) };
         let drive = rig::open_for(&device, &format!("emu-gpu:{}", stress.keys()));
         stress.play(&device, &drive, &options(seed, 10 * rig::TIMEOUT));

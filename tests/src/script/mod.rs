@@ -190,8 +190,12 @@ impl Stress {
         {
             assert_eq!((step.ended, step.code), (1, NVM_OK), "{self:?}: {step:?}");
             let flushes = matches!(step.action, SCRIPT_FLUSH | SCRIPT_SUBMIT_FLUSH);
-            commands +=
-                if flushes { 1 } else { u64::from(step.blocks.div_ceil(1 << drive.command_shift)) };
+            // A stripe's commands end where its units do.
+            let unit = |block: &u64| (drive.members > 1).then(|| block >> drive.unit_shift);
+            let blocks: Vec<_> = (step.block..step.block + u64::from(step.blocks)).collect();
+            let parts = blocks.chunk_by(|a, b| unit(a) == unit(b));
+            let moves = parts.map(|part| (part.len() as u64).div_ceil(1 << drive.command_shift));
+            commands += if flushes { drive.members.into() } else { moves.sum::<u64>() };
         }
         assert_eq!(outcome.commands, commands, "{self:?}");
         for Expectation { thread, step, data } in reads {

@@ -93,6 +93,10 @@ impl Doctor {
     /// Prints the report, and returns the names of the checks that failed.
     fn examine(&self) -> Result<Vec<&'static str>> {
         let target = self.ctrl.as_deref().map(Target::parse).transpose()?;
+        if matches!(target, Some(Target::Manifest(_))) {
+            return Err(nvm_gpu::error!(Usage, "a stripe is several drives, and this needs one")
+                .with_help("examine each member in turn"));
+        }
         let mut findings = Findings { checks: Vec::new(), quiet: self.json };
         let gpu = Gpu::open(self.gpu, false).map(|(device, _)| device);
         findings.add(survey::checks(&machine(), &gpu, self.gpu.is_some(), target.as_ref()))?;

@@ -93,7 +93,7 @@ impl<'a> Job<'a> {
             .map_err(|error| error.context(format!("stopped after {written} of {whole} bytes")))?;
         stream.flush()?;
         drop(stream);
-        self.drive.namespace().controller().shut_down()?;
+        self.drive.namespace().shut_down()?;
         Ok(self)
     }
 
@@ -109,7 +109,18 @@ impl<'a> Job<'a> {
             "{did} {bytes} bytes ({}) from byte {offset} of {name} in {seconds:.2} s",
             Bytes(bytes)
         ));
-        let object = json!({ "drive": kind, "offset": offset, "bytes": bytes, "seconds": seconds, "verified": verified });
+        let mut object = json!({ "drive": kind, "offset": offset, "bytes": bytes, "seconds": seconds, "verified": verified });
+        if let Some(striping) = self.drive.namespace().striping() {
+            let mut members = Vec::new();
+            for (number, member) in self.drive.namespace().members().iter().enumerate() {
+                let (name, share) = (member.name(), striping.share(number, &self.bytes));
+                let (bytes, rate) =
+                    (share.end - share.start, (share.end - share.start) as f64 / seconds);
+                say(format_args!("  {name}: {}, {:.3} MB/s", Bytes(bytes), rate / 1e6));
+                members.push(json!({ "ctrl": name, "bytes": bytes, "bytes_per_second": rate }));
+            }
+            object["members"] = members.into();
+        }
         (object, String::new())
     }
 }

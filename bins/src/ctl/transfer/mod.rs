@@ -2,7 +2,7 @@
 
 mod job;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 use nvm_gpu::{Result, error, pattern, soft::file::Backing, storage::Drive};
@@ -30,7 +30,7 @@ impl Read {
         self.data.drive.report(|| {
             let drive = self.data.open(false)?;
             let job = Job::new(&self.data, &drive, self.length)?;
-            let inputs: Vec<&Path> = self.data.drive.ctrl.iter().map(AsRef::as_ref).collect();
+            let inputs = flags::drive_paths(&self.data.drive.ctrl);
             let mut output = Output::create(&self.output, &inputs)?;
             let done = job.read("reading", |_, piece| output.write(piece))?;
             output.finish()?;

@@ -11,7 +11,7 @@ constexpr nvm_u64 kLine = 4096, kSpan = 32 * kLine;
 __device__ unsigned long long total;
 
 // Each warp takes 32 lines at a time, and each of its lanes starts the read of one.
-__global__ void sum(nvm::Array<unsigned char> bytes) {
+__global__ void __launch_bounds__(128, 8) sum(nvm::Array<unsigned char> bytes) {
     const nvm_u64 warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     const nvm_u64 warps = gridDim.x * blockDim.x / 32;
     nvm_u64 own = 0;

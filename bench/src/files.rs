@@ -91,7 +91,7 @@ fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 4]> {
 
 /// A controller thread starts when it gets a queue, so the queues set how many there are.
 fn controller_threads(bench: &Bench, file: &TestFile) -> Result<Plot> {
-    let most = system::available_cpus().saturating_sub(2).max(1) as u32;
+    let most = system::available_cpus().saturating_sub(1).max(1) as u32;
     let counts: Vec<_> = (0..).map(|n| 1 << n).take_while(|&n| n < most).chain([most]).collect();
     let line = |bytes: u32| -> Result<_> {
         let points = counts.iter().map(|&count| {

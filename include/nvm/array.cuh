@@ -34,10 +34,9 @@ public:
     // The same with a status. After a failure `item` is as it was.
     NVM_FN Status get(nvm_u64 index, T& item) const {
         if constexpr (kIsWord) {
-            typename detail::Unit<sizeof(T)>::Word word = {};
-            const Status status = access<false>(index, word);
-            if (status.ok()) item = detail::recast<T>(word);
-            return status;
+            const auto found = fetch<typename detail::Unit<sizeof(T)>::Word>(index);
+            if (!found.status) item = detail::recast<T>(found.word);
+            return Status(found.status);
         } else {
             T whole = item;
             const Status status = read(index, 1, &whole);
@@ -49,7 +48,8 @@ public:
     NVM_FN Status set(nvm_u64 index, const T& item) const {
         if constexpr (kIsWord) {
             auto word = detail::recast<typename detail::Unit<sizeof(T)>::Word>(item);
-            return access<true>(index, word);
+            const detail::Group all = cache().gather(detail::Call::kSet, sizeof(T));
+            return Status(access<true>(all, true, index, word));
         } else {
             return write(index, 1, &item);
         }
@@ -85,18 +85,20 @@ public:
     }
 
     // Moves every write that this thread can see to stable storage. It goes through the whole
-    // cache, so it is for one warp to call, not for all.
+    // cache, so it is for one warp to call, not for all. It fails if any write-back has since the
+    // last flush, even one that it now makes good.
     NVM_FN Status flush() const {
         if (!array_.writable) return Status(NVM_OK);
         const detail::Group all = cache().gather(detail::Call::kFlush, 0);
         // A lane cleans its share of the lines for all, so it must know of their writes.
         all.sync();
-        nvm_u32 status = detail::sweep(cache(), all, all.rank(), all.size(), true);
+        nvm_u32 status = detail::sweep(cache(), all, all.rank(), cache().slots(), all.size(), true);
         // The drive's flush must follow every lane's write-backs.
         all.sync();
         if (all.leads()) {
             const nvm_u32 flushed = detail::status_word(nvm::flush(array_.drive));
-            if (!status) status = flushed;
+            const nvm_u32 earlier = cache().take_failed_write();
+            if (!status) status = flushed ? flushed : earlier;
         }
         const nvm_u32 failed = all.where(status);
         return Status(all.from(detail::lowest_one(failed ? failed : all.lanes), status));
@@ -122,17 +124,40 @@ private:
         return code ? cache().refuse(code, first, count, sizeof(T)) : code;
     }
 
-    template <bool kWrites, class Word>
-    NVM_FN Status access(nvm_u64 index, Word& word) const {
+    template <class Word>
+    struct Fetched {
+        Word word;
+        nvm_u32 status;
+    };
+
+    template <class Word>
+    NVM_FN Fetched<Word> fetch(nvm_u64 index) const {
         using namespace detail;
-        const Group all = cache().gather(kWrites ? Call::kSet : Call::kGet, sizeof(T));
-        const u32 refusal = check(index, 1, kWrites);
-        const bool peeked = !kWrites && !refusal && cache().peek(position(index), word);
+        const Group all = cache().gather(Call::kGet, sizeof(T));
+        const bool allowed = index < size() && array_.start % kAlignment == 0;
+        Word word = {};
+        const bool peeked = cache().peek(all, allowed, position(index), word);
         const u32 served = all.where(peeked);
         if (all.leads()) cache().count_hits(count_ones(served));
-        if (served == all.lanes) return Status(NVM_OK);
+        if (served == all.lanes) return {word, NVM_OK};
+        return fetch_pinned(array_.copy, all.lanes, !peeked, index, word);
+    }
 
-        Visit visit(cache(), all, !refusal && !peeked, cache().line_of(position(index)),
+    // A call, so that a kernel with few registers spills here and not among its hits.
+    template <class Word>
+    static NVM_CALLED Fetched<Word> fetch_pinned(nvm_u64 copy, nvm_u32 lanes, bool wanted,
+                                                 nvm_u64 index, Word word) {
+        const Array array = *reinterpret_cast<const nvm_array*>(copy);
+        const nvm_u32 status = array.template access<false>({lanes}, wanted, index, word);
+        return {word, status};
+    }
+
+    // Moves the item of each member that has `wanted` one, with its line pinned.
+    template <bool kWrites, class Word>
+    NVM_FN nvm_u32 access(detail::Group all, bool wanted, nvm_u64 index, Word& word) const {
+        using namespace detail;
+        const u32 refusal = wanted ? check(index, 1, kWrites) : u32{NVM_OK};
+        Visit visit(cache(), all, wanted && !refusal, cache().line_of(position(index)),
                     kWrites ? Intent::kWrite : Intent::kRead);
         while (!visit.is_over()) {
             if (visit.enter()) {
@@ -142,7 +167,7 @@ private:
             }
             visit.leave();
         }
-        return Status(refusal ? refusal : visit.status());
+        return refusal ? refusal : visit.status();
     }
 
     template <bool kWrites>

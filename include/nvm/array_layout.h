@@ -18,7 +18,7 @@ struct nvm_array_counts {
 
 enum {
     NVM_ARRAY_WAYS = 8,       /* the slots that a line may be in */
-    NVM_ARRAY_TALLIES = 512,  /* copies of the counts, so that warps seldom share one */
+    NVM_ARRAY_TALLIES = 512,  /* copies of the counts, so that each multiprocessor has its own */
     NVM_ARRAY_LINE_BITS = 40, /* of a line's number */
 };
 
@@ -46,11 +46,12 @@ struct nvm_array_errand {
     nvm_u64 status;     /* of a read that failed */
 };
 
-/* What went wrong in a launch. The host clears it. */
+/* What has gone wrong. After a launch the host clears all but the first field. */
 struct nvm_array_fault {
-    nvm_u32 stopped; /* the nvm_code that stopped the drive, or 0 */
-    nvm_u32 code;    /* that of the first access that was refused, which the rest describe */
-    nvm_u64 first;
+    nvm_u64 failed_write; /* the status of a write-back that failed since the last flush, or 0 */
+    nvm_u32 stopped;      /* the nvm_code that stopped the drive, or 0 */
+    nvm_u32 code;         /* that of the first access that was refused, which the rest describe */
+    nvm_u64 first;        /* or with NVM_DRIVE_ERROR, the failed_write that a flush took */
     nvm_u64 count;
     nvm_u64 item_bytes;
 };

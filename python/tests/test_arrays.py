@@ -1,8 +1,9 @@
 """Caches in GPU memory: a table's, and an array's for a caller's kernels."""
 
 import gc
-import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -61,7 +62,6 @@ def test_a_cached_table_outlives_its_errors(kernels):
 
 def test_a_changed_file_is_not_served_from_the_cache(kernels, npy, data):
     path, first = npy(data), kernels.put(np.array([0]))
-    os.utime(path, (0, 0))
     table = nvm_gpu.Table.open(path, cache="1MiB")
     table.gather(first)
     np.save(path, data + 1)
@@ -144,3 +144,25 @@ def test_a_raw_kernel_updates_a_file_through_two_arrays(cupy, tmp_path, random):
         add((1,), (128,), (*arrays, np.int64(count)))
     first.close()
     assert path.read_bytes() == (sums + 3 * terms).tobytes() + terms.tobytes()
+
+
+LEFT_OPEN = r"""
+import sys, cupy, numpy, nvm_gpu
+add = cupy.RawKernel(sys.argv[2], "add", options=("-std=c++17", f"-I{nvm_gpu.include_dir()}"))
+queues = nvm_gpu.open(sys.argv[1], writable=True).queues()
+sums, terms = queues.array("1GiB", size=40 << 20, writable=True), queues.array("1M", offset=40 << 20)
+with queues.launch(sums, terms) as (_, *arrays):
+    add(((10 << 20) // 128,), (128,), (*arrays, numpy.int64(0)))
+assert sums.counts().write_backs == 0
+"""
+
+
+@pytest.mark.parametrize("gpu_is", ["", "display"])
+def test_an_array_that_is_open_at_exit_is_flushed(cupy, tmp_path, random, monkeypatch, gpu_is):
+    monkeypatch.setenv("NVM_TEST_GPU_IS", gpu_is)
+    path, terms = tmp_path / "numbers", random.integers(1, 1000, size=10 << 20, dtype=np.int16)
+    path.write_bytes(bytes(40 << 20) + terms.tobytes())
+    command = [sys.executable, "-c", LEFT_OPEN, path, SOURCE]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert np.array_equal(np.fromfile(path, np.int32, len(terms)), terms)

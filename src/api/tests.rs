@@ -78,7 +78,7 @@ mod gpu {
     use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
 
     use super::*;
-    use crate::{Buffer, Path, QueueOptions, Queues, compile};
+    use crate::{Array, ArrayOptions, Buffer, Path, QueueOptions, Queues, compile};
 
     /// Each thread moves one block, from `first` on.
     const SOURCE: &str = r#"
@@ -163,5 +163,58 @@ mod gpu {
         assert_eq!(direct.unwrap_err().kind(), ErrorKind::Unsupported);
         let error = compile(stream.context(), "int x = undeclared;").unwrap_err();
         assert!(error.message().contains("\"undeclared\" is undefined"), "{error}");
+    }
+
+    #[test]
+    #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
+    fn an_array_reaches_its_stripe_by_a_flush_a_close_and_a_drop() {
+        const ADD: &str = r#"
+            #include <nvm/array.cuh>
+            extern "C" __global__ void add(nvm::Array<unsigned char> bytes) {
+                const nvm_u64 i = blockIdx.x * blockDim.x + threadIdx.x;
+                bytes.set(i, bytes[i] + 1);
+            }"#;
+        let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+        let kernel = compile(stream.context(), ADD).unwrap().load_function("add").unwrap();
+        let [(one, data), (other, _)] = [BYTES; 2].map(random_file);
+        let drive =
+            OpenOptions::new().write(true).open_stripe(&[one.path(), other.path()]).unwrap();
+        let mut queues = drive.queues(&stream).unwrap();
+        let add = |queues: &mut Queues, array: &Array| {
+            queues.scope(|scope| {
+                let (array, config) = (
+                    scope.array(array)?,
+                    LaunchConfig {
+                        block_dim: (128, 1, 1),
+                        grid_dim: (2 * BYTES as u32 / 128, 1, 1),
+                        shared_mem_bytes: 0,
+                    },
+                );
+                // SAFETY: this is the kernel's parameter.
+                unsafe { stream.launch_builder(&kernel).arg(&array).launch(config) }?;
+                Ok::<_, Box<dyn Error>>(())
+            })
+        };
+        let have_gained = |count: u8| {
+            let wanted: Vec<_> = data.iter().map(|byte| byte.wrapping_add(count)).collect();
+            [&one, &other].iter().all(|file| fs::read(file).unwrap() == wanted)
+        };
+        let mut options = ArrayOptions::new(64 << 10);
+        let mut array = options.write(true).create(&queues).unwrap();
+        add(&mut queues, &array).unwrap();
+        assert!(!have_gained(1));
+        array.flush().unwrap();
+        assert!(have_gained(1) && array.counts().unwrap().write_backs >= 256);
+        let error = add(&mut drive.queues(&stream).unwrap(), &array).unwrap_err();
+        assert!(error.to_string().contains("another's"), "{error}");
+        add(&mut queues, &array).unwrap();
+        array.close().unwrap();
+        assert!(have_gained(2));
+
+        // It outlives the rest.
+        let array = options.create(&queues).unwrap();
+        add(&mut queues, &array).unwrap();
+        drop((drive, queues, array));
+        assert!(have_gained(3));
     }
 }

@@ -151,14 +151,18 @@ impl GpuQueues {
         let buffer = self.buffer(Length(bytes))?;
         buffer.memory().fill(0, bytes, poison)?;
         self.poison_first_ids(poison)?;
+        let timeout_ns = self.descriptor.timeout_ns;
+        if kind == DriveKind::Pcie {
+            self.descriptor.timeout_ns = timeout_ns.min(PROBE_TIMEOUT.as_nanos() as u64);
+        }
         let mut drive = self.descriptor;
         drive.flags &= !sys::NVM_FLAG_POISON;
-        if kind == DriveKind::Pcie {
-            drive.timeout_ns = drive.timeout_ns.min(PROBE_TIMEOUT.as_nanos() as u64);
-        }
         let params = sys::nvm_probe_params { drive, buffer: buffer.descriptor() };
         // SAFETY: this is the kernel's structure, and it names only these queues and `buffer`.
-        unsafe { self.run(kernel, Grid::covering(drive.members), &params, Watch::default()) }?;
+        let ran =
+            unsafe { self.run(kernel, Grid::covering(drive.members), &params, Watch::default()) };
+        self.descriptor.timeout_ns = timeout_ns;
+        ran?;
         let found = buffer.memory().to_vec::<u8>(0, bytes as usize)?;
         Ok(found.chunks(block as usize).map(|own| own.iter().any(|&byte| byte != poison)).collect())
     }

@@ -2,6 +2,10 @@
 // Adds up an array by indexing it, 16 bytes to a lane at a time.
 #include "scan.cuh"
 
+#ifdef BOUNDED
+extern "C" __global__ void __launch_bounds__(256, 6) nvm_scan_items(scan_params);
+#endif
+
 NVM_KERNEL(nvm_scan_items, scan_params, p) {
     using namespace nvm::detail;
     if (thread_index() >= p.threads) return;

@@ -24,12 +24,12 @@ use crate::{
 /// The words that a warp adds up: 32 KiB.
 const SPAN: u64 = 4096;
 
-/// The rate of each kernel over an array that is all cached. Each must find the pattern's sum.
+/// The rate of each kernel, with its macro, over an array that is all cached. Each must find the pattern's sum.
 fn scan<const N: usize>(
     bench: &Bench,
     drive: &str,
     bytes: u64,
-    programs: [Program; N],
+    programs: [(Program, Option<&str>); N],
 ) -> Result<[f64; N]> {
     let ctrl = format!("{drive}:size={bytes}");
     let threads = if bench.is_host() { 64 } else { 4096 };
@@ -49,8 +49,9 @@ fn scan<const N: usize>(
     };
     let wanted = (4 * (words - 1) + 1).wrapping_mul(words * passes);
     let mut rates = [0.0; N];
-    for (rate, program) in rates.iter_mut().zip(programs) {
-        let kernel = Kernel::load(&*bench.device, &program, lender.queues().defines())?;
+    for (rate, (program, define)) in rates.iter_mut().zip(programs) {
+        let defines: Vec<_> = lender.queues().defines().iter().copied().chain(define).collect();
+        let kernel = Kernel::load(&*bench.device, &program, &defines)?;
         let mut run = || {
             total.fill(0, 8, 0)?;
             // SAFETY: each of these kernels takes this structure, and all that it names is ours.
@@ -71,9 +72,10 @@ fn scan<const N: usize>(
     Ok(rates)
 }
 
-pub fn hits(bench: &Bench, bytes: u64) -> Result<[Row; 3]> {
-    let [spans, items, plain] = scan(bench, "emu", bytes, [SPANS, ITEMS, PLAIN])?;
-    let [direct] = scan(bench, "emu-gpu", bytes, [SPANS])?;
+pub fn hits(bench: &Bench, bytes: u64) -> Result<[Row; 4]> {
+    let programs = [(SPANS, None), (ITEMS, None), (ITEMS, Some("BOUNDED")), (PLAIN, None)];
+    let [spans, items, bounded, plain] = scan(bench, "emu", bytes, programs)?;
+    let [direct] = scan(bench, "emu-gpu", bytes, [(SPANS, None)])?;
     let row = |what: &str, rate, factor| {
         Row::new(format!("Every line a hit, {}: {what}", Bytes(bytes)), BytesPerSecond(rate))
             .beside("plain kernel", BytesPerSecond(plain), factor)
@@ -82,6 +84,7 @@ pub fn hits(bench: &Bench, bytes: u64) -> Result<[Row; 3]> {
         row("`for_each`, on `emu`", spans, Some(0.6)),
         row("`for_each` with `NVM_DIRECT_ONLY`, on `emu-gpu`", direct, Some(0.6)),
         row("`array[i]` of 16 B, on `emu`", items, None),
+        row("the same with `__launch_bounds__(256, 6)`", bounded, None),
     ])
 }
 

@@ -21,8 +21,12 @@ constexpr u32 kVersionShift = 3;
 constexpr u32 kLineShift = 64 - NVM_ARRAY_LINE_BITS;
 constexpr u32 kVersionMask = (1u << (kLineShift - kVersionShift)) - 1;
 
-NVM_FN bool names(u64 tag, u64 line, u64 phases) {
-    return tag >> kLineShift == line && tag & phases;
+// Whether the slot has that line, or will; and whether it has its data now.
+NVM_FN bool names(u64 tag, u64 line) {
+    return tag >> kLineShift == line && tag & (kArriving | kValid);
+}
+NVM_FN bool holds(u64 tag, u64 line) {
+    return (tag & (~0ull << kLineShift | kValid)) == (line << kLineShift | kValid);
 }
 NVM_FN u32 version_of(u64 tag) { return static_cast<u32>(tag) >> kVersionShift & kVersionMask; }
 
@@ -95,7 +99,7 @@ struct Cache {
     NVM_FN u64 stop_flag() const { return NVM_AT(array.fault, nvm_array_fault, stopped); }
 
     NVM_FN u64 tally() const {
-        return array.tallies + here(warp_index()) % NVM_ARRAY_TALLIES * sizeof(nvm_array_counts);
+        return array.tallies + processor() % NVM_ARRAY_TALLIES * sizeof(nvm_array_counts);
     }
 
     NVM_FN void count_hits(u32 hits) const {
@@ -113,6 +117,15 @@ struct Cache {
         return code;
     }
 
+    NVM_FN u64 failed_write() const { return NVM_AT(array.fault, nvm_array_fault, failed_write); }
+
+    // The status of a write-back that failed since the last flush, or 0. It fails the launch too.
+    NVM_FN u32 take_failed_write() const {
+        const u32 status = exchange64(failed_write(), 0);
+        if (status) refuse(NVM_DRIVE_ERROR, status, 0, 0);
+        return status;
+    }
+
     // If the slot has moved on meanwhile, another line gets a second chance, which does no harm.
     NVM_FN void mark_used(u32 slot, u64 seen) const {
         if (!(seen & kUsed)) fetch_or64(tag(slot), kUsed);
@@ -125,23 +138,49 @@ struct Cache {
         return !((load64(tag(slot)) ^ seen) & ~kUsed);
     }
 
-    // Reads a word if its line is cached. It takes no lock, so readers of one line do not contend;
-    // and lanes that want one line load the same addresses, which is one access.
-    template <class Word>
-    NVM_FN bool peek(u64 position, Word& word) const {
-        const u64 line = line_of(position);
+    // Where a line is cached. With no such place the tag is 0.
+    struct Place {
+        u32 slot;
+        u64 tag;
+    };
+
+    // Lanes that want one line load the same addresses, which is one access.
+    NVM_FN Place find(u64 line) const {
         const u32 first = set_of(line);
-        u32 slot = first;
-        u64 seen = 0;
+        Place place = {first, 0};
         NVM_UNROLL
         for (u32 way = 0; way < NVM_ARRAY_WAYS; way += 2) {
             const Chunk tags = load_pair(set(first) + way * sizeof(u64));
-            if (names(tags.low, line, kValid)) seen = tags.low, slot = first + way;
-            if (names(tags.high, line, kValid)) seen = tags.high, slot = first + way + 1;
+            if (holds(tags.low, line)) place = {first + way, tags.low};
+            if (holds(tags.high, line)) place = {first + way + 1, tags.high};
         }
-        if (!seen) return false;
         // Acquires the data, which was released to the tag.
         fence_acquire();
+        return place;
+    }
+
+    // The same for a whole warp that wants one line: each lane looks at one tag.
+    NVM_FN Place find_together(u64 line) const {
+        const Group warp = {~0u};
+        const u32 first = set_of(line);
+        const u64 own = load64(set(first) + lane() % NVM_ARRAY_WAYS * sizeof(u64));
+        const u32 holders = warp.where(holds(own, line));
+        if (!holders) return {first, 0};
+        // The lane that saw the tag acquires the data for all.
+        fence_acquire();
+        warp.sync();
+        return {first + lowest_one(holders) % NVM_ARRAY_WAYS, warp.from(lowest_one(holders), own)};
+    }
+
+    // Reads the word of each member that has `wanted` one, if its line is cached. It takes no lock,
+    // so readers of one line do not contend.
+    template <class Word>
+    NVM_FN bool peek(Group all, bool wanted, u64 position, Word& word) const {
+        const u64 line = line_of(position);
+        const bool like_leader = line == all.from_leader(line);
+        const bool together = all.where(wanted && like_leader) == ~0u;
+        const auto [slot, seen] = together ? find_together(line) : wanted ? find(line) : Place{};
+        if (!seen) return false;
         peek_data(data(slot) + within(position), word);
         if (!is_unchanged(slot, seen)) return false;
         mark_used(slot, seen);

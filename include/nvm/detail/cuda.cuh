@@ -43,6 +43,13 @@ NVM_FN u32 warp_index() {
     return block * warps + thread_in_block() / 32;
 }
 
+// The multiprocessor that runs this thread just now. It too only spreads load.
+NVM_FN u32 processor() {
+    u32 value;
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(value));
+    return value;
+}
+
 // The thread's number in a one-dimensional grid.
 NVM_FN u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 

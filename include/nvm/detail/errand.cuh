@@ -61,6 +61,7 @@ struct Errand {
             if (kind == kRetry) change -= NVM_GATE_STUCK;
             change += status ? NVM_GATE_STUCK : -NVM_GATE_DIRTY;
             if (!status) add64(NVM_AT(cache.tally(), nvm_array_counts, write_backs), 1);
+            if (status) exchange64(cache.failed_write(), status);
         } else if (status) {
             if (kind == kBlank) change -= NVM_GATE_DIRTY;
             store_word(NVM_AT(cache.errand(slot), nvm_array_errand, status), status);
@@ -163,13 +164,13 @@ struct Backoff {
     }
 };
 
-// Ends the parked reads of every `stride`-th slot from `slot`, and if it `cleans`, writes the dirty
-// ones back. Returns this lane's first failure to do that.
-NVM_FN u32 sweep(Cache cache, Group all, u32 slot, u32 stride, bool cleans) {
+// Ends the parked reads of every `stride`-th slot from `slot` to `end`, and if it `cleans`, writes
+// the dirty ones back. Returns this lane's first failure to do that.
+NVM_FN u32 sweep(Cache cache, Group all, u32 slot, u32 end, u32 stride, bool cleans) {
     u32 failure = NVM_OK;
-    for (Backoff backoff; all.where(slot < cache.slots());) {
+    for (Backoff backoff; all.where(slot < end);) {
         Errand errand;
-        bool done = slot < cache.slots();
+        bool done = slot < end;
         // Acquires the end of another thread's write-back, which a flush must follow.
         const u32 gate = done ? acquire32(cache.gate(slot)) : 0;
         if (gate & NVM_GATE_PARKED) {

@@ -40,6 +40,7 @@ NVM_FN u32 thread_index() { return nvm_host_thread(); }
 NVM_FN u32 lane() { return thread_index() % 32; }
 NVM_FN u32 lanes_below() { return (1u << lane()) - 1; }
 NVM_FN u32 warp_index() { return thread_index() / 32; }
+NVM_FN u32 processor() { return warp_index(); }
 NVM_FN u64 now_ns() { return nvm_host_now(); }
 NVM_FN void nap(u32 ns) { nvm_host_nap(ns); }
 NVM_FN u32 here(u32 value) { return value; }

@@ -75,7 +75,7 @@ struct Look {
 private:
     NVM_FN void note(u32 way, u64 line, u64 tag, u32 gate) {
         const u32 bit = 1u << way;
-        if (names(tag, line, kArriving | kValid)) found = tag, slot = first + way;
+        if (names(tag, line)) found = tag, slot = first + way;
         if (!(tag & (kArriving | kValid))) empty |= bit;
         if (tag & kUsed) used |= bit;
         if (gate & NVM_GATE_PARKED) parked |= bit;

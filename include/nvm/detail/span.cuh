@@ -168,7 +168,7 @@ struct Glance {
 // which is then moved on to the next batch: its latency passes with the data's.
 NVM_FN bool peek_batch(Cache cache, Batch& batch, Glance& glance) {
     const Group warp = {~0u};
-    const u32 holders = warp.where(names(glance.tag, cache.line_of(batch.position), kValid));
+    const u32 holders = warp.where(holds(glance.tag, cache.line_of(batch.position)));
     if (!holders) return false;
     const u32 slot = glance.first + lowest_one(holders) % NVM_ARRAY_WAYS;
     const u64 seen = warp.from(lowest_one(holders), glance.tag);

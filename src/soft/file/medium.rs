@@ -22,6 +22,8 @@ pub type Interceptor = Box<dyn Fn(Action) -> io::Result<usize> + Send + Sync>;
 pub struct Medium {
     pub backing: Arc<Backing>,
     pub interceptor: OnceLock<Interceptor>,
+    /// Set as each write command starts.
+    pub written: AtomicBool,
     /// A file that never had a name, such as a memfd, cannot lose it.
     had_name: bool,
     /// The descriptor that only syncs.
@@ -57,8 +59,8 @@ impl Medium {
     pub fn new(backing: Arc<Backing>) -> Self {
         let had_name = backing.extent().is_ok_and(|extent| extent.has_name);
         let syncing = backing.is_writable().then(|| backing.reopen(0).ok()).flatten();
-        let (interceptor, syncs, damage, regrown, causes) = Default::default();
-        Self { backing, interceptor, had_name, syncing, syncs, damage, regrown, causes }
+        let (interceptor, written, syncs, damage, regrown, causes) = Default::default();
+        Self { backing, interceptor, written, had_name, syncing, syncs, damage, regrown, causes }
     }
 
     /// The most bytes that the next call may move.

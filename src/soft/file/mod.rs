@@ -12,6 +12,7 @@ mod open;
 mod pool;
 mod residency;
 mod session;
+mod stamp;
 mod sync;
 mod uring;
 
@@ -30,6 +31,7 @@ use std::{
 pub use mapped::Mapped;
 pub use medium::Interceptor;
 pub use open::Backing;
+pub use stamp::Stamp;
 
 use self::{medium::Medium, pool::Pool, residency::Residency, session::FileSession, uring::Uring};
 use super::{
@@ -121,6 +123,11 @@ impl FileStore {
     /// The file.
     pub fn backing(&self) -> &Arc<Backing> {
         &self.backing
+    }
+
+    /// Whether a command has begun to write the file since the last call.
+    pub fn take_written(&self) -> bool {
+        self.medium.written.swap(false, Relaxed)
     }
 
     /// Forgets which engines were used, so that [`Store::engine`] tells of what follows alone.

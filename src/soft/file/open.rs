@@ -10,7 +10,6 @@ use std::{
         unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
-    time::SystemTime,
 };
 
 use nix::unistd::{Whence, lseek};
@@ -176,12 +175,6 @@ impl Backing {
         let is_hole =
             |&offset: &u64| lseek(&self.file, offset as i64, Whence::SeekHole) == Ok(offset as i64);
         offsets.clone().filter(is_hole).count() as f64 / offsets.count().max(1) as f64
-    }
-
-    /// Its present length and the time of its last write, if it is a file and will say.
-    pub fn stamp(&self) -> Option<(u64, SystemTime)> {
-        let metadata = self.file.metadata().ok().filter(|_| !self.is_device)?;
-        Some((metadata.len(), metadata.modified().ok()?))
     }
 
     /// The path that it was opened by.

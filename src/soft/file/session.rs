@@ -1,6 +1,10 @@
 //! Chooses the engine for each of one worker's commands.
 
-use std::{cell::Cell, fs::File, sync::Arc};
+use std::{
+    cell::Cell,
+    fs::File,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use crossbeam_channel::{Receiver, unbounded};
 use nix::sys::resource::{UsageWho, getrusage};
@@ -171,6 +175,8 @@ impl Session for FileSession {
         match operation.action {
             Action::Read => self.read(operation, length),
             Action::Write { .. } => {
+                // Whoever asks has seen the write's completion, which releases this.
+                self.store.medium.written.store(true, Relaxed);
                 let mut job = self.job(operation, length);
                 // Beside a mapping, writes go through the page cache, which keeps the two coherent.
                 job.direct = self.store.engine == Engine::IoUring;

@@ -4,10 +4,11 @@ use std::{ops::Range, sync::Arc};
 
 use super::{Claims, claims::Claim, sys};
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     dma::{Layout, Length, Span},
     error,
     gpu::{self, Buffer, DeviceMemory, GpuQueues},
+    spec::Status,
     storage::Drive,
     units::Bytes,
 };
@@ -134,6 +135,10 @@ impl Cache {
         u64::from(self.descriptor.set_count) * WAYS
     }
 
+    pub fn line_bytes(&self) -> u64 {
+        1 << self.descriptor.line_shift
+    }
+
     pub fn is_writable(&self) -> bool {
         self.descriptor.writable != 0
     }
@@ -163,17 +168,34 @@ impl Cache {
         Ok(gates.filter(|gate| gate & sys::NVM_GATE_DIRTY != 0).count())
     }
 
+    fn fault(&self) -> Result<sys::nvm_array_fault> {
+        Ok(self.tables.to_vec(self.fault.offset, 1)?[0])
+    }
+
+    /// After a flush: an error if a write-back has failed since the one before.
+    pub fn take_failed_write(&self) -> Result<()> {
+        let fault = self.fault()?;
+        if fault.failed_write == 0 {
+            return Ok(());
+        }
+        self.tables
+            .upload(self.fault.offset, &sys::nvm_array_fault { failed_write: 0, ..fault })?;
+        Err(failed_write(fault.failed_write))
+    }
+
     /// After a launch, when the drive is quiet: lets transfers start again if it had stopped, and
     /// tells of an access that was refused.
     pub fn take_fault(&self) -> Result<()> {
-        let mut fault = sys::nvm_array_fault::default();
-        self.tables.download(self.fault.offset, &mut fault)?;
+        let fault = self.fault()?;
         if fault.stopped | fault.code != 0 {
-            self.tables.fill(self.fault.offset, self.fault.length.0, 0)?;
+            let kept =
+                sys::nvm_array_fault { failed_write: fault.failed_write, ..Default::default() };
+            self.tables.upload(self.fault.offset, &kept)?;
         }
         let sys::nvm_array_fault { first, count, item_bytes, .. } = fault;
         let why = match fault.code {
             gpu::sys::NVM_OK => return Ok(()),
+            gpu::sys::NVM_DRIVE_ERROR => return Err(failed_write(first)),
             gpu::sys::NVM_READ_ONLY => "it is a write, and the array is not writable".into(),
             gpu::sys::NVM_BAD_ALIGNMENT => {
                 format!("the array's offset is not aligned for items of {item_bytes} bytes")
@@ -189,4 +211,17 @@ impl Cache {
         };
         Err(error!(Invalid, "a kernel's access to {what} was refused: {why}"))
     }
+}
+
+/// For a flush that itself got through. `status` is that of the earlier write-back.
+fn failed_write(status: u64) -> Error {
+    let (kind, why) = match (status & 0xff) as u32 {
+        gpu::sys::NVM_DRIVE_ERROR => {
+            let status = Status::from_field((status >> 8) as u16);
+            (ErrorKind::Command(status), status.to_string())
+        }
+        _ => (ErrorKind::Controller, "the error of its launch says why".into()),
+    };
+    Error::new(kind, format!("a write-back of an array failed since its last flush: {why}"))
+        .with_help("this flush has written the line, so nothing is lost; the next can succeed")
 }

@@ -1,23 +1,22 @@
 //! Which blocks of a drive are cached, and whether anyone else has changed its file.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::SystemTime};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use parking_lot::Mutex;
 
-use crate::{Result, error, storage::Drive};
-
-/// A file's length and the time of its last write.
-type Stamp = Option<(u64, SystemTime)>;
+use crate::{Result, error, soft::file::Stamp, storage::Drive};
 
 #[derive(Default)]
 struct State {
     /// Each array's blocks, and whether it is writable.
     arrays: BTreeMap<u64, (Range<u64>, bool)>,
     last_id: u64,
-    stamps: Vec<Stamp>,
+    /// One for each file of the drive.
+    stamps: Vec<Option<Stamp>>,
     /// How often the files were found changed by someone else.
     changes: u64,
-    /// Our own writers that are at work. What changes meanwhile is taken to be theirs.
+    /// Our own writers that are at work. A file that they write is taken to have no other writer
+    /// meanwhile.
     writers: u32,
 }
 
@@ -39,14 +38,15 @@ pub struct Claims {
 impl Claims {
     /// For a drive that has no arrays yet.
     pub fn new(drive: &Drive) -> Arc<Self> {
-        Arc::new(Self { drive: drive.clone(), state: Mutex::default() })
+        let state = State { stamps: vec![None; drive.files().len()], ..State::default() };
+        Arc::new(Self { drive: drive.clone(), state: Mutex::new(state) })
     }
 
     pub(super) fn drive(&self) -> &Drive {
         &self.drive
     }
 
-    fn stamps(&self) -> Vec<Stamp> {
+    fn stamps(&self) -> Vec<Option<Stamp>> {
         self.drive.files().iter().map(|file| file.backing().stamp()).collect()
     }
 
@@ -61,6 +61,7 @@ impl Claims {
 
     /// Caches know nothing of each other, so blocks that one may write are in no other.
     pub(super) fn claim(self: &Arc<Self>, blocks: Range<u64>, writable: bool) -> Result<Claim> {
+        self.drive.files().iter().for_each(|file| file.backing().outwait_last_write());
         let mut state = self.state.lock();
         if state.overlaps(&blocks, !writable) {
             let name = self.drive.name();
@@ -69,6 +70,9 @@ impl Claims {
                 "two arrays would share blocks of {name}, and one is writable"
             )
             .with_help("a writable array has its blocks to itself, on one GPU: close the other"));
+        }
+        if state.arrays.is_empty() {
+            state.stamps = self.stamps();
         }
         state.last_id += 1;
         let id = state.last_id;
@@ -108,8 +112,15 @@ impl Drop for Writing {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.writers -= 1;
-        if !state.arrays.is_empty() {
-            state.stamps = self.0.stamps();
+        if state.writers > 0 {
+            return;
+        }
+        let is_cached = !state.arrays.is_empty();
+        for (file, stamp) in self.0.drive.files().iter().zip(&mut state.stamps) {
+            if file.take_written() && is_cached {
+                file.backing().backdate_own_write();
+                *stamp = file.backing().stamp();
+            }
         }
     }
 }
@@ -130,7 +141,7 @@ impl Claim {
             return Ok(());
         }
         Err(error!(Invalid, "{} has changed since it was cached", self.claims.drive.name())
-            .with_help("close the array or table, and make it again"))
+            .with_help("close the array or table, and open the file again"))
     }
 }
 

@@ -7,8 +7,8 @@ NVM_KERNEL(nvm_array_keeper, nvm_keeper_params, params) {
     using namespace nvm::detail;
     if (thread_index() >= params.threads) return;
     if (params.chore != NVM_CHORE_FLUSH) {
-        sweep({params.array}, {~0u}, thread_index(), params.threads,
-              params.chore == NVM_CHORE_CLEAN);
+        sweep({params.array}, {~0u}, params.first_slot + thread_index(), params.end_slot,
+              params.threads, params.chore == NVM_CHORE_CLEAN);
     } else if (!thread_index()) {
         nvm::flush(params.array.drive);
     }

@@ -15,6 +15,8 @@ struct nvm_keeper_params {
     struct nvm_array array;
     nvm_u32 chore;
     nvm_u32 threads; /* whole warps */
+    nvm_u32 first_slot;
+    nvm_u32 end_slot;
 };
 
 #endif /* NVM_KEEPER_H */

@@ -1,6 +1,6 @@
 //! Queues for a caller's kernels, with the arrays that were made on them.
 
-use std::{collections::BTreeMap, io::Write, mem, sync::Arc};
+use std::{collections::BTreeMap, io::Write, mem, ops::Range, sync::Arc};
 
 use super::{ArrayShape, Cache, Claims, claims::Writing, sys};
 use crate::{
@@ -14,8 +14,13 @@ pub const KEEPER: Program = crate::program!(nvm_array_keeper, "", "keeper.cu", [
 
 /// More would only wait for room in the queues.
 const KEEPER_THREADS: u64 = 32768;
+/// A GPU with a display ends a kernel that runs for seconds, so there one writes no more than this.
+const WATCHED_BYTES: u64 = 16 << 20;
 /// The caller's own streams may be gone by the time that an array is closed.
 const DEFAULT_STREAM: StreamHandle = StreamHandle(0);
+
+/// One launch of the keeper, over these slots of an array.
+type Chore = (ArrayId, sys::nvm_chore, Range<u64>);
 
 /// Names an array to its [`Lender`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,7 +80,8 @@ impl Lender {
     /// # Safety
     /// `stream` must be a live stream of the device.
     pub unsafe fn end(&mut self, stream: StreamHandle, interrupted: Interrupted<'_>) -> Result<()> {
-        let chores: Vec<_> = self.arrays.keys().map(|&id| (id, sys::NVM_CHORE_SETTLE)).collect();
+        let settle = |(&id, cache): (_, &Cache)| (id, sys::NVM_CHORE_SETTLE, 0..cache.slots());
+        let chores: Vec<_> = self.arrays.iter().map(settle).collect();
         // SAFETY: the caller's promise.
         let result = unsafe { self.finish(stream, &chores, interrupted) };
         mem::take(&mut self.abandoned).into_iter().for_each(|id| self.abandon(id));
@@ -100,9 +106,15 @@ impl Lender {
         self.cache(id)?.counts()
     }
 
-    /// Writes its dirty lines back, and flushes the drive.
+    /// Writes its dirty lines back, and flushes the drive. It is an error if any write-back has failed
+    /// since the last flush, even one that is now made good.
     pub fn flush(&mut self, id: ArrayId, interrupted: Interrupted<'_>) -> Result<()> {
         self.require_no_launch("flush")?;
+        let written = self.write_back(id, interrupted);
+        written.and(self.cache(id)?.take_failed_write())
+    }
+
+    fn write_back(&mut self, id: ArrayId, interrupted: Interrupted<'_>) -> Result<()> {
         let cache = self.cache(id)?;
         if !cache.is_writable() {
             return Ok(());
@@ -113,7 +125,11 @@ impl Lender {
         {
             return Err(error);
         }
-        let chores = [sys::NVM_CHORE_CLEAN, sys::NVM_CHORE_FLUSH].map(|chore| (id, chore));
+        let (slots, has_watchdog) = (cache.slots(), self.queues().device().info().watchdog);
+        let share = if has_watchdog { WATCHED_BYTES / cache.line_bytes() } else { slots };
+        let clean = |first| (id, sys::NVM_CHORE_CLEAN, first..slots.min(first + share));
+        let mut chores: Vec<_> = (0..slots).step_by(share as usize).map(clean).collect();
+        chores.push((id, sys::NVM_CHORE_FLUSH, 0..1));
         // SAFETY: the default stream is always there.
         unsafe {
             self.lend(DEFAULT_STREAM)?;
@@ -126,7 +142,7 @@ impl Lender {
     pub fn close(&mut self, id: ArrayId, interrupted: Interrupted<'_>) -> Result<()> {
         self.require_no_launch("close")?;
         self.cache(id)?;
-        let flushed = self.flush(id, interrupted);
+        let flushed = self.write_back(id, interrupted);
         let cache = self.arrays.remove(&id);
         flushed.map_err(|error| {
             error.context(match cache.map(|cache| cache.dirty_lines()) {
@@ -190,11 +206,11 @@ impl Lender {
     unsafe fn finish(
         &mut self,
         stream: StreamHandle,
-        chores: &[(ArrayId, sys::nvm_chore)],
+        chores: &[Chore],
         interrupted: Interrupted<'_>,
     ) -> Result<()> {
         // SAFETY: the caller's promise, and the launches are kept until the stream has been waited for.
-        let started = chores.iter().map(|&(id, chore)| unsafe { self.start(stream, id, chore) });
+        let started = chores.iter().map(|chore| unsafe { self.start(stream, chore) });
         let launches: Vec<_> = started.collect();
         // SAFETY: the caller's promise.
         let ended = unsafe { self.launcher.end(stream, interrupted) };
@@ -209,15 +225,20 @@ impl Lender {
     unsafe fn start(
         &self,
         stream: StreamHandle,
-        id: ArrayId,
-        chore: sys::nvm_chore,
+        &(id, chore, ref slots): &Chore,
     ) -> Result<Box<dyn Launch>> {
         let cache = self.cache(id)?;
         let keeper = self.keeper.as_ref().expect("it is loaded with the first array");
         let resident = self.queues().device().info().resident_threads;
-        let threads = cache.slots().min(KEEPER_THREADS).min(resident.into()).next_multiple_of(32);
-        let threads = if chore == sys::NVM_CHORE_FLUSH { 32 } else { threads as u32 };
-        let params = sys::nvm_keeper_params { array: cache.descriptor(), chore, threads };
+        let threads = (slots.end - slots.start).min(KEEPER_THREADS).min(resident.into());
+        let threads = threads.next_multiple_of(32) as u32;
+        let params = sys::nvm_keeper_params {
+            array: cache.descriptor(),
+            chore,
+            threads,
+            first_slot: slots.start as u32,
+            end_slot: slots.end as u32,
+        };
         // SAFETY: this is the kernel's structure, and the caller vouches for the rest.
         unsafe {
             let mut launch = keeper.enqueue(stream, Grid::covering(threads), &params)?;

@@ -70,6 +70,7 @@ pub struct nvm_array_errand {
     zerocopy::Immutable
 )]
 pub struct nvm_array_fault {
+    pub failed_write: nvm_u64,
     pub stopped: nvm_u32,
     pub code: nvm_u32,
     pub first: nvm_u64,
@@ -122,4 +123,6 @@ pub struct nvm_keeper_params {
     pub array: nvm_array,
     pub chore: nvm_u32,
     pub threads: nvm_u32,
+    pub first_slot: nvm_u32,
+    pub end_slot: nvm_u32,
 }

@@ -1,20 +1,25 @@
 //! One promise of an array at a time.
 
 use std::{
-    fs::{self, File},
+    cell::RefCell,
+    fs,
+    os::unix::fs::FileExt,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, SystemTime},
 };
 
 use nix::errno::Errno;
 use nvm_gpu::{
-    gpu::{Device, QueueOptions, sys::*},
+    gpu::{Device, QueueOptions, StreamHandle, sys::*},
     soft::Action,
-    storage::{Drive, Handle, HandleOptions, Load, array::ArrayShape},
+    storage::{
+        Drive, Handle, HandleOptions, Load,
+        array::{ArrayId, ArrayShape, Lender},
+    },
 };
+use tempfile::NamedTempFile;
 use zerocopy::IntoBytes;
 
 use super::{Player, Scripts, sys::*};
@@ -26,9 +31,11 @@ on_host_and_gpu![
     prefetches_that_nobody_waits_for_end_with_the_launch,
     a_failed_read_is_never_cached,
     a_set_of_stuck_lines_fails_a_miss_and_keeps_them,
+    a_failed_write_back_fails_the_next_flush_and_no_more,
     refusals_reach_the_thread_and_the_host,
     a_file_is_written_by_a_flush_and_by_a_drop,
     a_changed_file_fails_the_next_launch,
+    so_does_a_replaced_one_or_a_write_just_after_ours,
     a_writable_array_has_its_blocks_to_itself,
     metadata_does_not_grow_with_the_data,
 ];
@@ -111,15 +118,21 @@ fn a_failed_read_is_never_cached(device: &Arc<dyn Device>) {
     }
 }
 
-fn a_set_of_stuck_lines_fails_a_miss_and_keeps_them(device: &Arc<dyn Device>) {
+/// A file of 64 lines, whose writes fail while the flag is set.
+fn full_disk() -> (NamedTempFile, Drive, Arc<AtomicBool>) {
     let file = rig::file_with(&rig::pattern_bytes(0, 64 * 512));
     let drive = rig::open(file.path(), &rig::writable());
     let full = Arc::new(AtomicBool::new(true));
     let fails = full.clone();
-    drive.file().unwrap().intercept(Box::new(move |action| {
+    drive.files()[0].intercept(Box::new(move |action| {
         let refused = matches!(action, Action::Write { .. }) && fails.load(Relaxed);
         if refused { Err(Errno::ENOSPC.into()) } else { Ok(usize::MAX) }
     }));
+    (file, drive, full)
+}
+
+fn a_set_of_stuck_lines_fails_a_miss_and_keeps_them(device: &Arc<dyn Device>) {
+    let (file, drive, full) = full_disk();
     let mut player = player(device, &drive, &shape(8, true));
     player.play(&mut each(8, ARRAY_SET, |thread| thread * LINE)).unwrap();
     let mut scripts = each(40, ARRAY_GET, |thread| (8 + thread) * LINE);
@@ -134,6 +147,36 @@ fn a_set_of_stuck_lines_fails_a_miss_and_keeps_them(device: &Arc<dyn Device>) {
     assert_eq!(player.counts().write_backs, 8);
     let bytes = fs::read(&file).unwrap();
     assert!((0..8).all(|line| bytes[line * 512..][..4] == (line as u32).to_le_bytes()));
+}
+
+fn a_failed_write_back_fails_the_next_flush_and_no_more(device: &Arc<dyn Device>) {
+    for by in ["the host", "a kernel", "closing"] {
+        let (file, drive, full) = full_disk();
+        let mut player = player(device, &drive, &shape(8, true));
+        player.play(&mut each(1, ARRAY_SET, |_| 2)).unwrap();
+        // The reads go round the line that they cannot evict.
+        let mut scripts = each(40, ARRAY_GET, |thread| (8 + thread) * LINE);
+        rig::assert_fails(player.play(&mut scripts), "write at block 0");
+        assert_pattern(&scripts);
+
+        full.store(false, Relaxed);
+        let mut flush = || match by {
+            "the host" => player.flush(),
+            _ => {
+                let mut scripts = each(1, ARRAY_FLUSH, |_| 0);
+                let result = player.play(&mut scripts);
+                assert_eq!(scripts.steps[0][0].status != NVM_OK, result.is_err());
+                result
+            }
+        };
+        if by != "closing" {
+            rig::assert_fails(flush(), "a write-back of an array failed since its last flush");
+            assert_eq!(fs::read(&file).unwrap()[8..12], [0; 4], "{by}");
+            flush().unwrap();
+        }
+        player.close().unwrap();
+        assert_eq!(fs::read(&file).unwrap()[8..12], [0; 4], "{by}");
+    }
 }
 
 fn refusals_reach_the_thread_and_the_host(device: &Arc<dyn Device>) {
@@ -190,9 +233,6 @@ fn a_file_is_written_by_a_flush_and_by_a_drop(device: &Arc<dyn Device>) {
 fn a_changed_file_fails_the_next_launch(device: &Arc<dyn Device>) {
     for writable in [false, true] {
         let file = rig::file_with(&[0; 8192]);
-        // Otherwise both writes could fall into one tick of the file system's clock.
-        let earlier = SystemTime::now() - Duration::from_secs(60);
-        File::options().write(true).open(&file).unwrap().set_modified(earlier).unwrap();
         let mut player =
             player(device, &rig::open(file.path(), &rig::writable()), &shape(16, writable));
         let mut scripts =
@@ -212,6 +252,40 @@ fn a_changed_file_fails_the_next_launch(device: &Arc<dyn Device>) {
         player.play(&mut scripts).unwrap();
         assert_eq!(scripts.memory[1], 0x0101_0101);
     }
+}
+
+fn so_does_a_replaced_one_or_a_write_just_after_ours(device: &Arc<dyn Device>) {
+    let file = rig::file_with(&[0; 8192]);
+    let options = HandleOptions { writable: true, ..HandleOptions::default() };
+    let handle = Handle::open(file.path().as_os_str(), &options).unwrap();
+    let load = Load { requests: 32, ..Load::default() };
+    let mut lender = handle.launcher(device, &load).unwrap();
+    // SAFETY: the default stream is always there.
+    let launch = |lender: &mut Lender, meanwhile: &dyn Fn()| unsafe {
+        lender.begin(StreamHandle(0))?;
+        meanwhile();
+        lender.end(StreamHandle(0), &mut || false)
+    };
+    let half = ArrayShape { bytes: Some(4096), ..shape(8, false) };
+    let mut is_noticed = |change: &dyn Fn()| {
+        let array = lender.create_array(&half).unwrap();
+        change();
+        let result = launch(&mut lender, &|| {});
+        lender.close(ArrayId::of(&array), &mut || false).unwrap();
+        result.is_err_and(|error| error.message().contains("has changed"))
+    };
+    let ours = || handle.write(4096, &[1; 512]).unwrap();
+    let theirs = || file.as_file().write_all_at(&[2], 0).unwrap();
+    for _ in 0..5 {
+        assert!(!is_noticed(&ours));
+        theirs();
+        assert!(is_noticed(&theirs));
+        assert!(is_noticed(&|| [&ours as &dyn Fn(), &theirs].iter().for_each(|write| write())));
+    }
+    // Another launch on this writable drive is under way, but writes nothing.
+    let other = RefCell::new(handle.launcher(device, &load).unwrap());
+    assert!(is_noticed(&|| launch(&mut other.borrow_mut(), &theirs).unwrap()));
+    assert!(is_noticed(&|| drop(rig::file_with(&[0; 8192]).persist(file.path()).unwrap())));
 }
 
 fn a_writable_array_has_its_blocks_to_itself(device: &Arc<dyn Device>) {

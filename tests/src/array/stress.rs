@@ -19,7 +19,11 @@ use crate::{
     rig,
 };
 
-on_host_and_gpu![every_call_agrees_with_the_model, a_drive_that_stops_loses_no_write];
+on_host_and_gpu![
+    every_call_agrees_with_the_model,
+    so_it_does_on_a_stripe,
+    a_drive_that_stops_loses_no_write
+];
 
 /// The array starts inside a block, and inside a line.
 const OFFSET: u64 = 5 * 512 + 36;
@@ -207,7 +211,11 @@ impl Stress {
                 "{result:?}"
             );
             stopped += scripts.all().filter(|step| step.status & 0xff >= NVM_TIMEOUT).count();
-            if launch == 1 {
+            // A write-back that the stop cut short fails one flush.
+            if launch == 1
+                && let Err(error) = player.flush()
+            {
+                assert!(self.stops && error.message().contains("since its last flush"), "{error}");
                 player.flush().unwrap();
             }
         }
@@ -276,6 +284,19 @@ fn every_call_agrees_with_the_model(device: &Arc<dyn Device>) {
         let start = std::time::Instant::now();
         stress.play(device, &drive, &options);
         println!("{stress:?} in {:.1?}", start.elapsed());
+    }
+}
+
+/// Its units are longer than a line, or shorter, so that each line is on both members.
+fn so_it_does_on_a_stripe(device: &Arc<dyn Device>) {
+    let threads = if device.info().is_host() { 64 } else { 2048 };
+    for seed in seeds(4) {
+        let (line, lines) = [(1024, 64), (8192, 24)][seed as usize / 2 % 2];
+        let stress = Stress { line, lines, slots: 8, ..Stress::new(seed, threads, 5) };
+        // The bad line starts a row of units, so the first member has half as much before it.
+        let faulty = format!("{}:size=128M,error-lba={}", emu(seed), lines / 4 * line / 512);
+        let drive = rig::stripe_for(device, &[faulty, format!("{}:reorder=1", emu(seed))], 4096);
+        stress.play(device, &drive, &options(seed, rig::TIMEOUT));
     }
 }
 

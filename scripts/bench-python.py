@@ -36,6 +36,8 @@ GATHERS = [
     (400, 1 << 20, 128),
     (3072, 1 << 17, 128),
 ]
+# These run again with a cache in GPU memory that holds the whole table.
+CACHED_GATHERS = GATHERS[:2]
 WARM_UPS = 2
 
 
@@ -76,10 +78,11 @@ def gather(
     copy: torch.Tensor,
     case: tuple[int, ...],
     rounds: int,
+    cache: int | None = None,
 ) -> Results:
     size, batch, offset = case
     shape = ((drive.size - offset) // size, size // 4)
-    table = nvm_gpu.Table.open(drive, dtype="int32", shape=shape, offset=offset)
+    table = nvm_gpu.Table.open(drive, dtype="int32", shape=shape, offset=offset, cache=cache)
     on_cpu, on_gpu = (
         whole[offset:][: shape[0] * size].view(torch.int32).view(shape) for whole in (mapped, copy)
     )
@@ -97,7 +100,11 @@ def gather(
         out.copy_(torch.index_select(on_cpu, 0, cpu_indices, out=pinned), non_blocking=True)
 
     contenders: Contenders = {"nvm_gpu": lambda: table.gather(indices, out), "pytorch": pytorch}
-    rates = race(contenders, out, prepare, rounds)
+    with table:
+        if cache:
+            for part in torch.arange(shape[0], device="cuda").split(batch):
+                table.gather(part)
+        rates = race(contenders, out, prepare, rounds)
     return {"row_bytes": size, "batch": batch, "offset": offset, **judged(rates)}
 
 
@@ -149,6 +156,9 @@ def measure(path: str, rounds: int) -> Results:
     }
     with nvm_gpu.open(path) as drive:
         report["gather"] = [gather(drive, mapped, copy, case, rounds) for case in GATHERS]
+        report["cached_gather"] = [
+            gather(drive, mapped, copy, case, rounds, 2 * drive.size) for case in CACHED_GATHERS
+        ]
         report["read_into"] = read_into(drive, copy, rounds, report)
     return report
 

@@ -28,11 +28,13 @@ fn draw(random: &mut fastrand::Rng, scale: u32) -> [usize; 2] {
     })
 }
 
-fn edges(scale: u32, seed: u64, threads: usize) -> Vec<[u32; 2]> {
+fn edges(scale: u32, seed: u64, threads: usize) -> io::Result<Vec<[u32; 2]>> {
+    let mut edges = Vec::new();
+    edges.try_reserve_exact(EDGES_A_VERTEX << scale)?;
+    edges.resize(EDGES_A_VERTEX << scale, [0; 2]);
     let mut random = fastrand::Rng::with_seed(seed);
     let mut labels: Vec<u32> = (0..1 << scale).collect();
     random.shuffle(&mut labels);
-    let mut edges = vec![[0; 2]; EDGES_A_VERTEX << scale];
     let mut batches: Vec<_> = edges.chunks_mut(BATCH).map(|batch| (batch, random.fork())).collect();
     let (share, labels) = (batches.len().div_ceil(threads), &labels);
     thread::scope(|scope| {
@@ -44,7 +46,7 @@ fn edges(scale: u32, seed: u64, threads: usize) -> Vec<[u32; 2]> {
             });
         }
     });
-    edges
+    Ok(edges)
 }
 
 /// The degrees and the neighbours of `count` vertices from `first`.
@@ -74,15 +76,15 @@ fn running_sums<'a>(terms: impl Iterator<Item = &'a u64>) -> Vec<u64> {
 /// Writes a graph of 2^`scale` vertices, and returns its number of edges. It takes twice the file's
 /// size in memory.
 pub fn write(path: &Path, scale: u32, seed: u64) -> io::Result<usize> {
-    let mut file = File::create(path)?;
     let (vertices, threads) = (1 << scale, thread::available_parallelism().map_or(1, NonZero::get));
-    let (edges, share) = (&edges(scale, seed, threads), usize::div_ceil(vertices, threads));
+    let (edges, share) = (&edges(scale, seed, threads)?, usize::div_ceil(vertices, threads));
     let parts: Vec<_> = thread::scope(|scope| {
         let start =
             |first: usize| scope.spawn(move || rows(edges, first, share.min(vertices - first)));
         let workers: Vec<_> = (0..vertices).step_by(share).map(start).collect();
         workers.into_iter().map(|worker| worker.join().expect("it does not panic")).collect()
     });
+    let mut file = File::create(path)?;
     file.write_all(&(vertices as u64).to_le_bytes())?;
     file.write_all(running_sums(parts.iter().flat_map(|(degrees, _)| degrees)).as_bytes())?;
     parts.iter().try_for_each(|(_, neighbours)| file.write_all(neighbours.as_bytes()))?;

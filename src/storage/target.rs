@@ -53,11 +53,21 @@ impl Target {
         match names {
             [] => Err(error!(Usage, "the list of drives is empty")),
             [name] => Self::parse(name.as_ref()),
-            _ => names
-                .iter()
-                .map(|name| Self::parse(name.as_ref()))
-                .collect::<Result<_>>()
-                .map(Self::Stripe),
+            _ => {
+                let member = |name: &OsStr| match Self::parse(name)? {
+                    Self::Manifest(_) => Err(error!(
+                        Usage,
+                        "{} is a stripe, and cannot be a member of another",
+                        name.display()
+                    )),
+                    member => Ok(member),
+                };
+                names
+                    .iter()
+                    .map(|name| member(name.as_ref()))
+                    .collect::<Result<_>>()
+                    .map(Self::Stripe)
+            }
         }
     }
 

@@ -149,6 +149,7 @@ fn bad_stripes_are_refused_and_nothing_is_lost() {
         ("verify -c stripe:list --ns=2", 2, "names its own namespaces"),
         ("read -c stripe:list -o list", 1, "is the input"),
         ("read -c stripe:list -o b", 1, "is the input"),
+        ("verify -c stripe:list -c a", 2, "cannot be a member of another"),
         ("identify -c a -c b", 2, "this needs one"),
         ("doctor --ctrl=stripe:list", 2, "this needs one"),
         ("stripe -c a -o new", 2, "2 to 32 members, not 1"),

@@ -47,9 +47,10 @@ struct Look {
         // A line that the drive has refused is tried again only when there is no other.
         u32 choices = idle & (stuck == kAllWays ? kAllWays : ~stuck);
         if (kind == Errand::kPark) choices &= ~(parked | dirty);
-        if (!choices) return false;
-        const u32 unused = choices & ~used;
-        const u32 best = choices & empty ? choices & empty : unused ? unused : choices;
+        // An empty slot that is in use has just been taken, perhaps for this very line.
+        if (empty) choices &= empty & ~(parked | dirty);
+        if (!choices) return empty;
+        const u32 best = choices & ~used ? choices & ~used : choices;
         const u32 hand = turn >> 1 & 7;
         const u32 steps = lowest_one((best | best << NVM_ARRAY_WAYS) >> hand);
         const u32 way = (hand + steps) % NVM_ARRAY_WAYS;

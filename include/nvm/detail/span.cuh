@@ -128,9 +128,14 @@ struct Batch {
         NVM_UNROLL
         for (u32 i = 0; i < kChunks; ++i) {
             chunks[i] = {};
-            if (own + i * kStep >= skip() + bytes) continue;
-            if (kPinned) load_data(from + i * kStep, chunks[i]);
-            if (!kPinned) peek_data(from + i * kStep, chunks[i]);
+            const u32 at = own + i * kStep;
+            if (at >= skip() + bytes) continue;
+            // The chunk at either end may also hold items that others are writing. They go unused.
+            if (kPinned && at >= skip() && at + sizeof(Chunk) <= skip() + bytes) {
+                load_data(from + i * kStep, chunks[i]);
+            } else {
+                peek_data(from + i * kStep, chunks[i]);
+            }
         }
     }
 

@@ -23,7 +23,10 @@ use tempfile::NamedTempFile;
 use zerocopy::IntoBytes;
 
 use super::{Player, Scripts, sys::*};
-use crate::rig;
+use crate::{
+    interleavings::{seeded, seeds},
+    rig,
+};
 
 on_host_and_gpu![
     threads_that_miss_on_one_line_share_one_read,
@@ -91,6 +94,21 @@ fn an_array_that_fits_its_cache_is_read_once(device: &Arc<dyn Device>) {
     }
 }
 
+#[test]
+fn in_no_interleaving_is_one_that_fits_written_back_early() {
+    for seed in seeds(60) {
+        let (device, drive) = seeded(seed, "reorder=1");
+        let shape = ArrayShape { bytes: Some(16 * 512), ..shape(16, true) };
+        let mut player = player(&device, &drive, &shape);
+        // Each launch leaves dirty lines beside the empty slots that the next fills.
+        for first in (0..16).step_by(2) {
+            let place = |thread| (first + thread % 2) * LINE + thread;
+            player.play(&mut each(LINE, ARRAY_SET, place)).unwrap();
+        }
+        assert_eq!((player.counts().misses, player.counts().write_backs), (16, 0), "seed {seed}");
+    }
+}
+
 fn prefetches_that_nobody_waits_for_end_with_the_launch(device: &Arc<dyn Device>) {
     let mut player =
         player(device, &rig::open_for(device, "emu:latency=20ms"), &shape(1024, false));
@@ -144,6 +162,9 @@ fn a_set_of_stuck_lines_fails_a_miss_and_keeps_them(device: &Arc<dyn Device>) {
     full.store(false, Relaxed);
     player.play(&mut scripts).unwrap();
     assert_pattern(&scripts);
+    // Once one slot is free, the other lines may stay until a flush.
+    assert!(player.counts().write_backs > 0);
+    player.flush().unwrap();
     assert_eq!(player.counts().write_backs, 8);
     let bytes = fs::read(&file).unwrap();
     assert!((0..8).all(|line| bytes[line * 512..][..4] == (line as u32).to_le_bytes()));

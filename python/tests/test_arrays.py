@@ -150,7 +150,8 @@ LEFT_OPEN = r"""
 import sys, cupy, numpy, nvm_gpu
 add = cupy.RawKernel(sys.argv[2], "add", options=("-std=c++17", f"-I{nvm_gpu.include_dir()}"))
 queues = nvm_gpu.open(sys.argv[1], writable=True).queues()
-sums, terms = queues.array("1GiB", size=40 << 20, writable=True), queues.array("1M", offset=40 << 20)
+sums = queues.array("1GiB", size=40 << 20, writable=True)
+terms = queues.array("1M", offset=40 << 20)
 with queues.launch(sums, terms) as (_, *arrays):
     add(((10 << 20) // 128,), (128,), (*arrays, numpy.int64(0)))
 assert sums.counts().write_backs == 0

@@ -32,7 +32,7 @@ fn bad_usage_exits_with_2() {
         ("--queues=1025", "the number of GPU queues must be from 1 to 1024"),
         ("--inflight=65536", "is too large"),
         ("--ctrl=emu:colour=red", "emu: colour=red: no such key"),
-        ("--ctrl=emu --ctrl=stripe:list", "a stripe is several drives"),
+        ("--ctrl=emu --ctrl=stripe:list", "cannot be a member of another"),
         ("--ctrl=emu --block-device=x", "cannot be used with"),
         ("--block-device=x --double-buffer=true", "no double buffering"),
         ("--random --output=x", "cannot be used with"),

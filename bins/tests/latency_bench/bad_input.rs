@@ -22,7 +22,7 @@ fn bad_usage_exits_with_2() {
         ("--cpus=3-1", "list of CPUs"),
         ("--sweep=depth=65536", "depth=64K: it must be at most 65535"),
         ("--sweep=depth --stats", "cannot be used with"),
-        ("-d emu -d stripe:list", "a stripe is several drives"),
+        ("-d emu -d stripe:list", "cannot be a member of another"),
         ("--engine=mmap", "only a file"),
     ] {
         run(flags).failed(2, message);

@@ -44,6 +44,14 @@ impl DriveOptions {
         let all = if beside_host_build { cpus / 2 } else { cpus - 1 - cpus / 32 };
         all.div_ceil(members).clamp(1, 32)
     }
+
+    /// For a drive that is no file or block device.
+    pub(super) fn require_no_engine(&self) -> Result<()> {
+        if self.engine != Engine::Auto {
+            return Err(error!(Usage, "only a file or block device has an engine to choose"));
+        }
+        Ok(())
+    }
 }
 
 /// A drive's name, the way to it, and its file.
@@ -115,8 +123,8 @@ impl Drive {
     }
 
     fn connect(target: &Target, options: &DriveOptions, members: usize) -> Result<Connection> {
-        if options.engine != Engine::Auto && !matches!(target, Target::Path(_)) {
-            return Err(error!(Usage, "only a file or block device has an engine to choose"));
+        if !matches!(target, Target::Path(_)) {
+            options.require_no_engine()?;
         }
         let threads = options.controller_threads(members);
         let opened = |config: &EmuConfig| {

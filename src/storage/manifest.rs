@@ -19,7 +19,6 @@ use crate::{
     Error, Result,
     driver::Striping,
     error,
-    soft::file::Engine,
     system::{NamespaceName, PciAddress},
 };
 
@@ -207,13 +206,11 @@ impl Manifest {
             Found::Disk(path) => {
                 Drive::open_member(&Target::Path(path.clone()), options, number, self.members.len())
             }
-            Found::Controller(_) if options.engine != Engine::Auto => {
-                Err(error!(Usage, "only a file or block device has an engine to choose"))
+            Found::Controller(controller) => {
+                options.require_no_engine()?;
+                let options = DriveOptions { namespace: *namespace, ..options.clone() };
+                Drive::on_controller(controller, &options)
             }
-            Found::Controller(controller) => Drive::on_controller(
-                controller,
-                &DriveOptions { namespace: *namespace, ..options.clone() },
-            ),
         };
         let drives = found.iter().enumerate().map(open).collect::<Result<_>>()?;
         Drive::stripe(drives, self.unit, Some(self.size))

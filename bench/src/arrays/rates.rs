@@ -89,7 +89,7 @@ pub fn hits(bench: &Bench, bytes: u64) -> Result<[Row; 4]> {
 }
 
 /// Beside the plain read kernel, with the same drive, queues, threads and size.
-fn miss_row(bench: &Bench, what: &str, mut shape: Shape, factor: Option<f64>) -> Result<Row> {
+fn miss_row(bench: &Bench, what: &str, mut shape: Shape) -> Result<Row> {
     if bench.is_host() {
         shape.options.threads = 32;
     }
@@ -121,7 +121,7 @@ fn miss_row(bench: &Bench, what: &str, mut shape: Shape, factor: Option<f64>) ->
         return Err(error!(Mismatch, "an array on {} had wrong bytes", shape.ctrl));
     }
     let row = Row::new(format!("Every line a miss: {what}"), PerSecond(ours));
-    Ok(row.beside("raw queue", PerSecond(raw), factor))
+    Ok(row.beside("raw queue", PerSecond(raw), 0.85))
 }
 
 pub fn misses(bench: &Bench, directory: &Path, bytes: u64) -> Result<[Row; 3]> {
@@ -132,8 +132,8 @@ pub fn misses(bench: &Bench, directory: &Path, bytes: u64) -> Result<[Row; 3]> {
     let on_file = Shape::reader(&file.path().to_string_lossy(), None, 4096, 4096);
     let on_emu = |line| Shape::reader(EMU, None, 65536, line);
     Ok([
-        miss_row(bench, "4 KiB lines, a file in the page cache", on_file, Some(0.85))?,
-        miss_row(bench, "4 KiB lines, `emu-gpu`", on_emu(4096), Some(0.85))?,
-        miss_row(bench, "512 B lines, `emu-gpu`", on_emu(512), Some(0.85))?,
+        miss_row(bench, "4 KiB lines, a file in the page cache", on_file)?,
+        miss_row(bench, "4 KiB lines, `emu-gpu`", on_emu(4096))?,
+        miss_row(bench, "512 B lines, `emu-gpu`", on_emu(512))?,
     ])
 }

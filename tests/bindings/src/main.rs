@@ -8,7 +8,7 @@ use bindgen::callbacks::{DeriveInfo, DeriveTrait, ImplementsTrait, ParseCallback
 struct Bindings {
     output: &'static str,
     headers: &'static [&'static str],
-    /// Where the types of the other headers come from: a module, or a list in braces.
+    /// What to `use` for the types of the other headers.
     import: Option<&'static str>,
 }
 
@@ -27,7 +27,7 @@ const ALL: &[Bindings] = &[
     Bindings {
         output: "src/transport/pcie/helper/sys.rs",
         headers: &["include/nvm/ioctl.h"],
-        import: Some("libc"),
+        import: Some("libc::*"),
     },
     Bindings {
         output: "src/storage/gather/sys.rs",
@@ -37,22 +37,22 @@ const ALL: &[Bindings] = &[
     Bindings {
         output: "src/storage/array/sys.rs",
         headers: &["include/nvm/array_layout.h", "src/storage/array/keeper.h"],
-        import: Some("crate::gpu::sys"),
+        import: Some("crate::gpu::sys::*"),
     },
     Bindings {
         output: "capi/src/sys.rs",
         headers: &["include/nvm/types.h"],
-        import: Some("nvm_gpu::gpu::sys"),
+        import: Some("nvm_gpu::gpu::sys::*"),
     },
     Bindings {
         output: "bins/src/cuda_bench/sys.rs",
         headers: &["bins/src/cuda_bench/bench.h"],
-        import: Some("nvm_gpu::gpu::sys"),
+        import: Some("nvm_gpu::gpu::sys::*"),
     },
     Bindings {
         output: "bench/src/kernels/sys.rs",
         headers: &["bench/src/kernels/load.h"],
-        import: Some("nvm_gpu::gpu::sys"),
+        import: Some("nvm_gpu::gpu::sys::*"),
     },
     Bindings {
         output: "bench/src/arrays/sys.rs",
@@ -67,7 +67,7 @@ const ALL: &[Bindings] = &[
     Bindings {
         output: "tests/src/script/sys.rs",
         headers: &["tests/src/script/script.h", "tests/src/script/soak.h"],
-        import: Some("nvm_gpu::gpu::sys"),
+        import: Some("nvm_gpu::gpu::sys::*"),
     },
 ];
 
@@ -108,8 +108,7 @@ impl Bindings {
             .prepend_enum_name(false)
             .parse_callbacks(Box::new(PlainData));
         if let Some(import) = self.import {
-            let all = if import.ends_with('}') { "" } else { "::*" };
-            builder = builder.raw_line(format!("use {import}{all};"));
+            builder = builder.raw_line(format!("use {import};"));
         }
         for header in self.headers {
             let path = root().join(header).display().to_string();

@@ -52,9 +52,9 @@ fn builds(supported: &[u32]) -> Vec<(Program, &'static str, &'static [&'static s
         targets.iter().map(move |&target| (program, file, &[][..], target))
     });
     // The tests' own kernel holds eight copies of the header, and takes longer than all the others
-    // together. The oldest compiler builds it for sm_70 here, and `fences` has the newest build it.
+    // together. Each compiler builds it for its oldest target alone.
     let plain = plain
-        .filter(|(program, .., target)| program.entry != script::KERNEL.entry || *target == 70);
+        .filter(|(program, .., target)| program.entry != script::KERNEL.entry || *target == oldest);
     let direct =
         targets.iter().map(|&target| (USERS[1].0, USERS[1].1, &["NVM_DIRECT_ONLY"][..], target));
     plain.chain(direct).collect()

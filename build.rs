@@ -8,6 +8,7 @@ fn main() {
     cc::Build::new()
         .cpp(true)
         .cpp_link_stdlib(None)
+        .link_lib_modifier("+whole-archive")
         .std("c++17")
         .flags(["-xc++", "-fno-exceptions", "-fno-strict-aliasing"])
         .include(&include)

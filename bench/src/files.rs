@@ -117,7 +117,7 @@ fn uncached(bench: &Bench, file: &TestFile, fio: &Path) -> Result<Row> {
         let mut load = bench
             .open(&Shape::reader(&file.ctrl(), Some(8), 8 * 32 * 4, 4096).with_depth(32), &[])?;
         ours.push(load.rate()?);
-        let (jobs, depth) = (load.params.drive.queues, load.params.drive.ids);
+        let (jobs, depth) = (load.params.drive.queues, load.params.drive.cids);
         drop(load);
         theirs.push(baselines::fio(fio, file.file.path(), jobs, depth, bench.duration)?);
     }

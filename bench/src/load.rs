@@ -126,7 +126,7 @@ impl Bench {
         };
         let grid = if shape.is(LOCK_STEP) {
             let (blocks, width) = (params.drive.queues, params.threads / params.drive.queues);
-            assert!(width <= params.drive.ids, "lock step needs an id for each thread");
+            assert!(width <= params.drive.cids, "lock step needs an id for each thread");
             Grid { blocks, block_threads: width.next_multiple_of(32), resident: false }
         } else {
             Grid::covering(params.threads)

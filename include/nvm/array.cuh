@@ -48,7 +48,7 @@ public:
     NVM_FN Status set(nvm_u64 index, const T& item) const {
         if constexpr (kIsWord) {
             auto word = detail::recast<typename detail::Unit<sizeof(T)>::Word>(item);
-            const detail::Group all = cache().gather(detail::Call::kSet, sizeof(T));
+            const detail::Group all = cache().partition(detail::Call::kSet, sizeof(T));
             return Status(access<true>(all, true, index, word));
         } else {
             return write(index, 1, &item);
@@ -71,37 +71,37 @@ public:
     NVM_FN Status for_each(nvm_u64 first, nvm_u64 count, Use use) const {
         static_assert(kIsWord, "for_each needs items of 1, 2, 4, 8 or 16 bytes, aligned to that");
         if (const nvm_u32 refusal = check(first, count, false)) return Status(refusal);
-        return Status(
-            detail::visit_items<T>(cache(), position(first), position(first + count), first, use));
+        return Status(detail::for_each_item<T>(cache(), position(first), position(first + count),
+                                               first, use));
     }
 
     // Starts reading the lines of these items, and does not wait. It is a hint: it passes over what
     // is beyond the end, and lines that have no free or clean slot.
     NVM_FN void prefetch(nvm_u64 first, nvm_u64 count = 1) const {
-        const detail::Group all = cache().gather(detail::Call::kPrefetch, 0);
-        count = first < size() ? detail::smaller(count, size() - first) : 0;
+        const detail::Group all = cache().partition(detail::Call::kPrefetch, 0);
+        count = first < size() ? detail::min(count, size() - first) : 0;
         const nvm_u64 end = count ? cache().line_of(position(first + count) - 1) + 1 : 0;
         detail::prefetch_lines(cache(), all, cache().line_of(position(first)), end);
     }
 
     // Moves every write that this thread can see to stable storage. It goes through the whole
-    // cache, so it is for one warp to call, not for all. It fails if any write-back has since the
-    // last flush, even one that it now makes good.
+    // cache, so it is for one warp to call, not for all. Fails if any write-back failed since
+    // the last flush, even when this flush then succeeds in writing that line.
     NVM_FN Status flush() const {
         if (!array_.writable) return Status(NVM_OK);
-        const detail::Group all = cache().gather(detail::Call::kFlush, 0);
-        // A lane cleans its share of the lines for all, so it must know of their writes.
+        const detail::Group all = cache().partition(detail::Call::kFlush, 0);
+        // Each lane writes back lines for the whole group, so it must see every lane's stores.
         all.sync();
         nvm_u32 status = detail::sweep(cache(), all, all.rank(), cache().slots(), all.size(), true);
         // The drive's flush must follow every lane's write-backs.
         all.sync();
-        if (all.leads()) {
+        if (all.is_leader()) {
             const nvm_u32 flushed = detail::status_word(nvm::flush(array_.drive));
             const nvm_u32 earlier = cache().take_failed_write();
             if (!status) status = flushed ? flushed : earlier;
         }
-        const nvm_u32 failed = all.where(status);
-        return Status(all.from(detail::lowest_one(failed ? failed : all.lanes), status));
+        const nvm_u32 failed = all.ballot(status);
+        return Status(all.shfl(detail::lowest_one(failed ? failed : all.lanes), status));
     }
 
 private:
@@ -133,17 +133,17 @@ private:
     template <class Word>
     NVM_FN Fetched<Word> fetch(nvm_u64 index) const {
         using namespace detail;
-        const Group all = cache().gather(Call::kGet, sizeof(T));
+        const Group all = cache().partition(Call::kGet, sizeof(T));
         const bool allowed = index < size() && array_.start % kAlignment == 0;
         Word word = {};
-        const bool peeked = cache().peek(all, allowed, position(index), word);
-        const u32 served = all.where(peeked);
-        if (all.leads()) cache().count_hits(count_ones(served));
+        const bool was_read = cache().seqlock_read(all, allowed, position(index), word);
+        const u32 served = all.ballot(was_read);
+        if (all.is_leader()) cache().count_hits(count_ones(served));
         if (served == all.lanes) return {word, NVM_OK};
-        return fetch_pinned(array_.copy, all.lanes, !peeked, index, word);
+        return fetch_pinned(array_.copy, all.lanes, !was_read, index, word);
     }
 
-    // A call, so that a kernel with few registers spills here and not among its hits.
+    // Not inlined, so that a kernel with few registers spills on a miss and not on a hit.
     template <class Word>
     static NVM_CALLED Fetched<Word> fetch_pinned(nvm_u64 copy, nvm_u32 lanes, bool wanted,
                                                  nvm_u64 index, Word word) {
@@ -152,28 +152,28 @@ private:
         return {word, status};
     }
 
-    // Moves the item of each member that has `wanted` one, with its line pinned.
+    // Loads or stores one item for each lane that has `wanted` set, with the item's line pinned.
     template <bool kWrites, class Word>
     NVM_FN nvm_u32 access(detail::Group all, bool wanted, nvm_u64 index, Word& word) const {
         using namespace detail;
         const u32 refusal = wanted ? check(index, 1, kWrites) : u32{NVM_OK};
-        Visit visit(cache(), all, wanted && !refusal, cache().line_of(position(index)),
-                    kWrites ? Intent::kWrite : Intent::kRead);
-        while (!visit.is_over()) {
-            if (visit.enter()) {
-                const u64 at = cache().data(visit.slot()) + cache().within(position(index));
+        PinGuard guard(cache(), all, wanted && !refusal, cache().line_of(position(index)),
+                       kWrites ? Intent::kWrite : Intent::kRead);
+        while (!guard.is_over()) {
+            if (guard.enter()) {
+                const u64 at = cache().data(guard.slot()) + cache().within(position(index));
                 if (kWrites) store_data(at, word);
                 if (!kWrites) load_data(at, word);
             }
-            visit.leave();
+            guard.leave();
         }
-        return refusal ? refusal : visit.status();
+        return refusal ? refusal : guard.status();
     }
 
     template <bool kWrites>
     NVM_FN Status copy(nvm_u64 first, nvm_u64 count, const T* items) const {
         using namespace detail;
-        const Group all = cache().gather(kWrites ? Call::kWrite : Call::kRead, kAlignment);
+        const Group all = cache().partition(kWrites ? Call::kWrite : Call::kRead, kAlignment);
         const u32 refusal = check(first, count, kWrites);
         const u64 bytes = refusal ? 0 : count * sizeof(T);
         const u32 status = copy_span<kWrites, kAlignment>(cache(), all, position(first), bytes,

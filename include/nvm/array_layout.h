@@ -17,32 +17,32 @@ struct nvm_array_counts {
 };
 
 enum {
-    NVM_ARRAY_WAYS = 8,       /* the slots that a line may be in */
-    NVM_ARRAY_TALLIES = 512,  /* copies of the counts, so that each multiprocessor has its own */
-    NVM_ARRAY_LINE_BITS = 40, /* of a line's number */
+    NVM_ARRAY_WAYS = 8,             /* the associativity: slots per set */
+    NVM_ARRAY_COUNTER_SHARDS = 512, /* one nvm_array_counts per multiprocessor */
+    NVM_ARRAY_LINE_BITS = 40,       /* of a line's number */
 };
 
-/* A gate is its slot's lock: these flags, above the number of pins. */
-enum nvm_array_gate {
-    NVM_GATE_PINS = (1 << 27) - 1,
-    NVM_GATE_CLOSED = 1 << 27, /* one thread has the slot to itself */
-    NVM_GATE_PARKED = 1 << 28, /* closed by a prefetch, whose read any thread may take over */
-    NVM_GATE_DIRTY = 1 << 29,
-    NVM_GATE_STUCK = 1 << 30, /* its last write-back failed */
+/* A slot's line state is a reader-writer lock: these flags, above the pin count. */
+enum nvm_array_line_state {
+    NVM_LINE_PINS = (1 << 27) - 1,
+    NVM_LINE_LOCKED = 1 << 27,      /* one thread has the slot to itself */
+    NVM_LINE_PREFETCHING = 1 << 28, /* locked by a prefetch, which any thread may adopt */
+    NVM_LINE_DIRTY = 1 << 29,
+    NVM_LINE_WRITE_FAILED = 1 << 30, /* its last write-back failed */
 };
 
-/* The slots that some lines compete for. Zeros are an empty set. */
+/* One set of the set-associative cache. All zeros is an empty set. */
 struct nvm_array_set {
     nvm_u64 tags[NVM_ARRAY_WAYS];
-    nvm_u32 gates[NVM_ARRAY_WAYS];
-    nvm_u32 turn; /* insertions << 4 | the clock's hand << 1 | 1 during an insertion */
+    nvm_u32 states[NVM_ARRAY_WAYS];
+    nvm_u32 set_lock; /* insertions << 4 | clock hand << 1 | 1 during an insertion */
     nvm_u32 padding[7];
 };
 
-/* A slot's transfer. */
-struct nvm_array_errand {
+/* A slot's fill or write-back in flight. */
+struct nvm_array_line_io {
     struct nvm_completion completion;
-    nvm_u64 request[5]; /* the nvm::Request, while it is parked */
+    nvm_u64 request[5]; /* the nvm::Request of a prefetch that is yet to be adopted */
     nvm_u64 status;     /* of a read that failed */
 };
 
@@ -50,8 +50,8 @@ struct nvm_array_errand {
 struct nvm_array_fault {
     nvm_u64 failed_write; /* the status of a write-back that failed since the last flush, or 0 */
     nvm_u32 stopped;      /* the nvm_code that stopped the drive, or 0 */
-    nvm_u32 code;         /* that of the first access that was refused, which the rest describe */
-    nvm_u64 first;        /* or with NVM_DRIVE_ERROR, the failed_write that a flush took */
+    nvm_u32 code;         /* why the first refused access was refused; the rest describe it */
+    nvm_u64 first;        /* its first index; for NVM_DRIVE_ERROR, the write-back's status */
     nvm_u64 count;
     nvm_u64 item_bytes;
 };
@@ -61,14 +61,14 @@ struct nvm_array {
     nvm_u64 bytes; /* public: the length */
     struct nvm_drive drive;
     struct nvm_buffer slots;
-    nvm_u64 copy;        /* of this structure, in global memory */
-    nvm_u64 sets;        /* nvm_array_set[set_count] */
-    nvm_u64 errands;     /* an nvm_array_errand for each slot */
-    nvm_u64 tallies;     /* nvm_array_counts[NVM_ARRAY_TALLIES] */
-    nvm_u64 fault;       /* an nvm_array_fault */
-    nvm_u64 reciprocal;  /* (2^64 - 1) / set_count */
-    nvm_u64 base_block;  /* where line 0 starts */
-    nvm_u64 first_block; /* no transfer goes outside these two */
+    nvm_u64 copy;           /* of this structure, in global memory */
+    nvm_u64 sets;           /* nvm_array_set[set_count] */
+    nvm_u64 line_ios;       /* an nvm_array_line_io for each slot */
+    nvm_u64 counter_shards; /* nvm_array_counts[NVM_ARRAY_COUNTER_SHARDS] */
+    nvm_u64 fault;          /* an nvm_array_fault */
+    nvm_u64 reciprocal;     /* (2^64 - 1) / set_count */
+    nvm_u64 base_block;     /* where line 0 starts */
+    nvm_u64 first_block;    /* no transfer goes outside these two */
     nvm_u64 end_block;
     nvm_u32 set_count;
     nvm_u32 start;      /* the first byte's place in line 0 */

@@ -52,7 +52,7 @@ private:
     detail::Pending pending_;
 };
 
-// Starts reading `blocks` blocks from `block` into `buffer` at byte `offset`, a multiple of 16.
+// Starts reading `blocks` blocks from LBA `block` into `buffer` at byte `offset`, a multiple of 16.
 // It waits only for room in the queue, so a thread may submit any number before it waits for one.
 NVM_FN Request submit_read(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
                            nvm_u64 offset, Completion* completion) {
@@ -60,19 +60,21 @@ NVM_FN Request submit_read(const Drive& drive, nvm_u64 block, nvm_u32 blocks, co
         detail::start(drive, {detail::kRead, blocks, block, offset, buffer}, completion));
 }
 
-// Starts the opposite transfer. Data that other threads wrote needs a barrier first, as for a load.
+// Starts writing `blocks` blocks at LBA `block` from `buffer`. Data that other threads stored needs
+// a barrier first, as it would for a load.
 NVM_FN Request submit_write(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
                             nvm_u64 offset, Completion* completion) {
     return Request(
         detail::start(drive, {detail::kWrite, blocks, block, offset, buffer}, completion));
 }
 
-// Starts moving the writes that have already ended to stable storage.
+// Starts moving completed writes to stable storage. A flush may take 30 timeouts.
 NVM_FN Request submit_flush(const Drive& drive, Completion* completion) {
     return Request(detail::start(drive, {detail::kFlush, 0, 0, 0, drive.bounce}, completion));
 }
 
-// Whether the request has ended; wait() then returns at once. A loop around this ends too.
+// Whether the request has ended; wait() then returns at once. A polling loop times out as wait()
+// does.
 NVM_FN bool test(const Drive& drive, Request& request) {
     detail::await(drive, request.pending_, true);
     return !request.pending_.completion;

@@ -3,7 +3,7 @@
  * What the host library and the device code share. The library fills these structures in; a
  * kernel takes them as parameters and passes them to the calls in <nvm/device.cuh>.
  *
- * Only the enumeration and the fields marked "public" are interface. Addresses are in the GPU's
+ * Only nvm_code and the fields marked "public" are interface. Addresses are in the GPU's
  * address space unless they are called bus addresses.
  */
 #ifndef NVM_LAYOUT_H
@@ -33,12 +33,13 @@ enum nvm_code {
     NVM_STALLED = 10,  /* a full queue completed nothing for a whole timeout */
     NVM_STRAY = 11,    /* the drive completed a command that was not in flight */
     NVM_ABORTED = 12,  /* the host asked the kernel to stop */
-    NVM_INTERNAL = 13, /* the host build saw a doorbell value out of order */
+    NVM_INTERNAL = 13, /* the CPU simulator saw a doorbell value out of order */
 };
 
 enum {
-    NVM_PAGE_BYTES = 4096, /* the controller's memory page */
-    NVM_ALIGNMENT = 16,    /* of a buffer offset */
+    NVM_PAGE_BYTES = 4096,   /* the controller's memory page */
+    NVM_ALIGNMENT = 16,      /* of a buffer offset */
+    NVM_FLUSH_TIMEOUTS = 30, /* a flush may take this many timeouts */
 };
 
 enum nvm_drive_flag {
@@ -49,18 +50,22 @@ enum nvm_drive_flag {
     NVM_FLAG_STRIPED = 16,      /* its blocks are spread over several drives, its members */
 };
 
-/* A kernel's question to the host, whether the controller has had its time, and the answer. */
-enum nvm_verdict {
-    NVM_VERDICT_NONE = 0,
-    NVM_VERDICT_ASKED = 1,
-    NVM_VERDICT_LATE = 2,
+/* The handshake in which the host's timeout monitor confirms that a command has timed out. */
+enum nvm_timeout_ack {
+    NVM_TIMEOUT_ACK_NONE = 0,
+    NVM_TIMEOUT_ACK_REQUESTED = 1,
+    NVM_TIMEOUT_ACK_CONFIRMED = 2,
 };
 
 /* GPU memory that requests may name. */
 struct nvm_buffer {
     nvm_u64 data;  /* public: the first byte, aligned to 64 KiB */
     nvm_u64 bytes; /* public: the length */
-    nvm_u64 pages; /* for each member in turn, one bus address for each 2^page_shift bytes */
+    /*
+     * For each member in turn, one bus address for each 2^page_shift bytes. The staged path has no
+     * such table, and keeps the buffer's serial number here.
+     */
+    nvm_u64 pages;
     nvm_u32 page_shift;
     nvm_u32 owner; /* the drive whose bus addresses those are */
 };
@@ -71,10 +76,10 @@ struct nvm_completion {
     nvm_u64 finished; /* when its last command was reaped */
 };
 
-/* What the reaper must know about a command in flight; one for each id. */
+/* What the reaper must know about a command in flight; one for each CID. */
 struct nvm_record {
-    nvm_u64 completion; /* 0 while the id is free */
-    nvm_u64 block;
+    nvm_u64 completion; /* 0 while the CID is free */
+    nvm_u64 lba;
     nvm_u64 data;
     nvm_u32 bytes;
     nvm_u32 opcode;
@@ -82,10 +87,10 @@ struct nvm_record {
 
 /* The counters of one queue pair. Each contended word has a 128-byte line to itself. */
 struct nvm_queue_state {
-    nvm_u32 tickets; /* commands that have a place in line */
+    nvm_u32 tickets; /* commands that have reserved an SQ slot */
     nvm_u32 padding0[31];
-    nvm_u64 told;    /* what the drive has been told of: completions << 32 | commands */
-    nvm_u32 sq_rung; /* host build: the last doorbell values */
+    nvm_u64 doorbell_shadow; /* the last doorbell positions: CQ head << 32 | SQ tail */
+    nvm_u32 sq_rung;         /* CPU simulator: the last doorbell values */
     nvm_u32 cq_rung;
     nvm_u32 padding1[28];
     nvm_u64 reaper; /* completions consumed, times two, plus one while locked */
@@ -97,61 +102,61 @@ struct nvm_queue_state {
 /* The first failure of a launch, and how many there were. */
 struct nvm_failure {
     nvm_u64 count;
-    nvm_u64 block;
+    nvm_u64 lba;
     nvm_u32 status; /* bits 0 to 7: nvm_code; bits 8 to 22: NVMe status */
     nvm_u32 queue;
-    nvm_u32 id;
+    nvm_u32 cid;
     nvm_u32 opcode;
 };
 
-/* Where one queue of a stripe leads. */
-struct nvm_lead {
+/* The member drive that one queue of a stripe belongs to. */
+struct nvm_queue_route {
     nvm_u64 doorbells[2]; /* submission, then completion */
     nvm_u64 member;
     nvm_u64 nsid;
 };
 
 /*
- * A namespace, or a stripe of them, and the queues that lead there. Queue q's part of each array is
- * its q-th stride, and it leads to member q % members.
+ * A namespace or a stripe, and its queue pairs. Queue q's part of each array is its q-th stride,
+ * and the queue belongs to member q % members.
  */
 struct nvm_drive {
     nvm_u64 blocks; /* public: the capacity */
     nvm_u64 timeout_ns;
-    nvm_u64 states;   /* nvm_queue_state[queues], then each member's ordering queue's */
-    nvm_u64 free_ids; /* per queue, sq_entries words of (ticket << 32 | id) */
-    nvm_u64 marks;    /* per queue, mark_bits bits */
-    nvm_u64 records;  /* per queue, nvm_record[ids] */
+    nvm_u64 states;    /* nvm_queue_state[queues], then each member's ordering queue's */
+    nvm_u64 free_cids; /* per queue, sq_entries words of (ticket << 32 | CID) */
+    nvm_u64 marks;     /* per queue, mark_bits bits */
+    nvm_u64 records;   /* per queue, nvm_record[cids] */
     nvm_u64 sq;
     nvm_u64 cq;
-    nvm_u64 doorbells; /* queue 0's submission doorbell */
-    nvm_u64 cells;     /* nvm_completion[cell_mask + 1], lent to blocking calls */
+    nvm_u64 doorbells;       /* queue 0's submission doorbell */
+    nvm_u64 completion_pool; /* nvm_completion[pool_mask + 1], for blocking calls */
     nvm_u64 failure;
-    nvm_u64 verdict; /* an nvm_verdict in host memory, or 0 if the drive needs no CPU thread */
-    nvm_u64 leads;   /* of a stripe: an nvm_lead for each queue, in place of doorbells and nsid */
+    nvm_u64 timeout_ack; /* an nvm_timeout_ack in host memory, or 0 if no CPU thread serves */
+    nvm_u64 routes; /* of a stripe: an nvm_queue_route per queue, replacing doorbells and nsid */
     nvm_u64 reciprocal;       /* of a stripe: 2^64 / members, rounded up */
-    struct nvm_buffer lists;  /* per id, list_bytes of PRP list */
-    struct nvm_buffer bounce; /* per id, the largest command's data */
+    struct nvm_buffer lists;  /* per CID, list_bytes of PRP list */
+    struct nvm_buffer bounce; /* per CID, the largest command's data */
     nvm_u32 block_shift;      /* public: a block is 2^block_shift bytes */
     nvm_u32 command_shift;    /* a command moves at most 2^command_shift blocks */
     nvm_u32 nsid;
     nvm_u32 flags;
     nvm_u32 owner;
     nvm_u32 queues;
-    nvm_u32 ids;        /* commands in flight on a queue: fewer than either ring's entries */
+    nvm_u32 cids;       /* commands in flight on a queue: fewer than either ring's entries */
     nvm_u32 sq_entries; /* a power of two, as are cq_entries and cq_batch */
     nvm_u32 cq_entries;
-    nvm_u32 cq_batch; /* completions to a doorbell: at most cq_entries - ids */
+    nvm_u32 cq_batch; /* completions to a doorbell: at most cq_entries - cids */
     nvm_u32 sq_stride;
     nvm_u32 cq_stride;
     nvm_u32 doorbell_stride;
     nvm_u32 list_bytes;
-    nvm_u32 cell_mask;
+    nvm_u32 pool_mask;
     nvm_u32 mark_bits;     /* a power of two: at least twice sq_entries */
     nvm_u32 members;       /* 1 unless it is a stripe */
     nvm_u32 member_queues; /* queues / members */
     nvm_u32 unit_shift;    /* a stripe gives each member 2^unit_shift blocks in turn */
-    nvm_u32 padding;
+    nvm_u32 array_serial;  /* inside an nvm_array: its serial number, which is never reused */
 };
 
 #endif /* NVM_LAYOUT_H */

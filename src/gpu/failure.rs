@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::{GpuQueues, sys};
-use crate::{Error, ErrorKind, error, spec::Status};
+use crate::{
+    Error, ErrorKind, error,
+    spec::{Status, io},
+};
 
 /// For a kernel whose queues went with a reset that it did not cause.
 pub fn reset_by_another(queues: &GpuQueues) -> Error {
@@ -16,18 +19,22 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
     let (namespace, drive, code) = (&queues.namespace, &queues.descriptor, first.status & 0xff);
     // A timeout counts ids through a whole row of queues.
     let (index, id) = match code {
-        sys::NVM_TIMEOUT => (first.queue.wrapping_add(first.id / drive.ids), first.id % drive.ids),
-        _ => (first.queue, first.id),
+        sys::NVM_TIMEOUT => {
+            (first.queue.wrapping_add(first.cid / drive.cids), first.cid % drive.cids)
+        }
+        _ => (first.queue, first.cid),
     };
     let (pair, member) = (index / drive.members, (index % drive.members) as usize);
     let controller = namespace.members()[member].controller();
     let name = controller.name();
     let queue = u32::from(queues.members[member].set.first()).wrapping_add(pair);
-    let mut what = namespace.describe(first.opcode as u8, first.block);
+    let mut what = namespace.describe(first.opcode as u8, first.lba);
     if namespace.striping().is_some() && matches!(code, sys::NVM_DRIVE_ERROR | sys::NVM_TIMEOUT) {
         what += &format!(", on {name},");
     }
-    let timeout = Duration::from_nanos(queues.descriptor.timeout_ns);
+    let is_flush = code == sys::NVM_TIMEOUT && first.opcode == u32::from(io::FLUSH);
+    let timeouts = if is_flush { sys::NVM_FLUSH_TIMEOUTS } else { 1 };
+    let timeout = Duration::from_nanos(drive.timeout_ns) * timeouts;
     let more = match first.count - 1 {
         0 => String::new(),
         1 => "; 1 more failure followed".into(),

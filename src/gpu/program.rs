@@ -1,6 +1,6 @@
 //! Kernels: embedded as source for a GPU, and linked in for the host build.
 
-use std::{ffi::c_void, marker::PhantomData};
+use std::marker::PhantomData;
 
 use zerocopy::{Immutable, IntoBytes};
 
@@ -20,10 +20,10 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "nvm/device.cuh",
     "nvm/layout.h",
     "nvm/detail/cache.cuh",
-    "nvm/detail/errand.cuh",
+    "nvm/detail/line_io.cuh",
     "nvm/detail/replace.cuh",
     "nvm/detail/span.cuh",
-    "nvm/detail/visit.cuh",
+    "nvm/detail/pin.cuh",
     "nvm/detail/command.cuh",
     "nvm/detail/cuda.cuh",
     "nvm/detail/group.cuh",
@@ -47,8 +47,6 @@ pub struct Program {
     pub source: &'static str,
     /// What it includes besides [`HEADERS`].
     pub headers: &'static [(&'static str, &'static str)],
-    /// The same kernel in the host build.
-    pub host_entry: unsafe extern "C" fn(*const c_void),
 }
 
 /// Makes a [`Program`] from a kernel's name, and the directory, source and headers that define it.
@@ -56,17 +54,12 @@ pub struct Program {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! program {
-    ($entry:ident, $directory:literal, $source:literal, [$($header:literal),*]) => {{
-        unsafe extern "C" {
-            fn $entry(params: *const ::std::ffi::c_void);
-        }
-        $crate::gpu::Program {
+    ($entry:ident, $directory:literal, $source:literal, [$($header:literal),*]) => { $crate::gpu::Program {
             entry: stringify!($entry),
             source: include_str!(concat!($directory, $source)),
             headers: &[$(($header, include_str!(concat!($directory, $header)))),*],
-            host_entry: $entry,
-        }
-    }};
+            }
+    };
 }
 
 /// A loaded kernel whose parameter is a `P`.

@@ -47,11 +47,11 @@ pub(super) struct Tables {
     pub memory: DeviceMemory,
     pub states: Span,
     pub failure: Span,
-    free_ids: Span,
+    free_cids: Span,
     marks: Span,
     records: Span,
-    cells: Span,
-    leads: Span,
+    completion_pool: Span,
+    routes: Span,
 }
 
 impl Tables {
@@ -60,18 +60,18 @@ impl Tables {
         geometry: &Geometry,
         queues: u32,
         pairs: u32,
-        cells: u32,
+        completion_pool: u32,
     ) -> Result<Self> {
         let (queues, mut layout) = (u64::from(queues), Layout::default());
         let failure = layout.array::<sys::nvm_failure>(1)?;
         let states = layout.array::<sys::nvm_queue_state>(pairs.into())?;
-        let free_ids = layout.array::<u64>(queues * u64::from(geometry.sq_entries))?;
+        let free_cids = layout.array::<u64>(queues * u64::from(geometry.sq_entries))?;
         let marks = layout.carve(queues, u64::from(geometry.mark_bits() / 8), 128)?;
         let records = layout.array::<sys::nvm_record>(queues * u64::from(geometry.ids))?;
-        let cells = layout.array::<sys::nvm_completion>(cells.into())?;
-        let leads = layout.array::<sys::nvm_lead>(pairs.into())?;
+        let completion_pool = layout.array::<sys::nvm_completion>(completion_pool.into())?;
+        let routes = layout.array::<sys::nvm_queue_route>(pairs.into())?;
         let memory = DeviceMemory::new(device, layout.length())?;
-        Ok(Self { memory, states, failure, free_ids, marks, records, cells, leads })
+        Ok(Self { memory, states, failure, free_cids, marks, records, completion_pool, routes })
     }
 }
 
@@ -170,8 +170,8 @@ impl GpuQueues {
             && !device.info().simulated_time;
         let referee = needs_cpu.then(|| Referee::start(&**device, options.timeout)).transpose()?;
         // Twice as many as can be in use, so that a blocking call finds one at once.
-        let cells = (2 * limits.resident_threads).next_power_of_two();
-        let tables = Tables::new(device, &geometry, queues, pairs, cells)?;
+        let completion_pool = (2 * limits.resident_threads).next_power_of_two();
+        let tables = Tables::new(device, &geometry, queues, pairs, completion_pool)?;
 
         let at = |span: Span| tables.memory.address() + span.offset;
         let flag = |on: bool, flag| if on { flag } else { 0 };
@@ -179,16 +179,16 @@ impl GpuQueues {
             blocks: namespace.blocks(),
             timeout_ns: options.timeout.as_nanos().min(1 << 62) as u64,
             states: at(tables.states),
-            free_ids: at(tables.free_ids),
+            free_cids: at(tables.free_cids),
             marks: at(tables.marks),
             records: at(tables.records),
             sq: sq.address,
             cq: cq.address,
             doorbells: members[0].doorbells.address,
-            cells: at(tables.cells),
+            completion_pool: at(tables.completion_pool),
             failure: at(tables.failure),
-            verdict: referee.as_ref().map_or(0, Referee::address),
-            leads: at(tables.leads),
+            timeout_ack: referee.as_ref().map_or(0, Referee::address),
+            routes: at(tables.routes),
             reciprocal: (u64::MAX / u64::from(count)).wrapping_add(1),
             lists: lists.as_ref().map(|lists| lists.descriptor).unwrap_or_default(),
             bounce: bounce.as_ref().map(|bounce| bounce.descriptor).unwrap_or_default(),
@@ -202,7 +202,7 @@ impl GpuQueues {
                 | flag(striping.is_some(), sys::NVM_FLAG_STRIPED),
             owner,
             queues,
-            ids: geometry.ids,
+            cids: geometry.ids,
             sq_entries: geometry.sq_entries,
             cq_entries: geometry.cq_entries,
             cq_batch: geometry.cq_batch(),
@@ -210,12 +210,12 @@ impl GpuQueues {
             cq_stride: cq_shape.stride as u32,
             doorbell_stride: members[0].doorbells.stride,
             list_bytes: list_bytes as u32,
-            cell_mask: cells - 1,
+            pool_mask: completion_pool - 1,
             mark_bits: geometry.mark_bits(),
             members: count,
             member_queues: geometry.queues,
             unit_shift: striping.map_or(0, |it| it.unit.ilog2() - namespace.block_shift()),
-            padding: 0,
+            array_serial: 0,
         };
         Ok(Self {
             members,
@@ -254,13 +254,13 @@ impl GpuQueues {
         let reaper = u64::from(origin) << 1;
         let state = sys::nvm_queue_state {
             tickets: origin,
-            told: u64::from(origin) << 32 | u64::from(origin),
+            doorbell_shadow: u64::from(origin) << 32 | u64::from(origin),
             reaper,
             ..Default::default()
         };
         // The first tickets have their ids. The other slots name a ticket that is past.
-        let free_ids = (0..drive.sq_entries).map(|slot| {
-            let ticket = origin + slot - if slot < drive.ids { 0 } else { drive.sq_entries };
+        let free_cids = (0..drive.sq_entries).map(|slot| {
+            let ticket = origin + slot - if slot < drive.cids { 0 } else { drive.sq_entries };
             u64::from(ticket) << 32 | u64::from(slot)
         });
         let queues = drive.queues as usize;
@@ -268,12 +268,12 @@ impl GpuQueues {
         tables.memory.upload(tables.states.offset, &vec![state; queues][..])?;
         tables
             .memory
-            .upload(tables.free_ids.offset, &free_ids.collect::<Vec<_>>().repeat(queues)[..])?;
+            .upload(tables.free_cids.offset, &free_cids.collect::<Vec<_>>().repeat(queues)[..])?;
         self.reaped.fill(0);
         self.reaped[..queues].fill(origin.into());
         self.cq.clear()?;
         self.members.iter().for_each(|member| member.doorbells.clear());
-        tables.memory.upload(tables.leads.offset, &self.leads()[..])?;
+        tables.memory.upload(tables.routes.offset, &self.routes()[..])?;
         self.referee.iter().for_each(Referee::clear);
         self.write_ordering_reads()?;
 
@@ -289,12 +289,12 @@ impl GpuQueues {
         Ok(())
     }
 
-    /// Where each queue leads, the ordering queues too.
-    fn leads(&self) -> Vec<sys::nvm_lead> {
+    /// Where each queue routes, the ordering queues too.
+    fn routes(&self) -> Vec<sys::nvm_queue_route> {
         let lead = |index: usize| {
             let (pair, member) = (index / self.members.len(), index % self.members.len());
             let GpuDoorbells { address, stride, .. } = self.members[member].doorbells;
-            sys::nvm_lead {
+            sys::nvm_queue_route {
                 doorbells: [0, 1]
                     .map(|which| address + (2 * pair as u64 + which) * u64::from(stride)),
                 member: member as u64,
@@ -327,8 +327,8 @@ impl GpuQueues {
         let Some(bounce) = &self.bounce else { return Ok(()) };
         let drive = &self.descriptor;
         let of_ids = |ids: u32| u64::from(ids) << (drive.command_shift + drive.block_shift);
-        let two = vec![poison; of_ids(drive.ids.min(2)) as usize];
-        (0..drive.members).try_for_each(|queue| bounce.area.write(of_ids(queue * drive.ids), &two))
+        let two = vec![poison; of_ids(drive.cids.min(2)) as usize];
+        (0..drive.members).try_for_each(|queue| bounce.area.write(of_ids(queue * drive.cids), &two))
     }
 
     /// Allocates a zeroed buffer that requests on these queues may name.

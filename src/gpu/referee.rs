@@ -58,9 +58,9 @@ impl Referee {
             while quit.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
                 // A verdict stands for one look, so that it cannot be used during a later pause.
                 let (excused, asked) = (alibi.holds(Instant::now()), word.load(Relaxed));
-                if asked != sys::NVM_VERDICT_NONE {
-                    let late = asked == sys::NVM_VERDICT_ASKED && !excused;
-                    word.store(if late { sys::NVM_VERDICT_LATE } else { 0 }, Relaxed);
+                if asked != sys::NVM_TIMEOUT_ACK_NONE {
+                    let late = asked == sys::NVM_TIMEOUT_ACK_REQUESTED && !excused;
+                    word.store(if late { sys::NVM_TIMEOUT_ACK_CONFIRMED } else { 0 }, Relaxed);
                 }
             }
         };
@@ -78,7 +78,7 @@ impl Referee {
 
     /// Withdraws a verdict on commands that a reset has removed.
     pub fn clear(&self) {
-        self.verdict.word(0).store(sys::NVM_VERDICT_NONE, Relaxed);
+        self.verdict.word(0).store(sys::NVM_TIMEOUT_ACK_NONE, Relaxed);
     }
 }
 

@@ -163,10 +163,12 @@ impl GpuQueues {
         let member_commands = self.completed(&states);
         let commands = member_commands.iter().sum();
         let ordering_commands = (ordering.iter().zip(&self.reaped[queues.len()..]))
-            .map(|(state, &before)| u64::from((state.told as u32).wrapping_sub(before as u32)))
+            .map(|(state, &before)| {
+                u64::from((state.doorbell_shadow as u32).wrapping_sub(before as u32))
+            })
             .sum();
         let counts = queues.iter().map(|state| state.reaper >> 1);
-        self.reaped = counts.chain(ordering.iter().map(|state| state.told)).collect();
+        self.reaped = counts.chain(ordering.iter().map(|state| state.doorbell_shadow)).collect();
 
         let (memory, span) = (&self.tables.memory, self.tables.failure);
         let mut first = sys::nvm_failure::default();

@@ -20,6 +20,7 @@ pub const NVM_INTERNAL: nvm_code = 13;
 pub type nvm_code = ::std::os::raw::c_uint;
 pub const NVM_PAGE_BYTES: _bindgen_ty_1 = 4096;
 pub const NVM_ALIGNMENT: _bindgen_ty_1 = 16;
+pub const NVM_FLUSH_TIMEOUTS: _bindgen_ty_1 = 30;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub const NVM_FLAG_WRITABLE: nvm_drive_flag = 1;
 pub const NVM_FLAG_STAGED: nvm_drive_flag = 2;
@@ -27,10 +28,10 @@ pub const NVM_FLAG_ORDERING_READ: nvm_drive_flag = 4;
 pub const NVM_FLAG_POISON: nvm_drive_flag = 8;
 pub const NVM_FLAG_STRIPED: nvm_drive_flag = 16;
 pub type nvm_drive_flag = ::std::os::raw::c_uint;
-pub const NVM_VERDICT_NONE: nvm_verdict = 0;
-pub const NVM_VERDICT_ASKED: nvm_verdict = 1;
-pub const NVM_VERDICT_LATE: nvm_verdict = 2;
-pub type nvm_verdict = ::std::os::raw::c_uint;
+pub const NVM_TIMEOUT_ACK_NONE: nvm_timeout_ack = 0;
+pub const NVM_TIMEOUT_ACK_REQUESTED: nvm_timeout_ack = 1;
+pub const NVM_TIMEOUT_ACK_CONFIRMED: nvm_timeout_ack = 2;
+pub type nvm_timeout_ack = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
     Debug,
@@ -74,7 +75,7 @@ pub struct nvm_completion {
 )]
 pub struct nvm_record {
     pub completion: nvm_u64,
-    pub block: nvm_u64,
+    pub lba: nvm_u64,
     pub data: nvm_u64,
     pub bytes: nvm_u32,
     pub opcode: nvm_u32,
@@ -92,7 +93,7 @@ pub struct nvm_record {
 pub struct nvm_queue_state {
     pub tickets: nvm_u32,
     pub padding0: [nvm_u32; 31usize],
-    pub told: nvm_u64,
+    pub doorbell_shadow: nvm_u64,
     pub sq_rung: nvm_u32,
     pub cq_rung: nvm_u32,
     pub padding1: [nvm_u32; 28usize],
@@ -113,10 +114,10 @@ pub struct nvm_queue_state {
 )]
 pub struct nvm_failure {
     pub count: nvm_u64,
-    pub block: nvm_u64,
+    pub lba: nvm_u64,
     pub status: nvm_u32,
     pub queue: nvm_u32,
-    pub id: nvm_u32,
+    pub cid: nvm_u32,
     pub opcode: nvm_u32,
 }
 #[repr(C)]
@@ -129,7 +130,7 @@ pub struct nvm_failure {
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
-pub struct nvm_lead {
+pub struct nvm_queue_route {
     pub doorbells: [nvm_u64; 2usize],
     pub member: nvm_u64,
     pub nsid: nvm_u64,
@@ -148,16 +149,16 @@ pub struct nvm_drive {
     pub blocks: nvm_u64,
     pub timeout_ns: nvm_u64,
     pub states: nvm_u64,
-    pub free_ids: nvm_u64,
+    pub free_cids: nvm_u64,
     pub marks: nvm_u64,
     pub records: nvm_u64,
     pub sq: nvm_u64,
     pub cq: nvm_u64,
     pub doorbells: nvm_u64,
-    pub cells: nvm_u64,
+    pub completion_pool: nvm_u64,
     pub failure: nvm_u64,
-    pub verdict: nvm_u64,
-    pub leads: nvm_u64,
+    pub timeout_ack: nvm_u64,
+    pub routes: nvm_u64,
     pub reciprocal: nvm_u64,
     pub lists: nvm_buffer,
     pub bounce: nvm_buffer,
@@ -167,7 +168,7 @@ pub struct nvm_drive {
     pub flags: nvm_u32,
     pub owner: nvm_u32,
     pub queues: nvm_u32,
-    pub ids: nvm_u32,
+    pub cids: nvm_u32,
     pub sq_entries: nvm_u32,
     pub cq_entries: nvm_u32,
     pub cq_batch: nvm_u32,
@@ -175,12 +176,12 @@ pub struct nvm_drive {
     pub cq_stride: nvm_u32,
     pub doorbell_stride: nvm_u32,
     pub list_bytes: nvm_u32,
-    pub cell_mask: nvm_u32,
+    pub pool_mask: nvm_u32,
     pub mark_bits: nvm_u32,
     pub members: nvm_u32,
     pub member_queues: nvm_u32,
     pub unit_shift: nvm_u32,
-    pub padding: nvm_u32,
+    pub array_serial: nvm_u32,
 }
 pub const NVM_ACCESS_READ: nvm_access = 0;
 pub const NVM_ACCESS_WRITE: nvm_access = 1;

@@ -173,7 +173,7 @@ fn every_device_header_is_embedded() {
     for entry in fs::read_dir(root().join("include/nvm/detail")).unwrap() {
         let name = format!("nvm/detail/{}", entry.unwrap().file_name().display());
         assert!(
-            ["/host.cuh", "/access.h"].iter().any(|host_only| name.ends_with(host_only))
+            ["/simulator.cuh", "/access.h"].iter().any(|host_only| name.ends_with(host_only))
                 || HEADERS.iter().any(|header| header.0 == name),
             "{name}"
         );

@@ -16,14 +16,14 @@ NVM_FN bool any_in_block(bool vote) {
 #ifdef __CUDA_ARCH__
     return __syncthreads_or(vote);
 #else
-    meet(~0u);
-    return ballot(~0u, vote);
+    syncwarp(~0u);
+    return ballot_sync(~0u, vote);
 #endif
 }
 
 NVM_FN void write_entry(Queue queue, u32 position, u32 id, const load_params& p, u32 chunk,
                         u64 offset) {
-    const u64 entry = queue.sq_entry(position);
+    const u64 entry = queue.sqe(position);
     const Place place(p.buffer.pages, p.buffer.page_shift, offset);
     const u64 words[8] = {u64{p.drive.nsid} << 32 | id << 16 | kRead,
                           0,
@@ -48,17 +48,17 @@ NVM_FN void write_entry(Queue queue, u32 position, u32 id, const load_params& p,
 NVM_FN bool succeeds(Queue queue, u32 position) {
     const u64 deadline = now_ns() + queue.drive.timeout_ns;
     for (u32 polls = 1;; ++polls) {
-        const u32 entry = queue.load_completion(position);
+        const u32 entry = queue.load_cqe(position);
         if (queue.is_new(entry, position)) {
             if (entry >> 17) queue.report(drive_error(entry >> 17), entry & 0xffff, kRead, 0);
             return !(entry >> 17);
         }
         if (polls % 1024 == 0 && now_ns() > deadline) break;
 #ifndef __CUDA_ARCH__
-        nap(0);
+        sleep_ns(0);
 #endif
     }
-    queue.report_and_stop(NVM_STALLED, kNoId);
+    queue.report_and_stop(NVM_STALLED, kNoCid);
     return false;
 }
 

@@ -71,17 +71,17 @@ struct Thread {
     }
 
     // Calls visit(owner, address, drive offset) on every 16 bytes of the jobs that want it.
-    template <class Visit>
-    NVM_FN void each_chunk(bool wanted, const Job& job, u32 slot, Visit visit) const {
-        u32 owners = warp.where(wanted);
+    template <class PinGuard>
+    NVM_FN void each_chunk(bool wanted, const Job& job, u32 slot, PinGuard visit) const {
+        u32 owners = warp.ballot(wanted);
         if (!owners) return;
         // What an owner has waited for must hold for the whole warp,
         warp.sync();
         for (; owners; owners &= owners - 1) {
             const u32 owner = lowest_one(owners);
-            const u64 data = warp.from(owner, p.buffer.data + offset(slot));
-            const u64 start = bytes(warp.from(owner, job.block));
-            const u64 whole = bytes(warp.from(owner, job.blocks));
+            const u64 data = warp.shfl(owner, p.buffer.data + offset(slot));
+            const u64 start = bytes(warp.shfl(owner, job.block));
+            const u64 whole = bytes(warp.shfl(owner, job.blocks));
             const u64 length = has(BENCH_HEADS) ? sizeof(Chunk) : whole;
             for (u64 at = lane() * sizeof(Chunk); at < length; at += 32 * sizeof(Chunk)) {
                 visit(owner, data + at, start + at);
@@ -136,8 +136,8 @@ struct Thread {
                 done.blocks = 0;
             }
         }
-        const Group same = {match(warp.lanes, bucket)};
-        if (p.histograms && bucket < BENCH_BUCKETS && same.leads()) {
+        const Group same = {match_any_sync(warp.lanes, bucket)};
+        if (p.histograms && bucket < BENCH_BUCKETS && same.is_leader()) {
             const u32 index = warp_index() % BENCH_HISTOGRAMS * BENCH_BUCKETS + bucket;
             add64(p.histograms + index * sizeof(u64), same.size());
         }
@@ -160,9 +160,9 @@ struct Thread {
                 wrong |= 1u << owner;
             }
         });
-        if (!warp.where(wrong)) return;
+        if (!warp.ballot(wrong)) return;
         for (u32 owner = 0; owner < 32; ++owner) {
-            if (warp.where(wrong >> owner & 1) && warp.leads()) add64(failures(), 1);
+            if (warp.ballot(wrong >> owner & 1) && warp.is_leader()) add64(failures(), 1);
         }
     }
 
@@ -189,8 +189,8 @@ struct Thread {
         if (!p.duration_ns) return ~0ull;
         const u64 now = now_ns();
         const u64 start = NVM_AT(p.totals, bench_totals, start);
-        const u64 first = warp.leads() ? compare_swap64(start, 0, now) : 0;
-        return warp.from_leader(first ? first : now) + p.duration_ns;
+        const u64 first = warp.is_leader() ? compare_swap64(start, 0, now) : 0;
+        return warp.shfl_leader(first ? first : now) + p.duration_ns;
     }
 
     NVM_FN void run() {
@@ -201,7 +201,7 @@ struct Thread {
         u32 issue_slot = 0;
         u32 finish_slot = 0;
         for (u64 round = p.first_round; round < end || round - end < p.inflight; ++round) {
-            if (round < end && warp.where(load64(failures()) || now_ns() >= stop)) end = round;
+            if (round < end && warp.ballot(load64(failures()) || now_ns() >= stop)) end = round;
             const u64 oldest = round - p.inflight;
             const bool finishes = round - p.first_round >= p.inflight;
             const Job done = finishes ? finish(oldest, finish_slot) : Job{0, 0, false};
@@ -217,7 +217,7 @@ struct Thread {
             if (++issue_slot == slots) issue_slot = 0;
             if (finishes && ++finish_slot == slots) finish_slot = 0;
         }
-        if (warp.leads() && !has(BENCH_READ_BACK)) {
+        if (warp.is_leader() && !has(BENCH_READ_BACK)) {
             *reached = end;
             raise64(NVM_AT(p.totals, bench_totals, rounds), end);
         }
@@ -227,12 +227,12 @@ struct Thread {
     // One lane adds the warp's sums, since atomics on one word take turns.
     NVM_FN void report() {
         for (u32 distance = 16; distance; distance /= 2) {
-            requests += warp.from(lane() ^ distance, requests);
-            blocks += warp.from(lane() ^ distance, blocks);
-            const u64 other = warp.from(lane() ^ distance, slowest);
+            requests += warp.shfl(lane() ^ distance, requests);
+            blocks += warp.shfl(lane() ^ distance, blocks);
+            const u64 other = warp.shfl(lane() ^ distance, slowest);
             slowest = other > slowest ? other : slowest;
         }
-        if (!warp.leads()) return;
+        if (!warp.is_leader()) return;
         add64(NVM_AT(p.totals, bench_totals, requests), requests);
         add64(NVM_AT(p.totals, bench_totals, blocks), blocks);
         raise64(NVM_AT(p.totals, bench_totals, slowest), slowest);

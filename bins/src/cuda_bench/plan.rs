@@ -259,7 +259,7 @@ impl Plan {
     pub fn workload(&self, queues: Option<&GpuQueues>) -> Workload {
         let Self { rw, random, threads, inflight, chunk_bytes: io_size, .. } = *self;
         let drive = queues.map(GpuQueues::descriptor);
-        let (queues, depth) = (drive.map(|drive| drive.queues), drive.map(|drive| drive.ids));
+        let (queues, depth) = (drive.map(|drive| drive.queues), drive.map(|drive| drive.cids));
         Workload { rw, random, threads, inflight, io_size, queues, depth }
     }
 }

@@ -208,9 +208,7 @@ impl<'a> Runner<'a> {
 
     /// Has the GPU flush what was written.
     pub fn flush(&mut self) -> Result<()> {
-        let mut params = bench_params { flags: sys::BENCH_FLUSH, ..self.params };
-        // A flush has the whole run's data to move, so one command's deadline is too short for it.
-        params.drive.timeout_ns = params.drive.timeout_ns.saturating_mul(30).min(1 << 62);
+        let params = bench_params { flags: sys::BENCH_FLUSH, ..self.params };
         let progress = Progress::new("flushing", None, None);
         self.launch(&params, &mut |_| _ = progress.show(0, Duration::ZERO)).map(drop)
     }

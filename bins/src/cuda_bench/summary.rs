@@ -59,7 +59,7 @@ pub fn route(drive: &Drive, queues: &GpuQueues) {
     let kind = if kind == name { String::new() } else { format!("{kind}, ") };
     line("Drive", format!("{name} ({kind}{})", Bytes(drive.bytes())));
     line("Path", format!("{} ({})", queues.path(), queues.reason()));
-    let (count, depth) = (queues.descriptor().queues, queues.descriptor().ids);
+    let (count, depth) = (queues.descriptor().queues, queues.descriptor().cids);
     line("Queues", format!("{count} of depth {depth}, {} doorbells", queues.doorbell()));
 }
 

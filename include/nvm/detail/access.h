@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* How the host build describes a memory operation to a checker of orderings. */
+/* How the CPU simulator describes a memory operation to the race detector. */
 #ifndef NVM_DETAIL_ACCESS_H
 #define NVM_DETAIL_ACCESS_H
 

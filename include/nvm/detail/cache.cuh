@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // An array's cache: where its parts are, and how a line is found and read without a lock.
 //
-// A line may be in any slot of one set. A slot has a tag, which names its line, and a gate, which
-// is a lock that any number of threads may pin or one may close. Only the thread that has closed a
-// gate changes the slot's line or moves it to or from the drive.
+// The cache is set-associative. A slot has a tag, which names its line, and a line state, which
+// any number of threads may pin or one thread may lock. Only the thread that has locked a slot
+// replaces its line, fills it or writes it back. A hit is a seqlock read: tag, data, tag again.
 #pragma once
 
 #include "nvm/array_layout.h"
@@ -21,7 +21,7 @@ constexpr u32 kVersionShift = 3;
 constexpr u32 kLineShift = 64 - NVM_ARRAY_LINE_BITS;
 constexpr u32 kVersionMask = (1u << (kLineShift - kVersionShift)) - 1;
 
-// Whether the slot has that line, or will; and whether it has its data now.
+// names(): the slot has the line, or is being filled with it. holds(): the data is there now.
 NVM_FN bool names(u64 tag, u64 line) {
     return tag >> kLineShift == line && tag & (kArriving | kValid);
 }
@@ -29,11 +29,6 @@ NVM_FN bool holds(u64 tag, u64 line) {
     return (tag & (~0ull << kLineShift | kValid)) == (line << kLineShift | kValid);
 }
 NVM_FN u32 version_of(u64 tag) { return static_cast<u32>(tag) >> kVersionShift & kVersionMask; }
-
-template <class T>
-NVM_FN T smaller(T a, T b) {
-    return a < b ? a : b;
-}
 
 // The first bytes of `from` as another type. NVRTC has no <bit>.
 template <class To, class From>
@@ -53,9 +48,9 @@ struct Cache {
 
     // The lanes that make this call on this array together. Each instance of a template is a site
     // of its own.
-    NVM_FN Group gather(Call call, u32 item_bytes) const {
-        return Group::gather(static_cast<Site>(item_bytes * 16 + 8 + static_cast<u32>(call)),
-                             array.sets);
+    NVM_FN Group partition(Call call, u32 item_bytes) const {
+        return Group::labeled_partition(
+            static_cast<Site>(item_bytes * 16 + 8 + static_cast<u32>(call)), array.sets);
     }
 
     NVM_FN u32 line_bytes() const { return 1u << array.line_shift; }
@@ -85,30 +80,32 @@ struct Cache {
 
     NVM_FN u64 tag(u32 slot) const { return set(slot) + slot % NVM_ARRAY_WAYS * sizeof(u64); }
 
-    NVM_FN u64 gate(u32 slot) const {
-        return NVM_AT(set(here(slot)), nvm_array_set, gates) + slot % NVM_ARRAY_WAYS * sizeof(u32);
+    NVM_FN u64 state(u32 slot) const {
+        return NVM_AT(set(no_hoist(slot)), nvm_array_set, states) +
+               slot % NVM_ARRAY_WAYS * sizeof(u32);
     }
 
-    NVM_FN u64 turn(u32 slot) const { return NVM_AT(set(slot), nvm_array_set, turn); }
+    NVM_FN u64 set_lock(u32 slot) const { return NVM_AT(set(slot), nvm_array_set, set_lock); }
     NVM_FN u64 data(u32 slot) const { return array.slots.data + (u64{slot} << array.line_shift); }
 
-    NVM_FN u64 errand(u32 slot) const {
-        return array.errands + u64{here(slot)} * sizeof(nvm_array_errand);
+    NVM_FN u64 line_io(u32 slot) const {
+        return array.line_ios + u64{no_hoist(slot)} * sizeof(nvm_array_line_io);
     }
 
     NVM_FN u64 stop_flag() const { return NVM_AT(array.fault, nvm_array_fault, stopped); }
 
-    NVM_FN u64 tally() const {
-        return array.tallies + processor() % NVM_ARRAY_TALLIES * sizeof(nvm_array_counts);
+    NVM_FN u64 counter_shard() const {
+        return array.counter_shards +
+               processor() % NVM_ARRAY_COUNTER_SHARDS * sizeof(nvm_array_counts);
     }
 
     NVM_FN void count_hits(u32 hits) const {
-        if (hits) add64(NVM_AT(tally(), nvm_array_counts, hits), hits);
+        if (hits) add64(NVM_AT(counter_shard(), nvm_array_counts, hits), hits);
     }
 
     // Keeps the first refusal of a launch for the host, and returns its code.
     NVM_FN u32 refuse(u32 code, u64 first, u64 count, u32 item_bytes) const {
-        const u64 fault = here(array.fault);
+        const u64 fault = no_hoist(array.fault);
         if (!compare_swap32(NVM_AT(fault, nvm_array_fault, code), 0, code)) {
             store64(NVM_AT(fault, nvm_array_fault, first), first);
             store64(NVM_AT(fault, nvm_array_fault, count), count);
@@ -131,7 +128,7 @@ struct Cache {
         if (!(seen & kUsed)) fetch_or64(tag(slot), kUsed);
     }
 
-    // Whether what was peeked since the tag was `seen` is that line's data.
+    // Ends a seqlock read: whether the data loaded since the tag was `seen` is that line's.
     NVM_FN bool is_unchanged(u32 slot, u64 seen) const {
         // A slot's tag changes before its data does, so the data must be read before the tag.
         fence_acquire();
@@ -159,29 +156,29 @@ struct Cache {
         return place;
     }
 
-    // The same for a whole warp that wants one line: each lane looks at one tag.
+    // find() for a whole warp that wants one line: each lane probes one tag.
     NVM_FN Place find_together(u64 line) const {
         const Group warp = {~0u};
         const u32 first = set_of(line);
         const u64 own = load64(set(first) + lane() % NVM_ARRAY_WAYS * sizeof(u64));
-        const u32 holders = warp.where(holds(own, line));
+        const u32 holders = warp.ballot(holds(own, line));
         if (!holders) return {first, 0};
         // The lane that saw the tag acquires the data for all.
         fence_acquire();
         warp.sync();
-        return {first + lowest_one(holders) % NVM_ARRAY_WAYS, warp.from(lowest_one(holders), own)};
+        return {first + lowest_one(holders) % NVM_ARRAY_WAYS, warp.shfl(lowest_one(holders), own)};
     }
 
-    // Reads the word of each member that has `wanted` one, if its line is cached. It takes no lock,
+    // Reads one word for each lane that has `wanted` set, if its line is cached. It takes no lock,
     // so readers of one line do not contend.
     template <class Word>
-    NVM_FN bool peek(Group all, bool wanted, u64 position, Word& word) const {
+    NVM_FN bool seqlock_read(Group all, bool wanted, u64 position, Word& word) const {
         const u64 line = line_of(position);
-        const bool like_leader = line == all.from_leader(line);
-        const bool together = all.where(wanted && like_leader) == ~0u;
+        const bool like_leader = line == all.shfl_leader(line);
+        const bool together = all.ballot(wanted && like_leader) == ~0u;
         const auto [slot, seen] = together ? find_together(line) : wanted ? find(line) : Place{};
         if (!seen) return false;
-        peek_data(data(slot) + within(position), word);
+        load_data_racy(data(slot) + within(position), word);
         if (!is_unchanged(slot, seen)) return false;
         mark_used(slot, seen);
         return true;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// From a request to submission queue entries: the checks, the PRPs and the entry itself.
+// From a request to submission queue entries (SQEs): the checks, the PRPs and the SQE itself.
 #pragma once
 
 #include "nvm/detail/stripe.cuh"
@@ -11,14 +11,14 @@ namespace detail {
 struct Transfer {
     u32 opcode;
     u32 blocks;
-    u64 block;
+    u64 lba;
     u64 offset;
     const nvm_buffer& buffer;
 
     // What is left after `done` blocks. For a stripe's flush, `done` counts members instead.
     NVM_FN Transfer after(const nvm_drive& drive, u32 done) const {
-        done = here(is_striped(drive) && opcode == kFlush ? 0 : done);
-        return {opcode, blocks - done, block + done, offset + (u64{done} << drive.block_shift),
+        done = no_hoist(is_striped(drive) && opcode == kFlush ? 0 : done);
+        return {opcode, blocks - done, lba + done, offset + (u64{done} << drive.block_shift),
                 buffer};
     }
 };
@@ -28,8 +28,8 @@ NVM_FN u32 check(const nvm_drive& drive, const Transfer& transfer) {
     if (drive.flags & kCompiledOut) return NVM_WRONG_PATH;
     if (transfer.opcode == kFlush) return NVM_OK;
     if (transfer.opcode == kWrite && !(drive.flags & NVM_FLAG_WRITABLE)) return NVM_READ_ONLY;
-    if (!transfer.blocks || transfer.block > drive.blocks ||
-        transfer.blocks > drive.blocks - transfer.block) {
+    if (!transfer.blocks || transfer.lba > drive.blocks ||
+        transfer.blocks > drive.blocks - transfer.lba) {
         return NVM_BAD_RANGE;
     }
     const nvm_buffer& buffer = transfer.buffer;
@@ -50,7 +50,7 @@ NVM_FN u32 count_commands(const nvm_drive& drive, u32 blocks) {
 NVM_FN u32 count_commands(const nvm_drive& drive, const Transfer& transfer) {
     if (!is_striped(drive)) return count_commands(drive, transfer.blocks);
     if (transfer.opcode == kFlush) return drive.members;
-    const u32 head = rest_of_unit(drive, transfer.block);
+    const u32 head = rest_of_unit(drive, transfer.lba);
     if (transfer.blocks <= head) return count_commands(drive, transfer.blocks);
     return count_commands(drive, head) + count_commands(drive, transfer.blocks - head);
 }
@@ -59,14 +59,14 @@ NVM_FN u32 count_commands(const nvm_drive& drive, const Transfer& transfer) {
 NVM_FN u32 next_blocks(const nvm_drive& drive, const Transfer& transfer) {
     u32 most = 1u << drive.command_shift;
     if (is_striped(drive)) {
-        const u32 rest = rest_of_unit(drive, transfer.block);
+        const u32 rest = rest_of_unit(drive, transfer.lba);
         most = rest < most ? rest : most;
     }
     return transfer.blocks < most ? transfer.blocks : most;
 }
 
-// How far into a buffer's table the bus addresses of the queue's member start, in bytes of the
-// buffer. It is a whole number of pages.
+// A buffer's page table lists every member's bus addresses in turn. Returns where the queue's
+// member's start, as an offset in bytes of buffer: a whole number of pages.
 NVM_FN u64 view_of(Queue queue, u64 bytes, u32 page_shift) {
     if (!is_striped(queue.drive)) return 0;
     return queue.member() * (((bytes - 1) | ((u64{1} << page_shift) - 1)) + 1);
@@ -91,50 +91,70 @@ struct Place {
     }
 };
 
-// PRP2 for `bytes` at `place`. Beyond two pages it fills the id's list, which always fits one page:
-// commands are at most 2 MiB.
-NVM_FN u64 second_prp(Queue queue, u32 id, const Place& place, u32 bytes) {
+// PRP2 for `bytes` at `place`. Beyond two pages it fills the CID's list, which always fits one
+// page: commands are at most 2 MiB.
+NVM_FN u64 second_prp(Queue queue, u32 cid, const Place& place, u32 bytes) {
     const u32 end = place.within + bytes;
     u32 at = (place.within | (NVM_PAGE_BYTES - 1)) + 1;
     if (end <= at) return 0;
     if (end - at <= NVM_PAGE_BYTES) return place.bus_address(at);
     const nvm_buffer& lists = queue.drive.lists;
-    u64 entry = lists.data + queue.serial(id) * queue.drive.list_bytes;
+    u64 entry = lists.data + queue.serial(cid) * queue.drive.list_bytes;
     NVM_NO_UNROLL
     for (; at < end; at += NVM_PAGE_BYTES, entry += sizeof(u64))
         store_word(entry, place.bus_address(at));
     const Place list(
         lists.pages, lists.page_shift,
-        view_of(queue, lists.bytes, lists.page_shift) + queue.serial(id) * queue.drive.list_bytes);
+        view_of(queue, lists.bytes, lists.page_shift) + queue.serial(cid) * queue.drive.list_bytes);
     return list.bus_address(list.within);
 }
 
-// Writes the transfer's next command into the ticket's slot, and its record for the reaper.
-NVM_FN void write_command(Queue queue, u32 ticket, u32 id, const Transfer& transfer,
-                          u64 completion) {
+// A 64-byte SQE, written as four 16-byte stores. The fields that are not named are zero.
+struct Sqe {
+    u64 address;
+
+    // Dwords 0 to 3.
+    NVM_FN void set_header(u32 opcode, u32 cid, u32 nsid) const {
+        store_chunk(address, {u64{nsid} << 32 | cid << 16 | opcode, 0});
+    }
+
+    // Dwords 4 to 7.
+    NVM_FN void set_prp1(u64 prp1) const { store_chunk(address + 16, {0, prp1}); }
+
+    // Dwords 8 to 11. SLBA is the starting LBA.
+    NVM_FN void set_prp2_and_slba(u64 prp2, u64 slba) const {
+        store_chunk(address + 32, {prp2, slba});
+    }
+
+    // Dwords 12 to 15. NLB is the number of blocks, minus one.
+    NVM_FN void set_nlb(u32 nlb) const { store_chunk(address + 48, {nlb, 0}); }
+};
+
+// Writes the SQE of the transfer's next command into the ticket's slot, and its record for the
+// reaper.
+NVM_FN void write_sqe(Queue queue, u32 ticket, u32 cid, const Transfer& transfer, u64 completion) {
     const nvm_drive& drive = queue.drive;
     const u32 blocks = next_blocks(drive, transfer);
     const u32 bytes = blocks << drive.block_shift;
-    store_chunk(queue.record(id), {completion, transfer.block});
+    store_chunk(queue.record(cid), {completion, transfer.lba});
     if (queue.has(NVM_FLAG_STAGED)) {
-        store_word(NVM_AT(queue.record(id), nvm_record, data),
+        store_word(NVM_AT(queue.record(cid), nvm_record, data),
                    transfer.buffer.data + transfer.offset);
     }
-    store_word(NVM_AT(queue.record(id), nvm_record, bytes), u64{transfer.opcode} << 32 | bytes);
+    store_word(NVM_AT(queue.record(cid), nvm_record, bytes), u64{transfer.opcode} << 32 | bytes);
 
-    const u64 entry = queue.sq_entry(ticket);
-    store_chunk(entry, {u64{queue.nsid()} << 32 | id << 16 | transfer.opcode, 0});
+    const Sqe sqe = {queue.sqe(ticket)};
+    sqe.set_header(transfer.opcode, cid, queue.nsid());
     const bool staged = queue.has(NVM_FLAG_STAGED);
     const u32 page_shift = staged ? drive.bounce.page_shift : transfer.buffer.page_shift;
     const u64 view =
         view_of(queue, staged ? drive.bounce.bytes : transfer.buffer.bytes, page_shift);
     const Place place(staged ? drive.bounce.pages : transfer.buffer.pages, page_shift,
-                      view + (staged ? queue.bounce_offset(id) : transfer.offset));
-    store_chunk(entry + 16, {0, blocks ? place.bus_address(place.within) : 0});
-    store_chunk(entry + 48, {blocks ? blocks - 1 : 0, 0});
-    store_chunk(entry + 32,
-                {second_prp(queue, id, place, bytes),
-                 is_striped(drive) ? locate(drive, transfer.block).block : transfer.block});
+                      view + (staged ? queue.bounce_offset(cid) : transfer.offset));
+    sqe.set_prp1(blocks ? place.bus_address(place.within) : 0);
+    sqe.set_nlb(blocks ? blocks - 1 : 0);
+    const u64 prp2 = second_prp(queue, cid, place, bytes);
+    sqe.set_prp2_and_slba(prp2, is_striped(drive) ? locate(drive, transfer.lba).lba : transfer.lba);
 }
 
 }  // namespace detail

@@ -14,7 +14,7 @@
 #define NVM_UNROLL _Pragma("unroll")
 #define NVM_NO_UNROLL _Pragma("unroll 1")
 
-// Defines a kernel that both builds can launch. It takes one structure.
+// Defines a kernel that runs on a GPU and in the CPU simulator. It takes one structure.
 #define NVM_KERNEL(name, Params, params) extern "C" __global__ void name(const Params params)
 
 namespace nvm {
@@ -59,16 +59,16 @@ NVM_FN u64 now_ns() {
     return value;
 }
 
-NVM_FN void nap(u32 ns) { asm volatile("nanosleep.u32 %0;" ::"r"(ns)); }
+NVM_FN void sleep_ns(u32 ns) { asm volatile("nanosleep.u32 %0;" ::"r"(ns)); }
 
-// Keeps what is computed from `value` at this place. Otherwise the compiler works out every address
-// of a loop's rare branches beforehand, and holds each in two registers.
-NVM_FN u32 here(u32 value) {
+// An optimiser barrier: nothing computed from `value` is hoisted above this point. Otherwise the
+// compiler precomputes every address of a loop's rare branches, and holds each in two registers.
+NVM_FN u32 no_hoist(u32 value) {
     asm volatile("" : "+r"(value));
     return value;
 }
 
-NVM_FN u64 here(u64 value) {
+NVM_FN u64 no_hoist(u64 value) {
     asm volatile("" : "+l"(value));
     return value;
 }
@@ -81,11 +81,11 @@ NVM_FN u32 highest_one(u64 bits) { return 63 - __clzll(bits); }
 NVM_FN u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 
 NVM_FN u32 active_lanes(Site) { return __activemask(); }
-NVM_FN u32 match(u32 lanes, u64 key) { return __match_any_sync(lanes, key); }
-NVM_FN u32 ballot(u32 lanes, bool vote) { return __ballot_sync(lanes, vote); }
-NVM_FN u32 shuffle(u32 lanes, u32 value, u32 from) { return __shfl_sync(lanes, value, from); }
-NVM_FN u64 shuffle(u32 lanes, u64 value, u32 from) { return __shfl_sync(lanes, value, from); }
-NVM_FN void meet(u32 lanes) { __syncwarp(lanes); }
+NVM_FN u32 match_any_sync(u32 lanes, u64 key) { return __match_any_sync(lanes, key); }
+NVM_FN u32 ballot_sync(u32 lanes, bool vote) { return __ballot_sync(lanes, vote); }
+NVM_FN u32 shfl_sync(u32 lanes, u32 value, u32 from) { return __shfl_sync(lanes, value, from); }
+NVM_FN u64 shfl_sync(u32 lanes, u64 value, u32 from) { return __shfl_sync(lanes, value, from); }
+NVM_FN void syncwarp(u32 lanes) { __syncwarp(lanes); }
 
 NVM_FN void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 NVM_FN void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
@@ -232,17 +232,17 @@ NVM_DATA(u64, "u64", u64, "l")
 NVM_FN void load_data(u64 address, Chunk& word) { word = load_pair(address); }
 NVM_FN void store_data(u64 address, Chunk word) { store_chunk(address, word); }
 
-// The same with no lock. The caller finds out afterwards whether the word was being overwritten.
+// The load of a seqlock read: the caller checks the tag afterwards, and discards a racing value.
 template <class Word>
-NVM_FN void peek_data(u64 address, Word& word) {
+NVM_FN void load_data_racy(u64 address, Word& word) {
     load_data(address, word);
 }
 
 // Ends the kernel as a fault would.
 NVM_FN void trap() { asm volatile("trap;"); }
 
-// Rings a doorbell. Returns whether it last held `previous`, which only the host build checks.
-NVM_FN bool ring(u64 doorbell, u32 value, u64 /*shadow*/, u32 /*previous*/) {
+// Rings a doorbell. Returns whether it last held `previous`, which only the CPU simulator checks.
+NVM_FN bool ring(u64 doorbell, u32 value, u64 /*last_value*/, u32 /*previous*/) {
     store_mmio(doorbell, value);
     return true;
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// Lanes of one warp that work together, and the copies that they share.
+// Lanes of one warp that work together, named as in cooperative groups, and their shared copies.
 #pragma once
 
 #include "nvm/detail/platform.cuh"
@@ -7,60 +7,75 @@
 namespace nvm {
 namespace detail {
 
-NVM_FN u32 lane_bit() { return here(lanes_below()) + 1; }
+template <class T>
+NVM_FN T min(T a, T b) {
+    return a < b ? a : b;
+}
+
+NVM_FN u32 lane_bit() { return no_hoist(lanes_below()) + 1; }
 
 // This lane's position among `lanes`.
-NVM_FN u32 rank_in(u32 lanes) { return count_ones(lanes & here(lanes_below())); }
+NVM_FN u32 rank_in(u32 lanes) { return count_ones(lanes & no_hoist(lanes_below())); }
 
-// The members of `lanes` below the first one that is not in `ready`.
+// The lanes of `lanes` below the first one that is not in `ready`.
 NVM_FN u32 leading_run(u32 lanes, u32 ready) {
     const u32 missing = lanes & ~ready;
     return lanes & (missing - 1) & ~missing;
 }
 
-// Every member must make the same calls on a group, in the same order.
+// Every lane must make the same calls on a group, in the same order.
 struct Group {
     u32 lanes;
 
     // The lanes that have arrived here together with the same key.
-    static NVM_FN Group gather(Site site, u64 key) { return {match(active_lanes(site), key)}; }
+    static NVM_FN Group labeled_partition(Site site, u64 key) {
+        return {match_any_sync(active_lanes(site), key)};
+    }
 
     NVM_FN u32 size() const { return count_ones(lanes); }
     NVM_FN u32 rank() const { return rank_in(lanes); }
-    NVM_FN bool leads() const { return !(lanes & lanes_below()); }
-    NVM_FN u32 where(bool vote) const { return ballot(lanes, vote); }
+    NVM_FN bool is_leader() const { return !(lanes & lanes_below()); }
+    NVM_FN u32 ballot(bool vote) const { return ballot_sync(lanes, vote); }
 
-    // Orders the members' memory accesses among themselves.
-    NVM_FN void sync() const { meet(lanes); }
+    // Orders the lanes' memory accesses among themselves.
+    NVM_FN void sync() const { syncwarp(lanes); }
 
     template <class T>
-    NVM_FN T from(u32 member, T value) const {
-        return shuffle(lanes, value, member);
+    NVM_FN T shfl(u32 source, T value) const {
+        return shfl_sync(lanes, value, source);
     }
 
     template <class T>
-    NVM_FN T from_leader(T value) const {
-        return from(lowest_one(here(lanes)), value);
+    NVM_FN T shfl_leader(T value) const {
+        return shfl(lowest_one(no_hoist(lanes)), value);
     }
 };
 
-// The whole group copies one range, a multiple of 16 bytes. Loads go out eight at a time, since
-// each may be a round trip over PCIe: a warp then moves 4 KiB in one.
-NVM_FN void copy(Group group, u64 to, u64 from, u32 bytes) {
-    constexpr u32 kLoads = 8;
-    const u32 step = group.size() * sizeof(Chunk);
+// One lane's share of a warp copy: the words at `first`, `first + step` and so on, below `end`.
+// `kLoads` loads go out before their stores, since each may be a round trip over PCIe.
+// `load` and `store` get the offset in two parts, of which the second is a multiple of `step`.
+template <class Word, u32 kLoads, class Load, class Store>
+NVM_FN void warp_copy(u32 first, u32 end, u32 step, Load load, Store store) {
     NVM_NO_UNROLL
-    for (u32 at = group.rank() * sizeof(Chunk); at < bytes; at += kLoads * step) {
-        Chunk chunks[kLoads] = {};
+    for (u32 at = first; at < end; at += kLoads * step) {
+        Word words[kLoads] = {};
         NVM_UNROLL
         for (u32 i = 0; i < kLoads; ++i) {
-            if (at + i * step < bytes) chunks[i] = load_chunk(from + at + i * step);
+            if (at + i * step < end) load(at, i * step, words[i]);
         }
         NVM_UNROLL
         for (u32 i = 0; i < kLoads; ++i) {
-            if (at + i * step < bytes) store_chunk(to + at + i * step, chunks[i]);
+            if (at + i * step < end) store(at, i * step, words[i]);
         }
     }
+}
+
+// The whole group copies one range, a multiple of 16 bytes. A warp moves 4 KiB per round trip.
+NVM_FN void copy(Group group, u64 to, u64 from, u32 bytes) {
+    warp_copy<Chunk, 8>(
+        group.rank() * sizeof(Chunk), bytes, group.size() * sizeof(Chunk),
+        [=](u32 at, u32 more, Chunk& chunk) { chunk = load_chunk(from + at + more); },
+        [=](u32 at, u32 more, Chunk chunk) { store_chunk(to + at + more, chunk); });
 }
 
 // Performs the copies of `owners`, none of which needs a second load from any lane. One at a time
@@ -75,36 +90,36 @@ NVM_FN void copy_short(Group group, u32 owners, u64 to, u64 from, u32 bytes) {
         NVM_UNROLL
         for (u32 i = 0; i < kLoads; ++i, loading &= loading - 1) {
             if (!loading) break;
-            const u64 owner_from = group.from(lowest_one(loading), from);
-            if (at < group.from(lowest_one(loading), bytes))
+            const u64 owner_from = group.shfl(lowest_one(loading), from);
+            if (at < group.shfl(lowest_one(loading), bytes))
                 chunks[i] = load_chunk(owner_from + at);
         }
         NVM_UNROLL
         for (u32 i = 0; i < kLoads; ++i, owners &= owners - 1) {
             if (!owners) break;
-            const u64 owner_to = group.from(lowest_one(owners), to);
-            if (at < group.from(lowest_one(owners), bytes)) store_chunk(owner_to + at, chunks[i]);
+            const u64 owner_to = group.shfl(lowest_one(owners), to);
+            if (at < group.shfl(lowest_one(owners), bytes)) store_chunk(owner_to + at, chunks[i]);
         }
     }
 }
 
-// Performs the copy of every member that wants one, each with the whole group's lanes.
+// Performs the copy of every lane that wants one, each with the whole group's lanes.
 NVM_FN void copy_each(Group group, bool wanted, u64 to, u64 from, u32 bytes) {
-    u32 owners = group.where(wanted);
+    u32 owners = group.ballot(wanted);
     if (!owners) return;
     // What an owner has written or acquired must hold for the lanes that copy for it.
     group.sync();
-    if (!group.where(wanted && bytes > group.size() * sizeof(Chunk))) {
+    if (!group.ballot(wanted && bytes > group.size() * sizeof(Chunk))) {
         copy_short(group, owners, to, from, bytes);
         owners = 0;
     }
     for (; owners; owners &= owners - 1) {
         const u32 owner = lowest_one(owners);
-        const u64 owner_to = group.from(owner, to);
-        const u64 owner_from = group.from(owner, from);
-        copy(group, owner_to, owner_from, group.from(owner, bytes));
+        const u64 owner_to = group.shfl(owner, to);
+        const u64 owner_from = group.shfl(owner, from);
+        copy(group, owner_to, owner_from, group.shfl(owner, bytes));
     }
-    // And the owner's next fence must cover what they wrote.
+    // The owner's next fence must cover what the other lanes stored for it.
     group.sync();
 }
 

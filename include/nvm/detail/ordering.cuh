@@ -16,17 +16,17 @@ namespace detail {
 // does.
 NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
     // Its first fence puts the completions that we have seen before the doorbell.
-    ordering.tell(u64{number} << 32 | number, number + 1, number);
+    ordering.ring_doorbells(u64{number} << 32 | number, number + 1, number);
     const u32 issued = now_ticks();
-    for (Patience patience; !ordering.is_new(ordering.load_completion(number), number);) {
-        if (patience.expired(queue.drive, issued)) {
+    for (Deadline deadline; !ordering.is_new(ordering.load_cqe(number), number);) {
+        if (deadline.expired(queue.drive, issued)) {
             ordering.report(NVM_TIMEOUT, 0, kRead, 0);
             ordering.stop(NVM_TIMEOUT);
         }
         if (queue.stopped()) return false;
-        patience.rest();
+        deadline.back_off();
     }
-    ordering.tell(u64{number} << 32 | (number + 1), number + 1, number + 1);
+    ordering.ring_doorbells(u64{number} << 32 | (number + 1), number + 1, number + 1);
     return true;
 }
 
@@ -35,9 +35,9 @@ NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
 NVM_FN bool order_peer_writes(Queue queue) {
     const Queue ordering = {queue.drive, queue.drive.queues + queue.member()};
     const u32 wanted = load32(ordering.tickets());
-    for (Patience patience; !queue.stopped(); patience.rest()) {
+    for (Deadline deadline; !queue.stopped(); deadline.back_off()) {
         // Acquires what the issuer saw, which it released with the fence after its doorbell.
-        const u32 finished = static_cast<u32>(acquire64(ordering.told()) >> 32);
+        const u32 finished = static_cast<u32>(acquire64(ordering.doorbell_shadow()) >> 32);
         if (precedes(wanted, finished)) return true;
         if (finished == wanted &&
             compare_swap32(ordering.tickets(), wanted, wanted + 1) == wanted) {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// Chooses the primitives that everything else is written in: PTX, or their host stand-ins.
+// Chooses the primitives that everything else is written in: PTX, or plain C++.
 #pragma once
 
 #include "nvm/layout.h"
@@ -16,7 +16,8 @@ struct alignas(16) Chunk {
     u64 high;
 };
 
-// A place where lanes gather. The host build has no program counter to tell them apart by.
+// A call site at which lanes converge. The CPU simulator has no program counter to tell sites
+// apart.
 enum class Site : u32 { kSubmit, kWait, kTest, kBlocking, kOther };
 
 }  // namespace detail
@@ -25,9 +26,9 @@ enum class Site : u32 { kSubmit, kWait, kTest, kBlocking, kOther };
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
 #include "nvm/detail/cuda.cuh"
 #else
-#include "nvm/detail/host.cuh"
+#include "nvm/detail/simulator.cuh"
 #endif
 
-// The address of a member of the structure at `address`.
+// The address of a field of the structure at `address`.
 #define NVM_AT(address, type, member) \
     reinterpret_cast<::nvm_u64>(&reinterpret_cast<type*>(address)->member)

@@ -7,11 +7,12 @@
 namespace nvm {
 namespace detail {
 
+// NVMe opcodes.
 constexpr u32 kFlush = 0x00;
 constexpr u32 kWrite = 0x01;
 constexpr u32 kRead = 0x02;
 
-constexpr u32 kNoId = 0xffff;
+constexpr u32 kNoCid = 0xffff;
 constexpr u64 kInUse = 1ull << 63;
 
 // A status word: an nvm_code, with the NVMe status above it.
@@ -33,69 +34,75 @@ NVM_FN bool is_striped(const nvm_drive& drive) {
 
 NVM_FN u32 count_members(const nvm_drive& drive) { return kCompiledOut ? 1 : drive.members; }
 
+// The fields of a CQE's dword 3.
+NVM_FN u32 cqe_cid(u32 cqe) { return cqe & 0xffff; }
+NVM_FN u32 cqe_phase(u32 cqe) { return cqe >> 16 & 1; }
+NVM_FN u32 cqe_status(u32 cqe) { return cqe >> 17; }
+
 struct Queue {
     const nvm_drive& drive;
     u32 index;
 
     NVM_FN bool has(nvm_drive_flag flag) const { return drive.flags & flag & ~kCompiledOut; }
 
-    // The host wrote these before the launch, and they never change.
-    NVM_FN u64 lead() const { return drive.leads + here(index) * sizeof(nvm_lead); }
+    // The host wrote the routes before the launch, and they never change.
+    NVM_FN u64 route() const { return drive.routes + no_hoist(index) * sizeof(nvm_queue_route); }
     NVM_FN u32 member() const {
-        return is_striped(drive) ? load_word(NVM_AT(lead(), nvm_lead, member)) : 0;
+        return is_striped(drive) ? load_word(NVM_AT(route(), nvm_queue_route, member)) : 0;
     }
     NVM_FN u32 nsid() const {
-        return is_striped(drive) ? load_word(NVM_AT(lead(), nvm_lead, nsid)) : drive.nsid;
+        return is_striped(drive) ? load_word(NVM_AT(route(), nvm_queue_route, nsid)) : drive.nsid;
     }
 
-    NVM_FN u64 state() const { return drive.states + here(index) * sizeof(nvm_queue_state); }
+    NVM_FN u64 state() const { return drive.states + no_hoist(index) * sizeof(nvm_queue_state); }
     NVM_FN u64 tickets() const { return NVM_AT(state(), nvm_queue_state, tickets); }
-    NVM_FN u64 told() const { return NVM_AT(state(), nvm_queue_state, told); }
+    NVM_FN u64 doorbell_shadow() const { return NVM_AT(state(), nvm_queue_state, doorbell_shadow); }
     NVM_FN u64 reaper() const { return NVM_AT(state(), nvm_queue_state, reaper); }
     NVM_FN u64 stop_flag() const { return NVM_AT(state(), nvm_queue_state, stopped); }
     NVM_FN u32 stopped() const { return load32(stop_flag()); }
 
-    // Where the holder of `ticket` will find its id.
-    NVM_FN u64 free_id(u32 ticket) const {
-        const u32 slot = here(index) * drive.sq_entries + (ticket & (drive.sq_entries - 1));
-        return drive.free_ids + u64{slot} * sizeof(u64);
+    // Where the holder of `ticket` will find its CID.
+    NVM_FN u64 free_cid(u32 ticket) const {
+        const u32 slot = no_hoist(index) * drive.sq_entries + (ticket & (drive.sq_entries - 1));
+        return drive.free_cids + u64{slot} * sizeof(u64);
     }
 
     // The word that holds the mark of `ticket`.
     NVM_FN u64 marks(u32 ticket) const {
         return drive.marks +
-               (here(index) * drive.mark_bits + (ticket & (drive.mark_bits - 1))) / 32 * 4;
+               (no_hoist(index) * drive.mark_bits + (ticket & (drive.mark_bits - 1))) / 32 * 4;
     }
 
-    // An id's number among those of all queues.
-    NVM_FN u64 serial(u32 id) const { return here(index) * drive.ids + id; }
-    NVM_FN u64 record(u32 id) const { return drive.records + serial(id) * sizeof(nvm_record); }
+    // A CID's index in the arrays that have an element for every CID of every queue.
+    NVM_FN u64 serial(u32 cid) const { return no_hoist(index) * drive.cids + cid; }
+    NVM_FN u64 record(u32 cid) const { return drive.records + serial(cid) * sizeof(nvm_record); }
 
-    NVM_FN u64 bounce_offset(u32 id) const {
-        return serial(id) << (drive.command_shift + drive.block_shift);
+    NVM_FN u64 bounce_offset(u32 cid) const {
+        return serial(cid) << (drive.command_shift + drive.block_shift);
     }
 
-    NVM_FN u64 sq_entry(u32 ticket) const {
-        return drive.sq + u64{here(index)} * drive.sq_stride +
+    NVM_FN u64 sqe(u32 ticket) const {
+        return drive.sq + u64{no_hoist(index)} * drive.sq_stride +
                (ticket & (drive.sq_entries - 1)) * 64;
     }
 
-    // The last word of completion number `position`: id, phase and status. One load gets all three
-    // untorn, and acquires the data that the drive wrote before them.
-    NVM_FN u32 load_completion(u32 position) const {
+    // Dword 3 of CQE number `position`. One load gets the CID, phase and status untorn, and
+    // acquires the data that the drive wrote before them.
+    NVM_FN u32 load_cqe(u32 position) const {
         const u32 offset = (position & (drive.cq_entries - 1)) * 16 + 12;
-        return acquire32_system(drive.cq + u64{here(index)} * drive.cq_stride + offset);
+        return acquire32_system(drive.cq + u64{no_hoist(index)} * drive.cq_stride + offset);
     }
 
     // The phase is 1 on the ring's first lap, and flips on each.
-    NVM_FN bool is_new(u32 completion, u32 position) const {
-        return (completion >> 16 & 1) == !(position & drive.cq_entries);
+    NVM_FN bool is_new(u32 cqe, u32 position) const {
+        return cqe_phase(cqe) == !(position & drive.cq_entries);
     }
 
-    // Moves the doorbells on from `before`, the value of told(), and ends the caller's turn.
-    NVM_FN void tell(u64 before, u32 commands, u32 completions) const {
-        // Entries, PRP lists and data must be where the drive reads them, completions must have
-        // been read, and the last turn's values sent, before ours are.
+    // Rings the SQ and CQ doorbells that differ from `before`, the doorbell shadow's value. Storing
+    // the new shadow lets the next group ring.
+    NVM_FN void ring_doorbells(u64 before, u32 commands, u32 completions) const {
+        // SQEs, PRP lists and data must be where the drive reads them, CQEs must have been read,
+        // and the previous group's doorbell stores sent, before ours are.
         fence_system();
         bool in_order = true;
         if (commands != static_cast<u32>(before)) {
@@ -106,26 +113,26 @@ struct Queue {
             in_order &= ring_doorbell(1, NVM_AT(state(), nvm_queue_state, cq_rung),
                                       drive.cq_entries - 1, before >> 32, completions);
         }
-        // These values must reach the drive before those of the next turn.
+        // These values must reach the drive before those of the next group.
         fence_system();
-        store64(told(), u64{completions} << 32 | commands);
-        if (!in_order) report_and_stop(NVM_INTERNAL, kNoId);
+        store64(doorbell_shadow(), u64{completions} << 32 | commands);
+        if (!in_order) report_and_stop(NVM_INTERNAL, kNoCid);
     }
 
     // Counts a failure, and keeps the first one's detail for the host.
-    NVM_FN void report(u32 status, u32 id, u32 opcode, u64 block) const {
-        if (!is_first_failure(status, id)) return;
-        store32(NVM_AT(here(drive.failure), nvm_failure, opcode), opcode);
-        store64(NVM_AT(here(drive.failure), nvm_failure, block), block);
+    NVM_FN void report(u32 status, u32 cid, u32 opcode, u64 lba) const {
+        if (!is_first_failure(status, cid)) return;
+        store32(NVM_AT(no_hoist(drive.failure), nvm_failure, opcode), opcode);
+        store64(NVM_AT(no_hoist(drive.failure), nvm_failure, lba), lba);
     }
 
-    // The same, for the command in flight under `id`.
-    NVM_FN void report_command(u32 status, u32 id) const {
-        if (!is_first_failure(status, id)) return;
-        store32(NVM_AT(here(drive.failure), nvm_failure, opcode),
-                load32(NVM_AT(record(id), nvm_record, opcode)));
-        store64(NVM_AT(here(drive.failure), nvm_failure, block),
-                load64(NVM_AT(record(id), nvm_record, block)));
+    // Like report(), with the opcode and LBA of the command in flight under `cid`.
+    NVM_FN void report_command(u32 status, u32 cid) const {
+        if (!is_first_failure(status, cid)) return;
+        store32(NVM_AT(no_hoist(drive.failure), nvm_failure, opcode),
+                load32(NVM_AT(record(cid), nvm_record, opcode)));
+        store64(NVM_AT(no_hoist(drive.failure), nvm_failure, lba),
+                load64(NVM_AT(record(cid), nvm_record, lba)));
     }
 
     // Ends every wait on the drive. Each queue has its own flag, so that polling it is cheap.
@@ -134,67 +141,78 @@ struct Queue {
         for (u32 i = 0; i < drive.queues; ++i) compare_swap32(Queue{drive, i}.stop_flag(), 0, code);
     }
 
-    NVM_FN void report_and_stop(u32 code, u32 id) const {
-        is_first_failure(code, id);
+    NVM_FN void report_and_stop(u32 code, u32 cid) const {
+        is_first_failure(code, cid);
         stop(code);
     }
 
 private:
-    NVM_FN bool is_first_failure(u32 status, u32 id) const {
-        const u64 failure = here(drive.failure);
+    NVM_FN bool is_first_failure(u32 status, u32 cid) const {
+        const u64 failure = no_hoist(drive.failure);
         add64(NVM_AT(failure, nvm_failure, count), 1);
         if (compare_swap32(NVM_AT(failure, nvm_failure, status), 0, status)) return false;
         store32(NVM_AT(failure, nvm_failure, queue), index);
-        store32(NVM_AT(failure, nvm_failure, id), id);
+        store32(NVM_AT(failure, nvm_failure, cid), cid);
         return true;
     }
 
-    NVM_FN bool ring_doorbell(u32 which, u64 shadow, u32 mask, u32 previous, u32 position) const {
+    NVM_FN bool ring_doorbell(u32 which, u64 last_value, u32 mask, u32 previous,
+                              u32 position) const {
         const u64 doorbell =
             is_striped(drive)
-                ? load_word(NVM_AT(lead(), nvm_lead, doorbells[which]))
-                : drive.doorbells + u64{2 * here(index) + which} * drive.doorbell_stride;
-        return ring(doorbell, position & mask, shadow, previous & mask);
+                ? load_word(NVM_AT(route(), nvm_queue_route, doorbells[which]))
+                : drive.doorbells + u64{2 * no_hoist(index) + which} * drive.doorbell_stride;
+        return ring(doorbell, position & mask, last_value, previous & mask);
     }
 };
 
-// Deadlines count ticks of about a millisecond, which fit one register for 52 days.
+// Deadlines count ticks of about a millisecond, which fit one signed register for 26 days.
 constexpr u32 kTickShift = 20;
 NVM_FN u32 now_ticks() { return static_cast<u32>(now_ns() >> kTickShift); }
 
-// Paces one lane's polling, and decides when a late wait is lost.
+// The tick from which a command's timeout counts. For a flush that is in the future, since it may
+// have a whole write cache to move.
+NVM_FN u32 timeout_start(const nvm_drive& drive, u32 opcode) {
+    if (opcode != kFlush) return now_ticks();
+    const u64 extra = (NVM_FLUSH_TIMEOUTS - 1) * ((drive.timeout_ns >> kTickShift) + 1);
+    return now_ticks() + static_cast<u32>(min<u64>(extra, 1u << 30));
+}
+
+// One lane's backoff, and the decision that its wait has timed out.
 //
 // A GPU can be switched to another process for longer than any timeout, and a thread can compute
-// for as long. So being late only starts a grace, which is counted in polls rather than in time:
-// enough of them to reap a full queue one entry at a time. And where the controller is a thread of
-// the host's process, that may have been stopped; so there the host has the last word.
-struct Patience {
+// for as long. So a passed deadline only starts a grace period, counted in polls rather than in
+// time: enough of them to reap a full queue one CQE at a time. Where the controller is a thread of
+// the host's process, that process may have been stopped, so the host must confirm the timeout.
+struct Deadline {
     // Up to kLate it counts polls, and beyond that the polls of the grace.
     static constexpr u32 kLate = 1024;
     u32 polls = 0;
 
     NVM_FN bool is_late() const { return polls > kLate; }
-    NVM_FN void forgive() { polls = polls < kLate ? polls : kLate; }
+    NVM_FN void cancel_grace() { polls = polls < kLate ? polls : kLate; }
 
-    // Naps grow with the square root of the time waited, which keeps them a small part of it.
+    // Sleeps grow with the square root of the time waited, which keeps them a small part of it.
     // `ahead` completions are due before ours, and no queue delivers them faster than this.
-    NVM_FN void rest(u32 ahead = 0) {
+    NVM_FN void back_off(u32 ahead = 0) {
         if (polls < kLate) ++polls;
-        nap(is_late() ? 50000 : polls * 8 + (ahead < 4096 ? ahead : 4096) * 8);
+        sleep_ns(is_late() ? 50000 : polls * 8 + (ahead < 4096 ? ahead : 4096) * 8);
     }
 
     NVM_FN bool expired(const nvm_drive& drive, u32 since) {
         // Both ends were rounded down, and so was the timeout.
-        if (now_ticks() - since <= (drive.timeout_ns >> kTickShift) + 1) {
-            forgive();
+        const int allowed = min<u64>((drive.timeout_ns >> kTickShift) + 1, 0x7fffffff);
+        if (static_cast<int>(now_ticks() - since) <= allowed) {
+            cancel_grace();
             return false;
         }
         polls = (is_late() ? polls : kLate) + 1;
-        if (polls <= kLate + drive.ids + 1024) return false;
-        if (!drive.verdict) return true;
-        const u32 verdict = load32_system(drive.verdict);
-        if (verdict == NVM_VERDICT_NONE) store32_system(drive.verdict, NVM_VERDICT_ASKED);
-        return verdict == NVM_VERDICT_LATE;
+        if (polls <= kLate + drive.cids + 1024) return false;
+        if (!drive.timeout_ack) return true;
+        const u32 timeout_ack = load32_system(drive.timeout_ack);
+        if (timeout_ack == NVM_TIMEOUT_ACK_NONE)
+            store32_system(drive.timeout_ack, NVM_TIMEOUT_ACK_REQUESTED);
+        return timeout_ack == NVM_TIMEOUT_ACK_CONFIRMED;
     }
 };
 

@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // Completion. Whoever waits, for a result or for room, reaps for everyone:
 //
-//  1. Try the queue's lock. Read one entry a lane, keep the run of new ones, and unlock.
+//  1. Try the queue's lock. Read one CQE per lane, keep the run of new ones, and unlock.
 //  2. Outside the lock, so that many warps do it at once, copy staged data onward.
 //  3. Leave each status where its request asked.
-//  4. Hand each id on: that of completion n goes to ticket n + ids.
+//  4. Hand each CID on: that of CQE n goes to ticket n + cids.
 //
-// The completion doorbell is left to that ticket's holder, who is about to ring anyway.
+// The CQ doorbell is left to that ticket's holder, who is about to ring anyway.
 #pragma once
 
 #include "nvm/detail/ordering.cuh"
@@ -14,52 +14,52 @@
 namespace nvm {
 namespace detail {
 
-constexpr u32 kLingeringLooks = 12;
+constexpr u32 kLingeringPolls = 12;
 
 struct Reaped {
     u32 head;   // completions consumed before this attempt
-    u32 lanes;  // the members that took one
+    u32 lanes;  // the lanes that took a CQE
 
     // The completions to come before number `due`, beyond those that one attempt takes.
     NVM_FN u32 ahead_of(u32 due) const { return precedes(due, head + 32) ? 0 : due - head - 32; }
 };
 
-// Step 1. `entry` is the last word of the completion, for the members that took one. A group that
-// waits for completion number `due` and finds it next in line looks up to `looks` times.
-NVM_FN Reaped claim_completions(Queue queue, Group group, u32 due, u32 looks, u32& entry) {
+// Step 1. Sets `entry` to the CQE's dword 3, in the lanes that took one. A group that waits for CQE
+// number `due`, and finds that it is next, polls up to `attempts` times.
+NVM_FN Reaped claim_completions(Queue queue, Group group, u32 due, u32 attempts, u32& entry) {
     // Relaxed is enough: the lock word carries the head, and guards nothing else.
-    const u64 word = group.from_leader(group.leads() ? fetch_or64(queue.reaper(), 1) : 0);
+    const u64 word = group.shfl_leader(group.is_leader() ? fetch_or64(queue.reaper(), 1) : 0);
     const u32 head = static_cast<u32>(word >> 1);
     if (word & 1) return {head, 0};
 
-    // There are never more new entries than ids, so the run ends before it could lap a small ring.
-    const bool in_reach = group.rank() < queue.drive.ids;
+    // There are never more new CQEs than CIDs, so the run ends before it could lap a small ring.
+    const bool in_reach = group.rank() < queue.drive.cids;
     u32 lanes;
     NVM_NO_UNROLL
     do {
-        if (in_reach) entry = queue.load_completion(head + group.rank());
+        if (in_reach) entry = queue.load_cqe(head + group.rank());
         lanes = leading_run(group.lanes,
-                            group.where(in_reach && queue.is_new(entry, head + group.rank())));
-    } while (!lanes && due - head < 32 && --looks);
-    if (group.leads()) add64(queue.reaper(), u64{count_ones(lanes)} * 2 - 1);
+                            group.ballot(in_reach && queue.is_new(entry, head + group.rank())));
+    } while (!lanes && due - head < 32 && --attempts);
+    if (group.is_leader()) add64(queue.reaper(), u64{count_ones(lanes)} * 2 - 1);
     return {head, lanes};
 }
 
 // Step 2, and the ordering read. Returns false if the drive stopped before the data was in place.
-NVM_FN bool land_data(Queue queue, Group group, bool succeeded, u32 id) {
+NVM_FN bool land_data(Queue queue, Group group, bool succeeded, u32 cid) {
     if (!queue.has(NVM_FLAG_STAGED) && !queue.has(NVM_FLAG_ORDERING_READ)) return true;
-    const Chunk record = succeeded ? load_chunk(queue.record(id) + 16) : Chunk{0, 0};
+    const Chunk record = succeeded ? load_chunk(queue.record(cid) + 16) : Chunk{0, 0};
     const bool is_read = succeeded && record.high >> 32 == kRead;
     if (queue.has(NVM_FLAG_STAGED)) {
-        copy_each(group, is_read, record.low, queue.drive.bounce.data + queue.bounce_offset(id),
+        copy_each(group, is_read, record.low, queue.drive.bounce.data + queue.bounce_offset(cid),
                   static_cast<u32>(record.high));
         return true;
     }
-    if (!group.where(is_read)) return true;
-    // The ordering read must start after every member's completion was seen,
+    if (!group.ballot(is_read)) return true;
+    // The ordering read must start after every lane's CQE was seen,
     group.sync();
-    const bool ordered = group.where(group.leads() && order_peer_writes(queue));
-    // and end before any member reports its data.
+    const bool ordered = group.ballot(group.is_leader() && order_peer_writes(queue));
+    // and end before any lane reports its data.
     group.sync();
     return ordered;
 }
@@ -74,26 +74,26 @@ NVM_FN void set_status(u64 completion, u32 status) {
 }
 
 // `due` is the completion that the group would wait for if the drive kept order. If it `lingers`,
-// it may keep the lock for a few microseconds, since each look then costs one load and not three.
+// it may keep the lock for a few microseconds, since each poll then costs one load and not three.
 NVM_FN Reaped reap(Queue queue, Group group, u32 due, bool lingers) {
     u32 entry = 0;
-    // Looks into host memory would compete with the data.
-    const u32 looks = lingers && !queue.has(NVM_FLAG_STAGED) ? kLingeringLooks : 1;
-    const Reaped reaped = claim_completions(queue, group, due, looks, entry);
+    // Polls of host memory would compete with the data.
+    const u32 attempts = lingers && !queue.has(NVM_FLAG_STAGED) ? kLingeringPolls : 1;
+    const Reaped reaped = claim_completions(queue, group, due, attempts, entry);
     if (!reaped.lanes) return reaped;
 
-    const u32 id = entry & 0xffff;
-    const u32 status = entry >> 17;
+    const u32 cid = cqe_cid(entry);
+    const u32 status = cqe_status(entry);
     u64 completion = 0;
     if (reaped.lanes & lane_bit()) {
         // Clearing the record catches a second completion of the same command.
-        if (id < queue.drive.ids) completion = exchange64(queue.record(id), 0);
-        if (!completion) queue.report_and_stop(NVM_STRAY, id);
+        if (cid < queue.drive.cids) completion = exchange64(queue.record(cid), 0);
+        if (!completion) queue.report_and_stop(NVM_STRAY, cid);
     }
-    const bool landed = land_data(queue, group, completion && !status, id);
+    const bool landed = land_data(queue, group, completion && !status, cid);
     if (landed && completion) {
         if (status) {
-            queue.report_command(drive_error(status), id);
+            queue.report_command(drive_error(status), cid);
             set_status(completion, drive_error(status));
         }
         if (kCompiledOut) {
@@ -103,12 +103,12 @@ NVM_FN Reaped reap(Queue queue, Group group, u32 due, bool lingers) {
             // order. To ask whether it is a stripe would cost ten registers.
             raise64(NVM_AT(completion, nvm_completion, finished), now_ns());
         }
-        // Releases the data to the requester; and the record, list, bounce space and completion
-        // entry to the id's next holder.
+        // Releases the data to the requester; and the record, list, bounce space and CQE to
+        // the CID's next holder.
         fence();
         add64(completion, ~0ull);
-        const u32 ticket = reaped.head + group.rank() + queue.drive.ids;
-        store64(queue.free_id(ticket), u64{ticket} << 32 | id);
+        const u32 ticket = reaped.head + group.rank() + queue.drive.cids;
+        store64(queue.free_cid(ticket), u64{ticket} << 32 | cid);
     }
     return reaped;
 }

@@ -2,7 +2,7 @@
 // Ranges of an array: copied to or from a caller's memory, or handed over in registers.
 #pragma once
 
-#include "nvm/detail/visit.cuh"
+#include "nvm/detail/pin.cuh"
 
 namespace nvm {
 namespace detail {
@@ -44,59 +44,52 @@ NVM_FN void copy_words(u32 rank, u32 lanes, u64 cached, u64 memory, u32 bytes) {
         }
     }
     using Word = typename Unit<kWidth>::Word;
-    constexpr u32 kLoads = 4;
-    const u32 step = lanes * kWidth;
-    NVM_NO_UNROLL
-    for (u32 first = rank * kWidth; first < bytes; first += kLoads * step) {
-        Word words[kLoads] = {};
-        NVM_UNROLL
-        for (u32 i = 0, at = first; i < kLoads; ++i, at += step) {
-            if (at < bytes && kWrites) words[i] = *reinterpret_cast<const Word*>(memory + at);
-            if (at < bytes && !kWrites) load_data(cached + at, words[i]);
-        }
-        NVM_UNROLL
-        for (u32 i = 0, at = first; i < kLoads; ++i, at += step) {
-            if (at < bytes && kWrites) store_data(cached + at, words[i]);
-            if (at < bytes && !kWrites) *reinterpret_cast<Word*>(memory + at) = words[i];
-        }
-    }
+    const auto load = [=](u32 at, u32 more, Word& word) {
+        if (kWrites) word = *reinterpret_cast<const Word*>(memory + (at + more));
+        if (!kWrites) load_data(cached + (at + more), word);
+    };
+    const auto store = [=](u32 at, u32 more, Word word) {
+        if (kWrites) store_data(cached + (at + more), word);
+        if (!kWrites) *reinterpret_cast<Word*>(memory + (at + more)) = word;
+    };
+    warp_copy<Word, 4>(rank * kWidth, bytes, lanes * kWidth, load, store);
 }
 
-// Does the copy of each member that is `ready`: with all lanes if it is long and they can reach it.
+// Does the copy of each lane that is `ready`: with all lanes if it is long and they can reach it.
 template <bool kWrites, u32 kLeast>
 NVM_FN void copy_pieces(Group all, bool ready, u64 cached, u64 memory, u32 bytes) {
     const bool shared = ready && bytes > kOwnCopy && is_global(reinterpret_cast<void*>(memory));
     if (ready && !shared) copy_words<kWrites, kLeast>(0, 1, cached, memory, bytes);
-    for (u32 owners = all.where(shared); owners; owners &= owners - 1) {
+    for (u32 owners = all.ballot(shared); owners; owners &= owners - 1) {
         const u32 owner = lowest_one(owners);
-        const u64 owner_cached = all.from(owner, cached);
-        const u64 owner_memory = all.from(owner, memory);
-        const u32 owner_bytes = all.from(owner, bytes);
+        const u64 owner_cached = all.shfl(owner, cached);
+        const u64 owner_memory = all.shfl(owner, memory);
+        const u32 owner_bytes = all.shfl(owner, bytes);
         copy_words<kWrites, kLeast>(all.rank(), all.size(), owner_cached, owner_memory,
                                     owner_bytes);
     }
 }
 
-// Copies each member's `bytes` at `position`, a line at a time, up to its first failure.
+// Copies each lane's `bytes` at `position`, a line at a time, up to its first failure.
 template <bool kWrites, u32 kLeast>
 NVM_FN u32 copy_span(Cache cache, Group all, u64 position, u64 bytes, u64 memory) {
     u32 status = NVM_OK;
-    while (all.where(bytes)) {
+    while (all.ballot(bytes)) {
         const u32 skip = cache.within(position);
-        const u32 piece = smaller<u64>(bytes, cache.line_bytes() - skip);
+        const u32 piece = min<u64>(bytes, cache.line_bytes() - skip);
         // A line that is written from end to end need not be read.
         const bool whole = piece == cache.line_bytes();
         const Intent intent = !kWrites ? Intent::kRead
                               : whole  ? Intent::kOverwrite
                                        : Intent::kWrite;
-        Visit visit(cache, all, bytes, cache.line_of(position), intent);
+        PinGuard guard(cache, all, bytes, cache.line_of(position), intent);
         do {
-            const bool ready = visit.enter();
-            copy_pieces<kWrites, kLeast>(all, ready, cache.data(visit.slot()) + skip, memory,
+            const bool ready = guard.enter();
+            copy_pieces<kWrites, kLeast>(all, ready, cache.data(guard.slot()) + skip, memory,
                                          piece);
-            visit.leave();
-        } while (!visit.is_over());
-        if (visit.status()) status = visit.status();
+            guard.leave();
+        } while (!guard.is_over());
+        if (guard.status()) status = guard.status();
         position += piece;
         memory += piece;
         bytes = status ? 0 : bytes - piece;
@@ -114,8 +107,8 @@ struct Batch {
     Chunk chunks[kChunks];
 
     NVM_FN Batch(Cache cache, u64 from, u64 end) : position(from) {
-        const u32 most = smaller(cache.line_bytes() - cache.within(from), kChunks * kStep - skip());
-        bytes = smaller<u64>(end - from, most);
+        const u32 most = min(cache.line_bytes() - cache.within(from), kChunks * kStep - skip());
+        bytes = min<u64>(end - from, most);
     }
 
     // The unwanted bytes of the first chunk.
@@ -134,7 +127,7 @@ struct Batch {
             if (kPinned && at >= skip() && at + sizeof(Chunk) <= skip() + bytes) {
                 load_data(from + i * kStep, chunks[i]);
             } else {
-                peek_data(from + i * kStep, chunks[i]);
+                load_data_racy(from + i * kStep, chunks[i]);
             }
         }
     }
@@ -159,53 +152,53 @@ struct Batch {
     }
 };
 
-// A warp's look at a set: each lane has one tag.
-struct Glance {
+// The tags of one set, loaded by a warp: each lane has one.
+struct TagProbe {
     u32 first;
     u64 tag;
 
-    NVM_FN Glance(Cache cache, u64 position)
+    NVM_FN TagProbe(Cache cache, u64 position)
         : first(cache.set_of(cache.line_of(position))),
           tag(load64(cache.tag(first + lane() % NVM_ARRAY_WAYS))) {}
 };
 
-// Loads a batch without a lock, if `glance` shows its line. A fence must have followed that glance,
-// which is then moved on to the next batch: its latency passes with the data's.
-NVM_FN bool peek_batch(Cache cache, Batch& batch, Glance& glance) {
+// A seqlock read of a batch, if `probe` shows its line. A fence must have followed that probe. It
+// then probes for the next batch, so that the tags' latency overlaps the data's.
+NVM_FN bool seqlock_read_batch(Cache cache, Batch& batch, TagProbe& probe) {
     const Group warp = {~0u};
-    const u32 holders = warp.where(holds(glance.tag, cache.line_of(batch.position)));
+    const u32 holders = warp.ballot(holds(probe.tag, cache.line_of(batch.position)));
     if (!holders) return false;
-    const u32 slot = glance.first + lowest_one(holders) % NVM_ARRAY_WAYS;
-    const u64 seen = warp.from(lowest_one(holders), glance.tag);
+    const u32 slot = probe.first + lowest_one(holders) % NVM_ARRAY_WAYS;
+    const u64 seen = warp.shfl(lowest_one(holders), probe.tag);
     // The lane that saw the tag has acquired the data for all.
     warp.sync();
     batch.load<false>(cache, slot);
-    glance = Glance(cache, batch.position + batch.bytes);
-    if (warp.where(!cache.is_unchanged(slot, seen))) return false;
-    if (warp.leads()) cache.mark_used(slot, seen);
+    probe = TagProbe(cache, batch.position + batch.bytes);
+    if (warp.ballot(!cache.is_unchanged(slot, seen))) return false;
+    if (warp.is_leader()) cache.mark_used(slot, seen);
     return true;
 }
 
 // The whole warp passes the items from `position` to `end` to `use`. The first has index `index`.
 template <class T, class Use>
-NVM_FN u32 visit_items(Cache cache, u64 position, u64 end, u64 index, Use& use) {
+NVM_FN u32 for_each_item(Cache cache, u64 position, u64 end, u64 index, Use& use) {
     const Group warp = {~0u};
     if (position == end) return NVM_OK;
-    Glance glance(cache, position);
-    // Acquires the data of the lines that it shows.
+    TagProbe probe(cache, position);
+    // Acquires the data of the lines that the probe shows.
     fence_acquire();
     for (bool is_new_line = true; position < end; is_new_line = !cache.within(position)) {
         Batch batch(cache, position, end);
-        if (peek_batch(cache, batch, glance)) {
-            if (warp.leads()) cache.count_hits(is_new_line);
+        if (seqlock_read_batch(cache, batch, probe)) {
+            if (warp.is_leader()) cache.count_hits(is_new_line);
         } else {
-            Visit visit(cache, warp, warp.leads(), cache.line_of(position), Intent::kRead);
-            while (!warp.where(visit.enter() || visit.status())) continue;
-            if (const u32 status = warp.from(0, visit.status())) return status;
-            batch.load<true>(cache, warp.from(0, visit.slot()));
-            visit.leave();
-            glance = Glance(cache, position + batch.bytes);
-            // As for the first.
+            PinGuard guard(cache, warp, warp.is_leader(), cache.line_of(position), Intent::kRead);
+            while (!warp.ballot(guard.enter() || guard.status())) continue;
+            if (const u32 status = warp.shfl(0, guard.status())) return status;
+            batch.load<true>(cache, warp.shfl(0, guard.slot()));
+            guard.leave();
+            probe = TagProbe(cache, position + batch.bytes);
+            // Acquires the data of the lines that the new probe shows.
             fence_acquire();
         }
         batch.hand_over<T>(index, use);

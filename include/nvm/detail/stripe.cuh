@@ -12,30 +12,30 @@ namespace detail {
 
 struct Location {
     u32 member;
-    u64 block;
+    u64 lba;
 };
 
 // Unit u is unit u / members of member u % members. Stored data depends on this. The quotient is
 // exact below 2^64 / members, and a drive has fewer than 2^55 blocks.
-NVM_FN Location locate(const nvm_drive& drive, u64 block) {
-    const u64 unit = block >> drive.unit_shift;
+NVM_FN Location locate(const nvm_drive& drive, u64 lba) {
+    const u64 unit = lba >> drive.unit_shift;
     const u64 row = multiply_high(unit, drive.reciprocal);
     return {static_cast<u32>(unit) - static_cast<u32>(row) * drive.members,
-            block - ((unit - row) << drive.unit_shift)};
+            lba - ((unit - row) << drive.unit_shift)};
 }
 
-// The blocks from `block` to the end of its unit.
-NVM_FN u32 rest_of_unit(const nvm_drive& drive, u64 block) {
+// The blocks from `lba` to the end of its unit.
+NVM_FN u32 rest_of_unit(const nvm_drive& drive, u64 lba) {
     const u32 unit = 1u << drive.unit_shift;
-    return unit - (static_cast<u32>(block) & (unit - 1));
+    return unit - (static_cast<u32>(lba) & (unit - 1));
 }
 
 // The queues that have a request's commands, in one word. On one drive it is the queue's index.
-struct Reach {
+struct MemberRange {
     u32 word;
 
     // `last` has the last command, and the `before` members that precede it have the others.
-    static NVM_FN Reach of(u32 row, u32 last, u32 before) {
+    static NVM_FN MemberRange of(u32 row, u32 last, u32 before) {
         return {row | last << 16 | before << 24};
     }
 
@@ -48,15 +48,15 @@ struct Reach {
     }
 };
 
-// The reach of `blocks` blocks from `block`. With none it is a flush, which goes to every member.
-NVM_FN Reach reach_of(Queue row, u64 block, u32 blocks) {
+// The reach of `blocks` blocks from `lba`. With none it is a flush, which goes to every member.
+NVM_FN MemberRange member_range_of(Queue row, u64 lba, u32 blocks) {
     const nvm_drive& drive = row.drive;
     const u32 most = drive.members - 1;
-    if (!blocks) return Reach::of(row.index, most, most);
-    const u64 last = block + blocks - 1;
-    const u32 crossings =
-        static_cast<u32>((last >> drive.unit_shift) - (block >> drive.unit_shift));
-    return Reach::of(row.index, locate(drive, last).member, crossings < most ? crossings : most);
+    if (!blocks) return MemberRange::of(row.index, most, most);
+    const u64 last = lba + blocks - 1;
+    const u32 crossings = static_cast<u32>((last >> drive.unit_shift) - (lba >> drive.unit_shift));
+    return MemberRange::of(row.index, locate(drive, last).member,
+                           crossings < most ? crossings : most);
 }
 
 }  // namespace detail

@@ -9,15 +9,15 @@ namespace detail {
 
 struct Pending {
     u64 completion = 0;  // 0 once the request has ended
-    u32 issued = 0;      // the time of its last doorbell
-    Reach reach = {0};
+    u32 issued = 0;      // the tick from which its timeout counts
+    MemberRange members = {0};
     // Its group's last ticket while it runs, and its status once it has ended. Sharing a word
     // saves every kernel a register.
     u32 ticket_or_status = NVM_OK;
 };
 
-// A warp keeps to one queue of each drive, so that its lanes can share tickets and doorbells. This
-// is the first of that row.
+// A warp keeps to one row of queues, one per member, so that its lanes can share tickets and
+// doorbells. Returns the row's first queue.
 NVM_FN Queue own_queue(const nvm_drive& drive) {
     return {drive, warp_index() % (kCompiledOut ? drive.queues : drive.member_queues) *
                        count_members(drive)};
@@ -28,37 +28,39 @@ NVM_FN Pending start(Queue queue, Group group, const Transfer& transfer, u64 com
     Pending request;
     u32 end = 0;
     const u32 status = submit(queue, group, transfer, completion, refusal, end);
-    request.reach = is_striped(queue.drive) ? reach_of(queue, transfer.block, transfer.blocks)
-                                            : Reach{queue.index};
+    request.members = is_striped(queue.drive)
+                          ? member_range_of(queue, transfer.lba, transfer.blocks)
+                          : MemberRange{queue.index};
     request.ticket_or_status = status ? status : end - 1;
     request.completion = status ? 0 : completion;
-    request.issued = now_ticks();
+    request.issued = timeout_start(queue.drive, transfer.opcode);
     return request;
 }
 
 NVM_FN Pending start(const nvm_drive& drive, const Transfer& transfer, nvm_completion* completion) {
     const Queue queue = own_queue(drive);
-    return start(queue, Group::gather(Site::kSubmit, queue.state()), transfer,
+    return start(queue, Group::labeled_partition(Site::kSubmit, queue.state()), transfer,
                  reinterpret_cast<u64>(completion),
                  is_global(completion) ? NVM_OK : NVM_BAD_COMPLETION);
 }
 
 // Stops the drive, naming a command that still holds up the request. The records of a row's
-// queues follow each other, so the host finds the queue from an id that is too large.
+// queues follow each other, so the host finds the queue from a CID that is too large.
 NVM_FN void time_out(Queue queue, u64 completion) {
     const nvm_drive& drive = queue.drive;
-    u32 id = 0;
+    u32 cid = 0;
     NVM_NO_UNROLL
-    while (id < drive.ids * count_members(drive) && load64(queue.record(id)) != completion) ++id;
-    if (id < drive.ids * count_members(drive)) {
-        queue.report_command(NVM_TIMEOUT, id);
+    while (cid < drive.cids * count_members(drive) && load64(queue.record(cid)) != completion)
+        ++cid;
+    if (cid < drive.cids * count_members(drive)) {
+        queue.report_command(NVM_TIMEOUT, cid);
         queue.stop(NVM_TIMEOUT);
     }
     // Otherwise a reaper has the last command in hand, and will finish it or stop the drive.
 }
 
 // Ends the request if it has completed, or never will.
-NVM_FN void look(Queue queue, Pending& request, Patience& patience) {
+NVM_FN void poll(Queue queue, Pending& request, Deadline& deadline) {
     const u32 stopped = queue.stopped();
     // Acquires the data, which the reaper released.
     const u64 state = acquire64(request.completion);
@@ -66,20 +68,20 @@ NVM_FN void look(Queue queue, Pending& request, Patience& patience) {
     if (!commands || stopped) {
         request.ticket_or_status = commands ? stopped : static_cast<u32>((state & ~kInUse) >> 32);
         request.completion = 0;
-        patience.forgive();
-    } else if (patience.expired(queue.drive, request.issued)) {
+        deadline.cancel_grace();
+    } else if (deadline.expired(queue.drive, request.issued)) {
         time_out(queue, request.completion);
     }
 }
 
-// Reaps until every member's request has ended. With `once` it makes one attempt, unless a request
+// Reaps until every lane's request has ended. With `once` it makes one attempt, unless a request
 // is late: that one must be settled, or a loop around test() would never end.
 NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
-    Patience patience;
+    Deadline deadline;
     for (bool tried = false;; tried = true) {
-        if (request.completion) look(queue, request, patience);
-        const bool stay = request.completion && !(once && tried && !patience.is_late());
-        const u32 staying = group.where(stay);
+        if (request.completion) poll(queue, request, deadline);
+        const bool stay = request.completion && !(once && tried && !deadline.is_late());
+        const u32 staying = group.ballot(stay);
         if (!staying) return;
         // One attempt covers every drive that is waited for, so the grace suits a stripe too.
         const bool striped = is_striped(queue.drive);
@@ -92,45 +94,47 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
             // A lane knows its ticket only on the drive that has its last command.
             u32 knowing = staying;
             if (striped) {
-                if (!group.where(stay && request.reach.includes(queue.drive, member))) continue;
-                knowing = group.where(stay && request.reach.last() == member);
+                if (!group.ballot(stay && request.members.includes(queue.drive, member))) continue;
+                knowing = group.ballot(stay && request.members.last() == member);
             }
-            due = group.from(lowest_one(knowing ? knowing : staying), request.ticket_or_status);
-            // To linger at one drive would be to neglect the others.
+            due = group.shfl(lowest_one(knowing ? knowing : staying), request.ticket_or_status);
+            // A stripe never lingers on one member's CQ, which would delay the others.
             reaped = reap({queue.drive, queue.index + member}, group, due, !once && !striped);
             const u32 before = knowing ? reaped.ahead_of(due) : 0;
             ahead = before < ahead ? before : ahead;
             took |= reaped.lanes;
         }
-        if (!took && !(once && !patience.is_late()))
-            patience.rest(striped ? ahead : reaped.ahead_of(due));
+        if (!took && !(once && !deadline.is_late()))
+            deadline.back_off(striped ? ahead : reaped.ahead_of(due));
     }
 }
 
 NVM_FN void await(const nvm_drive& drive, Pending& request, bool once) {
-    const Queue queue = {drive, request.reach.row()};
-    await(queue, Group::gather(once ? Site::kTest : Site::kWait, queue.state()), request, once);
+    const Queue queue = {drive, request.members.row()};
+    await(queue, Group::labeled_partition(once ? Site::kTest : Site::kWait, queue.state()), request,
+          once);
 }
 
 // Borrows a completion for a blocking call. There are more of them than threads that can run at
 // once, and one is lost only when the drive has stopped; then this returns 0.
-NVM_FN u64 borrow_cell(Queue queue) {
-    // An odd number of warps a step visits every cell of this lane.
+NVM_FN u64 borrow_completion(Queue queue) {
+    // An odd number of warps a step visits every completion of this lane.
     for (u32 at = warp_index() * 32 + lane();; at += 32 * 4099) {
-        const u64 cell = queue.drive.cells + (at & queue.drive.cell_mask) * sizeof(nvm_completion);
-        if (!compare_swap64(cell, 0, kInUse)) return cell;
+        const u64 completion =
+            queue.drive.completion_pool + (at & queue.drive.pool_mask) * sizeof(nvm_completion);
+        if (!compare_swap64(completion, 0, kInUse)) return completion;
         if (queue.stopped()) return 0;
     }
 }
 
 NVM_FN u32 run_blocking(const nvm_drive& drive, const Transfer& transfer) {
     const Queue queue = own_queue(drive);
-    const Group group = Group::gather(Site::kBlocking, queue.state());
-    const u64 cell = borrow_cell(queue);
-    Pending request = start(queue, group, transfer, cell, cell ? 0 : queue.stopped());
+    const Group group = Group::labeled_partition(Site::kBlocking, queue.state());
+    const u64 completion = borrow_completion(queue);
+    Pending request = start(queue, group, transfer, completion, completion ? 0 : queue.stopped());
     await(queue, group, request, false);
     // After a stop, a reaper may yet write to the cell.
-    if (cell && (request.ticket_or_status & 0xff) < NVM_TIMEOUT) store64(cell, 0);
+    if (completion && (request.ticket_or_status & 0xff) < NVM_TIMEOUT) store64(completion, 0);
     return request.ticket_or_status;
 }
 

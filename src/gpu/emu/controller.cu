@@ -8,7 +8,6 @@ namespace emu {
 constexpr u64 kStandByNs = 5000000000ull;
 
 NVM_FN u32 wrap(u32 index, u32 entries) { return index < entries ? index : index - entries; }
-NVM_FN u32 least(u32 a, u32 b) { return a < b ? a : b; }
 
 // The words of a submission queue entry that matter here.
 struct Entry {
@@ -45,14 +44,14 @@ struct Server {
         const u32 value = lane() < 2 ? acquire32_system(doorbell) : 0;
         // for the whole warp.
         warp.sync();
-        sq_tail = warp.from(0, value);
-        cq_head = warp.from(1, value);
+        sq_tail = warp.shfl(0, value);
+        cq_head = warp.shfl(1, value);
         return sq_tail < queue.sq_entries && cq_head < queue.cq_entries;
     }
 
     // Starts loading the next entries, one a lane, without taking them.
     NVM_FN void look_ahead() {
-        seen = least(waiting(), 32);
+        seen = min<u32>(waiting(), 32);
         if (lane() >= seen) return;
         const u64 entry = queue.sq + u64{wrap(queue.sq_head + lane(), queue.sq_entries)} * 64;
         next = {load_word(entry), load_word(entry + 24), load_chunk(entry + 32),
@@ -63,7 +62,7 @@ struct Server {
     // after them load while those run.
     NVM_FN nvm_emu_command fetch(u32 most, u32& count) {
         if (!seen) look_ahead();
-        count = least(seen, most);
+        count = min<u32>(seen, most);
         nvm_emu_command command = {};
         if (lane() < count) {
             command.header = static_cast<u32>(next.header);
@@ -84,7 +83,7 @@ struct Server {
     }
 
     NVM_FN void hold(bool wanted, const nvm_emu_command& command) {
-        const u32 lanes = warp.where(wanted);
+        const u32 lanes = warp.ballot(wanted);
         if (wanted) held(queue.held_count + rank_in(lanes)) = command;
         queue.held_count += count_ones(lanes);
         // Another lane will take the command out.
@@ -101,11 +100,11 @@ struct Server {
             fetched += fresh;
             hold(inject(emu, warp, fresh, command), command);
         }
-        const bool in_reach = lane() < least(queue.held_count, room());
+        const bool in_reach = lane() < min<u32>(queue.held_count, room());
         if (in_reach) command = held(lane());
         const bool due = command.due <= now_ns();
         const bool may_go = in_reach && (due || command.marks & NVM_EMU_OUT_OF_TURN);
-        const u32 count = count_ones(leading_run(warp.lanes, warp.where(may_go)));
+        const u32 count = count_ones(leading_run(warp.lanes, warp.ballot(may_go)));
         queue.held_first = wrap(queue.held_first + count, queue.sq_entries);
         queue.held_count -= count;
         // Every command must be out before its place is reused.
@@ -145,7 +144,7 @@ struct Server {
             command = fetch(room(), count);
             mine = lane() < count;
         }
-        const u32 lanes = warp.where(mine);
+        const u32 lanes = warp.ballot(mine);
         if (lanes) post(lanes, command.header >> 16, execute(emu, warp, mine, command, last));
         return lanes;
     }
@@ -153,22 +152,22 @@ struct Server {
 
 NVM_FN u32 read_order(const nvm_emu& emu, Group warp) {
     const u64 order = NVM_AT(emu.counters, nvm_emu_counters, order);
-    return warp.from_leader(warp.leads() ? acquire32_system(order) : 0);
+    return warp.shfl_leader(warp.is_leader() ? acquire32_system(order) : 0);
 }
 
 // Tells the host that this warp runs, and waits to be told to serve. Where launches are made to
 // block, as under a debugger, the host cannot answer; leaving turns that hang into an error.
 NVM_FN bool stand_by(const nvm_emu& emu, Group warp) {
     const u64 since = now_ns();
-    if (warp.leads()) {
+    if (warp.is_leader()) {
         compare_swap64(NVM_AT(emu.counters, nvm_emu_counters, epoch), 0, since);
         const u64 warps = fetch_add64(NVM_AT(emu.counters, nvm_emu_counters, warps), 1) + 1;
         if (warps == emu.queue_count) {
             store32_system(NVM_AT(emu.control, nvm_emu_control, all_running), 1);
         }
     }
-    for (;; nap(2000)) {
-        const bool late = warp.where(now_ns() > since + kStandByNs);
+    for (;; sleep_ns(2000)) {
+        const bool late = warp.ballot(now_ns() > since + kStandByNs);
         const u32 order = read_order(emu, warp);
         if (order != NVM_EMU_STAND_BY || late) return order == NVM_EMU_SERVE;
     }
@@ -185,11 +184,11 @@ NVM_FN void run(const nvm_emu& emu) {
             fail(emu, NVM_AT(emu.control, nvm_emu_control, fatal));
             break;
         }
-        if (!server.serve()) nap(0);
+        if (!server.serve()) sleep_ns(0);
     }
     // On a GPU that does not order peer writes, they have landed when a kernel ends.
     if (emu.faults.lazy_data) swap_withheld(emu, warp, false, {});
-    if (warp.leads()) saved = server.queue;
+    if (warp.is_leader()) saved = server.queue;
 }
 
 }  // namespace emu

@@ -55,7 +55,7 @@ NVM_FN u32 move_data(const nvm_emu& emu, Group warp, bool moves, const nvm_emu_c
 NVM_FN void swap_withheld(const nvm_emu& emu, Group warp, bool withhold,
                           const nvm_emu_command& command) {
     const u64 lock = NVM_AT(emu.counters, nvm_emu_counters, lazy_lock);
-    while (warp.where(warp.leads() && compare_swap32(lock, 0, 1))) nap(100);
+    while (warp.ballot(warp.is_leader() && compare_swap32(lock, 0, 1))) sleep_ns(100);
     // Acquires the last holder's batch, and the data that it landed,
     fence();
     // for the whole warp.
@@ -68,7 +68,7 @@ NVM_FN void swap_withheld(const nvm_emu& emu, Group warp, bool withhold,
     warp.sync();
     // is released with the lock.
     fence();
-    if (warp.leads()) store32(lock, 0);
+    if (warp.is_leader()) store32(lock, 0);
 }
 
 // Runs the command of every lane that has one, and returns its status.

@@ -116,12 +116,12 @@ NVM_FN void write_block(const nvm_emu& emu, u64 block, Walk& walk) {
 
 // The fast way, for aligned reads while nothing has been written: the warp fills a page at a time.
 NVM_FN void read_pattern(const nvm_emu& emu, Group warp, bool wanted, u64 offset, Walk& walk) {
-    for (u32 owners; (owners = warp.where(wanted && walk.bytes)) != 0;) {
+    for (u32 owners; (owners = warp.ballot(wanted && walk.bytes)) != 0;) {
         for (; owners; owners &= owners - 1) {
             const u32 owner = lowest_one(owners);
-            const u64 to = warp.from(owner, walk.address);
-            const u64 from = warp.from(owner, offset);
-            const u32 bytes = warp.from(owner, walk.bytes);
+            const u64 to = warp.shfl(owner, walk.address);
+            const u64 from = warp.shfl(owner, offset);
+            const u32 bytes = warp.shfl(owner, walk.bytes);
             NVM_NO_UNROLL
             for (u32 at = lane() * sizeof(Chunk); at < bytes; at += 32 * sizeof(Chunk)) {
                 store_chunk(to + at, pattern_chunk(from + at, 0));

@@ -24,11 +24,11 @@ NVM_FN void set_due(const nvm_emu& emu, Group warp, u32 count, u64 random,
         const u64 next_slot = NVM_AT(emu.counters, nvm_emu_counters, next_slot);
         const u64 epoch = load64(NVM_AT(emu.counters, nvm_emu_counters, epoch));
         u64 slot = 0;
-        if (warp.leads()) {
+        if (warp.is_leader()) {
             raise64(next_slot, start > epoch ? (start - epoch) * 256 : 0);
             slot = fetch_add64(next_slot, count * emu.interval);
         }
-        start = epoch + (warp.from_leader(slot) + (lane() + 1) * emu.interval) / 256;
+        start = epoch + (warp.shfl_leader(slot) + (lane() + 1) * emu.interval) / 256;
     }
     const bool slow = random < emu.tail_threshold;
     command.due =
@@ -43,7 +43,7 @@ NVM_FN bool inject(const nvm_emu& emu, Group warp, u32 count, nvm_emu_command& c
     if (!faults.any) return lane() < count;
     const u64 fetched = NVM_AT(emu.counters, nvm_emu_counters, fetched);
     const u64 number =
-        warp.from_leader(warp.leads() ? fetch_add64(fetched, count) : 0) + lane() + 1;
+        warp.shfl_leader(warp.is_leader() ? fetch_add64(fetched, count) : 0) + lane() + 1;
     if (lane() >= count) return false;
     if (number == faults.vanish) fail(emu, NVM_AT(emu.control, nvm_emu_control, gone));
     if (number == faults.fatal) fail(emu, NVM_AT(emu.control, nvm_emu_control, fatal));

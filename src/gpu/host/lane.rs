@@ -1,5 +1,5 @@
 //! One lane: a coroutine that runs a kernel, and the calls by which the kernel hands control back.
-//! `include/nvm/detail/host.cuh` declares those calls.
+//! `include/nvm/detail/simulator.cuh` declares those calls.
 
 use std::{cell::Cell, ffi::c_void, ptr, sync::OnceLock, time::Instant};
 
@@ -93,12 +93,12 @@ fn suspend(pause: Pause) -> u64 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_thread() -> u32 {
+extern "C" fn nvm_sim_thread() -> u32 {
     CURRENT.get().1
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_now() -> u64 {
+extern "C" fn nvm_sim_now() -> u64 {
     static START: OnceLock<Instant> = OnceLock::new();
     // Kernels take zero to mean "not yet".
     1 + SEEDED_CLOCK
@@ -107,49 +107,49 @@ extern "C" fn nvm_host_now() -> u64 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_nap(nanoseconds: u32) {
+extern "C" fn nvm_sim_sleep(nanoseconds: u32) {
     suspend(Pause::Nap(nanoseconds));
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_step() {
+extern "C" fn nvm_sim_step() {
     if SEEDED_CLOCK.get().is_some() || trace::is_on() {
         suspend(Pause::Step);
     }
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_note(kind: nvm_access, address: u64, bytes: u32) {
+extern "C" fn nvm_sim_note(kind: nvm_access, address: u64, bytes: u32) {
     trace::note(Event::Access { thread: CURRENT.get().1, kind, address, bytes });
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_trap() {
+extern "C" fn nvm_sim_trap() {
     suspend(Pause::Trap);
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_meet(lanes: u32) {
+extern "C" fn nvm_sim_syncwarp(lanes: u32) {
     suspend(Pause::Collective { kind: Collective::Meet, lanes, value: 0, from: 0 });
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_gather(site: u32) -> u32 {
+extern "C" fn nvm_sim_activemask(site: u32) -> u32 {
     suspend(Pause::Gather(site)) as u32
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_ballot(lanes: u32, vote: bool) -> u32 {
+extern "C" fn nvm_sim_ballot(lanes: u32, vote: bool) -> u32 {
     suspend(Pause::Collective { kind: Collective::Ballot, lanes, value: vote.into(), from: 0 })
         as u32
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_match(lanes: u32, key: u64) -> u32 {
+extern "C" fn nvm_sim_match(lanes: u32, key: u64) -> u32 {
     suspend(Pause::Collective { kind: Collective::Match, lanes, value: key, from: 0 }) as u32
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_host_shuffle(lanes: u32, value: u64, from: u32) -> u64 {
+extern "C" fn nvm_sim_shuffle(lanes: u32, value: u64, from: u32) -> u64 {
     suspend(Pause::Collective { kind: Collective::Shuffle, lanes, value, from })
 }

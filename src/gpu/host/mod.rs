@@ -3,6 +3,7 @@
 
 mod bar;
 mod lane;
+mod registry;
 mod schedule;
 mod trace;
 mod warp;
@@ -147,7 +148,8 @@ impl Device for HostDevice {
     /// The kernel was compiled with the library, for every path, so `defines` have no part.
     fn load(&self, program: &Program, _: &[&str]) -> Result<Box<dyn Function>> {
         Ok(Box::new(HostFunction {
-            program: *program,
+            name: program.entry,
+            entry: registry::find(program.entry)?,
             threads: self.threads,
             scheduler: self.scheduler.clone(),
             watchdog: self.info.watchdog,
@@ -156,7 +158,8 @@ impl Device for HostDevice {
 }
 
 struct HostFunction {
-    program: Program,
+    name: &'static str,
+    entry: registry::Entry,
     threads: usize,
     scheduler: Scheduler,
     watchdog: bool,
@@ -164,11 +167,11 @@ struct HostFunction {
 
 impl Function for HostFunction {
     unsafe fn launch(&self, grid: Grid, params: &[u8]) -> Result<Box<dyn Launch>> {
-        let work = Arc::new(Work::new(&self.program, grid, params));
+        let work = Arc::new(Work::new(self.entry, grid, params));
         let threads = if grid.resident { 1 } else { self.threads.min(work.warps as usize) };
         let share = (work.warps as usize).div_ceil(threads.max(1));
         let resident = if grid.resident { share } else { share.min(RESIDENT_WARPS) };
-        let (entry, watchdog) = (self.program.entry, self.watchdog);
+        let (entry, watchdog) = (self.name, self.watchdog);
         let mut launch = HostLaunch { threads: Vec::new(), span: None, entry, watchdog };
         if let Scheduler::Observed(observer) = &self.scheduler {
             observer.lock()(grid.resident, &[Event::Launch]);

@@ -1,7 +1,6 @@
 //! Which lane runs next: each in turn for speed, or at random from a seed to find races.
 
 use std::{
-    ffi::c_void,
     sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
@@ -12,13 +11,11 @@ use zerocopy::IntoBytes;
 
 use super::{
     lane::{Pause, SEEDED_CLOCK},
+    registry::Entry,
     trace::{self, Observer},
     warp::{Warp, members},
 };
-use crate::{
-    Result,
-    gpu::{Grid, Program},
-};
+use crate::{Result, gpu::Grid};
 
 /// Warps that one thread has under way at once. As on a GPU, the rest wait for one to finish.
 pub const RESIDENT_WARPS: usize = 8;
@@ -29,7 +26,7 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(10);
 
 /// A launch, shared by the threads that run it.
 pub struct Work {
-    pub entry: unsafe extern "C" fn(*const c_void),
+    pub entry: Entry,
     /// In words, for their alignment.
     pub params: Vec<u64>,
     pub warps: u32,
@@ -40,12 +37,12 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn new(program: &Program, grid: Grid, bytes: &[u8]) -> Self {
+    pub fn new(entry: Entry, grid: Grid, bytes: &[u8]) -> Self {
         let mut params = vec![0u64; bytes.len().div_ceil(8)];
         params.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
         let warps = grid.blocks * (grid.block_threads / 32);
         let (next, failed) = Default::default();
-        Self { entry: program.host_entry, params, warps, is_resident: grid.resident, next, failed }
+        Self { entry, params, warps, is_resident: grid.resident, next, failed }
     }
 
     pub fn next_warp(&self) -> Option<u32> {

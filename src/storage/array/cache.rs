@@ -78,7 +78,7 @@ pub(in crate::storage) struct Cache {
     _slots: Buffer,
     tables: DeviceMemory,
     sets: Span,
-    tallies: Span,
+    counter_shards: Span,
     fault: Span,
     claim: Claim,
     descriptor: sys::nvm_array,
@@ -99,9 +99,10 @@ impl Cache {
         let mut layout = Layout::default();
         let fault = layout.array::<sys::nvm_array_fault>(1)?;
         let copy = layout.array::<sys::nvm_array>(1)?;
-        let tallies = layout.array::<sys::nvm_array_counts>(sys::NVM_ARRAY_TALLIES.into())?;
+        let counter_shards =
+            layout.array::<sys::nvm_array_counts>(sys::NVM_ARRAY_COUNTER_SHARDS.into())?;
         let sets = layout.array::<sys::nvm_array_set>(set_count)?;
-        let errands = layout.array::<sys::nvm_array_errand>(set_count * WAYS)?;
+        let line_ios = layout.array::<sys::nvm_array_line_io>(set_count * WAYS)?;
         let tables = DeviceMemory::new(queues.device(), layout.length()).map_err(in_context)?;
         let at = |span: Span| tables.address() + span.offset;
         let descriptor = sys::nvm_array {
@@ -110,8 +111,8 @@ impl Cache {
             slots: slots.descriptor(),
             copy: at(copy),
             sets: at(sets),
-            errands: at(errands),
-            tallies: at(tallies),
+            line_ios: at(line_ios),
+            counter_shards: at(counter_shards),
             fault: at(fault),
             reciprocal: u64::MAX / set_count,
             base_block: base >> drive.block_shift,
@@ -123,7 +124,7 @@ impl Cache {
             writable: shape.writable.into(),
         };
         tables.upload(copy.offset, &descriptor)?;
-        Ok(Self { _slots: slots, tables, sets, tallies, fault, claim, descriptor })
+        Ok(Self { _slots: slots, tables, sets, counter_shards, fault, claim, descriptor })
     }
 
     /// What a kernel takes as an `nvm::Array`.
@@ -149,14 +150,15 @@ impl Cache {
     }
 
     pub fn counts(&self) -> Result<sys::nvm_array_counts> {
-        let tallies: Vec<sys::nvm_array_counts> =
-            self.tables.to_vec(self.tallies.offset, sys::NVM_ARRAY_TALLIES as usize)?;
-        let sum = |count: fn(&sys::nvm_array_counts) -> u64| tallies.iter().map(count).sum();
+        let counter_shards: Vec<sys::nvm_array_counts> = self
+            .tables
+            .to_vec(self.counter_shards.offset, sys::NVM_ARRAY_COUNTER_SHARDS as usize)?;
+        let sum = |count: fn(&sys::nvm_array_counts) -> u64| counter_shards.iter().map(count).sum();
         Ok(sys::nvm_array_counts {
-            hits: sum(|tally| tally.hits),
-            misses: sum(|tally| tally.misses),
-            evictions: sum(|tally| tally.evictions),
-            write_backs: sum(|tally| tally.write_backs),
+            hits: sum(|shard| shard.hits),
+            misses: sum(|shard| shard.misses),
+            evictions: sum(|shard| shard.evictions),
+            write_backs: sum(|shard| shard.write_backs),
         })
     }
 
@@ -164,8 +166,8 @@ impl Cache {
     pub fn dirty_lines(&self) -> Result<usize> {
         let sets: Vec<sys::nvm_array_set> =
             self.tables.to_vec(self.sets.offset, self.descriptor.set_count as usize)?;
-        let gates = sets.iter().flat_map(|set| set.gates);
-        Ok(gates.filter(|gate| gate & sys::NVM_GATE_DIRTY != 0).count())
+        let states = sets.iter().flat_map(|set| set.states);
+        Ok(states.filter(|state| state & sys::NVM_LINE_DIRTY != 0).count())
     }
 
     fn fault(&self) -> Result<sys::nvm_array_fault> {

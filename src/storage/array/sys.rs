@@ -19,15 +19,15 @@ pub struct nvm_array_counts {
     pub write_backs: nvm_u64,
 }
 pub const NVM_ARRAY_WAYS: _bindgen_ty_2 = 8;
-pub const NVM_ARRAY_TALLIES: _bindgen_ty_2 = 512;
+pub const NVM_ARRAY_COUNTER_SHARDS: _bindgen_ty_2 = 512;
 pub const NVM_ARRAY_LINE_BITS: _bindgen_ty_2 = 40;
 pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
-pub const NVM_GATE_PINS: nvm_array_gate = 134217727;
-pub const NVM_GATE_CLOSED: nvm_array_gate = 134217728;
-pub const NVM_GATE_PARKED: nvm_array_gate = 268435456;
-pub const NVM_GATE_DIRTY: nvm_array_gate = 536870912;
-pub const NVM_GATE_STUCK: nvm_array_gate = 1073741824;
-pub type nvm_array_gate = ::std::os::raw::c_uint;
+pub const NVM_LINE_PINS: nvm_array_line_state = 134217727;
+pub const NVM_LINE_LOCKED: nvm_array_line_state = 134217728;
+pub const NVM_LINE_PREFETCHING: nvm_array_line_state = 268435456;
+pub const NVM_LINE_DIRTY: nvm_array_line_state = 536870912;
+pub const NVM_LINE_WRITE_FAILED: nvm_array_line_state = 1073741824;
+pub type nvm_array_line_state = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
     Debug,
@@ -40,8 +40,8 @@ pub type nvm_array_gate = ::std::os::raw::c_uint;
 )]
 pub struct nvm_array_set {
     pub tags: [nvm_u64; 8usize],
-    pub gates: [nvm_u32; 8usize],
-    pub turn: nvm_u32,
+    pub states: [nvm_u32; 8usize],
+    pub set_lock: nvm_u32,
     pub padding: [nvm_u32; 7usize],
 }
 #[repr(C)]
@@ -54,7 +54,7 @@ pub struct nvm_array_set {
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
-pub struct nvm_array_errand {
+pub struct nvm_array_line_io {
     pub completion: nvm_completion,
     pub request: [nvm_u64; 5usize],
     pub status: nvm_u64,
@@ -93,8 +93,8 @@ pub struct nvm_array {
     pub slots: nvm_buffer,
     pub copy: nvm_u64,
     pub sets: nvm_u64,
-    pub errands: nvm_u64,
-    pub tallies: nvm_u64,
+    pub line_ios: nvm_u64,
+    pub counter_shards: nvm_u64,
     pub fault: nvm_u64,
     pub reciprocal: nvm_u64,
     pub base_block: nvm_u64,

@@ -9,7 +9,7 @@ NVM_KERNEL(nvm_gather_cached, nvm_gather_cached_params, params) {
     const Cache cache = {params.array};
     const Group warp = {~0u};
     if (thread_index() / 32 >= gather.warps) return;
-    for (u64 piece = gather.first_piece + thread_index(); warp.where(piece < gather.end_piece);
+    for (u64 piece = gather.first_piece + thread_index(); warp.ballot(piece < gather.end_piece);
          piece += gather.warps * 32) {
         const u64 position = piece / gather.row_pieces;
         const u64 part = piece % gather.row_pieces;
@@ -18,10 +18,10 @@ NVM_KERNEL(nvm_gather_cached, nvm_gather_cached_params, params) {
         const u64 start = params.array.start + row * gather.row_bytes;
         const u64 line_start = (cache.line_of(start) + part) << params.array.line_shift;
         const u64 from = part ? line_start : start;
-        const u64 end = smaller(start + gather.row_bytes, line_start + cache.line_bytes());
+        const u64 end = min(start + gather.row_bytes, line_start + cache.line_bytes());
         const u64 to = gather.out + position * gather.out_stride + (from - start);
         // A failed read ends the warp's share of the work, and the host hears of it by itself.
         const u64 bytes = wanted && from < end ? end - from : 0;
-        if (warp.where(copy_span<false, 1>(cache, warp, from, bytes, to))) return;
+        if (warp.ballot(copy_span<false, 1>(cache, warp, from, bytes, to))) return;
     }
 }

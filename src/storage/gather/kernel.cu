@@ -10,8 +10,6 @@ using namespace nvm::detail;
 
 constexpr u32 kLanes = 32;
 
-NVM_FN u64 least(u64 a, u64 b) { return a < b ? a : b; }
-
 // The 16 bytes at any address in a slot. It loads only the aligned chunks that hold them.
 NVM_FN Chunk load_unaligned(u64 address) {
     const u32 skip = address % sizeof(Chunk);
@@ -28,9 +26,7 @@ NVM_FN Chunk load_unaligned(u64 address) {
 
 // The warp copies a range of any alignment, and stores to no byte outside it.
 NVM_FN void copy_exactly(u64 to, u64 from, u32 bytes) {
-    constexpr u32 kLoads = 4;
-    constexpr u32 kStep = kLanes * sizeof(Chunk);
-    const u32 head = least(-to % sizeof(Chunk), bytes);
+    const u32 head = min<u64>(-to % sizeof(Chunk), bytes);
     const u32 tail = bytes - (bytes - head) % sizeof(Chunk);
     // Half of the lanes take the bytes before the first whole chunk, and half those after the last.
     const bool before = lane() < sizeof(Chunk);
@@ -38,18 +34,10 @@ NVM_FN void copy_exactly(u64 to, u64 from, u32 bytes) {
     if (edge < (before ? head : bytes)) {
         *reinterpret_cast<char*>(to + edge) = *reinterpret_cast<const volatile char*>(from + edge);
     }
-    NVM_NO_UNROLL
-    for (u32 at = head + lane() * sizeof(Chunk); at < tail; at += kLoads * kStep) {
-        Chunk chunks[kLoads] = {};
-        NVM_UNROLL
-        for (u32 i = 0; i < kLoads; ++i) {
-            if (at + i * kStep < tail) chunks[i] = load_unaligned(from + at + i * kStep);
-        }
-        NVM_UNROLL
-        for (u32 i = 0; i < kLoads; ++i) {
-            if (at + i * kStep < tail) store_chunk(to + at + i * kStep, chunks[i]);
-        }
-    }
+    warp_copy<Chunk, 4>(
+        head + lane() * sizeof(Chunk), tail, kLanes * sizeof(Chunk),
+        [=](u32 at, u32 more, Chunk& chunk) { chunk = load_unaligned(from + at + more); },
+        [=](u32 at, u32 more, Chunk chunk) { store_chunk(to + at + more, chunk); });
 }
 
 // The wanted part of a piece, in its slot.
@@ -72,7 +60,7 @@ NVM_FN Fetched fetch(const nvm_gather_params& params, u64 piece) {
     const u64 first = (start >> shift << shift) + part * params.slot_bytes;
     if (first >= end || start == end) return {};
     const u32 skip = part ? 0 : start - first;
-    const u32 reach = least(end - first, params.slot_bytes);
+    const u32 reach = min<u64>(end - first, params.slot_bytes);
     const u64 to = params.out + position * params.out_stride + (first + skip - start);
     const u64 slot = thread_index() * params.slot_bytes;
     const u32 blocks = ((reach - 1) >> shift) + 1;
@@ -93,22 +81,22 @@ NVM_KERNEL(nvm_gather, nvm_gather_params, params) {
     // share of the work, and the host hears of it by itself.
     for (bool failed = false; !failed;) {
         const u64 first = params.first_piece +
-                          warp.from_leader(warp.leads() ? fetch_add64(taken, kLanes) : u64{0});
+                          warp.shfl_leader(warp.is_leader() ? fetch_add64(taken, kLanes) : u64{0});
         if (first >= params.end_piece) break;
         const Fetched mine = fetch(params, first + lane());
         // What a lane has read must be visible to those that copy for it,
         warp.sync();
-        for (u32 owners = warp.where(mine.bytes); owners; owners &= owners - 1) {
+        for (u32 owners = warp.ballot(mine.bytes); owners; owners &= owners - 1) {
             const u32 owner = lowest_one(owners);
-            const u64 to = warp.from(owner, mine.to);
-            const u64 from = warp.from(owner, mine.from);
-            copy_exactly(to, from, warp.from(owner, mine.bytes));
+            const u64 to = warp.shfl(owner, mine.to);
+            const u64 from = warp.shfl(owner, mine.from);
+            copy_exactly(to, from, warp.shfl(owner, mine.bytes));
         }
         // and they must be done with its slot before its next read.
         warp.sync();
-        failed = warp.where(mine.failed);
+        failed = warp.ballot(mine.failed);
     }
-    if (!warp.leads()) return;
+    if (!warp.is_leader()) return;
     // Every warp's last take must come before its count,
     fence();
     if (fetch_add64(ended, 1) + 1 < params.warps) return;

@@ -336,7 +336,7 @@ fn metadata_does_not_grow_with_the_data(device: &Arc<dyn Device>) {
     let drive = rig::open_for(device, "emu:size=64T");
     let mut player = player(device, &drive, &shape(24, false));
     let (array, last) = (player.array, (64 << 40) / 4 - 2);
-    assert!(array.slots.bytes == 24 * 512 && array.errands - array.sets == 3 * 128);
+    assert!(array.slots.bytes == 24 * 512 && array.line_ios - array.sets == 3 * 128);
     let mut scripts = each(256, ARRAY_GET, |thread| last - thread * 68_719_476_734);
     player.play(&mut scripts).unwrap();
     assert_pattern(&scripts);

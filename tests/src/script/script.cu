@@ -58,7 +58,7 @@ NVM_FN void perform(const script_params& p, script_step& s, script_step& target)
         case SCRIPT_IDLE:
             for (const u64 start = nvm::detail::now_ns();
                  nvm::detail::now_ns() < start + s.offset;) {
-                nvm::detail::nap(1000);
+                nvm::detail::sleep_ns(1000);
             }
             return;
     }

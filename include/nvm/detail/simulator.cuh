@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// The primitives of cuda.cuh for the host build, where each lane is a coroutine on a CPU thread.
-// The scheduler behind the nvm_host_ calls is in the Rust library.
+// The primitives of cuda.cuh in plain C++, so that a host compiler accepts the device headers. To
+// run them takes the CPU simulator, which provides the nvm_sim_ calls and makes each lane a
+// coroutine.
 #pragma once
 
 #include "nvm/detail/access.h"
@@ -11,40 +12,44 @@
 #define NVM_UNROLL
 #define NVM_NO_UNROLL
 
-#define NVM_KERNEL(name, Params, params)                    \
-    static void name##_body(const Params& params);          \
-    extern "C" void name(const void* argument) {            \
-        name##_body(*static_cast<const Params*>(argument)); \
-    }                                                       \
+// Registers the kernel with the simulator, by name, as the program starts.
+#define NVM_KERNEL(name, Params, params)                         \
+    static void name##_body(const Params& params);               \
+    __attribute__((constructor)) static void name##_register() { \
+        nvm_sim_register(#name, [](const void* argument) {       \
+            name##_body(*static_cast<const Params*>(argument));  \
+        });                                                      \
+    }                                                            \
     static void name##_body(const Params& params)
 
 extern "C" {
-nvm_u32 nvm_host_thread(void);
-nvm_u64 nvm_host_now(void);
-void nvm_host_nap(nvm_u32 ns);
+void nvm_sim_register(const char* name, void (*kernel)(const void*));
+nvm_u32 nvm_sim_thread(void);
+nvm_u64 nvm_sim_now(void);
+void nvm_sim_sleep(nvm_u32 ns);
 // A point where a seeded run may switch to another lane.
-void nvm_host_step(void);
-void nvm_host_note(nvm_access kind, nvm_u64 address, nvm_u32 bytes);
-void nvm_host_trap(void);
-void nvm_host_meet(nvm_u32 lanes);
-nvm_u32 nvm_host_gather(nvm_u32 site);
-nvm_u32 nvm_host_ballot(nvm_u32 lanes, bool vote);
-nvm_u32 nvm_host_match(nvm_u32 lanes, nvm_u64 key);
-nvm_u64 nvm_host_shuffle(nvm_u32 lanes, nvm_u64 value, nvm_u32 from);
+void nvm_sim_step(void);
+void nvm_sim_note(nvm_access kind, nvm_u64 address, nvm_u32 bytes);
+void nvm_sim_trap(void);
+void nvm_sim_syncwarp(nvm_u32 lanes);
+nvm_u32 nvm_sim_activemask(nvm_u32 site);
+nvm_u32 nvm_sim_ballot(nvm_u32 lanes, bool vote);
+nvm_u32 nvm_sim_match(nvm_u32 lanes, nvm_u64 key);
+nvm_u64 nvm_sim_shuffle(nvm_u32 lanes, nvm_u64 value, nvm_u32 from);
 }
 
 namespace nvm {
 namespace detail {
 
-NVM_FN u32 thread_index() { return nvm_host_thread(); }
+NVM_FN u32 thread_index() { return nvm_sim_thread(); }
 NVM_FN u32 lane() { return thread_index() % 32; }
 NVM_FN u32 lanes_below() { return (1u << lane()) - 1; }
 NVM_FN u32 warp_index() { return thread_index() / 32; }
 NVM_FN u32 processor() { return warp_index(); }
-NVM_FN u64 now_ns() { return nvm_host_now(); }
-NVM_FN void nap(u32 ns) { nvm_host_nap(ns); }
-NVM_FN u32 here(u32 value) { return value; }
-NVM_FN u64 here(u64 value) { return value; }
+NVM_FN u64 now_ns() { return nvm_sim_now(); }
+NVM_FN void sleep_ns(u32 ns) { nvm_sim_sleep(ns); }
+NVM_FN u32 no_hoist(u32 value) { return value; }
+NVM_FN u64 no_hoist(u64 value) { return value; }
 NVM_FN bool is_global(const void* pointer) { return pointer; }
 
 NVM_FN u32 count_ones(u32 bits) { return __builtin_popcount(bits); }
@@ -52,17 +57,17 @@ NVM_FN u32 lowest_one(u32 bits) { return __builtin_ctz(bits); }
 NVM_FN u32 highest_one(u64 bits) { return 63 - __builtin_clzll(bits); }
 NVM_FN u64 multiply_high(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 
-NVM_FN u32 active_lanes(Site site) { return nvm_host_gather(static_cast<u32>(site)); }
-NVM_FN u32 match(u32 lanes, u64 key) { return nvm_host_match(lanes, key); }
-NVM_FN u32 ballot(u32 lanes, bool vote) { return nvm_host_ballot(lanes, vote); }
-NVM_FN u32 shuffle(u32 lanes, u32 value, u32 from) { return nvm_host_shuffle(lanes, value, from); }
-NVM_FN u64 shuffle(u32 lanes, u64 value, u32 from) { return nvm_host_shuffle(lanes, value, from); }
-NVM_FN void meet(u32 lanes) { nvm_host_meet(lanes); }
-NVM_FN void trap() { nvm_host_trap(); }
+NVM_FN u32 active_lanes(Site site) { return nvm_sim_activemask(static_cast<u32>(site)); }
+NVM_FN u32 match_any_sync(u32 lanes, u64 key) { return nvm_sim_match(lanes, key); }
+NVM_FN u32 ballot_sync(u32 lanes, bool vote) { return nvm_sim_ballot(lanes, vote); }
+NVM_FN u32 shfl_sync(u32 lanes, u32 value, u32 from) { return nvm_sim_shuffle(lanes, value, from); }
+NVM_FN u64 shfl_sync(u32 lanes, u64 value, u32 from) { return nvm_sim_shuffle(lanes, value, from); }
+NVM_FN void syncwarp(u32 lanes) { nvm_sim_syncwarp(lanes); }
+NVM_FN void trap() { nvm_sim_trap(); }
 
 NVM_FN void fence() {
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
-    nvm_host_note(NVM_ACCESS_FENCE, 0, 0);
+    nvm_sim_note(NVM_ACCESS_FENCE, 0, 0);
 }
 
 // Also orders memory against a drive's registers, which a C++ fence does not promise on Arm.
@@ -72,14 +77,14 @@ NVM_FN void fence_system() {
 #else
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
 #endif
-    nvm_host_note(NVM_ACCESS_SYSTEM_FENCE, 0, 0);
+    nvm_sim_note(NVM_ACCESS_SYSTEM_FENCE, 0, 0);
 }
 
 // The word at `address`, after a chance for another lane to get there first.
 template <class T>
 NVM_FN T* word(u64 address, nvm_access kind) {
-    nvm_host_step();
-    nvm_host_note(kind, address, sizeof(T));
+    nvm_sim_step();
+    nvm_sim_note(kind, address, sizeof(T));
     return reinterpret_cast<T*>(address);
 }
 
@@ -102,7 +107,7 @@ template <class T>
 NVM_FN T compare_swap(u64 at, T expected, T value) {
     if (__atomic_compare_exchange_n(word<T>(at, NVM_ACCESS_LOAD), &expected, value, false,
                                     __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-        nvm_host_note(NVM_ACCESS_UPDATE, at, sizeof(T));
+        nvm_sim_note(NVM_ACCESS_UPDATE, at, sizeof(T));
     }
     return expected;
 }
@@ -152,14 +157,14 @@ template <class T>
 NVM_FN T read_plainly(u64 at) {
     T data;
     __builtin_memcpy(&data, reinterpret_cast<const void*>(at), sizeof data);
-    nvm_host_note(NVM_ACCESS_READ, at, sizeof data);
+    nvm_sim_note(NVM_ACCESS_READ, at, sizeof data);
     return data;
 }
 
 template <class T>
 NVM_FN void write_plainly(u64 at, T data) {
     __builtin_memcpy(reinterpret_cast<void*>(at), &data, sizeof data);
-    nvm_host_note(NVM_ACCESS_WRITE, at, sizeof data);
+    nvm_sim_note(NVM_ACCESS_WRITE, at, sizeof data);
 }
 
 NVM_FN Chunk load_chunk(u64 at) { return read_plainly<Chunk>(at); }
@@ -181,27 +186,28 @@ NVM_FN Chunk load_pair(u64 at) { return {load64(at), load64(at + sizeof(u64))}; 
 
 template <class Word>
 NVM_FN void load_data(u64 at, Word& data) {
-    nvm_host_step();
+    nvm_sim_step();
     data = read_plainly<Word>(at);
 }
 
 template <class Word>
 NVM_FN void store_data(u64 at, Word data) {
-    nvm_host_step();
+    nvm_sim_step();
     write_plainly(at, data);
 }
 
-// It races by design, so the checker of orderings is not told of it.
+// It races by design, so the race detector is not told of it.
 template <class Word>
-NVM_FN void peek_data(u64 at, Word& data) {
-    nvm_host_step();
+NVM_FN void load_data_racy(u64 at, Word& data) {
+    nvm_sim_step();
     __builtin_memcpy(&data, reinterpret_cast<const void*>(at), sizeof data);
 }
 
-// A doorbell cannot be read back, so `shadow` follows it: no lane runs between the two stores.
-NVM_FN bool ring(u64 doorbell, u32 value, u64 shadow, u32 previous) {
+// A doorbell cannot be read back, so `last_value` mirrors it: no lane runs between the two stores.
+NVM_FN bool ring(u64 doorbell, u32 value, u64 last_value, u32 previous) {
     store(doorbell, value);
-    return __atomic_exchange_n(reinterpret_cast<u32*>(shadow), value, __ATOMIC_RELAXED) == previous;
+    return __atomic_exchange_n(reinterpret_cast<u32*>(last_value), value, __ATOMIC_RELAXED) ==
+           previous;
 }
 
 }  // namespace detail

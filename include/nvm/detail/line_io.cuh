@@ -1,0 +1,192 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// Moving lines between an array's cache and the drive.
+//
+// A line I/O is a fill or a write-back, by the thread that has locked the slot. It waits only for
+// the drive, so it ends, and so does every wait for a locked slot. A prefetch detaches: it leaves
+// its request in the slot, and the next thread to need the line or the slot adopts it.
+#pragma once
+
+#include "nvm/detail/cache.cuh"
+
+namespace nvm {
+namespace detail {
+
+struct RequestWords {
+    static constexpr u32 kCount = sizeof(Request) / sizeof(u64);
+    u64 words[kCount];
+};
+static_assert(sizeof(RequestWords) == sizeof(Request) &&
+                  sizeof(Request) <= sizeof(nvm_array_line_io::request),
+              "a request must fit its slot's record");
+
+NVM_FN u32 status_word(Status status) { return status.code() | status.nvme() << 8; }
+NVM_FN bool stops_drive(u32 status) { return (status & 0xff) >= NVM_TIMEOUT; }
+
+struct LineIo {
+    enum Kind : u32 {
+        kNone,
+        kFill,       // read a line, with a pin held
+        kPrefetch,   // start reading one, and leave
+        kBlank,      // no transfer: the caller will write all of the line, with a pin held
+        kAdopt,      // wait for a prefetch's read
+        kWriteBack,  // write a line back
+        kRetry,      // write back a line whose last write-back failed
+    };
+    Kind kind = kNone;
+    u32 slot = 0;
+
+    // adopt() and clean() take slot `at`, unless its line state is no longer `state`.
+    NVM_FN bool adopt(Cache cache, u32 at, u32 state) {
+        return take(cache, kAdopt, at, state, state & ~NVM_LINE_PREFETCHING);
+    }
+
+    NVM_FN bool clean(Cache cache, u32 at, u32 state) {
+        return take(cache, state & NVM_LINE_WRITE_FAILED ? kRetry : kWriteBack, at, state,
+                    state | NVM_LINE_LOCKED);
+    }
+
+    NVM_FN bool writes() const { return kind >= kWriteBack; }
+
+    // Runs every lane's line I/O, and returns this lane's status. Each slot is then unlocked or
+    // prefetching, except a blank line's, which needs end().
+    NVM_FN u32 run(Cache cache, Group all) const {
+        return all.ballot(kind) ? call(cache.array.copy, all.lanes, kind, slot) : u32{NVM_OK};
+    }
+
+    // Unlocks the slot.
+    NVM_FN void end(Cache cache, u32 status) const {
+        int change = -NVM_LINE_LOCKED;
+        if (stops_drive(status)) compare_swap32(cache.stop_flag(), 0, status);
+        if (writes()) {
+            if (kind == kRetry) change -= NVM_LINE_WRITE_FAILED;
+            change += status ? NVM_LINE_WRITE_FAILED : -NVM_LINE_DIRTY;
+            if (!status) add64(NVM_AT(cache.counter_shard(), nvm_array_counts, write_backs), 1);
+            if (status) exchange64(cache.failed_write(), status);
+        } else if (status) {
+            if (kind == kBlank) change -= NVM_LINE_DIRTY;
+            store_word(NVM_AT(cache.line_io(slot), nvm_array_line_io, status), status);
+            add64(cache.tag(no_hoist(slot)), -kArriving);
+        } else {
+            // Releases the data to seqlock readers, and to threads that wait for the unlock.
+            fence();
+            add64(cache.tag(no_hoist(slot)), kValid - kArriving);
+        }
+        // Releases the tag, the status and the stop flag to the slot's next user. With a pin held
+        // and good data none is needed: the pin keeps the slot, and its release has a fence.
+        if (status || (kind != kFill && kind != kBlank)) fence();
+        fetch_add32(cache.state(slot), change);
+    }
+
+private:
+    // The queue's code is long, so a kernel has it once and not at each access. A pointer to the
+    // kernel's parameter would make every thread copy that; the host has left a copy in memory.
+    static NVM_CALLED u32 call(u64 array, u32 lanes, Kind kind, u32 slot) {
+        return LineIo{kind, slot}.perform({*reinterpret_cast<const nvm_array*>(array)}, {lanes});
+    }
+
+    NVM_FN u32 perform(Cache cache, Group all) const {
+        // A drive that has stopped may yet write the slots of its reads, so none is used again.
+        u32 status = kind && kind != kAdopt ? load32(cache.stop_flag()) : 0;
+        RequestWords request = recast<RequestWords>(Request());
+        if (kind && kind != kBlank && !status) request = begin(cache);
+        if (kind == kPrefetch && !status) detach(cache, request);
+
+        const bool waits = kind && kind != kBlank && kind != kPrefetch && !status;
+        if (const u32 waiting = all.ballot(waits)) {
+            // The idle lanes wait for another's request, since those who wait share the copying.
+            const u32 source = waits ? lane() : lowest_one(waiting);
+            NVM_UNROLL
+            for (u64& word : request.words) word = all.shfl(source, word);
+            // The owner's view of the request must be visible to the idle lanes,
+            all.sync();
+            Request own = recast<Request>(request);
+            const u32 result = status_word(nvm::wait(cache.array.drive, own));
+            // and they must be done with its completion before the slot is another's.
+            all.sync();
+            if (waits) status = result;
+        }
+        if (waits || status) end(cache, status);
+        return status;
+    }
+
+    NVM_FN bool take(Cache cache, Kind wanted, u32 at, u32 state, u32 taken) {
+        if (compare_swap32(cache.state(at), state, taken) != state) return false;
+        // Acquires the prefetch's request, or the data of all who have written the line.
+        fence_acquire();
+        kind = wanted;
+        slot = at;
+        return true;
+    }
+
+    NVM_FN RequestWords begin(Cache cache) const {
+        const nvm_array& array = cache.array;
+        if (kind == kAdopt) {
+            RequestWords request;
+            const u64 words = NVM_AT(cache.line_io(slot), nvm_array_line_io, request);
+            NVM_UNROLL
+            for (u32 i = 0; i < RequestWords::kCount; ++i) {
+                request.words[i] = load_word(words + i * sizeof(u64));
+            }
+            return request;
+        }
+        // The first and last lines may reach past the array, into what is not ours to write.
+        const u32 block_shift = array.drive.block_shift;
+        const u32 shift = array.line_shift - block_shift;
+        const u64 start =
+            array.base_block + (load64(cache.tag(no_hoist(slot))) >> kLineShift << shift);
+        const u64 block = start < array.first_block ? array.first_block : start;
+        const u32 blocks = min(start + (1u << shift), array.end_block) - block;
+        const u64 offset = (u64{slot} << array.line_shift) + ((block - start) << block_shift);
+        Completion* completion = reinterpret_cast<Completion*>(cache.line_io(slot));
+        return recast<RequestWords>(
+            writes() ? submit_write(array.drive, block, blocks, array.slots, offset, completion)
+                     : submit_read(array.drive, block, blocks, array.slots, offset, completion));
+    }
+
+    NVM_FN void detach(Cache cache, const RequestWords& request) const {
+        const u64 words = NVM_AT(cache.line_io(slot), nvm_array_line_io, request);
+        NVM_UNROLL
+        for (u32 i = 0; i < RequestWords::kCount; ++i) {
+            store_word(words + i * sizeof(u64), request.words[i]);
+        }
+        // Releases the request to whoever adopts it.
+        fence();
+        fetch_add32(cache.state(slot), NVM_LINE_PREFETCHING);
+    }
+};
+
+// Paces a group that can only wait for other threads' line I/O.
+struct Backoff {
+    u32 sleeps = 0;
+
+    NVM_FN void sleep_unless(bool busy) {
+        sleeps = busy ? 0 : min(sleeps + 1, 256u);
+        if (!busy) sleep_ns(sleeps * 64);
+    }
+};
+
+// Ends the prefetches of every `stride`-th slot from `slot` to `end`, and if it `cleans`, writes
+// the dirty ones back. Returns this lane's first failure to do that.
+NVM_FN u32 sweep(Cache cache, Group all, u32 slot, u32 end, u32 stride, bool cleans) {
+    u32 failure = NVM_OK;
+    for (Backoff backoff; all.ballot(slot < end);) {
+        LineIo line_io;
+        bool done = slot < end;
+        // Acquires the end of another thread's write-back, which a flush must follow.
+        const u32 state = done ? acquire32(cache.state(slot)) : 0;
+        if (state & NVM_LINE_PREFETCHING) {
+            done = line_io.adopt(cache, slot, state);
+        } else if (cleans && state & NVM_LINE_DIRTY) {
+            done =
+                !(state & (NVM_LINE_LOCKED | NVM_LINE_PINS)) && line_io.clean(cache, slot, state);
+        }
+        const u32 status = line_io.run(cache, all);
+        if (line_io.writes() && !failure) failure = status;
+        if (done) slot += stride;
+        backoff.sleep_unless(all.ballot(done));
+    }
+    return failure;
+}
+
+}  // namespace detail
+}  // namespace nvm

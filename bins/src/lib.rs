@@ -8,6 +8,7 @@ pub mod cuda_bench;
 mod flags;
 mod guard;
 pub mod latency_bench;
+pub mod machine;
 mod output;
 mod process;
 mod progress;

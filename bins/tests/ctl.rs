@@ -8,6 +8,7 @@ use std::{
 };
 
 use nvm_gpu::system::{Machine, PciAddress};
+use nvm_gpu_tools::machine::topology::narrowest_link;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -350,7 +351,7 @@ fn a_device_knows_its_ceiling_and_its_cpus() {
     tree.set(DRIVE, "local_cpulist", "0-2,8\n");
     let drive = Machine::at(tree.0.path()).device(PciAddress::parse(DRIVE).unwrap()).unwrap();
     assert_eq!(drive.local_cpus().unwrap(), [0, 1, 2, 8]);
-    assert_eq!(drive.narrowest_link().unwrap().bytes_per_second(), 7_876_923_076);
+    assert_eq!(narrowest_link(&drive).unwrap().bytes_per_second(), 7_876_923_076);
 }
 
 #[test]

@@ -31,7 +31,8 @@ pub struct Disk {
 /// An NVMe controller on the PCI bus.
 #[derive(Clone, Debug)]
 pub struct PciDrive {
-    pub(super) machine: Machine,
+    /// The machine that it is in.
+    pub machine: Machine,
     device: PciDevice,
 }
 

@@ -1,6 +1,7 @@
 //! The tree that holds `/sys`, `/proc`, `/dev` and `/run`. Tests build their own.
 
 use std::{
+    collections::BTreeSet,
     fs,
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
@@ -15,12 +16,12 @@ pub struct Machine {
 }
 
 /// A file's text without the white space around it.
-pub(super) fn read(path: impl AsRef<Path>) -> Option<String> {
+pub fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(path).ok()?).trim().to_owned())
 }
 
 /// The names in a directory, sorted. One that cannot be read has none.
-pub(super) fn names(directory: impl AsRef<Path>) -> Vec<String> {
+pub fn names(directory: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names: Vec<_> =
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -29,7 +30,7 @@ pub(super) fn names(directory: impl AsRef<Path>) -> Vec<String> {
 }
 
 /// The last component of what a symbolic link leads to.
-pub(super) fn link_name(link: impl AsRef<Path>) -> Option<String> {
+pub fn link_name(link: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_link(link).ok()?.file_name()?.to_str()?.to_owned())
 }
 
@@ -45,17 +46,18 @@ impl Machine {
     }
 
     /// Where its file `absolute` is.
-    pub(super) fn path(&self, absolute: impl AsRef<Path>) -> PathBuf {
+    pub fn path(&self, absolute: impl AsRef<Path>) -> PathBuf {
         let absolute = absolute.as_ref();
         self.root.join(absolute.strip_prefix("/").unwrap_or(absolute))
     }
 
-    pub(super) fn read(&self, absolute: impl AsRef<Path>) -> Option<String> {
+    /// The trimmed text of its file `absolute`.
+    pub fn read(&self, absolute: impl AsRef<Path>) -> Option<String> {
         read(self.path(absolute))
     }
 
     /// The value in the first line of a file that starts with `key`.
-    pub(super) fn field(&self, absolute: &str, key: &str) -> Option<String> {
+    pub fn field(&self, absolute: &str, key: &str) -> Option<String> {
         super::host::field(self.path(absolute), key)
     }
 
@@ -91,8 +93,25 @@ impl Machine {
         }
     }
 
+    /// Each of `nodes` that a process has open, and that process. Without privilege only our own
+    /// user's processes show.
+    pub fn openers(&self, nodes: &[PathBuf]) -> BTreeSet<(String, String)> {
+        let mut openers = BTreeSet::new();
+        for pid in self.processes() {
+            let descriptors = fs::read_dir(self.path(format!("/proc/{pid}/fd")));
+            let files = descriptors.into_iter().flatten().flatten();
+            // Only the link is read: a `stat` could hang on someone's network file system.
+            for node in files.filter_map(|file| fs::read_link(file.path()).ok()) {
+                if nodes.contains(&node) {
+                    openers.insert((node.display().to_string(), self.describe_process(pid)));
+                }
+            }
+        }
+        openers
+    }
+
     /// The ids of the processes that we can see.
-    pub(super) fn processes(&self) -> Vec<u32> {
+    pub fn processes(&self) -> Vec<u32> {
         names(self.path("/proc")).iter().filter_map(|name| name.parse().ok()).collect()
     }
 }

@@ -36,7 +36,7 @@ fn hexadecimal(text: &str) -> Option<u64> {
 
 impl PciDevice {
     /// The function whose directory `path` is or leads to.
-    pub(super) fn at(path: &Path) -> Option<Self> {
+    pub fn at(path: &Path) -> Option<Self> {
         let directory = fs::canonicalize(path).ok()?;
         Some(Self { address: PciAddress::parse(directory.file_name()?.to_str()?)?, directory })
     }
@@ -51,7 +51,8 @@ impl PciDevice {
         self.directory.join(name)
     }
 
-    pub(super) fn attribute(&self, name: &str) -> Option<String> {
+    /// The trimmed text of one of its attributes.
+    pub fn attribute(&self, name: &str) -> Option<String> {
         read(self.file(name))
     }
 
@@ -82,7 +83,7 @@ impl PciDevice {
     }
 
     /// The only driver that may take it.
-    pub(super) fn driver_override(&self) -> Option<String> {
+    pub fn driver_override(&self) -> Option<String> {
         self.attribute("driver_override").filter(|name| !name.is_empty() && name != "(null)")
     }
 
@@ -137,14 +138,14 @@ impl PciDevice {
     }
 
     /// The bridges above it, from the root port down, and then itself.
-    pub(super) fn chain(&self) -> Vec<Self> {
+    pub fn chain(&self) -> Vec<Self> {
         let mut chain: Vec<_> = self.directory.ancestors().filter_map(Self::at).collect();
         chain.reverse();
         chain
     }
 
     /// The name of the host bridge above it, such as `pci0000:00`.
-    pub(super) fn host_bridge(&self) -> Option<&str> {
+    pub fn host_bridge(&self) -> Option<&str> {
         let mut parts = self.directory.iter().filter_map(|part| part.to_str());
         parts.find(|part| part.starts_with("pci") && part.contains(':'))
     }

@@ -4,15 +4,18 @@ use super::Machine;
 
 /// A capability, by its bit.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Capability {
+pub enum Capability {
+    /// `CAP_IPC_LOCK`, which lifts the memlock limit.
     IpcLock = 14,
+    /// `CAP_SYS_RAWIO`, which the helper module asks for.
     SysRawio = 17,
+    /// `CAP_SYS_ADMIN`, which NVIDIA's driver asks for before it maps another device's BAR.
     SysAdmin = 21,
 }
 
 impl Machine {
     /// Whether we have it where drivers look: root of a user namespace has none.
-    pub(super) fn is_capable(&self, capability: Capability) -> bool {
+    pub fn is_capable(&self, capability: Capability) -> bool {
         let all_users = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
         let bits = self.field("/proc/self/status", "CapEff");
         let bits = bits.and_then(|bits| u64::from_str_radix(&bits, 16).ok()).unwrap_or(0);

@@ -5,11 +5,14 @@ use std::ffi::OsString;
 use clap::{Args, ValueEnum};
 use nvm_gpu::{
     Result,
-    system::{HELPER_DRIVER, Move, PciDrive, VFIO_DRIVER},
+    system::{HELPER_DRIVER, PciDrive, VFIO_DRIVER},
 };
 
 use super::{machine, print};
-use crate::process;
+use crate::{
+    machine::binding::{self, Move},
+    process,
+};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Driver {
@@ -65,13 +68,13 @@ impl Bind {
         };
         let drives = find(&self.drives)?;
         // If one would be refused, none is touched.
-        drives.iter().try_for_each(|drive| drive.check_bind(driver))?;
-        move_each(&drives, |drive| drive.bind(driver))
+        drives.iter().try_for_each(|drive| binding::check_bind(drive, driver))?;
+        move_each(&drives, |drive| binding::bind(drive, driver))
     }
 }
 
 impl Unbind {
     pub fn run(&self) -> Result<()> {
-        move_each(&find(&self.drives)?, PciDrive::unbind)
+        move_each(&find(&self.drives)?, binding::unbind)
     }
 }

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{machine, print, print_json};
+use crate::machine::holders::holders;
 
 #[derive(Args)]
 pub struct List {
@@ -37,7 +38,7 @@ impl Entry {
             serial: drive.linux_attribute("serial"),
             bytes: drive.disks().iter().map(|disk| disk.bytes).reduce(u64::saturating_add),
             nodes: drive.nodes().iter().map(|node| node.display().to_string()).collect(),
-            holders: drive.holders().iter().map(ToString::to_string).collect(),
+            holders: holders(drive).iter().map(ToString::to_string).collect(),
         }
     }
 

@@ -4,7 +4,9 @@ use nix::{
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
     unistd::Pid,
 };
-use nvm_gpu::{Error, Result, error, storage::Drive, system};
+use nvm_gpu::{Error, Result, error, storage::Drive};
+
+use crate::machine::topology;
 
 /// A list of CPUs. An empty one pins nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,7 +39,7 @@ impl Cpus {
             |cpu: &usize| allowed.is_ok_and(|allowed| allowed.is_set(*cpu).unwrap_or(false));
         let Some(asked) = asked else {
             let near =
-                drive.transport().pci_address().and_then(system::local_cpus).unwrap_or_default();
+                drive.transport().pci_address().and_then(topology::local_cpus).unwrap_or_default();
             // The first CPU of a node has the most housekeeping, so it is used last.
             return Ok(Self(near.into_iter().rev().filter(may_use).collect()));
         };

@@ -22,6 +22,8 @@ use nvm_gpu::{
 };
 use serde::Serialize;
 
+use crate::machine::topology;
+
 pub use self::{
     fio::{Amount, FioJob},
     latency::{Latencies, Latency},
@@ -224,7 +226,7 @@ impl Report {
             drive: transport.kind().to_string(),
             engine: distinct(engines),
             pcie_bytes_per_second: links
-                .map(|address| address.and_then(system::link_ceiling))
+                .map(|address| address.and_then(topology::link_ceiling))
                 .sum(),
             ..self
         }

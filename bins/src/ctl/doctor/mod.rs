@@ -6,17 +6,13 @@ mod trials;
 use std::ffi::OsString;
 
 use clap::Args;
-use nvm_gpu::{
-    Result, error,
-    gpu::Path,
-    storage::Target,
-    system::preflight::{Check, Status},
-};
+use nvm_gpu::{Result, error, gpu::Path, storage::Target};
 use serde_json::json;
 
 use super::{machine, print, print_json, print_json_error};
 use crate::{
     flags::{self, Gpu},
+    machine::preflight::{Check, Status},
     process,
 };
 

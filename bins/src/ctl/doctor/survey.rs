@@ -6,11 +6,10 @@ use nvm_gpu::{
     Result,
     gpu::{Device, DeviceInfo},
     storage::Target,
-    system::{
-        Machine, PciAddress, PciDevice,
-        preflight::{self, Check, Status},
-    },
+    system::{Machine, PciAddress, PciDevice},
 };
+
+use crate::machine::preflight::{self, Check, Status};
 
 /// What CUDA says of the GPU.
 fn abilities(gpu: &DeviceInfo) -> Vec<Check> {

@@ -6,11 +6,11 @@ use nvm_gpu::{
     ErrorKind, Result,
     gpu::{Device, GpuQueues, Leg, Legs, Path, QueueOptions},
     storage::{Drive, DriveOptions, Target},
-    system::preflight::{Check, Status},
     transport::DriveKind,
 };
 
 use super::Findings;
+use crate::machine::preflight::{Check, Status};
 
 const HOST_READ: &str = "host-read";
 const PATH: &str = "path";

@@ -42,12 +42,11 @@ fn open_node(node: &Path) -> Result<File> {
     OpenOptions::new().read(true).write(true).open(node).map_err(|cause| {
         let help = match cause.kind() {
             io::ErrorKind::ResourceBusy => {
-                let openers = Machine::this().openers(&[node.into()]);
-                let unseen = || format!("{} is open in another process", node.display());
-                return error!(Os, "{}", openers.first().map_or_else(unseen, ToString::to_string))
-                    .with_help(
-                        "one process holds an IOMMU group at a time; wait for it, or end it",
-                    );
+                let opener = Machine::this().openers(&[node.into()]).pop_first();
+                let process = opener.map_or("another process".into(), |(_, process)| process);
+                return error!(Os, "{} is open in {process}", node.display()).with_help(
+                    "one process holds an IOMMU group at a time; wait for it, or end it",
+                );
             }
             io::ErrorKind::NotFound => {
                 "run `modprobe vfio-pci`; a container needs /dev/vfio".into()

@@ -2,7 +2,7 @@
 
 use std::{fmt, fs};
 
-use super::{Machine, PciAddress, PciDevice};
+use nvm_gpu::system::{Machine, PciAddress, PciDevice};
 
 /// The speed and width of a link.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,51 +31,48 @@ impl fmt::Display for Link {
     }
 }
 
-impl PciDevice {
-    fn link_from(&self, speed: &str, width: &str) -> Option<Link> {
-        let speed: f64 = self.attribute(speed)?.split(' ').next()?.parse().ok()?;
-        let width = self.attribute(width)?.parse().ok().filter(|width| (1..=32).contains(width))?;
-        (speed > 0.0).then_some(Link { speed, width })
-    }
+fn link_from(device: &PciDevice, speed: &str, width: &str) -> Option<Link> {
+    let speed: f64 = device.attribute(speed)?.split(' ').next()?.parse().ok()?;
+    let width = device.attribute(width)?.parse().ok().filter(|width| (1..=32).contains(width))?;
+    (speed > 0.0).then_some(Link { speed, width })
+}
 
-    /// Its link as it runs now.
-    pub fn link(&self) -> Option<Link> {
-        self.link_from("current_link_speed", "current_link_width")
-    }
+/// Its link as it runs now.
+pub fn link(device: &PciDevice) -> Option<Link> {
+    link_from(device, "current_link_speed", "current_link_width")
+}
 
-    /// The best link that it supports.
-    pub fn best_link(&self) -> Option<Link> {
-        self.link_from("max_link_speed", "max_link_width")
-    }
+/// The best link that it supports.
+pub fn best_link(device: &PciDevice) -> Option<Link> {
+    link_from(device, "max_link_speed", "max_link_width")
+}
 
-    /// The slowest link between it and the CPU.
-    pub fn narrowest_link(&self) -> Option<Link> {
-        narrowest(&self.chain())
-    }
+/// The slowest link between it and the CPU.
+pub fn narrowest_link(device: &PciDevice) -> Option<Link> {
+    narrowest(&device.chain())
+}
 
-    /// Whether this port's ACS sends peer traffic up to the root complex. `None` if its extended
-    /// configuration space cannot be read, which takes CAP_SYS_ADMIN.
-    pub fn acs_redirects(&self) -> Option<bool> {
-        const FIRST_EXTENDED: usize = 0x100;
-        const ACS: u32 = 0x000d;
-        /// Request redirect, completion redirect and egress control.
-        const REDIRECTS: u32 = 1 << 2 | 1 << 3 | 1 << 5;
-        let config =
-            fs::read(self.file("config")).ok().filter(|all| all.len() >= FIRST_EXTENDED)?;
-        let word = |at: usize| Some(u32::from_le_bytes(*config.get(at..)?.first_chunk()?));
-        let next = |&at: &usize| Some((word(at)? >> 20 & 0xffc) as usize).filter(|&at| at != 0);
-        // The limit ends a list that loops.
-        let mut list = std::iter::successors(Some(FIRST_EXTENDED), next).take(1024);
-        let acs = list.find(|&at| word(at).is_some_and(|header| header & 0xffff == ACS));
-        Some(acs.and_then(|at| word(at + 4)).is_some_and(|both| both >> 16 & REDIRECTS != 0))
-    }
+/// Whether this port's ACS sends peer traffic up to the root complex. `None` if its extended
+/// configuration space cannot be read, which takes CAP_SYS_ADMIN.
+pub fn acs_redirects(device: &PciDevice) -> Option<bool> {
+    const FIRST_EXTENDED: usize = 0x100;
+    const ACS: u32 = 0x000d;
+    /// Request redirect, completion redirect and egress control.
+    const REDIRECTS: u32 = 1 << 2 | 1 << 3 | 1 << 5;
+    let config = fs::read(device.file("config")).ok().filter(|all| all.len() >= FIRST_EXTENDED)?;
+    let word = |at: usize| Some(u32::from_le_bytes(*config.get(at..)?.first_chunk()?));
+    let next = |&at: &usize| Some((word(at)? >> 20 & 0xffc) as usize).filter(|&at| at != 0);
+    // The limit ends a list that loops.
+    let mut list = std::iter::successors(Some(FIRST_EXTENDED), next).take(1024);
+    let acs = list.find(|&at| word(at).is_some_and(|header| header & 0xffff == ACS));
+    Some(acs.and_then(|at| word(at + 4)).is_some_and(|both| both >> 16 & REDIRECTS != 0))
 }
 
 /// Both ends of each link are in `devices`. An idle GPU lowers its link's speed, so this takes the
 /// most that each end supports, at the width in use.
 fn narrowest(devices: &[PciDevice]) -> Option<Link> {
     let links =
-        devices.iter().filter_map(|it| it.link_from("max_link_speed", "current_link_width"));
+        devices.iter().filter_map(|it| link_from(it, "max_link_speed", "current_link_width"));
     links.min_by_key(Link::bytes_per_second)
 }
 
@@ -126,7 +123,7 @@ impl Route {
 /// direction. `None` where sysfs does not say, and in a virtual machine, whose links are made up.
 pub fn link_ceiling(address: PciAddress) -> Option<u64> {
     let machine = Some(Machine::this()).filter(|machine| !machine.is_virtual())?;
-    Some(machine.device(address)?.narrowest_link()?.bytes_per_second())
+    Some(narrowest_link(&machine.device(address)?)?.bytes_per_second())
 }
 
 /// The CPUs of the NUMA node that the function at `address` is attached to.

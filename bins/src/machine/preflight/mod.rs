@@ -11,7 +11,7 @@ pub use self::{
     host::check_host,
     nvidia::check_nvidia_driver,
 };
-use crate::Error;
+use nvm_gpu::Error;
 
 /// How a check came out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

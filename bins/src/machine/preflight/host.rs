@@ -1,8 +1,8 @@
 //! The helper module, and this process's privileges and limits.
 
 use super::Check;
-use crate::{
-    system::{Machine, privilege::Capability},
+use nvm_gpu::{
+    system::{Capability, Machine},
     units::Bytes,
 };
 

@@ -1,12 +1,14 @@
 //! A GPU, a drive, and the PCIe route between them.
 
-use super::Check;
-use crate::{
-    system::{
-        HELPER_DRIVER, IommuDomain, Link, Machine, PciAddress, PciDevice, PciDrive, Route, Turn,
-        VFIO_DRIVER,
-    },
+use nvm_gpu::{
+    system::{HELPER_DRIVER, IommuDomain, Machine, PciAddress, PciDevice, PciDrive, VFIO_DRIVER},
     units::Bytes,
+};
+
+use super::Check;
+use crate::machine::{
+    holders::holders,
+    topology::{self, Link, Route, Turn},
 };
 
 /// A BAR1 below this has not been resized.
@@ -42,14 +44,15 @@ fn iommu(machine: &Machine, device: &PciDevice, is_gpu: bool) -> Check {
 
 fn link(machine: &Machine, device: &PciDevice) -> Check {
     const NAME: &str = "link";
-    let Some(narrowest) = device.narrowest_link() else {
+    let Some(narrowest) = topology::narrowest_link(device) else {
         return Check::skip(NAME, "sysfs does not show its speed");
     };
     let node = device.numa_node().map(|node| format!(", on NUMA node {node}")).unwrap_or_default();
-    let now = device.link().filter(|now| now.bytes_per_second() < narrowest.bytes_per_second());
+    let now =
+        topology::link(device).filter(|now| now.bytes_per_second() < narrowest.bytes_per_second());
     let now = now.map(|now| format!(", and {now} at the moment")).unwrap_or_default();
     let message = format!("{}{now}{node}", rate(narrowest));
-    match device.best_link() {
+    match topology::best_link(device) {
         _ if machine.is_virtual() => Check::ok(NAME, message + caveat(machine)),
         Some(best) if best.bytes_per_second() > narrowest.bytes_per_second() => {
             let help = "for its full rate, move it to a wider or faster slot";
@@ -81,7 +84,7 @@ pub fn check_gpu(machine: &Machine, address: PciAddress) -> Vec<Check> {
 fn binding(drive: &PciDrive) -> Check {
     const NAME: &str = "drive";
     let (driver, bind) = (drive.device().driver(), format!("`nvm-ctl bind {}`", drive.address()));
-    let holders: Vec<_> = drive.holders().iter().map(ToString::to_string).collect();
+    let holders: Vec<_> = holders(drive).iter().map(ToString::to_string).collect();
     let held = format!("held by {}", driver.as_deref().unwrap_or("no driver"));
     let message = [std::slice::from_ref(&held), &holders].concat().join("; ");
     match driver.as_deref() {
@@ -106,7 +109,7 @@ pub fn check_drive(machine: &Machine, drive: &PciDrive) -> Vec<Check> {
 
 fn acs(machine: &Machine, route: &Route) -> Check {
     const NAME: &str = "acs";
-    let states: Option<Vec<_>> = route.ports.iter().map(PciDevice::acs_redirects).collect();
+    let states: Option<Vec<_>> = route.ports.iter().map(topology::acs_redirects).collect();
     let Some(states) = states else {
         return Check::skip(NAME, "only root can read the ports' ACS settings");
     };

@@ -6,7 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 READS=10000
 LIMIT=150
 
-cargo build --quiet --release --locked -p nvm-gpu --example queue-cost
+cargo build --quiet --release --locked -p nvm-gpu-tests --example queue-cost
 profile=$(mktemp)
 trap 'rm -f "$profile"' EXIT
 valgrind --quiet --tool=callgrind --callgrind-out-file="$profile" --toggle-collect='*measured_*' \

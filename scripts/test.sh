@@ -42,6 +42,15 @@ unpack_wheels cuda-13.0 nvidia-{cuda-nvrtc,cuda-nvcc,cuda-crt,nvvm}==13.0.88 \
     'nvidia-cuda-'{runtime,cccl}'==13.0.*'
 
 cargo test --workspace --locked --no-fail-fast
+# These are ignored above, since not every machine can run them.
+for need in mounts loop_devices dirty_pages; do
+    ignored=(cargo test --workspace --locked --lib --quiet -- --ignored)
+    if "${ignored[@]}" "::has_$need" &>/dev/null; then
+        "${ignored[@]}" "::with_${need}_"
+    else
+        echo "skipped: the tests named with_${need}_*, which this machine cannot run"
+    fi
+done
 scripts/queue-cost.sh
 scripts/test-search.sh
 scripts/test-install.sh

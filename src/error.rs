@@ -29,13 +29,12 @@ pub enum ErrorKind {
     Timeout,
     /// The drive broke the protocol, reported a fatal status, or is gone.
     Controller,
-    /// The host stopped the work.
+    /// The caller stopped the work: see [`interruptible`](crate::interruptible).
     Aborted,
     /// The data is not what it should be.
     #[doc(hidden)]
     Mismatch,
     /// An index names no row of its table.
-    #[doc(hidden)]
     Index,
 }
 
@@ -54,7 +53,6 @@ struct Details {
 
 impl Error {
     /// An error that says what failed and why.
-    #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details { kind, message: message.into(), help: None, errno: None }))
     }
@@ -75,7 +73,6 @@ impl Error {
     }
 
     /// Sets the remedy.
-    #[doc(hidden)]
     #[must_use]
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
         self.0.help = Some(help.into());
@@ -87,6 +84,14 @@ impl Error {
     #[must_use]
     pub fn context(mut self, what: impl fmt::Display) -> Self {
         self.0.message = format!("{what}: {}", self.0.message);
+        self
+    }
+
+    /// Adds a cause that NVMe has no status for, with its errno and its remedy.
+    pub(crate) fn because(mut self, Self(cause): Self) -> Self {
+        self.0.message = format!("{} ({})", self.0.message, cause.message);
+        self.0.help = cause.help.or(self.0.help);
+        self.0.errno = cause.errno.or(self.0.errno);
         self
     }
 
@@ -127,10 +132,11 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 /// Makes an [`Error`] from a kind's name and a format string.
-#[doc(hidden)]
-#[macro_export]
+#[cfg_attr(feature = "internals", macro_export, doc(hidden))]
 macro_rules! error {
     ($kind:ident, $($format:tt)+) => {
         $crate::Error::new($crate::ErrorKind::$kind, format!($($format)+))
     };
 }
+#[cfg(not(feature = "internals"))]
+pub(crate) use error;

@@ -20,44 +20,63 @@
 #![doc = include_str!("../examples/read.rs")]
 //! ```
 //!
-//! What is not on these pages is for the project's own tools, and may change in any release.
+//! A [`Table`] gathers rows with a kernel of ours, so you need none. [`raw`] is for callers whose
+//! CUDA handles do not come from cudarc.
 
-// Imports point one way, from the bottom of this list to the top. `docs/architecture.md` describes
-// the modules.
+// Some accessors of the library's own types serve only the tools.
+#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+
+// Each module imports only those above it in this list. `docs/architecture.md` describes them.
+mod spec;
+
 mod error;
-#[doc(hidden)]
-pub mod units;
 
-#[doc(hidden)]
-pub mod pattern;
+mod log;
 
-#[doc(hidden)]
-pub mod spec;
+mod wait;
 
-#[doc(hidden)]
-pub mod dma;
+mod units;
 
-#[doc(hidden)]
-pub mod system;
+mod pattern;
 
-#[doc(hidden)]
-pub mod soft;
+mod dma;
 
-#[doc(hidden)]
-pub mod transport;
+mod system;
 
-#[doc(hidden)]
-pub mod driver;
+mod soft;
 
-#[doc(hidden)]
-pub mod gpu;
+mod transport;
 
-#[doc(hidden)]
-pub mod storage;
+mod driver;
 
-mod api;
+mod volume;
 
-pub use api::*;
+mod cuda;
+
+mod queue;
+
+mod runtime;
+
 /// The version of cudarc whose types this crate takes.
 pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
+pub use queue::Path;
+/// [`Path`], under a name that does not clash with [`std::path::Path`].
+pub use queue::Path as DataPath;
+pub use runtime::{
+    Array, ArrayArg, ArrayCounts, ArrayOptions, Buffer, BufferArg, Drive, DriveArg, Info, Item,
+    OpenOptions, QueueOptions, Queues, RowIndex, Scope, Table, TableOptions, compile, raw,
+};
+pub use wait::interruptible;
+#[cfg(not(feature = "internals"))]
+use {cuda::program, error::error};
+
+/// What the project's own tools, simulator and tests need. It may change in any release.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    macro_rules! expose {
+        ($($module:ident)*) => { $(pub mod $module { pub use crate::$module::*; })* };
+    }
+    expose!(spec wait units pattern dma system soft transport driver volume cuda queue runtime);
+}

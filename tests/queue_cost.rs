@@ -11,12 +11,14 @@ use std::{
 
 use nvm_gpu::{
     Result,
-    dma::{Contiguity, Length},
-    driver::{Pipeline, QueuePair},
-    soft::{EmuConfig, Workers},
-    spec::io,
-    storage::{Drive, DriveOptions},
-    transport::{DriveKind, SoftTransport},
+    internals::{
+        dma::{Contiguity, Length},
+        driver::Controller,
+        soft::{EmuConfig, Workers},
+        spec::io,
+        transport::{DriveKind, SoftTransport},
+        volume::{CpuQueue, Member, Pipeline, Volume, VolumeOptions},
+    },
 };
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
@@ -67,14 +69,12 @@ fn main() -> Result<()> {
         env::args().nth(1).and_then(|count| count.parse().ok()).expect("usage: queue-cost READS");
     let config = EmuConfig::parse("")?;
     let (shape, (workers, controller)) = (config.shape.clone(), Workers::stepped(config)?);
-    let drive = Drive::on_transport(
-        "emu",
-        SoftTransport::new(DriveKind::Emu, shape, workers),
-        &DriveOptions::default(),
-    )?;
-    let buffer = drive.transport().allocate(Length(1 << 16).padded(4096)?, Contiguity::Any)?;
-    let mut queue = QueuePair::new(drive.namespace(), 32, Duration::from_secs(10))?;
-    let mut pipeline = queue.pipeline(&buffer.mapping)?;
+    let transport = SoftTransport::new(DriveKind::Emu, shape, Box::new(workers));
+    let drive =
+        Volume::from(Member::on(&Controller::open("emu", transport)?, &VolumeOptions::default())?);
+    let buffer = drive.allocate(Length(1 << 16), Contiguity::Any)?;
+    let mut queue = CpuQueue::new(&drive, 32, Duration::from_secs(10))?;
+    let mut pipeline = queue.pipeline(&buffer.mappings)?;
     for read in 0..reads {
         let (block, blocks, offset) = std::hint::black_box((read * 8, 8, read % 16 * 4096));
         without_allocating(|| measured_submit(&mut pipeline, block, blocks, offset).is_ok());

@@ -5,28 +5,31 @@ use std::{
     os::unix::fs::FileExt,
     path::Path,
     process::Command,
-    thread,
+    slice, thread,
     time::{Duration, Instant},
 };
 
 use nvm_gpu::{
-    Error, Result,
-    dma::Length,
-    error,
-    gpu::{DeviceMemory, PinnedBytes},
-    system,
+    Error, Result, error,
+    internals::{
+        cuda::{DeviceMemory, PinnedMemory},
+        dma::Length,
+        system,
+    },
 };
 
 use crate::load::Bench;
 
 /// Bytes a second from pinned memory to the GPU, which is all that the link carries.
 pub fn pinned_copy(bench: &Bench) -> Result<f64> {
-    let length = Length(if bench.is_host() { 1 << 20 } else { 256 << 20 });
-    let (from, to) =
-        (PinnedBytes::new(&*bench.device, length)?, DeviceMemory::new(&bench.device, length)?);
+    let length = Length(if bench.is_simulator() { 1 << 20 } else { 256 << 20 });
+    let (pinned, to) =
+        (PinnedMemory::new(&*bench.device, length)?, DeviceMemory::new(&bench.device, length)?);
+    // SAFETY: only this slice reaches the memory.
+    let from = unsafe { slice::from_raw_parts(pinned.pointer(0, length.0), length.0 as usize) };
     let (start, mut bytes) = (Instant::now(), 0);
     while start.elapsed() < bench.duration {
-        to.upload(0, &from[..])?;
+        to.upload(0, from)?;
         bytes += length.0;
     }
     Ok(bytes as f64 / start.elapsed().as_secs_f64())
@@ -38,12 +41,14 @@ pub fn pread(bench: &Bench, path: &Path, file_bytes: u64, chunk: usize) -> Resul
     const BATCH: Length = Length(2 << 20);
     let readers = system::available_cpus().saturating_sub(2).max(1);
     let to = DeviceMemory::new(&bench.device, BATCH)?;
-    let mut batches = (0..2 * readers)
-        .map(|_| PinnedBytes::new(&*bench.device, BATCH))
-        .collect::<Result<Vec<_>>>()?;
+    let length = Length(2 * readers as u64 * BATCH.0);
+    let pinned = PinnedMemory::new(&*bench.device, length)?;
+    // SAFETY: only this slice reaches the memory.
+    let batches =
+        unsafe { slice::from_raw_parts_mut(pinned.pointer(0, length.0), length.0 as usize) };
     let (recycle, empty) = crossbeam_channel::unbounded::<&mut [u8]>();
     let (deliver, full) = crossbeam_channel::unbounded::<std::io::Result<&mut [u8]>>();
-    batches.iter_mut().for_each(|batch| _ = recycle.send(batch));
+    batches.chunks_mut(BATCH.0 as usize).for_each(|batch| _ = recycle.send(batch));
     // Threads that share an open file contend for its reference count.
     let files = (0..readers).map(|_| File::open(path)).collect::<std::io::Result<Vec<_>>>();
     let failed = |cause| Error::os(format!("cannot read {}", path.display()), cause);

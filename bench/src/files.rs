@@ -3,7 +3,10 @@
 use std::{io::Write, path::Path};
 
 use nix::fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise};
-use nvm_gpu::{Error, Result, pattern, system, units::Bytes};
+use nvm_gpu::{
+    Error, Result,
+    internals::{pattern, system, units::Bytes},
+};
 use tempfile::NamedTempFile;
 
 use crate::{

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{Error, Result, error, gpu::Device};
+use nvm_gpu::{Error, Result, error, internals::cuda::Device};
 use serde::{Deserialize, Serialize};
 
 use crate::load::{Bench, Shape};

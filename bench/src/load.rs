@@ -3,15 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use nvm_gpu::{
-    Result,
-    dma::Length,
-    error,
-    gpu::{
-        Buffer, Device, DeviceMemory, GpuQueues, Grid, Kernel, Outcome, Program, QueueOptions,
-        Watch, emu, sys::nvm_completion,
+    Buffer, Queues, Result, error,
+    internals::{
+        cuda::{Device, DeviceMemory, Grid, Kernel, Program},
+        dma::Length,
+        queue::{Outcome, QueueConfig, sys::nvm_completion},
+        volume::{Target, Volume},
     },
-    storage::{Drive, DriveOptions, Target},
 };
+use nvm_gpu_sim::emu_gpu;
 
 use crate::kernels::{IN_ORDER, LOCK_STEP, OVERLAP, READER, sys::load_params};
 
@@ -40,14 +40,14 @@ pub struct Shape {
     pub ctrl: String,
     /// How many such drives are striped.
     pub drives: usize,
-    pub options: QueueOptions,
+    pub options: QueueConfig,
 }
 
 impl Shape {
     /// Random reads of `bytes` by the plain read kernel.
     pub fn reader(ctrl: &str, queues: Option<u32>, threads: u32, bytes: u32) -> Self {
         let (threads, request_bytes) = (threads.into(), bytes.into());
-        let options = QueueOptions { queues, threads, request_bytes, ..QueueOptions::default() };
+        let options = QueueConfig { queues, threads, request_bytes, ..QueueConfig::default() };
         Self { program: READER, ctrl: ctrl.into(), drives: 1, options }
     }
 
@@ -67,11 +67,11 @@ impl Shape {
     }
 }
 
-/// A kernel that is ready to run. The fields are in the order in which they must end.
+/// A kernel that is ready to run.
 pub struct Load {
-    queues: GpuQueues,
-    buffer: Buffer,
-    drive: Drive,
+    queues: Queues<()>,
+    buffer: Buffer<()>,
+    drive: Volume,
     tables: DeviceMemory,
     kernel: Kernel<load_params>,
     grid: Grid,
@@ -79,8 +79,8 @@ pub struct Load {
 }
 
 impl Bench {
-    pub fn is_host(&self) -> bool {
-        self.device.info().is_host()
+    pub fn is_simulator(&self) -> bool {
+        self.device.info().is_simulator()
     }
 
     /// Commands a second.
@@ -89,29 +89,28 @@ impl Bench {
         median(|| load.rate())
     }
 
-    /// `defines` go to the compiler. The host build only tests this code, so it gets few threads.
+    /// `defines` go to the compiler. The CPU simulator only tests this code, so it gets few threads.
     pub fn open(&self, shape: &Shape, defines: &[&str]) -> Result<Load> {
         let (device, mut options) = (&self.device, shape.options.clone());
-        if self.is_host() {
+        if self.is_simulator() {
             options.queues = options.queues.map(|queues| queues.min(2));
             options.threads = options.threads.min(32 * u64::from(options.queues.unwrap_or(1)));
         }
-        let for_device = DriveOptions { device: Some(device.clone()), ..DriveOptions::default() };
+        let for_device = nvm_gpu_sim::volume_options(Some(device));
         let drive =
-            Drive::open(&Target::parse_all(&vec![&shape.ctrl; shape.drives])?, &for_device)?;
-        let queues = GpuQueues::open(device, drive.namespace(), &options)?;
-        let kernel =
-            Kernel::load(&**device, &shape.program, &[queues.defines(), defines].concat())?;
+            Volume::open(&Target::parse_all(&vec![&shape.ctrl; shape.drives])?, &for_device)?;
+        let queues = Queues::open(device, &drive, &options)?;
+        let kernel = queues.load(&shape.program, defines)?;
 
         let (threads, bytes) = (options.threads, options.request_bytes);
         let chunks = drive.bytes() / bytes;
         let places =
             if shape.is(IN_ORDER) { chunks } else { threads * (1 + u64::from(shape.is(OVERLAP))) };
-        let buffer = queues.buffer(Length(places * bytes))?;
+        let buffer = queues.buffer((places * bytes) as usize)?;
         // The count of wrong reads takes the place of one completion.
         let cell = size_of::<nvm_completion>() as u64;
         let tables = DeviceMemory::new(device, Length((threads + 1) * cell))?;
-        let moved = if shape.ctrl.contains("data=head") { emu::HEAD_BYTES } else { bytes };
+        let moved = if shape.ctrl.contains("data=head") { emu_gpu::HEAD_BYTES } else { bytes };
         let params = load_params {
             drive: queues.descriptor(),
             buffer: buffer.descriptor(),
@@ -140,8 +139,7 @@ impl Load {
     pub fn run(&mut self) -> Result<Outcome> {
         self.params.seed += 1;
         // SAFETY: every kernel of ours takes this structure, and `self` owns all that it names.
-        let outcome =
-            unsafe { self.queues.run(&self.kernel, self.grid, &self.params, Watch::default()) }?;
+        let outcome = unsafe { self.queues.run(&self.kernel, self.grid, &self.params, None) }?;
         match self.tables.to_vec::<u64>(0, 1)?[0] {
             0 => Ok(outcome),
             wrong => {
@@ -161,6 +159,6 @@ impl Load {
 
     /// Wipes the buffer, so that a run cannot pass on what the last one read.
     pub fn clear(&self) -> Result<()> {
-        self.buffer.memory().fill(0, self.params.buffer.bytes, 0)
+        self.buffer.with_memory(|memory| memory.fill(0, self.buffer.size(), 0))
     }
 }

@@ -5,20 +5,19 @@ use std::{fs, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 use clap::{Args, Parser};
 use nvm_gpu::{
     Error, Result, error,
-    gpu::{
-        Device,
-        cuda::{self, CudaDevice},
-        host::HostDevice,
+    internals::{
+        cuda::Device,
+        system,
+        units::{self, Bytes},
     },
-    system,
-    units::{self, Bytes},
 };
 use nvm_gpu_bench::{arrays, files, footprint, load::Bench, queues, render, results::Results};
+use nvm_gpu_sim::{Simulator, emu_gpu};
 use zerocopy::IntoBytes;
 
 #[derive(Args)]
 struct Setting {
-    /// A CUDA index, or "cpu" to test the benchmark itself on the host build
+    /// A CUDA index, or "cpu" to test the benchmark itself on the CPU simulator
     #[arg(long, default_value = "0")]
     gpu: String,
     /// The length of one run, at most 800ms
@@ -65,8 +64,8 @@ enum Cli {
 impl Setting {
     fn device(&self) -> Result<Arc<dyn Device>> {
         match self.gpu.parse() {
-            Ok(index) => CudaDevice::open(index),
-            Err(_) if self.gpu == "cpu" => Ok(HostDevice::open()),
+            Ok(index) => nvm_gpu_sim::open_gpu(index),
+            Err(_) if self.gpu == "cpu" => Ok(Simulator::open()),
             Err(_) => Err(error!(Usage, "--gpu takes a CUDA index or \"cpu\", not {:?}", self.gpu)),
         }
     }
@@ -130,7 +129,7 @@ fn run(cli: Cli) -> Result<()> {
 
 fn main() -> ExitCode {
     // SAFETY: there is no other thread yet. Each of a stripe's eight controllers needs a connection.
-    unsafe { std::env::set_var(cuda::CONNECTIONS, "32") };
+    unsafe { std::env::set_var(emu_gpu::CONNECTIONS, "32") };
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     eprintln!("error: {error}");
     ExitCode::FAILURE

@@ -2,7 +2,7 @@
 
 use nvm_gpu::{
     Result,
-    gpu::{Ordering, Placement},
+    internals::queue::{Ordering, Placement},
 };
 
 use crate::{

@@ -1,13 +1,13 @@
-//! The benchmark on the host build, where it tests its own code and measures nothing of worth.
+//! The benchmark on the CPU simulator, where it tests its own code and measures nothing of worth.
 
 use std::{fs, path::Path, process::Command, time::Duration};
 
-use nvm_gpu::gpu::host::HostDevice;
 use nvm_gpu_bench::{
     kernels::{IN_ORDER, LOCK_STEP, OVERLAP, READER},
     load::{Bench, Shape},
     results::{Quantity::PerSecond, Results, Row},
 };
+use nvm_gpu_sim::Simulator;
 
 fn benchmark(arguments: &str) -> Vec<u8> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_nvm-gpu-bench"));
@@ -46,7 +46,7 @@ fn every_row_is_measured_and_has_a_place_in_the_page() {
 
 #[test]
 fn every_kernel_notices_wrong_bytes_and_failed_commands() {
-    let bench = Bench { device: HostDevice::open(), duration: Duration::from_millis(1) };
+    let bench = Bench { device: Simulator::open(), duration: Duration::from_millis(1) };
     for program in [READER, IN_ORDER, LOCK_STEP, OVERLAP] {
         for (fault, message) in [("lose=5", "had wrong bytes"), ("error-lba=1", "read error")] {
             let shape = Shape::reader(&format!("emu-gpu:size=8K,{fault}"), Some(1), 32, 512);

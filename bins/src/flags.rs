@@ -1,17 +1,21 @@
 //! Flag values that the tools share.
 
-use std::{ffi::OsString, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use nvm_gpu::{
     Result, error,
-    gpu::{
-        Device,
-        cuda::{self, CudaDevice},
-        host::HostDevice,
+    internals::{
+        cuda::{self, Device},
+        units,
+        volume::{Manifest, Target, Volume},
     },
-    storage::Target,
-    units,
 };
+use nvm_gpu_sim::Simulator;
 
 type Parsed<T> = std::result::Result<T, String>;
 
@@ -59,43 +63,54 @@ pub fn drives(names: &[OsString]) -> Result<Target> {
 
 /// The files behind `--ctrl`, which no output may replace.
 pub fn drive_paths(names: &[OsString]) -> Vec<PathBuf> {
-    let behind = drives(names).map(|target| target.paths()).unwrap_or_default();
-    names.iter().map(PathBuf::from).chain(behind).collect()
+    let behind = |target: &Target| match target {
+        Target::Manifest(path) => {
+            let members = Manifest::load(path).map(|manifest| manifest.paths());
+            [vec![path.clone()], members.unwrap_or_default()].concat()
+        }
+        _ => Vec::new(),
+    };
+    names.iter().map(PathBuf::from).chain(drives(names).iter().flat_map(behind)).collect()
+}
+
+/// The one file or block device behind a drive that is no stripe.
+pub fn only_file(drive: &Volume) -> Option<&Path> {
+    drive.files().next().filter(|_| drive.is_identity()).map(|file| file.backing().path())
 }
 
 /// The value of `--gpu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gpu {
     Cuda(u32),
-    Host,
+    Simulator,
 }
 
 impl Gpu {
     pub fn parse(text: &str) -> Parsed<Self> {
         if text == "cpu" {
-            return Ok(Self::Host);
+            return Ok(Self::Simulator);
         }
         number(text).map(Self::Cuda).map_err(|_| "it must be a GPU's index, or cpu".into())
     }
 
-    /// Opens what was asked for, or else GPU 0. The host build is chosen unasked only when there is
+    /// Opens what was asked for, or else GPU 0. The CPU simulator is chosen unasked only when there is
     /// no GPU and `may_fall_back`; then this also returns why.
     pub fn open(
         asked: Option<Self>,
         may_fall_back: bool,
     ) -> Result<(Arc<dyn Device>, Option<String>)> {
         let index = match asked {
-            Some(Self::Host) => return Ok((HostDevice::open(), None)),
+            Some(Self::Simulator) => return Ok((Simulator::open(), None)),
             Some(Self::Cuda(index)) => index,
             None => 0,
         };
         let why = match cuda::count() {
             Ok(0) => "CUDA finds none".into(),
-            Ok(_) => return Ok((CudaDevice::open(index)?, None)),
+            Ok(_) => return Ok((nvm_gpu_sim::open_gpu(index)?, None)),
             Err(error) => error.message().to_owned(),
         };
         if asked.is_none() && may_fall_back {
-            return Ok((HostDevice::open(), Some(format!("there is no GPU: {why}"))));
+            return Ok((Simulator::open(), Some(format!("there is no GPU: {why}"))));
         }
         Err(error!(Unsupported, "there is no GPU {index}: {why}")
             .with_help("--gpu=cpu runs the same code on CPU threads, for testing"))

@@ -13,6 +13,7 @@ mod output;
 mod process;
 mod progress;
 mod report;
+mod sample;
 mod verify;
 
 pub use report::Sweep;

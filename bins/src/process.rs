@@ -29,9 +29,9 @@ pub fn catch_signals() -> Result<()> {
     })
 }
 
-/// Is set once a signal has arrived.
-pub fn interrupted() -> &'static AtomicBool {
-    &INTERRUPTED
+/// Runs `work`, whose waits for a drive or a kernel end once a signal has arrived.
+pub fn interruptible<T>(work: impl FnOnce() -> T) -> T {
+    nvm_gpu::interruptible(|| INTERRUPTED.load(Ordering::Relaxed), work)
 }
 
 pub fn check_interrupt() -> Result<()> {

@@ -1,6 +1,9 @@
 //! Checking data on the host.
 
-use nvm_gpu::{Error, Result, error, pattern, soft::file::Backing, storage::Drive};
+use nvm_gpu::{
+    Error, Result, error,
+    internals::{pattern, soft::file::Backing, volume::Volume},
+};
 
 /// What a drive should hold.
 #[derive(Clone, Copy)]
@@ -10,7 +13,7 @@ pub enum Reference<'a> {
     /// A file, read the ordinary way, whose first byte is at this offset. Past its end, zeros.
     File(&'a Backing, u64),
     /// The files behind a drive or a stripe, each read the ordinary way.
-    Files(&'a Drive),
+    Files(&'a Volume),
 }
 
 /// The error for a drive's byte that is not the test pattern, or not the one `written` by us.
@@ -46,17 +49,22 @@ impl Reference<'_> {
                 ))
             }
             Self::Files(drive) => {
-                let (striping, mut done) = (drive.namespace().striping(), 0);
-                while done < data.len() {
-                    let at = offset + done as u64;
-                    let (member, place, room) =
-                        striping.map_or((0, at, u64::MAX), |it| it.locate(at));
-                    let part = &data[done..][..room.min((data.len() - done) as u64) as usize];
-                    let file = Reference::File(drive.files()[member].backing(), 0);
-                    file.check(place, part, block_shift, scratch)?;
-                    done += part.len();
-                }
-                Ok(())
+                let mut rest = data;
+                drive.extents(offset..offset + data.len() as u64).try_for_each(|extent| {
+                    let file = drive.members()[extent.member]
+                        .file
+                        .as_ref()
+                        .expect("every member is a file");
+                    let part = rest
+                        .split_off(..extent.bytes as usize)
+                        .expect("the extents cover the data");
+                    Reference::File(file.backing(), 0).check(
+                        extent.offset,
+                        part,
+                        block_shift,
+                        scratch,
+                    )
+                })
             }
             Self::Pattern(wanted) => {
                 for (at, block) in

@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use nvm_gpu::system::{Machine, PciAddress};
+use nvm_gpu::internals::system::{Machine, PciAddress};
 use nvm_gpu_tools::machine::topology::narrowest_link;
 use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -2,32 +2,40 @@
 
 use std::mem::MaybeUninit;
 
-use nvm_gpu::{
-    Result, error,
-    storage::array::{
-        ArrayId, ArrayShape,
-        sys::{nvm_array, nvm_array_counts},
-    },
-};
+use nvm_gpu::{Array, ArrayCounts, ArrayOptions, Result};
 
 use crate::{
-    boundary::{guarded, required},
-    queues::{Queues, lock},
-    sys::{self, nvm_array_options, nvm_result},
+    boundary::{check_flags, guarded, required, usage},
+    queues::{Queues, descriptor},
+    sys::{self, nvm_array, nvm_array_counts, nvm_array_options, nvm_result},
 };
 
-fn parse(options: nvm_array_options) -> Result<ArrayShape> {
-    let nvm_array_options { cache_bytes, offset, bytes, line_bytes, flags } = options;
-    if flags & !sys::NVM_ARRAY_WRITE != 0 {
-        return Err(error!(Usage, "{flags:#x} has bits that are no nvm_array_flag"));
+pub fn counts_of(
+    ArrayCounts { hits, misses, evictions, write_backs, .. }: ArrayCounts,
+) -> nvm_array_counts {
+    nvm_array_counts { hits, misses, evictions, write_backs }
+}
+
+fn parse(given: nvm_array_options) -> Result<ArrayOptions> {
+    check_flags(given.flags, sys::NVM_ARRAY_WRITE, "nvm_array_flag")?;
+    let mut options = ArrayOptions::new(given.cache_bytes);
+    options.offset(given.offset).write(given.flags & sys::NVM_ARRAY_WRITE != 0);
+    if given.bytes != 0 {
+        options.size(given.bytes);
     }
-    Ok(ArrayShape {
-        offset,
-        bytes: (bytes != 0).then_some(bytes),
-        cache_bytes,
-        line_bytes: (line_bytes != 0).then_some(line_bytes.into()),
-        writable: flags & sys::NVM_ARRAY_WRITE != 0,
-    })
+    if given.line_bytes != 0 {
+        options.line_size(given.line_bytes.into());
+    }
+    Ok(options)
+}
+
+fn key(array: &nvm_array) -> (u32, u32) {
+    (array.drive.owner, array.drive.array_serial)
+}
+
+fn find(queues: Option<&Queues>, array: Option<&nvm_array>) -> Result<Array> {
+    let found = Queues::get(queues)?.arrays.lock().get(&key(required("array", array)?)).cloned();
+    found.ok_or_else(|| usage("these queues have no such array: it is closed, or another's"))
 }
 
 #[unsafe(no_mangle)]
@@ -37,16 +45,18 @@ extern "C" fn nvm_array_create(
     array: Option<&mut MaybeUninit<nvm_array>>,
 ) -> nvm_result {
     guarded(|| {
-        let descriptor = required("array", array)?.write(nvm_array::default());
-        let shape = parse(*required("options", options)?)?;
-        *descriptor = lock(queues)?.launcher.create_array(&shape)?;
+        let place = required("array", array)?.write(nvm_array::default());
+        let (options, own) = (parse(*required("options", options)?)?, Queues::get(queues)?);
+        let array = own.queues.array(&options)?;
+        *place = descriptor(own.queues.array_arg(&array)?.as_bytes());
+        own.arrays.lock().insert(key(place), array);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvm_array_flush(queues: Option<&Queues>, array: Option<&nvm_array>) -> nvm_result {
-    guarded(|| lock(queues)?.launcher.flush(ArrayId::of(required("array", array)?), &mut || false))
+    guarded(|| find(queues, array)?.flush())
 }
 
 #[unsafe(no_mangle)]
@@ -56,8 +66,7 @@ extern "C" fn nvm_array_count(
     counts: Option<&mut MaybeUninit<nvm_array_counts>>,
 ) -> nvm_result {
     guarded(|| {
-        let id = ArrayId::of(required("array", array)?);
-        required("counts", counts)?.write(lock(queues)?.launcher.counts(id)?);
+        required("counts", counts)?.write(counts_of(find(queues, array)?.counts()?));
         Ok(())
     })
 }
@@ -68,11 +77,14 @@ extern "C" fn nvm_array_close(
     array: Option<&mut nvm_array>,
 ) -> nvm_result {
     guarded(|| {
-        let (descriptor, mut state) = (required("array", array)?, lock(queues)?);
-        let id = ArrayId::of(descriptor);
-        state.launcher.require_no_launch("close")?;
-        state.launcher.require_array(id)?;
-        *descriptor = nvm_array::default();
-        state.launcher.close(id, &mut || false)
+        let (place, own) = (required("array", array)?, Queues::get(queues)?);
+        let array = find(queues, Some(place))?;
+        let closed = array.clone().close();
+        // It is closed even by a failure, unless the call was refused.
+        if own.queues.array_arg(&array).is_err() {
+            own.arrays.lock().remove(&key(place));
+            *place = nvm_array::default();
+        }
+        closed
     })
 }

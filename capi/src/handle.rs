@@ -1,4 +1,4 @@
-//! Opening a drive, and using it from the CPU.
+//! Opening a drive, and reading and writing its bytes.
 
 use std::{
     ffi::{CStr, OsStr, c_char, c_void},
@@ -10,43 +10,45 @@ use std::{
 };
 
 use nvm_gpu::{
-    Result,
-    driver::Striping,
-    error,
-    storage::{Handle, HandleOptions, Selection, Stream},
+    Drive, Error, ErrorKind, OpenOptions, Result,
+    raw::{Output, Stream},
 };
 
 use crate::{
-    boundary::{give, guarded, required},
+    boundary::{address, check_flags, current_gpu, give, guarded, required, usage},
     sys::{self, nvm_open_options, nvm_result},
 };
 
-fn parse(options: nvm_open_options) -> Result<HandleOptions> {
-    let (nvm_open_options { flags, nsid, timeout_ms }, usual) = (options, HandleOptions::default());
-    if flags & !sys::NVM_OPEN_WRITE != 0 {
-        return Err(error!(Usage, "{flags:#x} has bits that are no nvm_open_flag"));
+fn parse(given: Option<&nvm_open_options>) -> Result<OpenOptions> {
+    let (nvm_open_options { flags, nsid, timeout_ms }, mut options) =
+        (given.copied().unwrap_or_default(), OpenOptions::new());
+    check_flags(flags, sys::NVM_OPEN_WRITE, "nvm_open_flag")?;
+    options.write(flags & sys::NVM_OPEN_WRITE != 0);
+    if nsid != 0 {
+        options.namespace(nsid);
     }
-    Ok(HandleOptions {
-        writable: flags & sys::NVM_OPEN_WRITE != 0,
-        namespace: if nsid == 0 { usual.namespace } else { nsid },
-        timeout: if timeout_ms == 0 { usual.timeout } else { Duration::from_millis(timeout_ms) },
-    })
+    if timeout_ms != 0 {
+        options.timeout(Duration::from_millis(timeout_ms));
+    }
+    Ok(options)
+}
+
+/// # Safety
+/// `name` must be null or a string.
+unsafe fn text<'a>(what: &str, name: Option<NonNull<c_char>>) -> Result<&'a OsStr> {
+    // SAFETY: the caller's promise.
+    Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(required(what, name)?.as_ptr()) }.to_bytes()))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvm_open(
     name: Option<NonNull<c_char>>,
     options: Option<&nvm_open_options>,
-    handle: Option<&mut MaybeUninit<*mut Handle>>,
+    handle: Option<&mut MaybeUninit<*mut Drive>>,
 ) -> nvm_result {
-    guarded(|| {
-        give(required("handle", handle)?, || {
-            // SAFETY: the caller passes a string.
-            let name = unsafe { CStr::from_ptr(required("name", name)?.as_ptr()) };
-            let options = parse(options.copied().unwrap_or_default())?;
-            Handle::open(OsStr::from_bytes(name.to_bytes()), &options)
-        })
-    })
+    // SAFETY: the caller passes a string.
+    let open = || parse(options)?.open(unsafe { text("name", name) }?);
+    guarded(|| give(required("handle", handle)?, open))
 }
 
 #[unsafe(no_mangle)]
@@ -54,81 +56,95 @@ unsafe extern "C" fn nvm_open_stripe(
     names: Option<NonNull<Option<NonNull<c_char>>>>,
     count: u32,
     options: Option<&nvm_open_options>,
-    handle: Option<&mut MaybeUninit<*mut Handle>>,
+    handle: Option<&mut MaybeUninit<*mut Drive>>,
 ) -> nvm_result {
     guarded(|| {
         give(required("handle", handle)?, || {
-            let names = required("names", names)?;
+            let (names, most) = (required("names", names)?, OpenOptions::MOST_MEMBERS);
             // First, so that a wild count reads nothing.
-            if count > 1 {
-                Striping { members: count.into(), unit: Striping::USUAL_UNIT }.check()?;
+            if count as usize > most {
+                return Err(usage(format!("a stripe has 2 to {most} members, not {count}")));
             }
-            let name = |index| {
-                // SAFETY: the caller passes `count` pointers, and each that is not null is a string.
-                let name = unsafe {
-                    CStr::from_ptr(required("a name", names.add(index).read())?.as_ptr())
-                };
-                Ok(OsStr::from_bytes(name.to_bytes()))
-            };
-            let names = (0..count as usize).map(name).collect::<Result<Vec<_>>>()?;
-            Handle::open_all(&names, &parse(options.copied().unwrap_or_default())?)
+            // SAFETY: the caller passes `count` pointers, and each that is not null is a string.
+            let name = |index| unsafe { text("a name", names.add(index).read()) };
+            parse(options)?.open_stripe(&(0..count as usize).map(name).collect::<Result<Vec<_>>>()?)
         })
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_close(handle: Option<Box<Handle>>) -> nvm_result {
-    guarded(|| handle.map_or(Ok(()), |handle| handle.flush_if_writable()))
+extern "C" fn nvm_close(handle: Option<Box<Drive>>) -> nvm_result {
+    guarded(|| handle.map_or(Ok(()), |handle| handle.close()))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_size(handle: Option<&Handle>) -> u64 {
-    handle.map_or(0, Handle::bytes)
+extern "C" fn nvm_size(handle: Option<&Drive>) -> u64 {
+    handle.map_or(0, Drive::size)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_block_size(handle: Option<&Handle>) -> u64 {
-    handle.map_or(0, Handle::block_bytes)
-}
-
-/// The start of a transfer's memory, which may be null only if it has no bytes.
-fn start_of(data: Option<NonNull<c_void>>, bytes: u64) -> Result<*mut u8> {
-    let data = data.map(NonNull::cast).or((bytes == 0).then(NonNull::dangling));
-    Ok(required("data", data)?.as_ptr())
+extern "C" fn nvm_block_size(handle: Option<&Drive>) -> u64 {
+    handle.map_or(0, Drive::block_size)
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvm_read(
-    handle: Option<&Handle>,
+    handle: Option<&Drive>,
     data: Option<NonNull<c_void>>,
     bytes: u64,
     offset: u64,
 ) -> nvm_result {
     guarded(|| {
-        let selection = Selection::range(offset, bytes, start_of(data, bytes)? as u64);
+        let out = Output::host(address("data", data, bytes == 0)?);
         // SAFETY: the caller passes that many writable bytes, which need not be initialised.
-        unsafe { required("handle", handle)?.gather_on_cpu(&selection, &mut || false) }
+        unsafe { required("handle", handle)?.read_raw(out, bytes, offset) }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_read_device(
+    handle: Option<&Drive>,
+    data: Option<NonNull<c_void>>,
+    bytes: u64,
+    offset: u64,
+    stream: *mut c_void,
+) -> nvm_result {
+    guarded(|| {
+        let (drive, data) = (required("handle", handle)?, address("data", data, bytes == 0)?);
+        // A forked child must not get as far as CUDA.
+        drive.ensure_open()?;
+        // SAFETY: the caller passes a stream, and that many bytes of its context's memory.
+        unsafe {
+            drive.read_raw(
+                Output::device(current_gpu()?, Stream(stream as usize), data),
+                bytes,
+                offset,
+            )
+        }
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvm_write(
-    handle: Option<&Handle>,
+    handle: Option<&Drive>,
     data: Option<NonNull<c_void>>,
     bytes: u64,
     offset: u64,
 ) -> nvm_result {
     guarded(|| {
-        let handle = required("handle", handle)?;
+        let (drive, data) = (required("handle", handle)?, address("data", data, bytes == 0)?);
         // First, so that a wild length never becomes a slice.
-        Stream::check(handle.drive()?, offset, bytes)?;
+        if bytes > drive.size() {
+            let message =
+                format!("{bytes} bytes reach past the end of a drive of {}", drive.size());
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
         // SAFETY: the caller passes that many bytes.
-        handle
-            .write(offset, unsafe { slice::from_raw_parts(start_of(data, bytes)?, bytes as usize) })
+        drive.write_at(unsafe { slice::from_raw_parts(data as _, bytes as usize) }, offset)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvm_flush(handle: Option<&Handle>) -> nvm_result {
+extern "C" fn nvm_flush(handle: Option<&Drive>) -> nvm_result {
     guarded(|| required("handle", handle)?.flush())
 }

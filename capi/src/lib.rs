@@ -4,9 +4,11 @@
 mod arrays;
 mod boundary;
 mod handle;
+mod info;
 mod queues;
 #[rustfmt::skip]
 mod sys;
+mod tables;
 
 use std::ffi::c_char;
 

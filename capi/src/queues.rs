@@ -1,93 +1,84 @@
-//! Lending a drive to a caller's kernels.
+//! Queues and buffers for a caller's kernels.
 
 use std::{collections::BTreeMap, ffi::c_void, mem::MaybeUninit};
 
-use nvm_gpu::{
-    Result,
-    dma::Length,
-    error,
-    gpu::{
-        Buffer, Path, StreamHandle,
-        cuda::CudaDevice,
-        sys::{nvm_buffer, nvm_drive},
-    },
-    storage::{Handle, Load, ProcessBound, array::Lender, stand_in},
-};
-use parking_lot::{Mutex, MutexGuard};
+use nvm_gpu::{Array, Buffer, Drive, Path, QueueOptions, Result, raw::Stream};
+use parking_lot::Mutex;
+use zerocopy::FromBytes;
 
 use crate::{
-    boundary::{give, guarded, required},
-    sys::{self, nvm_path, nvm_queue_options, nvm_result},
+    boundary::{current_gpu, give, guarded, required, usage},
+    sys::{self, nvm_buffer, nvm_drive, nvm_path, nvm_queue_options, nvm_result},
 };
 
-pub struct State {
-    pub launcher: Lender,
-    /// By their addresses.
-    buffers: BTreeMap<u64, Buffer>,
-    /// That of the launch that has begun.
-    stream: Option<StreamHandle>,
+/// C names a buffer or an array by a copy of its descriptor. These maps find the object by the
+/// fields that no other, earlier or later, has.
+pub struct Queues {
+    pub queues: nvm_gpu::Queues<()>,
+    buffers: Mutex<BTreeMap<(u32, u64, u64), Buffer<()>>>,
+    pub arrays: Mutex<BTreeMap<(u32, u32), Array>>,
 }
 
-impl State {
-    fn end(&mut self) -> Result<()> {
-        let stream =
-            self.stream.take().ok_or_else(|| error!(Usage, "nvm_end without nvm_begin"))?;
-        // SAFETY: the caller of nvm_begin keeps its stream until now.
-        unsafe { self.launcher.end(stream, &mut || false) }
+impl Queues {
+    /// A forked child is refused here, before it can wait for a lock that its parent held.
+    pub fn get(queues: Option<&Self>) -> Result<&Self> {
+        let own = required("queues", queues)?;
+        own.queues.in_launch().map(|_| own)
     }
 }
 
-pub struct Queues(ProcessBound<Mutex<State>>);
-
-pub fn lock(queues: Option<&Queues>) -> Result<MutexGuard<'_, State>> {
-    Ok(required("queues", queues)?.0.get()?.lock())
+/// The C structure of a kernel's argument.
+pub fn descriptor<T: FromBytes>(bytes: &[u8]) -> T {
+    T::read_from_bytes(bytes).expect("both come from one header")
 }
 
-fn parse(options: nvm_queue_options) -> Result<Load> {
-    let (nvm_queue_options { path, requests, request_bytes }, usual) = (options, Load::default());
-    let path = match path {
-        sys::NVM_PATH_AUTO => None,
-        sys::NVM_PATH_DIRECT => Some(Path::Direct),
-        sys::NVM_PATH_STAGED => Some(Path::Staged),
-        _ => return Err(error!(Usage, "{path} is no nvm_path")),
+pub fn path_of(path: Path) -> nvm_path {
+    match path {
+        Path::Direct => sys::NVM_PATH_DIRECT,
+        Path::Staged => sys::NVM_PATH_STAGED,
+    }
+}
+
+fn parse(
+    nvm_queue_options { path, requests, request_bytes }: nvm_queue_options,
+) -> Result<QueueOptions> {
+    let mut options = QueueOptions::new();
+    match path {
+        sys::NVM_PATH_AUTO => &mut options,
+        sys::NVM_PATH_DIRECT => options.path(Path::Direct),
+        sys::NVM_PATH_STAGED => options.path(Path::Staged),
+        _ => return Err(usage(format!("{path} is no nvm_path"))),
     };
-    Ok(Load {
-        path,
-        requests: if requests == 0 { usual.requests } else { requests.into() },
-        request_bytes: if request_bytes == 0 { usual.request_bytes } else { request_bytes },
-    })
+    if requests != 0 {
+        options.requests(requests);
+    }
+    if request_bytes != 0 {
+        options.request_size(request_bytes);
+    }
+    Ok(options)
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn nvm_queues_create(
-    handle: Option<&Handle>,
+extern "C" fn nvm_queues_create(
+    handle: Option<&Drive>,
     options: Option<&nvm_queue_options>,
     queues: Option<&mut MaybeUninit<*mut Queues>>,
 ) -> nvm_result {
     guarded(|| {
         give(required("queues", queues)?, || {
-            let handle = required("handle", handle)?;
-            let load = parse(options.copied().unwrap_or_default())?;
+            let (drive, options) =
+                (required("handle", handle)?, parse(options.copied().unwrap_or_default())?);
             // A forked child must not get as far as CUDA.
-            handle.drive()?;
-            // SAFETY: the caller's context outlives the queues, which hold all that is made in it.
-            let device = stand_in().map_or_else(|| unsafe { CudaDevice::current() }, Ok)?;
-            let launcher = handle.launcher(&device, &load)?;
-            let state = State { launcher, buffers: BTreeMap::new(), stream: None };
-            Ok(Queues(ProcessBound::new(Mutex::new(state))))
+            drive.ensure_open()?;
+            let queues = options.create_raw(drive, &current_gpu()?)?;
+            Ok(Queues { queues, buffers: Mutex::default(), arrays: Mutex::default() })
         })
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvm_queues_destroy(queues: Option<Box<Queues>>) -> nvm_result {
-    guarded(|| {
-        let Some(mut queues) = queues else { return Ok(()) };
-        let state = queues.0.get_mut()?.get_mut();
-        let ended = if state.stream.is_some() { state.end() } else { Ok(()) };
-        // Lost writes matter more than a failed launch.
-        state.launcher.close_all().and(ended)
-    })
+    guarded(|| queues.map_or(Ok(()), |own| own.queues.close()))
 }
 
 #[unsafe(no_mangle)]
@@ -96,12 +87,7 @@ extern "C" fn nvm_queues_path(
     path: Option<&mut MaybeUninit<nvm_path>>,
 ) -> nvm_result {
     guarded(|| {
-        let direct = lock(queues)?.launcher.queues().path() == Path::Direct;
-        required("path", path)?.write(if direct {
-            sys::NVM_PATH_DIRECT
-        } else {
-            sys::NVM_PATH_STAGED
-        });
+        required("path", path)?.write(path_of(Queues::get(queues)?.queues.path()));
         Ok(())
     })
 }
@@ -113,11 +99,11 @@ extern "C" fn nvm_buffer_alloc(
     buffer: Option<&mut MaybeUninit<nvm_buffer>>,
 ) -> nvm_result {
     guarded(|| {
-        let descriptor = required("buffer", buffer)?.write(nvm_buffer::default());
-        let mut state = lock(queues)?;
-        let buffer = state.launcher.queues().buffer(Length(bytes))?;
-        *descriptor = buffer.descriptor();
-        state.buffers.insert(descriptor.data, buffer);
+        let (place, own) =
+            (required("buffer", buffer)?.write(nvm_buffer::default()), Queues::get(queues)?);
+        let buffer = own.queues.buffer(bytes as usize)?;
+        *place = descriptor(buffer.arg().as_bytes());
+        own.buffers.lock().insert((place.owner, place.data, place.pages), buffer);
         Ok(())
     })
 }
@@ -128,16 +114,19 @@ extern "C" fn nvm_buffer_free(
     buffer: Option<&mut nvm_buffer>,
 ) -> nvm_result {
     guarded(|| {
-        let (descriptor, mut state) = (required("buffer", buffer)?, lock(queues)?);
-        if state.stream.is_some() {
-            return Err(error!(Usage, "cannot free a buffer that may be in flight")
-                .with_help("call nvm_end first"));
+        let (place, own) = (required("buffer", buffer)?, Queues::get(queues)?);
+        if own.queues.in_launch()? {
+            return Err(
+                usage("cannot free a buffer that may be in flight").with_help("call nvm_end first")
+            );
         }
-        let address = descriptor.data;
-        state.buffers.remove(&address).ok_or_else(|| {
-            error!(Usage, "these queues have no buffer at {address:#x}: it is freed, or another's")
+        let nvm_buffer { owner, data, pages, .. } = *place;
+        own.buffers.lock().remove(&(owner, data, pages)).ok_or_else(|| {
+            usage(format!(
+                "these queues have no such buffer at {data:#x}: it is freed, or another's"
+            ))
         })?;
-        *descriptor = nvm_buffer::default();
+        *place = nvm_buffer::default();
         Ok(())
     })
 }
@@ -149,20 +138,21 @@ unsafe extern "C" fn nvm_begin(
     drive: Option<&mut MaybeUninit<nvm_drive>>,
 ) -> nvm_result {
     guarded(|| {
-        let (drive, mut state) = (required("drive", drive)?, lock(queues)?);
-        if state.stream.is_some() {
-            return Err(error!(Usage, "nvm_begin again, without nvm_end")
+        let (place, queues) = (required("drive", drive)?, &required("queues", queues)?.queues);
+        if queues.in_launch()? {
+            return Err(usage("nvm_begin again, without nvm_end")
                 .with_help("kernels on two streams at once need two sets of queues"));
         }
-        let stream = StreamHandle(stream as usize);
-        // SAFETY: the caller passes a stream.
-        drive.write(unsafe { state.launcher.begin(stream) }?);
-        state.stream = Some(stream);
+        // SAFETY: the caller passes a stream, and keeps it until nvm_end.
+        place.write(descriptor(unsafe { queues.begin(&[Stream(stream as usize)]) }?.as_bytes()));
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvm_end(queues: Option<&Queues>) -> nvm_result {
-    guarded(|| lock(queues)?.end())
+    guarded(|| {
+        let queues = &required("queues", queues)?.queues;
+        if queues.in_launch()? { queues.end() } else { Err(usage("nvm_end without nvm_begin")) }
+    })
 }

@@ -2,7 +2,7 @@
 //! writes outside its windows, and a reset always brings it back.
 
 use arbitrary::Arbitrary;
-use nvm_gpu::{
+use nvm_gpu::internals::{
     soft::EmuConfig,
     spec::{
         Command, PAGE, Prps,
@@ -103,12 +103,9 @@ fn play(machine: &mut Machine, step: Step, now: &mut u64) {
         }
         Step::Doorbell { number, value } => machine.ring(number.into(), value.into()),
         Step::Submit { io, opcode, flags, id, nsid, prps, dwords: [a, b, c] } => {
-            let (prps, dwords) =
-                (Prps { first: bus(prps[0]), second: bus(prps[1]) }, [a, b, c, 0, 0, 0]);
-            machine.submit(
-                io.into(),
-                Command { opcode, flags, id, nsid, unused: [0; 2], prps, dwords },
-            );
+            let prps = Prps { first: bus(prps[0]), second: bus(prps[1]) };
+            let command = Command { opcode, flags, cid: id, nsid, prps, ..Command::default() };
+            machine.submit(io.into(), Command { cdw10: a, cdw11: b, cdw12: c, ..command });
         }
         Step::CreatePair { id, entries, rings } => {
             let ([sq, cq], entries) = (rings.map(bus), entries.map(|count| u32::from(count) + 1));

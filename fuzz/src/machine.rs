@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
-use nvm_gpu::{
+use nvm_gpu::internals::{
     dma::{HostMemory, Length, Mapping},
     soft::{Controller, EmuConfig, Stepper, Window, Workers},
     spec::{
@@ -76,7 +76,8 @@ impl Machine {
                 peer: number == 1,
                 owner: memory.clone(),
             };
-            controller.map(window, Box::new(())).ok()
+            // SAFETY: the window is inside `memory`, which it owns.
+            unsafe { controller.map(window, Box::new(())) }.ok()
         };
         let mappings: Vec<_> = (0..WINDOWS).map(map).collect();
         let pages = mappings.iter().flatten().flat_map(Mapping::pages).map(|bus| bus.0).collect();

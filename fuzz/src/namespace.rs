@@ -6,14 +6,17 @@ use std::{sync::Arc, time::Duration};
 use arbitrary::Arbitrary;
 use nvm_gpu::{
     ErrorKind, Result,
-    dma::{BusAddr, Capacity, Contiguity, HostMemory, Length, Mapping, Peer, Region},
-    driver::{Controller, Namespace, QueuePair},
-    soft::{EmuConfig, Stepper, Workers},
-    spec::{
-        PAGE, admin,
-        registers::{ASQ, DOORBELLS},
+    internals::{
+        dma::{BusAddr, Capacity, Contiguity, DmaMemory, HostMemory, Length, Mapping, Peer},
+        driver::{Controller, Namespace},
+        soft::{EmuConfig, Stepper, Workers},
+        spec::{
+            PAGE, admin,
+            registers::{ASQ, DOORBELLS},
+        },
+        transport::{Doorbells, DriveKind, SoftTransport, Transport},
+        volume::{CpuQueue, Member, Volume},
     },
-    transport::{Doorbells, DriveKind, SoftTransport, Transport},
 };
 use parking_lot::Mutex;
 
@@ -78,8 +81,9 @@ impl Transport for Liar {
         self.inner.read32(offset)
     }
 
-    fn write32(&self, offset: u64, value: u32) {
-        self.inner.write32(offset, value);
+    unsafe fn write32(&self, offset: u64, value: u32) {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.write32(offset, value) };
         self.stepper.step(0);
         match offset {
             ASQ => *self.admin_tail.lock() = 0,
@@ -92,9 +96,9 @@ impl Transport for Liar {
         Doorbells::Relayed
     }
 
-    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region> {
+    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<DmaMemory> {
         let region = self.inner.allocate(capacity, contiguity)?;
-        self.regions.lock().push((region.mapping.pages().to_vec(), region.memory.clone()));
+        self.regions.lock().push((region.mappings[0].pages().to_vec(), region.memory.clone()));
         Ok(region)
     }
 
@@ -112,7 +116,7 @@ pub fn check(Input { id, writable, blocks, lies }: Input) {
     const BUFFER: u64 = 256 << 10;
     let config = EmuConfig::parse("").unwrap();
     let (shape, (workers, stepper)) = (config.shape.clone(), Workers::stepped(config).unwrap());
-    let inner = SoftTransport::new(DriveKind::Emu, shape, workers);
+    let inner = SoftTransport::new(DriveKind::Emu, shape, Box::new(workers));
     let (regions, admin_tail) = Default::default();
     let transport = Arc::new(Liar { inner, stepper, lies, regions, admin_tail });
     let Ok(controller) = Controller::open("liar", transport.clone()) else { return };
@@ -122,11 +126,12 @@ pub fn check(Input { id, writable, blocks, lies }: Input) {
     let (all, most) = (namespace.blocks(), namespace.max_transfer());
     assert!(all > 0 && all.checked_mul(namespace.block_bytes()).is_some());
     assert!(most.is_power_of_two() && most >= namespace.block_bytes());
-    assert!(namespace.check_range(all, 1).is_err());
+    let volume = Volume::from(Member { namespace: namespace.clone(), file: None });
+    assert!(volume.check_blocks(all, 1).is_err());
     let blocks = u64::from(blocks).clamp(1, all.min(BUFFER >> namespace.block_shift()));
     let data = transport.allocate(Length(BUFFER).padded(PAGE).unwrap(), Contiguity::Any).unwrap();
-    let mut queue = QueuePair::new(&namespace, 4, Duration::from_secs(60)).unwrap();
-    if let Err(error) = queue.read(all - blocks, blocks, &data.mapping, 0) {
+    let mut queue = CpuQueue::new(&volume, 4, Duration::from_secs(60)).unwrap();
+    if let Err(error) = queue.read(all - blocks, blocks, &data.mappings, 0) {
         assert!(
             matches!(error.kind(), ErrorKind::Command(_)),
             "only the drive may refuse: {error}"

@@ -1,6 +1,6 @@
 //! Identify data, logs, statuses and CAP: any bytes decode, and what was decoded survives encoding.
 
-use nvm_gpu::spec::{
+use nvm_gpu::internals::spec::{
     ControllerData, IDENTIFY_BYTES, NamespaceData,
     log::{self, Health, LoggedError},
     namespace_list,

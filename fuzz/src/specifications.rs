@@ -3,10 +3,12 @@
 
 use nvm_gpu::{
     ErrorKind, Result,
-    soft::EmuConfig,
-    storage::Target,
-    system::PciAddress,
-    units::{Bytes, parse_size, parse_time},
+    internals::{
+        soft::EmuConfig,
+        system::PciAddress,
+        units::{Bytes, parse_size, parse_time},
+        volume::Target,
+    },
 };
 use nvm_gpu_tools::{Sweep, latency_bench::QueueSpec};
 

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use arbitrary::Arbitrary;
-use nvm_gpu::{
+use nvm_gpu::internals::{
     pattern,
     soft::EmuConfig,
     spec::{Command, PAGE, Prps, io},

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * The host side of nvm-gpu, for C and C++: open a drive or a file, use it from the CPU, and lend
- * it to kernels, which include <nvm/device.cuh>. It needs no CUDA header.
+ * The host side of nvm-gpu, for C and C++: open a drive or a file, use it from the CPU, gather
+ * rows from it, and let your kernels use it. Those include <nvm/device.cuh>. It needs no CUDA
+ * header.
  *
  *     nvm_open("data.bin", NULL, &handle);
  *     nvm_queues_create(handle, NULL, &queues);
@@ -26,6 +27,8 @@ extern "C" {
 typedef struct nvm_handle nvm_handle;
 /* Its queues for the kernels of one CUDA context, and their buffers. */
 typedef struct nvm_queues nvm_queues;
+/* Rows of one size on a drive. */
+typedef struct nvm_table nvm_table;
 /* What cudaStream_t and CUstream point to. */
 struct CUstream_st;
 
@@ -34,9 +37,18 @@ const char* nvm_version(void);
 
 /*
  * Why this thread's last failed call failed, perhaps with a second line that starts "help: ".
- * It is never null, and lasts until the thread's next failure.
+ * It is never null. The pointer stays valid for as long as the thread runs, and the thread's next
+ * failure changes the text.
  */
 const char* nvm_last_error(void);
+
+/* That failure's NVMe status (0x281 is an unrecovered read error) and errno, or 0 if it has none.
+ */
+nvm_u32 nvm_last_nvme_status(void);
+int nvm_last_errno(void);
+
+/* A result's name, as in "NVM_ERROR_TIMEOUT". */
+const char* nvm_result_name(nvm_result result);
 
 /*
  * Opens a PCIe drive ("/dev/libnvm0", "0000:05:00.0"), a file or block device, or a drive in
@@ -53,8 +65,9 @@ nvm_result nvm_open_stripe(const char* const* names, nvm_u32 count, const nvm_op
                            nvm_handle** handle);
 
 /*
- * Flushes a writable drive, and frees the handle even if that fails. Null is allowed. Queues that
- * were made from it keep the drive open until they are destroyed.
+ * Waits for its tables' gathers, flushes a writable drive, and frees the handle even if that fails.
+ * Null is allowed. Its tables can then only be closed. Queues that were made from it keep the drive
+ * open until they are destroyed.
  */
 nvm_result nvm_close(nvm_handle* handle);
 
@@ -68,6 +81,42 @@ nvm_result nvm_write(nvm_handle* handle, const void* data, nvm_u64 bytes, nvm_u6
 
 /* Moves the writes that have ended to stable storage. */
 nvm_result nvm_flush(nvm_handle* handle);
+
+/* The path of the queues that were last made on the drive, why it was chosen, and any warnings. */
+nvm_result nvm_drive_info(nvm_handle* handle, nvm_info* info);
+
+/*
+ * Reads as nvm_read does, into GPU memory of this thread's CUDA context, after the work on
+ * `stream`. It has ended when this returns. The context must outlive the drive, here and for
+ * nvm_gather.
+ */
+nvm_result nvm_read_device(nvm_handle* handle, void* data, nvm_u64 bytes, nvm_u64 offset,
+                           struct CUstream_st* stream);
+
+/* Opens rows on a drive. Several tables can share one. On failure *table is null. */
+nvm_result nvm_table_open(nvm_handle* handle, const nvm_table_options* options, nvm_table** table);
+
+/* Waits for its gathers, returns their first failure, and frees it either way. Null is allowed. */
+nvm_result nvm_table_close(nvm_table* table);
+
+/* Its number of rows, or 0 for null. */
+nvm_u64 nvm_table_rows(const nvm_table* table);
+
+/*
+ * Copies the rows that `count` indices name to `out`, by a kernel on `stream`, and waits for it.
+ * Both are GPU memory of this thread's CUDA context. `options` may be null, for indices of int64_t.
+ */
+nvm_result nvm_gather(nvm_table* table, const void* indices, nvm_u64 count, void* out,
+                      const nvm_gather_options* options, struct CUstream_st* stream);
+
+/* Waits for the gathers of all tables on its drive, and returns this table's first failure. */
+nvm_result nvm_table_check(nvm_table* table);
+
+/* What its cache has done so far, on all GPUs together. */
+nvm_result nvm_table_count(nvm_table* table, struct nvm_array_counts* counts);
+
+/* The path of its gathers on a GPU, why it was chosen, and any warnings. */
+nvm_result nvm_table_info(nvm_table* table, nvm_info* info);
 
 /*
  * Makes queues in this thread's CUDA context, or without one on GPU 0. Several contexts may each
@@ -86,6 +135,9 @@ nvm_result nvm_queues_destroy(nvm_queues* queues);
 /* The path in use: NVM_PATH_DIRECT or NVM_PATH_STAGED. */
 nvm_result nvm_queues_path(nvm_queues* queues, enum nvm_path* path);
 
+/* The same, with why it was chosen, and any warnings. */
+nvm_result nvm_queues_info(nvm_queues* queues, nvm_info* info);
+
 /*
  * Allocates zeroed GPU memory that requests on these queues may name. A kernel takes *buffer as an
  * nvm::Buffer, and buffer->data is an ordinary device pointer.
@@ -97,8 +149,8 @@ nvm_result nvm_buffer_free(nvm_queues* queues, struct nvm_buffer* buffer);
 
 /*
  * Makes an array for the kernels of these queues, which include <nvm/array.cuh> and take *array as
- * an nvm::Array<T>. Its cache lasts from one launch to the next. This and the next two calls are
- * refused between nvm_begin and nvm_end.
+ * an nvm::Array<T>. Its cache lasts from one launch to the next. Making, flushing and closing an
+ * array are refused between nvm_begin and nvm_end.
  */
 nvm_result nvm_array_create(nvm_queues* queues, const nvm_array_options* options,
                             struct nvm_array* array);
@@ -114,7 +166,7 @@ nvm_result nvm_array_count(nvm_queues* queues, const struct nvm_array* array,
                            struct nvm_array_counts* counts);
 
 /*
- * Lends the drive to any number of kernels on `stream`, until nvm_end. They take *drive as an
+ * Lets any number of kernels on `stream` use the drive, until nvm_end. They take *drive as an
  * nvm::Drive. A null stream is the legacy default stream. It fails if the file under one of the
  * queues' arrays has changed.
  */

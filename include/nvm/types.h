@@ -5,7 +5,10 @@
 
 #include "nvm/array_layout.h"
 
-/* How a call ended. After any but NVM_SUCCESS, nvm_last_error() says why. More may be added. */
+/*
+ * How a call ended. After any but NVM_SUCCESS, nvm_last_error() says why. More may be added. These
+ * are not the nvm_code of a kernel's request: NVM_TIMEOUT is not NVM_ERROR_TIMEOUT.
+ */
 typedef enum nvm_result {
     NVM_SUCCESS = 0,
     NVM_ERROR_USAGE = 1,       /* the request makes no sense on any machine or drive */
@@ -17,7 +20,8 @@ typedef enum nvm_result {
     NVM_ERROR_COMMAND = 7,     /* the drive failed a command */
     NVM_ERROR_TIMEOUT = 8,     /* the drive did not answer in time */
     NVM_ERROR_CONTROLLER = 9,  /* it broke the protocol, reported a fatal status, or is gone */
-    NVM_ERROR_INTERNAL = 10    /* a bug in nvm-gpu */
+    NVM_ERROR_INTERNAL = 10,   /* a bug in nvm-gpu */
+    NVM_ERROR_INDEX = 11       /* an index names no row of its table */
 } nvm_result;
 
 enum nvm_open_flag {
@@ -57,5 +61,43 @@ typedef struct nvm_array_options {
     nvm_u32 line_bytes;  /* a power of two from 512 to 65536, and at least a block: 4096 */
     nvm_u32 flags;       /* of nvm_array_flag */
 } nvm_array_options;
+
+/*
+ * The structures below may grow. Set `size` to their sizeof, and all fields that you do not use to
+ * zero. A program then works with any later library, and with an earlier one unless it uses a field
+ * which that lacks.
+ */
+
+/* A field that is zero has its default, but for the first two. */
+typedef struct nvm_table_options {
+    nvm_u64 size;
+    nvm_u64 row_bytes;
+    nvm_u64 offset;      /* the first row's byte on the drive, with any alignment */
+    nvm_u64 rows;        /* their number: as many as the drive holds */
+    nvm_u64 cache_bytes; /* the GPU memory that may keep rows for later gathers: none */
+} nvm_table_options;
+
+enum nvm_gather_flag {
+    NVM_GATHER_HOST = 1,    /* the indices and the output are host memory, and the CPU gathers */
+    NVM_GATHER_ASYNC = 2,   /* do not wait for the GPU; nvm_table_check returns any failure */
+    NVM_GATHER_UNSIGNED = 4 /* the indices are unsigned */
+};
+
+/* A field that is zero has its default, but for the first. */
+typedef struct nvm_gather_options {
+    nvm_u64 size;
+    nvm_u32 flags;       /* of nvm_gather_flag */
+    nvm_u32 index_bytes; /* the size of an index, which is 1, 2, 4 or 8: 8 */
+    nvm_u64 out_stride;  /* the bytes from each row's place to the next: a row's */
+} nvm_gather_options;
+
+/* How a drive's data reaches a GPU. The texts are cut short if need be, and always terminated. */
+typedef struct nvm_info {
+    nvm_u64 size;
+    nvm_u32 path; /* an nvm_path: NVM_PATH_AUTO until a GPU has used the drive */
+    nvm_u32 warning_count;
+    char reason[512];    /* why it is that path */
+    char warnings[2048]; /* what makes it slower than it could be, one to a line */
+} nvm_info;
 
 #endif /* NVM_TYPES_H */

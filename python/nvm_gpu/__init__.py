@@ -9,12 +9,49 @@ import os
 import sys
 
 from . import _native
-from ._cached import Array, Counts
+from ._array import Array, Counts
 from ._drive import Drive, open
+from ._errors import (
+    AbortedError,
+    CommandError,
+    ControllerError,
+    DriveTimeoutError,
+    Error,
+    GpuError,
+    InvalidError,
+    OutOfMemoryError,
+    RowIndexError,
+    SystemCallError,
+    UnsupportedError,
+    UsageError,
+)
+from ._info import Info
 from ._queues import Buffer, Queues
 from ._table import Table
 
-__all__ = ["Array", "Buffer", "Counts", "Drive", "Queues", "Table", "include_dir", "open"]
+__all__ = [
+    "AbortedError",
+    "Array",
+    "Buffer",
+    "CommandError",
+    "ControllerError",
+    "Counts",
+    "Drive",
+    "DriveTimeoutError",
+    "Error",
+    "GpuError",
+    "Info",
+    "InvalidError",
+    "OutOfMemoryError",
+    "Queues",
+    "RowIndexError",
+    "SystemCallError",
+    "Table",
+    "UnsupportedError",
+    "UsageError",
+    "include_dir",
+    "open",
+]
 __version__: str = _native.__version__
 
 _native.search_packages([entry for entry in sys.path if isinstance(entry, str)])

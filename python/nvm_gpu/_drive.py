@@ -6,25 +6,25 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, cast
 
-from . import _arrays, _native
+import numpy as np
+
+from . import _native, _tensors
+from ._info import Info
 from ._numbers import unsigned
 from ._queues import Queues
 
 OneName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Name = OneName | Sequence[OneName]
-Array = TypeVar("Array")
+Tensor = TypeVar("Tensor")
 
 _IS_DIRECT = {"auto": None, "direct": True, "staged": False}
 
 
-def _absolute(path: str) -> str:
-    """Unlike `abspath` it keeps "..", which may follow a link."""
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-
-
 def _text(path: OneName) -> str:
     """pathlib drops the "./" that tells a file called emu from the emulated drive."""
-    return _absolute(os.fsdecode(path)) if isinstance(path, os.PathLike) else os.fsdecode(path)
+    text = os.fsdecode(path)
+    is_relative = isinstance(path, os.PathLike) and not os.path.isabs(text)
+    return os.path.join(os.getcwd(), text) if is_relative else text
 
 
 class Drive:
@@ -39,16 +39,12 @@ class Drive:
         is_list = isinstance(path, Sequence) and not isinstance(path, (str, bytes))
         names = [_text(one) for one in cast("Sequence[OneName]", path if is_list else [path])]
         self._native = _native.Drive(names, writable, unsigned("namespace", namespace, 32), timeout)
-        self._names = [
-            name if prefix is None else prefix + _absolute(name.removeprefix(prefix))
-            for name, prefix in zip(names, self._native.path_prefixes, strict=True)
-        ]
         self._options = {"namespace": namespace, "timeout": timeout}
 
     @property
     def name(self) -> str:
         """What it was opened by, with commas between a stripe's members. A path is absolute."""
-        return ", ".join(self._names)
+        return ", ".join(self._native.names)
 
     @property
     def size(self) -> int:
@@ -60,17 +56,39 @@ class Drive:
         """The bytes in a block, the unit in which kernels read: 512 for a file."""
         return self._native.block_size
 
-    def read_into(self, tensor: Array, offset: int = 0) -> Array:
+    def read_into(self, tensor: Tensor, offset: int = 0) -> Tensor:
         """Fills all of a contiguous array from any byte `offset`, and returns it.
 
         On a GPU the read comes after the work on the current stream of the array's library. It has
         ended when this returns.
         """
-        self._native.require_open()
-        place = _arrays.place_of(tensor, "the output")
-        out = _arrays.borrow(tensor, place, "the output", writable=True)
+        self._native.ensure_open()
+        place = _tensors.place_of(tensor, "the output")
+        out = _tensors.borrow(tensor, place, "the output", writable=True)
         self._native.read_into(out.tensor, unsigned("offset", offset), place.stream)
         return tensor
+
+    def write_from(self, data: Any, offset: int = 0) -> None:
+        """Writes all of a contiguous array in host memory, or of bytes, at any byte `offset`.
+
+        The drive must be `writable`. A block that the data covers in part is read and written back
+        whole, so no kernel may write that block meanwhile.
+        """
+        self._native.ensure_open()
+        if isinstance(data, (bytes, bytearray, memoryview)):
+            data = np.frombuffer(data, np.uint8)
+        source = _tensors.borrow(
+            data, _tensors.place_of(data, "the data"), "the data", writable=False
+        )
+        self._native.write_from(source.tensor, unsigned("offset", offset))
+
+    def flush(self) -> None:
+        """Moves the writes that have ended to stable storage."""
+        self._native.flush()
+
+    def info(self) -> Info:
+        """The path of the queues that were last made on it, why it was chosen, and any warnings."""
+        return Info(*self._native.info())
 
     def queues(
         self,
@@ -88,12 +106,13 @@ class Drive:
         if path not in _IS_DIRECT:
             raise ValueError(f"path must be 'auto', 'direct' or 'staged', not {path!r}")
         sizes = unsigned("requests", requests, 32), unsigned("request_size", request_size)
-        return Queues(self._native.queues(unsigned("device", device, 32), _IS_DIRECT[path], *sizes))
+        device = unsigned("device", device, 32)
+        return Queues(_native.Queues(self._native, device, _IS_DIRECT[path], *sizes))
 
     def close(self) -> None:
         """Waits for unchecked gathers, flushes a writable drive, and raises what either met.
 
-        Its `Queues` and their buffers keep the drive open for themselves.
+        Its `Queues` and their buffers keep the drive open until they are closed too.
         """
         self._native.close()
 
@@ -104,7 +123,7 @@ class Drive:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self._names, **self._options}
+        return {"path": self._native.names, **self._options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Drive.__init__(self, **state)
@@ -119,6 +138,6 @@ def open(path: Name, *, writable: bool = False, namespace: int = 1, timeout: flo
     A list of them is a stripe, which gives each 128 KiB in turn; so is "stripe:FILE", by the
     manifest that `nvm-ctl stripe` saved there.
 
-    `writable` lets your own kernels write it. `timeout` is the seconds that one command may take.
+    `writable` allows writes. `timeout` is the seconds that one command may take.
     """
     return Drive(path, writable=writable, namespace=namespace, timeout=timeout)

@@ -12,6 +12,7 @@ from numpy.lib import format as npy
 from . import _dtypes
 from ._drive import Drive
 from ._dtypes import DType
+from ._errors import InvalidError
 from ._numbers import unsigned
 
 # The limits that NumPy and safetensors set themselves.
@@ -33,7 +34,7 @@ class Layout(NamedTuple):
 
 def _require(drive: Drive, end: int, what: str) -> None:
     if end > drive.size:
-        raise ValueError(
+        raise InvalidError(
             f"{drive.name} is truncated: {what} ends at byte {end}, but it has only {drive.size}"
         )
 
@@ -52,7 +53,7 @@ def _start(drive: Drive, offset: int, size: int) -> bytes:
 def _layout(drive: Drive, offset: int, shape: Sequence[SupportsIndex], dtype: DType) -> Layout:
     extents = tuple(unsigned(f"each extent of the table in {drive.name}", n, 63) for n in shape)
     if not extents:
-        raise ValueError(f"the array in {drive.name} is a scalar, which has no rows")
+        raise InvalidError(f"the array in {drive.name} is a scalar, which has no rows")
     layout = Layout(offset, extents, dtype)
     unsigned("the size of a row", layout.row_size, 63)
     what = f"a {dtype.name} table of shape {extents}"
@@ -67,7 +68,7 @@ def _is_safetensors(start: bytes) -> bool:
 def _npy(drive: Drive, offset: int) -> Layout:
     version = _header(drive, offset, npy.MAGIC_LEN)[-2:]
     if version not in (b"\1\0", b"\2\0", b"\3\0"):
-        raise ValueError(f"{drive.name} has the unknown .npy version {version[0]}.{version[1]}")
+        raise InvalidError(f"{drive.name} has the unknown .npy version {version[0]}.{version[1]}")
     # Version 3 differs from 2 only in how it encodes the names of fields, which no table has.
     width, parse = (
         (2, npy.read_array_header_1_0) if version[0] == 1 else (4, npy.read_array_header_2_0)
@@ -75,14 +76,14 @@ def _npy(drive: Drive, offset: int) -> Layout:
     offset += npy.MAGIC_LEN
     length = int.from_bytes(_header(drive, offset, width), "little")
     if length > _LONGEST_NPY_HEADER:
-        raise ValueError(f"{drive.name} has a damaged .npy header: it claims {length} bytes")
+        raise InvalidError(f"{drive.name} has a damaged .npy header: it claims {length} bytes")
     header = _header(drive, offset, width + length)
     try:
         shape, is_fortran, dtype = parse(io.BytesIO(header))
     except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
-        raise ValueError(f"{drive.name} has a damaged .npy header: {error}") from None
+        raise InvalidError(f"{drive.name} has a damaged .npy header: {error}") from None
     if is_fortran and sum(extent > 1 for extent in shape) > 1:
-        raise ValueError(
+        raise InvalidError(
             f"the array in {drive.name} is Fortran-ordered, so its rows are not contiguous\n"
             "help: save numpy.ascontiguousarray(array) instead"
         )
@@ -97,25 +98,25 @@ def _safetensors(drive: Drive, offset: int, name: str | None) -> Layout:
     try:
         tensors = json.loads(header)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{damaged}: {error}") from None
+        raise InvalidError(f"{damaged}: {error}") from None
     tensors.pop("__metadata__", None)
     if name is None and len(tensors) == 1:
         [name] = tensors
     if name not in tensors:
         listed = ", ".join(list(tensors)[:10]) + (", ..." if len(tensors) > 10 else "")
         problem = "needs name= to choose a tensor" if name is None else f"has no tensor {name!r}"
-        raise ValueError(f"{drive.name} {problem}; it has {len(tensors)}: {listed}")
+        raise InvalidError(f"{drive.name} {problem}; it has {len(tensors)}: {listed}")
     match tensors[name]:
         case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
             start >= 0 and all(isinstance(extent, int) for extent in shape)
         ):
             if kind not in _dtypes.BY_SAFETENSORS:
-                raise ValueError(f"{name!r} in {drive.name} has the unsupported dtype {kind}")
+                raise InvalidError(f"{name!r} in {drive.name} has the unsupported dtype {kind}")
             dtype = _dtypes.BY_SAFETENSORS[kind]
             if end - start != math.prod(shape) * dtype.size:
-                raise ValueError(f"{damaged}: {name!r} is {kind} {shape} in {end - start} bytes")
+                raise InvalidError(f"{damaged}: {name!r} is {kind} {shape} in {end - start} bytes")
             return _layout(drive, offset + 8 + length + start, shape, dtype)
-    raise ValueError(f"{damaged}: {name!r} lacks a valid dtype, shape or data_offsets")
+    raise InvalidError(f"{damaged}: {name!r} lacks a valid dtype, shape or data_offsets")
 
 
 def described(drive: Drive, offset: int, name: str | None) -> Layout:
@@ -124,15 +125,15 @@ def described(drive: Drive, offset: int, name: str | None) -> Layout:
     if _is_safetensors(start):
         return _safetensors(drive, offset, name)
     if name is not None:
-        raise ValueError(f"name= needs a safetensors file, and {drive.name} is not one")
+        raise InvalidError(f"name= needs a safetensors file, and {drive.name} is not one")
     if npy.MAGIC_PREFIX.startswith(start[: len(npy.MAGIC_PREFIX)]):
         return _npy(drive, offset)
     if start.startswith(b"PK\3\4"):
-        raise ValueError(
+        raise InvalidError(
             f"{drive.name} is a zip archive, as .npz and .pt files are\n"
             "help: save the array with numpy.save or safetensors"
         )
-    raise ValueError(
+    raise InvalidError(
         f"{drive.name} has no .npy or safetensors header at byte {offset}\n"
         "help: for raw rows, pass dtype= and shape="
     )
@@ -145,10 +146,10 @@ def raw(drive: Drive, offset: int, dtype: Any, shape: Sequence[int]) -> Layout:
         return _layout(drive, offset, shape, known)
     row_size = _layout(drive, offset, [0, *shape[1:]], known).row_size
     if row_size == 0:
-        raise ValueError("cannot count rows that have no bytes")
+        raise InvalidError("cannot count rows that have no bytes")
     rows, rest = divmod(drive.size - offset, row_size)
     if rest:
-        raise ValueError(
+        raise InvalidError(
             f"{drive.name} is truncated, or has other rows: {rest} bytes are left after {rows} "
             f"rows of {row_size}"
         )

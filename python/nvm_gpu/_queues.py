@@ -1,4 +1,4 @@
-"""Lending a drive to your own kernels."""
+"""Queues and buffers for your own kernels."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays, _native
-from ._cached import Array, size_of
+from . import _native, _tensors
+from ._array import Array, size_of
+from ._info import Info
 from ._numbers import unsigned
 
 Argument = np.ndarray[Any, np.dtype[np.void]]
@@ -31,6 +32,21 @@ class Buffer:
 
     def __len__(self) -> int:
         return self._native.size
+
+    @property
+    def size(self) -> int:
+        """Its length in bytes."""
+        return self._native.size
+
+    def close(self) -> None:
+        """Frees it, as soon as no launch and no view uses it."""
+        self._native.close()
+
+    def __enter__(self) -> Buffer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         device = self._native.device
@@ -59,11 +75,15 @@ class Queues:
     @property
     def path(self) -> str:
         """How data gets into GPU memory: "direct" or "staged"."""
-        return self._native.path
+        return str(self.info().path)
 
-    def buffer(self, size: int) -> Buffer:
-        """Allocates `size` bytes that requests on these queues may name."""
-        return Buffer(self._native.buffer(unsigned("size", size)))
+    def info(self) -> Info:
+        """The path, why it was chosen, and any warnings."""
+        return Info(*self._native.info())
+
+    def buffer(self, size: int | str) -> Buffer:
+        """Allocates `size` bytes, as in "1MiB", that requests on these queues may name."""
+        return Buffer(self._native.buffer(size_of("size", size)))
 
     def array(
         self,
@@ -89,21 +109,34 @@ class Queues:
 
         It gives a `cupy.RawKernel`'s arguments: an `nvm::Drive`, then an `nvm::Buffer` or an
         `nvm::Array` for each of `memory`. They are valid only in the block. Its end waits for the
-        stream, and raises if any request failed. The stream is CuPy's current one unless you name
-        another.
+        stream, and raises if any request failed. Unless you name a stream, it waits for the current
+        streams of both CuPy and PyTorch.
         """
         for item in memory:
             if not isinstance(item, (Buffer, Array)):
                 raise TypeError(
                     f"a launch takes only a Buffer or an Array, not {type(item).__name__}"
                 )
+        arguments = [
+            item._native.arg() if isinstance(item, Buffer) else self._native.array_arg(item._native)
+            for item in memory
+        ]
+        streams = [stream]
         if stream is None:
             device = self._native.device
-            stream = 0 if device is None else _arrays.current_stream(device)
-        buffers = [item._native for item in memory if isinstance(item, Buffer)]
-        arrays = [item._native for item in memory if isinstance(item, Array)]
-        drive = self._native.begin(_arrays.stream_handle(stream), buffers, arrays)
+            streams = [] if device is None else _tensors.current_streams(device)
+        drive = self._native.begin(list({_tensors.stream_handle(one) for one in streams}) or [0])
         try:
-            yield _by_value(drive), *(_by_value(item._native.descriptor()) for item in memory)
+            yield tuple(map(_by_value, [drive, *arguments]))
         finally:
             self._native.end()
+
+    def close(self) -> None:
+        """Closes their arrays, and lets go of the drive. An error reports lost writes."""
+        self._native.close()
+
+    def __enter__(self) -> Queues:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

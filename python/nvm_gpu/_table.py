@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from . import _arrays, _formats
-from ._cached import Counts, size_of
+from . import _formats, _native, _tensors
+from ._array import Counts, size_of
 from ._drive import Drive, Name
+from ._info import Info
 from ._numbers import unsigned
-
-_CACHE_IDS = itertools.count()
-
-
-def _drop_cache(drive: Drive, cache: int) -> None:
-    """A table that is dropped unchecked reports nothing."""
-    with contextlib.suppress(Exception):
-        drive._native.free_cache(cache)
 
 
 class Table:
@@ -34,8 +24,7 @@ class Table:
     _owns_drive: bool
     _options: dict[str, Any]
     _layout: _formats.Layout
-    _closed: bool
-    _cache: tuple[int, int] | None
+    _native: _native.Table
 
     def __init__(self) -> None:
         raise TypeError("a Table is made by Table.open")
@@ -89,17 +78,14 @@ class Table:
             "cache": cache,
         }
         self._drive = drive = path if isinstance(path, Drive) else Drive(path)
-        self._owns_drive, self._closed = drive is not path, False
+        self._owns_drive = drive is not path
         if shape is None:
             self._layout = _formats.described(drive, offset, name)
         else:
             self._layout = _formats.raw(drive, offset, dtype, shape)
             self._options.update(dtype=self.dtype, shape=self.shape)
-        self._cache = None
-        if cache is not None:
-            drive._native.check_cache(self._extent(), cache)
-            self._cache = next(_CACHE_IDS), cache
-            weakref.finalize(self, _drop_cache, drive, self._cache[0]).atexit = False
+        extent = self._layout.offset, self._layout.row_size, len(self)
+        self._native = _native.Table(drive._native, *extent, cache)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,58 +107,48 @@ class Table:
         slice of rows or columns. On a GPU the gather runs on the current stream of its library.
 
         A failure raises before this returns. With `check=False` a gather on a GPU does not wait,
-        and its failure is raised by the next such call on the drive that does, such as `check`.
+        and its failure is raised by this table's `check`, `close` or next gather that waits.
         """
-        self._require_open()
+        self._native.ensure_open()
         if isinstance(indices, (list, tuple, range)):
             indices = np.asarray(indices, dtype=None if len(indices) else np.int64)
         if out is None:
-            place = _arrays.place_of(indices, "the index array")
+            place = _tensors.place_of(indices, "the index array")
         else:
-            place = _arrays.place_of(out, "the output")
-        wanted = _arrays.borrow(indices, place, "the index array", writable=False)
+            place = _tensors.place_of(out, "the output")
+        wanted = _tensors.borrow(indices, place, "the index array", writable=False)
         if "int" not in wanted.dtype.name:
             raise TypeError(f"indices must be integers, not {wanted.dtype.name}")
         layout, shape = self._layout, (*wanted.tensor.shape, *self.shape[1:])
         if out is None:
-            out = _arrays.empty_beside(indices, shape, layout.dtype)
-        rows = _arrays.borrow(out, place, "the output", writable=True)
+            out = _tensors.empty_beside(indices, shape, layout.dtype)
+        rows = _tensors.borrow(out, place, "the output", writable=True)
         if rows.dtype != layout.dtype:
             raise TypeError(f"the output is {rows.dtype.name}, but the table is {self.dtype}")
         if tuple(rows.tensor.shape) != shape:
             raise ValueError(f"the output has shape {tuple(rows.tensor.shape)}, not {shape}")
-        extent = *self._extent(), self._cache
-        self._drive._native.gather(extent, wanted.tensor, rows.tensor, place.stream, bool(check))
+        self._native.gather(wanted.tensor, rows.tensor, place.stream, bool(check))
         return out
 
     def check(self) -> None:
-        """Waits for the unchecked gathers of all tables on its drive, and raises if any failed."""
-        self._require_open()
-        self._drive._native.check()
+        """Waits for the gathers of all tables on its drive, and raises this table's failure."""
+        self._native.check()
 
     def cache_counts(self) -> Counts:
-        """What its cache has done so far, on all GPUs together."""
-        self._require_open()
-        if self._cache is None:
-            raise ValueError("the table has no cache: pass cache= to Table.open")
-        each = self._drive._native.cache_counts(self._cache[0])
-        return Counts(*map(sum, zip((0, 0, 0, 0), *each, strict=True)))
+        """What its cache has done so far, on all GPUs together. It raises if it has no `cache`."""
+        return Counts(*self._native.cache_counts())
+
+    def info(self) -> Info:
+        """The path of its gathers on a GPU, why it was chosen, and any warnings."""
+        return Info(*self._native.info())
 
     def close(self) -> None:
         """Frees its cache, and closes the drive unless it was passed in. It raises as `check`."""
-        self._closed = True
-        if self._owns_drive:
-            self._drive.close()
-        elif self._cache is not None:
-            self._drive._native.free_cache(self._cache[0])
-
-    def _extent(self) -> tuple[int, int, int]:
-        return self._layout.offset, self._layout.row_size, len(self)
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise ValueError("the table is closed")
-        self._drive._native.require_open()
+        try:
+            self._native.close()
+        finally:
+            if self._owns_drive:
+                self._drive.close()
 
     def __enter__(self) -> Table:
         return self

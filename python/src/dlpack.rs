@@ -5,7 +5,6 @@ use std::{
     ptr,
 };
 
-use nvm_gpu::dma::Guard;
 use pyo3::{exceptions::PyBufferError, ffi, prelude::*};
 
 pub const CPU: i32 = 1;
@@ -122,7 +121,7 @@ struct Exported {
     managed: Managed,
     shape: i64,
     stride: i64,
-    _memory: Guard,
+    _memory: Box<dyn Send + Sync>,
 }
 
 unsafe extern "C" fn delete_exported(exported: *mut c_void) {
@@ -145,7 +144,7 @@ pub fn export(
     address: u64,
     bytes: u64,
     gpu: Option<u32>,
-    memory: Guard,
+    memory: Box<dyn Send + Sync>,
 ) -> PyResult<Bound<'_, PyAny>> {
     let tensor = DlTensor {
         data: address as *mut c_void,

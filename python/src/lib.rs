@@ -1,10 +1,10 @@
 //! `nvm_gpu._native`, on which the Python package is built. `_native.pyi` has its signatures.
 
-mod array;
 mod call;
 mod dlpack;
 mod drive;
 mod queues;
+mod table;
 mod tensor;
 
 use std::path::PathBuf;
@@ -14,13 +14,13 @@ use pyo3::prelude::*;
 /// Says where pip's packages are, among which NVRTC may be.
 #[pyfunction]
 fn search_packages(directories: Vec<PathBuf>) {
-    nvm_gpu::gpu::cuda::search_packages(directories);
+    nvm_gpu::raw::search_packages(directories);
 }
 
 /// The bytes that text such as "8GiB" stands for.
 #[pyfunction]
 fn parse_size(text: &str) -> PyResult<u64> {
-    nvm_gpu::units::parse_size(text).map_err(call::exception)
+    nvm_gpu::raw::parse_size(text).map_err(call::exception)
 }
 
 #[pymodule]
@@ -28,7 +28,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(search_packages, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)?;
-    module.add_class::<array::Array>()?;
+    module.add("HAS_SIMULATOR", cfg!(feature = "simulator"))?;
+    module.add_class::<table::Table>()?;
+    module.add_class::<queues::Array>()?;
     module.add_class::<drive::Drive>()?;
     module.add_class::<queues::Buffer>()?;
     module.add_class::<queues::Queues>()?;

@@ -1,67 +1,58 @@
-//! Lending a drive to a caller's kernels.
+//! Queues, buffers and arrays for a caller's kernels.
 
 use std::sync::Arc;
 
-use nvm_gpu::{
-    dma::Length,
-    error,
-    gpu::{self, StreamHandle, sys},
-    storage::{
-        ProcessBound,
-        array::{ArrayShape, Lender},
-    },
-};
+use nvm_gpu::{ArrayOptions, Path, QueueOptions, Result, raw::Stream};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use zerocopy::IntoBytes;
 
 use crate::{
-    array::Array,
-    call::{exception, released},
+    call::{self, Counts, InfoFields, Owned, exception, released, usage},
     dlpack,
+    drive::Drive,
 };
-
-type Memory = Arc<ProcessBound<gpu::Buffer>>;
-
-/// Arrays keep their queues, which they need for their last flush.
-pub type SharedState = Arc<ProcessBound<Mutex<State>>>;
-
-pub struct State {
-    pub launcher: Lender,
-    /// The stream of the launch that has begun, and its buffers.
-    launch: Option<(StreamHandle, Vec<Memory>)>,
-}
 
 /// Queues for a caller's kernels.
 #[pyclass(frozen, module = "nvm_gpu._native")]
 pub struct Queues {
-    state: SharedState,
-    #[pyo3(get)]
-    path: String,
-    /// The index of the GPU, which the host build lacks.
+    queues: Owned<nvm_gpu::Queues<()>>,
+    /// The index of the GPU, which the CPU simulator lacks.
     #[pyo3(get)]
     device: Option<u32>,
 }
 
-impl Queues {
-    pub fn new(launcher: Lender) -> Self {
-        let queues = launcher.queues();
-        let (path, device) = (queues.path().to_string(), queues.device().info().index);
-        Self {
-            state: Arc::new(ProcessBound::new(Mutex::new(State { launcher, launch: None }))),
-            path,
-            device,
-        }
-    }
-}
-
 #[pymethods]
 impl Queues {
-    fn buffer(&self, py: Python<'_>, bytes: u64) -> PyResult<Buffer> {
-        let buffer =
-            released(py, |_| self.state.get()?.lock().launcher.queues().buffer(Length(bytes)))?;
-        let descriptor = buffer.descriptor();
-        Ok(Buffer { memory: Arc::new(ProcessBound::new(buffer)), descriptor, device: self.device })
+    #[new]
+    fn new(
+        py: Python<'_>,
+        drive: &Drive,
+        device: u32,
+        direct: Option<bool>,
+        requests: u32,
+        request_size: u64,
+    ) -> PyResult<Self> {
+        let mut options = QueueOptions::new();
+        if let Some(direct) = direct {
+            options.path(if direct { Path::Direct } else { Path::Staged });
+        }
+        released(py, || {
+            // A forked child must not get as far as CUDA.
+            drive.0.ensure_open()?;
+            let gpu = call::gpu(Some(device))?.expect("an index names a GPU");
+            let queues =
+                options.requests(requests).request_size(request_size).create_raw(&drive.0, &gpu)?;
+            Ok(Self { queues: queues.into(), device: gpu.index() })
+        })
+    }
+
+    fn info(&self) -> InfoFields {
+        call::info(self.queues.info().clone())
+    }
+
+    fn buffer(&self, py: Python<'_>, bytes: usize) -> PyResult<Buffer> {
+        let buffer = Arc::new(released(py, || self.queues.buffer(bytes))?.into());
+        Ok(Buffer { buffer: Mutex::new(Some(buffer)), size: bytes, device: self.device })
     }
 
     fn array(
@@ -73,68 +64,100 @@ impl Queues {
         line_bytes: Option<u64>,
         writable: bool,
     ) -> PyResult<Array> {
-        let shape = ArrayShape { offset, bytes, cache_bytes, line_bytes, writable };
-        let descriptor = released(py, |_| self.state.get()?.lock().launcher.create_array(&shape))?;
-        Ok(Array::new(self.state.clone(), descriptor))
+        let mut options = ArrayOptions::new(cache_bytes);
+        if let Some(bytes) = bytes {
+            options.size(bytes);
+        }
+        if let Some(bytes) = line_bytes {
+            options.line_size(bytes);
+        }
+        Ok(Array(
+            released(py, || self.queues.array(options.offset(offset).write(writable)))?.into(),
+        ))
     }
 
-    /// Returns the bytes of an `nvm::Drive`. The buffers live until `end`.
-    fn begin(
-        &self,
-        py: Python<'_>,
-        stream: usize,
-        buffers: Vec<PyRef<'_, Buffer>>,
-        arrays: Vec<Py<Array>>,
-    ) -> PyResult<Vec<u8>> {
-        let buffers = buffers.iter().map(|buffer| buffer.memory.clone()).collect();
-        released(py, |_| {
-            let (mut state, stream) = (self.state.get()?.lock(), StreamHandle(stream));
-            if state.launch.is_some() {
-                return Err(error!(Usage, "these queues are in a launch already")
-                    .with_help("kernels on two streams at once need two sets of queues"));
-            }
-            arrays.iter().try_for_each(|array| state.launcher.require_array(array.get().id()?))?;
-            // SAFETY: the package's own code passes a stream, and keeps it until `end`.
-            let drive = unsafe { state.launcher.begin(stream) }?;
-            state.launch = Some((stream, buffers));
-            Ok(drive.as_bytes().to_vec())
-        })
+    /// The bytes of an `nvm::Array`.
+    fn array_arg(&self, py: Python<'_>, array: &Array) -> PyResult<Vec<u8>> {
+        released(py, || Ok(self.queues.array_arg(&array.0)?.as_bytes().into()))
+    }
+
+    /// Returns the bytes of an `nvm::Drive`.
+    fn begin(&self, py: Python<'_>, streams: Vec<usize>) -> PyResult<Vec<u8>> {
+        let streams: Vec<_> = streams.into_iter().map(Stream).collect();
+        // SAFETY: the package's own code passes streams, and keeps them until `end`.
+        released(py, || Ok(unsafe { self.queues.begin(&streams) }?.as_bytes().into()))
     }
 
     fn end(&self, py: Python<'_>) -> PyResult<()> {
-        released(py, |interrupted| {
-            let mut state = self.state.get()?.lock();
-            let Some((stream, _buffers)) = state.launch.take() else { return Ok(()) };
-            // SAFETY: it is the stream that `begin` was given.
-            unsafe { state.launcher.end(stream, interrupted) }
+        released(py, || self.queues.end())
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || match self.queues.in_launch() {
+            Ok(true) => Err(usage("cannot close queues that are in a launch")),
+            _ => call::unless_forked(self.queues.close()),
         })
     }
 }
 
-/// GPU memory that requests may name. It lives while a launch or another library's array uses it.
+type SharedBuffer = Arc<Owned<nvm_gpu::Buffer<()>>>;
+
+/// GPU memory that requests may name. It lives on while another library's array views it.
 #[pyclass(frozen, module = "nvm_gpu._native")]
 pub struct Buffer {
-    memory: Memory,
-    descriptor: sys::nvm_buffer,
+    buffer: Mutex<Option<SharedBuffer>>,
+    #[pyo3(get)]
+    size: usize,
     #[pyo3(get)]
     device: Option<u32>,
 }
 
+impl Buffer {
+    fn get(&self) -> Result<SharedBuffer> {
+        self.buffer.lock().clone().ok_or_else(|| usage("the buffer is closed"))
+    }
+}
+
 #[pymethods]
 impl Buffer {
-    #[getter]
-    fn size(&self) -> u64 {
-        self.descriptor.bytes
-    }
-
     /// The bytes of an `nvm::Buffer`.
-    fn descriptor(&self) -> &[u8] {
-        self.descriptor.as_bytes()
+    fn arg(&self) -> PyResult<Vec<u8>> {
+        Ok(self.get().map_err(exception)?.arg().as_bytes().into())
     }
 
     fn capsule<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        self.memory.get().map_err(exception)?;
-        let sys::nvm_buffer { data, bytes, .. } = self.descriptor;
-        dlpack::export(py, data, bytes, self.device, Box::new(self.memory.clone()))
+        let buffer = self.get().map_err(exception)?;
+        let address = buffer.address().map_err(exception)?;
+        dlpack::export(py, address, buffer.size(), self.device, Box::new(buffer))
+    }
+
+    fn close(&self) {
+        // It is dropped after the lock has been released.
+        let buffer = self.buffer.lock().take();
+        drop(buffer);
+    }
+}
+
+/// A range of a drive and its cache.
+#[pyclass(frozen, module = "nvm_gpu._native")]
+pub struct Array(Owned<nvm_gpu::Array>);
+
+#[pymethods]
+impl Array {
+    #[getter]
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn counts(&self, py: Python<'_>) -> PyResult<Counts> {
+        released(py, || self.0.counts().map(call::counts))
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || self.0.clone().flush())
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || self.0.clone().close())
     }
 }

@@ -2,10 +2,16 @@
 
 use std::{slice, sync::Arc};
 
-use nvm_gpu::{Result, error, storage::Indices};
+use nvm_gpu::{
+    Result,
+    raw::{Indices, Output, Stream},
+};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
-use crate::dlpack::{self, Imported};
+use crate::{
+    call::{self, usage},
+    dlpack::{self, Imported},
+};
 
 /// An array's extent in one dimension, and the bytes from each item there to the next.
 type Dimension = (u64, i64);
@@ -90,23 +96,29 @@ impl Tensor {
     pub fn as_indices(&self) -> Result<Indices> {
         let (address, bytes, (code, _, lanes)) = (self.address, self.item_bytes, self.dtype());
         if !matches!((code, bytes, lanes), (dlpack::INT | dlpack::UINT, 1 | 2 | 4 | 8, 1)) {
-            return Err(error!(Usage, "the indices are not integers"));
+            return Err(usage("the indices are not integers"));
         }
         let (count, stride) = flatten(&self.dimensions, bytes as i64).ok_or_else(|| {
-            error!(Usage, "the indices are {}", self.disorder()).with_help("pass a contiguous copy")
+            usage(format!("the indices are {}", self.disorder()))
+                .with_help("pass a contiguous copy")
         })?;
-        if count > 0 && address % bytes != 0 {
-            return Err(error!(Usage, "the indices are not aligned to their size"));
-        }
         Ok(Indices { address, count, stride, bytes: bytes as u32, signed: code == dlpack::INT })
     }
 
-    /// The array as an output whose first `outer` dimensions count rows: how many there are, the
-    /// bytes of each, and the bytes from each to the next.
-    pub fn as_rows(&self, outer: usize) -> Result<(u64, u64, u64)> {
+    /// The array as an output, which on a GPU is filled on `stream`.
+    pub fn output(&self, stream: usize) -> Result<Output> {
         if !self.memory.writable {
-            return Err(error!(Usage, "the output is read-only"));
+            return Err(usage("the output is read-only"));
         }
+        Ok(match call::gpu(self.device)? {
+            Some(gpu) => Output::device(gpu, Stream(stream), self.address),
+            None => Output::host(self.address),
+        })
+    }
+
+    /// The array as rows that its first `outer` dimensions count: how many there are, the bytes of
+    /// each, and the bytes from each to the next. An error calls it `what`.
+    pub fn as_rows(&self, outer: usize, what: &str) -> Result<(u64, u64, u64)> {
         let (outer, inner) = self.dimensions.split_at(outer.min(self.dimensions.len()));
         let rows = || {
             let (items, step) = flatten(inner, self.item_bytes as i64)?;
@@ -123,7 +135,7 @@ impl Tensor {
                 [] => "it must be contiguous, in C's order",
                 _ => "each row must be contiguous, and the rows evenly spaced and ascending",
             };
-            error!(Usage, "the output is {}", self.disorder()).with_help(help)
+            usage(format!("{what} is {}", self.disorder())).with_help(help)
         })
     }
 

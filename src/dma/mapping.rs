@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use super::{Capacity, HostMemory};
+use super::{Capacity, HostMemory, Memory};
 
 /// An address as the drive sees it. Never a pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::IntoBytes, zerocopy::Immutable)]
@@ -33,16 +33,14 @@ pub struct Mapping {
 
 impl Mapping {
     /// A mapping with one bus address for each 2^`page_shift` bytes.
-    pub fn new(pages: Vec<BusAddr>, page_shift: u32, release: Guard) -> Self {
+    ///
+    /// # Safety
+    /// Until `release` is dropped, each address must lead to allocated memory that a drive may write.
+    pub unsafe fn new(pages: Vec<BusAddr>, page_shift: u32, release: Guard) -> Self {
         Self { pages, page_shift, page_mask: (1 << page_shift) - 1, _release: release }
     }
 
-    /// A mapping of nothing, for commands that move no data.
-    pub fn empty() -> Self {
-        Self::new(Vec::new(), 0, Box::new(()))
-    }
-
-    /// The page table.
+    /// The bus address of each page.
     pub fn pages(&self) -> &[BusAddr] {
         &self.pages
     }
@@ -72,25 +70,64 @@ impl Mapping {
     }
 }
 
-/// Host memory that a drive can reach.
-pub struct Region {
-    /// The drive's view. Declared first, so that it ends before the memory does.
-    pub mapping: Mapping,
-    /// The CPU's view.
-    pub memory: Arc<HostMemory>,
+/// Memory that drives can reach: the host's or a GPU's, for one drive or for each of a volume's.
+/// A mapping keeps the memory allocated for as long as it lasts.
+pub struct DmaMemory<M: ?Sized = HostMemory> {
+    /// Each drive's view.
+    pub mappings: Vec<Mapping>,
+    /// The view of the CPU or the GPU.
+    pub memory: Arc<M>,
+}
+
+impl<M: Memory + 'static> DmaMemory<M> {
+    /// The same, for a caller that takes memory of any kind.
+    pub fn erased(self) -> DmaMemory<dyn Memory> {
+        DmaMemory { mappings: self.mappings, memory: self.memory }
+    }
 }
 
 /// Another device's memory, offered to a drive. Both ends are aligned to a GPU page.
 #[derive(Clone)]
 pub struct Peer {
-    /// Its address in that device's address space.
-    pub address: u64,
-    /// Its size.
-    pub capacity: Capacity,
-    /// Whether the CPU can use that address too, as in the host build.
-    pub cpu_visible: bool,
-    /// The PCI address of the device that holds it. The host build's memory is in none.
+    address: u64,
+    capacity: Capacity,
+    cpu_visible: bool,
+    /// The PCI address of the device that holds it. The CPU simulator's memory is in none.
     pub device: Option<String>,
-    /// Keeps it allocated.
-    pub owner: Arc<dyn Any + Send + Sync>,
+    owner: Arc<dyn Any + Send + Sync>,
+}
+
+impl Peer {
+    /// # Safety
+    /// `capacity` bytes at `address` must be a device's memory that nothing refers to, and must stay
+    /// allocated while `owner` lives. With `cpu_visible` they must be mapped for the CPU there too.
+    pub(crate) unsafe fn new(
+        address: u64,
+        capacity: Capacity,
+        cpu_visible: bool,
+        device: Option<String>,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { address, capacity, cpu_visible, device, owner }
+    }
+
+    /// Its address in its device's address space.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its size.
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    /// Whether the CPU can use that address too, as under the CPU simulator.
+    pub fn is_cpu_visible(&self) -> bool {
+        self.cpu_visible
+    }
+
+    /// What keeps it allocated.
+    pub fn owner(&self) -> Arc<dyn Any + Send + Sync> {
+        self.owner.clone()
+    }
 }

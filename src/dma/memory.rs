@@ -1,4 +1,4 @@
-//! Host memory that others write while we hold it.
+//! Memory that others write while we hold it.
 
 use std::sync::atomic::AtomicU32;
 
@@ -8,6 +8,34 @@ use super::{Capacity, GPU_PAGE};
 use crate::{Error, Result};
 
 const HUGE_PAGE: u64 = 2 << 20;
+
+/// Memory of the host or of a GPU, which the CPU can copy to and from.
+pub trait Memory: Send + Sync {
+    /// Its address for kernels, if they can reach it, and otherwise for the CPU.
+    fn address(&self) -> u64;
+
+    /// Copies out what is at `offset`.
+    fn read(&self, offset: u64, to: &mut [u8]) -> Result<()>;
+
+    /// Copies `from` in at `offset`. It is there when this returns.
+    fn write(&self, offset: u64, from: &[u8]) -> Result<()>;
+}
+
+impl Memory for HostMemory {
+    fn address(&self) -> u64 {
+        self.address()
+    }
+
+    fn read(&self, offset: u64, to: &mut [u8]) -> Result<()> {
+        self.read(offset, to);
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, from: &[u8]) -> Result<()> {
+        self.write(offset, from);
+        Ok(())
+    }
+}
 
 /// A mapping of this process. A drive or a GPU may change it at any time, so it hands out
 /// addresses, atomics and copies, never slices.
@@ -29,7 +57,7 @@ impl HostMemory {
             .map_err(|cause| Error::os(format!("cannot allocate {capacity} of memory"), cause))?
             .into();
         if alignment == HUGE_PAGE {
-            // Only a wish: without huge pages all still works.
+            // This is only advice: everything works without huge pages.
             let _ = map.advise(Advice::HugePage);
         }
         // After a fork, copy-on-write would move our pages from under a device.

@@ -4,13 +4,15 @@ mod barrier;
 mod layout;
 mod mapping;
 mod memory;
+mod poison;
 pub mod prp;
 mod size;
 
 pub use barrier::barrier;
 pub use layout::{Layout, Span};
-pub use mapping::{BusAddr, Contiguity, Guard, Mapping, Peer, Region};
-pub use memory::HostMemory;
+pub use mapping::{BusAddr, Contiguity, DmaMemory, Guard, Mapping, Peer};
+pub use memory::{HostMemory, Memory};
+pub use poison::Poison;
 pub use size::{Capacity, Length};
 
 /// The unit in which GPU memory is pinned, and within which it is contiguous on the bus.

@@ -69,7 +69,8 @@ mod tests {
     /// Pages in reverse order, with gaps.
     fn scattered(base: u64, bytes: u64, shift: u32) -> Mapping {
         let pages = (0..bytes.div_ceil(1 << shift)).rev().map(|i| BusAddr(base + (i << shift) * 3));
-        Mapping::new(pages.collect(), shift, Box::new(()))
+        // SAFETY: no drive is given it.
+        unsafe { Mapping::new(pages.collect(), shift, Box::new(())) }
     }
 
     /// The page addresses that a controller finds, by the specification's rules.

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
-use super::{bringup::Registers, ring::Rings};
+use super::{
+    bringup::Registers,
+    ring::{self, Rings},
+};
 use crate::{
     Error, ErrorKind, Result,
-    dma::{Contiguity, Length, Region},
+    dma::{Contiguity, DmaMemory, Length, Poison},
     error,
     spec::{Command, IDENTIFY_BYTES, PAGE, Prps},
+    wait,
 };
 
 /// One page of commands: some controllers take only whole pages, and none needs more.
@@ -16,14 +20,18 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct AdminQueue {
     rings: Rings,
-    page: Region,
-    next_id: u16,
+    page: DmaMemory,
+    next_cid: u16,
 }
 
 impl AdminQueue {
     pub fn allocate(registers: &Registers) -> Result<Self> {
         let page = registers.transport.allocate(Length(PAGE).padded(PAGE)?, Contiguity::Any)?;
-        Ok(Self { rings: Rings::allocate(registers, 0, ENTRIES, ENTRIES, None)?, page, next_id: 0 })
+        Ok(Self {
+            rings: Rings::allocate(registers, 0, ENTRIES, ENTRIES, None)?,
+            page,
+            next_cid: 0,
+        })
     }
 
     /// Resets the controller and enables it with this queue.
@@ -37,12 +45,15 @@ impl AdminQueue {
     /// Returns the command's result. After any error but [`ErrorKind::Command`] it may still be
     /// running, and the controller must be reset.
     pub fn run(&mut self, registers: &Registers, command: Command) -> Result<u32> {
-        self.next_id = (self.next_id + 1) % 0x8000;
-        self.rings.push(Command { id: self.next_id, ..command });
+        self.next_cid = (self.next_cid + 1) % 0x8000;
+        self.rings.push(Command { cid: self.next_cid, ..command });
         self.rings.ring()?;
-        let completion = self.rings.wait(registers, TIMEOUT, None)?;
-        if completion.id != self.next_id {
-            let id = completion.id;
+        // Giving up here would leave the controller to be reset under every other queue.
+        let completion = wait::uninterrupted(|| {
+            ring::wait_for(|| self.rings.pop(), || registers.check_health(), TIMEOUT)
+        })?;
+        if completion.cid != self.next_cid {
+            let id = completion.cid;
             return Err(error!(
                 Controller,
                 "the controller completed admin command {id}, not ours"
@@ -61,17 +72,13 @@ impl AdminQueue {
         registers: &Registers,
         command: impl FnOnce(Prps) -> Command,
     ) -> Result<[u8; IDENTIFY_BYTES]> {
-        // Behind an IOMMU a write can be dropped while its command succeeds.
-        const POISON: u8 = 0xa5;
-        self.page.memory.fill(0, PAGE, POISON);
-        let prps = Prps { first: self.page.mapping.bus(0).0, second: 0 };
+        let poison = Poison::new(&*self.page.memory, 0, PAGE)?;
+        let prps = Prps { first: self.page.mappings[0].bus(0).0, second: 0 };
         self.run(registers, command(prps))?;
-        let mut data = [0; IDENTIFY_BYTES];
-        self.page.memory.read(0, &mut data);
-        if data.iter().all(|&byte| byte == POISON) {
-            return Err(error!(Controller, "the command succeeded, but no data arrived")
-                .with_help("look for IOMMU faults in dmesg"));
-        }
-        Ok(data)
+        let data = poison.replaced(&*self.page.memory)?.and_then(|page| page.try_into().ok());
+        data.ok_or_else(|| {
+            error!(Controller, "the command succeeded, but no data arrived")
+                .with_help("look for IOMMU faults in dmesg")
+        })
     }
 }

@@ -1,10 +1,6 @@
 //! Taking a controller from any state to disabled, to ready, and to shut down.
 
-use std::{
-    sync::Arc,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, thread, time::Duration};
 
 use super::quirks::Quirks;
 use crate::{
@@ -17,6 +13,7 @@ use crate::{
     },
     transport::Transport,
     units::Bytes,
+    wait::Backoff,
 };
 
 const POWER_CYCLE: &str = "power-cycle the drive; if that does not help, it has failed";
@@ -79,6 +76,12 @@ impl Registers {
         Some(self.transport.read32(offset)).filter(|&value| value != GONE).ok_or_else(gone)
     }
 
+    fn write(&self, offset: u64, value: u32) {
+        // SAFETY: the only memory that these registers name is the admin queue's, which its
+        // controller keeps mapped until it has been reset.
+        unsafe { self.transport.write32(offset, value) }
+    }
+
     /// An error if the controller has failed or is gone.
     pub fn check_health(&self) -> Result<()> {
         if self.read(CSTS)? & csts::CFS != 0 {
@@ -89,20 +92,12 @@ impl Registers {
 
     /// Polls CSTS until `done` accepts it.
     fn wait(&self, what: &str, timeout: Duration, done: impl Fn(u32) -> bool) -> Result<u32> {
-        let start = Instant::now();
-        loop {
-            // Judged before the read, so that time spent descheduled is no timeout.
-            let late = start.elapsed() > timeout;
+        let ended = || Some(self.read(CSTS)).filter(|status| status.clone().map_or(true, &done));
+        Backoff::SLEEP.poll(timeout, ended).unwrap_or_else(|| {
             let status = self.read(CSTS)?;
-            if done(status) {
-                return Ok(status);
-            }
-            if late {
-                let message = format!("the controller did not {what} within {timeout:?}");
-                return Err(error!(Timeout, "{message} (CSTS {status:#x})").with_help(POWER_CYCLE));
-            }
-            thread::sleep((start.elapsed() / 8).min(Duration::from_millis(10)));
-        }
+            let message = format!("the controller did not {what} within {timeout:?}");
+            Err(error!(Timeout, "{message} (CSTS {status:#x})").with_help(POWER_CYCLE))
+        })
     }
 
     /// Resets the controller. On success it has forgotten every queue, and does no DMA.
@@ -113,7 +108,7 @@ impl Registers {
             // gets there, it is the only thing left to try.
             let _ = self.wait("start", self.ready_timeout, |s| s & (csts::RDY | csts::CFS) != 0);
         }
-        self.transport.write32(CC, config & !(cc::EN | cc::SHN));
+        self.write(CC, config & !(cc::EN | cc::SHN));
         if config & cc::EN != 0 {
             thread::sleep(self.quirks.after_disable);
         }
@@ -124,14 +119,14 @@ impl Registers {
     pub fn enable(&self, sq: BusAddr, cq: BusAddr, entries: u32) -> Result<()> {
         // Only now that it has forgotten its old queues may it reach memory.
         self.transport.allow_dma()?;
-        self.transport.write32(AQA, (entries - 1) << 16 | (entries - 1));
+        self.write(AQA, (entries - 1) << 16 | (entries - 1));
         for (register, BusAddr(address)) in [(ASQ, sq), (ACQ, cq)] {
-            self.transport.write32(register, address as u32);
-            self.transport.write32(register + 4, (address >> 32) as u32);
+            self.write(register, address as u32);
+            self.write(register + 4, (address >> 32) as u32);
         }
         // Some controllers want to be configured before they are enabled.
-        self.transport.write32(CC, cc::STANDARD_ENTRIES);
-        self.transport.write32(CC, cc::STANDARD_ENTRIES | cc::EN);
+        self.write(CC, cc::STANDARD_ENTRIES);
+        self.write(CC, cc::STANDARD_ENTRIES | cc::EN);
         self.wait("start", self.ready_timeout, |status| status & (csts::RDY | csts::CFS) != 0)?;
         self.check_health().map_err(|error| error.with_help(POWER_CYCLE))
     }
@@ -139,7 +134,7 @@ impl Registers {
     /// Tells the controller that power may go, and waits until its cache is safe.
     pub fn shut_down(&self, promised: Duration) -> Result<()> {
         self.check_health()?;
-        self.transport.write32(CC, self.read(CC)? & !cc::SHN | cc::SHN_NORMAL);
+        self.write(CC, self.read(CC)? & !cc::SHN | cc::SHN_NORMAL);
         let timeout = promised.clamp(Duration::from_secs(10), Duration::from_secs(60));
         let done = |status| status & csts::SHST == csts::SHST_DONE || status & csts::CFS != 0;
         match self.wait("shut down", timeout, done) {

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::{admin::AdminQueue, bringup::Registers};
 use crate::{
     ErrorKind, Result,
+    log::log,
     spec::{
         Command, ControllerData, IDENTIFY_BYTES, PAGE, Prps, admin,
         log::{self, Health},
@@ -28,7 +29,6 @@ pub struct Controller {
     name: String,
     data: ControllerData,
     queue_pairs: u16,
-    // Before `registers`, so that the admin queue is unmapped while the transport is open.
     pub(super) state: Mutex<State>,
     pub(super) registers: Registers,
 }
@@ -76,10 +76,12 @@ impl Controller {
         work: impl FnOnce(&mut AdminQueue) -> Result<T>,
     ) -> Result<T> {
         if !state.running {
+            log!(INFO, "starting {} again after a reset", self.name);
             self.start(state)?;
         }
         work(&mut state.admin).inspect_err(|error| {
             if !matches!(error.kind(), ErrorKind::Command(_)) {
+                log!(WARN, "resetting {}: an admin command failed: {}", self.name, error.message());
                 let _ = self.halt_locked(state);
             }
         })
@@ -116,9 +118,10 @@ impl Controller {
         self.log(log::HEALTH, log::HEALTH_BYTES).map(|page| Health::decode(&page))
     }
 
-    /// Ends all DMA, so that memory which commands name can be reused. Every queue is lost; its
-    /// owner creates it again when it is next used.
+    /// Resets it, which ends all DMA, so that memory which commands name can be reused. Every queue
+    /// is lost; its owner creates it again when it is next used.
     pub fn halt(&self) -> Result<()> {
+        log!(WARN, "resetting {}, which may have commands in flight", self.name);
         self.halt_locked(&mut self.state.lock())
     }
 

@@ -50,7 +50,8 @@ impl Doorbell {
 
     pub fn ring(&self, value: u32) {
         if !self.try_store(value) {
-            self.transport.write32(self.offset, value);
+            // SAFETY: whoever pushed the SQEs that this announces vouched for them.
+            unsafe { self.transport.write32(self.offset, value) };
         }
     }
 }

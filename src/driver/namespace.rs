@@ -2,22 +2,20 @@
 
 use std::sync::Arc;
 
-use super::{Controller, stripe::Stripe};
+use super::Controller;
 use crate::{
     Error, ErrorKind, Result, error,
-    spec::{IDENTIFY_BYTES, NamespaceData, Status, admin, io, namespace_list},
-    units::Bytes,
+    spec::{IDENTIFY_BYTES, NamespaceData, Status, admin, namespace_list},
 };
 
-/// A namespace of a running controller, or a stripe of several: see [`Namespace::stripe`].
+/// A namespace of a running controller.
 #[derive(Clone)]
 pub struct Namespace {
     controller: Arc<Controller>,
     id: u32,
-    pub(super) blocks: u64,
+    blocks: u64,
     block_shift: u32,
     writable: bool,
-    pub(super) stripe: Option<Arc<Stripe>>,
 }
 
 fn no_such_namespace(controller: &Controller, id: u32) -> Error {
@@ -89,27 +87,20 @@ impl Namespace {
         if writable && data.write_protected {
             return Err(error!(Invalid, "{name} is write protected"));
         }
-        Ok(Self {
-            controller: controller.clone(),
-            id,
-            blocks: data.blocks,
-            block_shift,
-            writable,
-            stripe: None,
-        })
+        Ok(Self { controller: controller.clone(), id, blocks: data.blocks, block_shift, writable })
     }
 
     /// What messages call it.
     pub fn name(&self) -> &str {
-        self.stripe.as_ref().map_or(self.controller.name(), |stripe| &stripe.name)
+        self.controller.name()
     }
 
-    /// Its controller; of a stripe, the first member's.
+    /// Its controller.
     pub fn controller(&self) -> &Arc<Controller> {
         &self.controller
     }
 
-    /// Its id; of a stripe, the first member's.
+    /// Its id.
     pub fn id(&self) -> u32 {
         self.id
     }
@@ -136,32 +127,6 @@ impl Namespace {
 
     /// The most bytes in one command: a power of two.
     pub fn max_transfer(&self) -> u64 {
-        let limits = self.controllers().map(|controller| controller.max_transfer());
-        limits
-            .chain(self.striping().map(|striping| striping.unit))
-            .fold(65536 << self.block_shift, u64::min)
-    }
-
-    /// An error unless `blocks` blocks from `block` all exist.
-    pub fn check_range(&self, block: u64, blocks: u64) -> Result<()> {
-        if block.checked_add(blocks).is_some_and(|end| end <= self.blocks) {
-            return Ok(());
-        }
-        Err(error!(
-            Invalid,
-            "{blocks} blocks from block {block} reach past the end of {}, which has {} blocks ({})",
-            self.name(),
-            self.blocks,
-            Bytes(self.blocks << self.block_shift)
-        ))
-    }
-
-    /// Names a command in a message: "read of block 8 on emu".
-    pub fn describe(&self, opcode: u8, block: u64) -> String {
-        let (action, name) = (io::name(opcode), self.name());
-        match opcode {
-            io::FLUSH => format!("{action} of {name}"),
-            _ => format!("{action} at block {block} of {name}"),
-        }
+        self.controller.max_transfer().min(65536 << self.block_shift)
     }
 }

@@ -10,8 +10,7 @@ use crate::{
     spec::{Command, admin},
 };
 
-/// Queue pairs with consecutive ids. Dropping it ends their DMA, so an owner declares it before the
-/// memory that they use.
+/// Queue pairs with consecutive ids. Dropping it ends their DMA.
 pub struct QueueSet {
     controller: Arc<Controller>,
     ids: Range<u32>,
@@ -68,7 +67,10 @@ impl QueueSet {
     }
 
     /// Creates the queues. `rings` gives each index's submission ring and zeroed completion ring.
-    pub fn create(
+    ///
+    /// # Safety
+    /// The rings must have that many entries, and stay mapped until [`QueueSet::delete`].
+    pub unsafe fn create(
         &mut self,
         sq_entries: u32,
         cq_entries: u32,
@@ -84,6 +86,7 @@ impl QueueSet {
             ];
             for command in commands {
                 if let Err(error) = controller.run_locked(state, command) {
+                    let error = controller.transport().explain(error);
                     // The surest way to be rid of the queues that were made.
                     let _ = controller.halt_locked(state);
                     let name = controller.name();

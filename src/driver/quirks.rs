@@ -70,7 +70,7 @@ mod tests {
     use super::*;
     use crate::{
         Result,
-        dma::{Capacity, Contiguity, Mapping, Peer, Region},
+        dma::{Capacity, Contiguity, DmaMemory, Mapping, Peer},
         driver::Controller,
         soft::{EmuConfig, Workers},
         transport::{Doorbells, DriveKind, SoftTransport, Transport},
@@ -86,13 +86,14 @@ mod tests {
         fn read32(&self, offset: u64) -> u32 {
             self.0.read32(offset)
         }
-        fn write32(&self, offset: u64, value: u32) {
-            self.0.write32(offset, value);
+        unsafe fn write32(&self, offset: u64, value: u32) {
+            // SAFETY: the caller's promise.
+            unsafe { self.0.write32(offset, value) };
         }
         fn doorbells(&self) -> Doorbells {
             self.0.doorbells()
         }
-        fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region> {
+        fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<DmaMemory> {
             self.0.allocate(capacity, contiguity)
         }
         fn map_peer(&self, peer: &Peer, contiguity: Contiguity) -> Result<Mapping> {
@@ -111,8 +112,11 @@ mod tests {
 
     fn open(id: PciId, register_bytes: u64) -> Result<Arc<Controller>> {
         let config = EmuConfig::parse("dstrd=2,queues=64")?;
-        let soft =
-            SoftTransport::new(DriveKind::Emu, config.shape.clone(), Workers::emulate(config, 1)?);
+        let soft = SoftTransport::new(
+            DriveKind::Emu,
+            config.shape.clone(),
+            Box::new(Workers::emulate(config, 1)?),
+        );
         Controller::open("drive", Arc::new(Disguised(soft, id, register_bytes)))
     }
 

@@ -2,8 +2,7 @@
 
 use std::{
     hint, slice,
-    sync::atomic::{AtomicBool, AtomicU32, Ordering},
-    thread,
+    sync::atomic::{AtomicU32, Ordering},
     time::{Duration, Instant},
 };
 
@@ -12,15 +11,15 @@ use zerocopy::IntoBytes;
 use super::{bringup::Registers, doorbell::Doorbell};
 use crate::{
     Result,
-    dma::{BusAddr, Contiguity, Layout, Mapping, Region},
+    dma::{BusAddr, Contiguity, DmaMemory, Layout, Mapping, Memory},
     error,
     spec::{Command, Completion, PAGE},
+    wait::{self, Backoff},
 };
 
-/// A wait spins this often, yields the CPU until `POLL_FOR` has passed, and then sleeps.
+/// A wait polls this often before it starts to back off.
 const SPINS: u32 = 200;
-const POLL_FOR: Duration = Duration::from_millis(20);
-/// Of the time between two looks, no more counts towards a timeout: the process was stopped, and a
+/// Of the time between two polls, no more counts towards a timeout: the process was stopped, and a
 /// software controller with it.
 const LONGEST_STEP: Duration = Duration::from_millis(50);
 
@@ -84,20 +83,11 @@ impl Cursor {
     }
 }
 
-/// Another device's memory, into which the CPU can only copy.
-pub trait PeerRing: Send {
-    /// The drive's view of it.
-    fn mapping(&self) -> &Mapping;
-
-    /// Copies `bytes` to `offset`. They are there when this returns.
-    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
-}
-
 /// A queue pair's rings. With at most `depth` commands outstanding, neither can overflow.
 pub struct Rings {
-    region: Region,
+    region: DmaMemory,
     /// Where the drive reads commands, if not from `region`, in which they are then only put together.
-    peer_sq: Option<Box<dyn PeerRing>>,
+    peer_sq: Option<DmaMemory<dyn Memory>>,
     sq: *mut Command,
     cq: *const [AtomicU32; 4],
     cq_offset: u64,
@@ -123,7 +113,7 @@ impl Rings {
         queue: u16,
         sq_entries: u32,
         cq_entries: u32,
-        peer_sq: Option<Box<dyn PeerRing>>,
+        peer_sq: Option<DmaMemory<dyn Memory>>,
     ) -> Result<Self> {
         let (sq, cq) = (RingShape::submission(sq_entries), RingShape::completion(cq_entries));
         let mut layout = Layout::default();
@@ -131,8 +121,8 @@ impl Rings {
         let cq_offset = layout.carve(1, cq.stride, cq.stride)?.offset;
         let contiguity = if sq.stride > PAGE { Contiguity::Wanted } else { Contiguity::Any };
         let region = registers.transport.allocate(layout.length().padded(PAGE)?, contiguity)?;
-        let sq_mapping = peer_sq.as_ref().map_or(&region.mapping, |peer| peer.mapping());
-        let cq_entries = cq.fit(&region.mapping, cq_offset, 1).entries;
+        let sq_mapping = &peer_sq.as_ref().map_or(&region.mappings, |peer| &peer.mappings)[0];
+        let cq_entries = cq.fit(&region.mappings[0], cq_offset, 1).entries;
         // A software controller runs admin commands in the call, and a peer's ring needs a copy first.
         let by_call = queue == 0 || peer_sq.is_some();
         let doorbell = |offset| Doorbell::new(&registers.transport, offset, by_call);
@@ -162,8 +152,8 @@ impl Rings {
 
     /// Their bus addresses.
     pub fn addresses(&self) -> (BusAddr, BusAddr) {
-        let sq = self.peer_sq.as_ref().map_or(&self.region.mapping, |peer| peer.mapping());
-        (sq.bus(0), self.region.mapping.bus(self.cq_offset))
+        let sq = self.peer_sq.as_ref().map_or(&self.region.mappings, |peer| &peer.mappings);
+        (sq[0].bus(0), self.region.mappings[0].bus(self.cq_offset))
     }
 
     pub fn depth(&self) -> u32 {
@@ -234,55 +224,40 @@ impl Rings {
         let parts = if from < to { [from..to, 0..0] } else { [from..ring.len(), 0..to] };
         parts
             .into_iter()
-            .try_for_each(|part| peer.write(part.start as u64 * 64, ring[part].as_bytes()))
-    }
-
-    /// Waits for the next completion. It gives up early on a controller that has failed, and when
-    /// `abort` is set.
-    pub fn wait(
-        &mut self,
-        registers: &Registers,
-        timeout: Duration,
-        abort: Option<&AtomicBool>,
-    ) -> Result<Completion> {
-        wait_for(|| self.pop(), || registers.check_health(), timeout, abort)
+            .try_for_each(|part| peer.memory.write(part.start as u64 * 64, ring[part].as_bytes()))
     }
 }
 
-/// Waits until `look` finds a completion.
+/// Waits until `poll` finds a completion. It gives up early on a controller that has failed, and
+/// when the caller interrupts it.
 #[inline]
 pub fn wait_for<T>(
-    mut look: impl FnMut() -> Option<T>,
+    mut poll: impl FnMut() -> Option<T>,
     check_health: impl Fn() -> Result<()>,
     timeout: Duration,
-    abort: Option<&AtomicBool>,
 ) -> Result<T> {
     // Where reading the clock is slow, that alone would add to a fast command's latency.
     for _ in 0..SPINS {
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return Ok(found);
         }
         hint::spin_loop();
     }
-    let (mut waited, mut last_look) = (Duration::ZERO, Instant::now());
+    let (mut waited, mut last_poll) = (Duration::ZERO, Instant::now());
     loop {
         let now = Instant::now();
-        waited += (now - std::mem::replace(&mut last_look, now)).min(LONGEST_STEP);
-        if let Some(found) = look() {
+        waited += (now - std::mem::replace(&mut last_poll, now)).min(LONGEST_STEP);
+        if let Some(found) = poll() {
             return Ok(found);
         }
-        if waited < POLL_FOR.min(timeout) {
-            thread::yield_now();
-            continue;
+        if waited >= Backoff::SPIN.spin.min(timeout) {
+            check_health()?;
+            if waited > timeout {
+                return Err(error!(Timeout, "no completion within {timeout:?}"));
+            }
+            wait::check_interrupt()?;
         }
-        check_health()?;
-        if waited > timeout {
-            return Err(error!(Timeout, "no completion within {timeout:?}"));
-        }
-        if abort.is_some_and(|flag| flag.load(Ordering::Relaxed)) {
-            return Err(error!(Aborted, "interrupted"));
-        }
-        thread::sleep((waited / 128).min(Duration::from_millis(5)));
+        Backoff::SPIN.pause(waited);
     }
 }
 
@@ -320,7 +295,8 @@ mod tests {
             // Runs of 2^run_shift pages, with a gap after each.
             let pages = (0..u64::from(count) * wanted.stride / PAGE)
                 .map(|page| BusAddr((page + (page >> run_shift)) * PAGE));
-            let mapping = Mapping::new(pages.collect(), 12, Box::new(()));
+            // SAFETY: no drive is given it.
+            let mapping = unsafe { Mapping::new(pages.collect(), 12, Box::new(())) };
             prop_assert_eq!(wanted.fit(&mapping, 0, count).entries, entries.min(64 << run_shift));
         }
     }

@@ -15,8 +15,12 @@ use super::{
     ring::{BadDoorbell, Rings},
     walk,
 };
-use crate::spec::{
-    Command, Completion, ControllerData, IDENTIFY_BYTES, NamespaceData, PAGE, Status, admin, log,
+use crate::{
+    Error,
+    spec::{
+        Command, Completion, ControllerData, IDENTIFY_BYTES, NamespaceData, PAGE, Status, admin,
+        log,
+    },
 };
 
 /// A ring that lies whole in one window.
@@ -55,6 +59,8 @@ pub struct Admin {
     unposted: VecDeque<Completion>,
     cqs: BTreeMap<u16, Ring>,
     sqs: BTreeSet<u16>,
+    /// Why the backend refused the last queue, which an NVMe status cannot say.
+    pub refusal: Option<Error>,
 }
 
 impl Admin {
@@ -72,7 +78,8 @@ impl Admin {
         };
         let spec = pair(0, ring(sq, aqa, 64)?, ring(cq, aqa >> 16, Completion::BYTES)?);
         let rings = Rings::new(spec, backend.doorbells().clone(), shape.doorbell_stride);
-        Some(Self { rings, unposted: VecDeque::new(), cqs: BTreeMap::new(), sqs: BTreeSet::new() })
+        let (unposted, cqs, sqs, refusal) = Default::default();
+        Some(Self { rings, unposted, cqs, sqs, refusal })
     }
 
     /// Runs the commands that are waiting.
@@ -97,7 +104,7 @@ impl Admin {
                 Ok(result) => (result, Status::SUCCESS),
                 Err(status) => (0, status),
             };
-            self.unposted.push_back(Completion { result, id: command.id, status });
+            self.unposted.push_back(Completion { result, cid: command.cid, status });
         }
     }
 
@@ -116,13 +123,13 @@ impl Admin {
     ) -> Result<u32, Status> {
         let require = |condition, status| if condition { Ok(()) } else { Err(status) };
         require(command.flags == 0, Status::INVALID_FIELD)?;
-        let [dword10, dword11, ..] = command.dwords;
-        let (id, entries) = (dword10 as u16, (dword10 >> 16) + 1);
+        let Command { cdw10, cdw11, .. } = *command;
+        let (id, entries) = (cdw10 as u16, (cdw10 >> 16) + 1);
         let new_ring = |exists: bool, entry_bytes| {
             require((1..=shape.queues).contains(&id) && !exists, Status::INVALID_QUEUE_ID)?;
             require((2..=shape.max_entries).contains(&entries), Status::INVALID_QUEUE_SIZE)?;
             // CAP.CQR is set, so the "physically contiguous" bit must be.
-            require(dword11 & 1 == 1, Status::INVALID_FIELD)?;
+            require(cdw11 & 1 == 1, Status::INVALID_FIELD)?;
             Ring::find(map, command.prps.first, entries, entry_bytes)
         };
         let send = |data: &[u8]| {
@@ -140,9 +147,10 @@ impl Admin {
             admin::CREATE_SQ => {
                 let ring = new_ring(self.sqs.contains(&id), 64)?;
                 // Queues are served in pairs of one id, which is all that the driver makes.
-                let cq = self.cqs.get(&id).filter(|_| dword11 >> 16 == u32::from(id));
+                let cq = self.cqs.get(&id).filter(|_| cdw11 >> 16 == u32::from(id));
                 let spec = pair(id, ring, cq.ok_or(Status::INVALID_CQ)?.clone());
-                backend.attach(spec).map_err(|_| Status::INTERNAL_ERROR)?;
+                self.refusal = backend.attach(spec).err();
+                require(self.refusal.is_none(), Status::INTERNAL_ERROR)?;
                 self.sqs.insert(id);
             }
             admin::DELETE_SQ => {
@@ -155,20 +163,20 @@ impl Admin {
                 self.cqs.remove(&id).ok_or(Status::INVALID_QUEUE_ID)?;
             }
             admin::SET_FEATURES | admin::GET_FEATURES => {
-                require(dword10 & 0xff == admin::FEATURE_QUEUES, Status::INVALID_FIELD)?;
+                require(cdw10 & 0xff == admin::FEATURE_QUEUES, Status::INVALID_FIELD)?;
                 if command.opcode == admin::SET_FEATURES {
                     require(
-                        dword11 as u16 != 0xffff && dword11 >> 16 != 0xffff,
+                        cdw11 as u16 != 0xffff && cdw11 >> 16 != 0xffff,
                         Status::INVALID_FIELD,
                     )?;
                     require(self.cqs.is_empty(), Status::SEQUENCE_ERROR)?;
                 }
                 return Ok(u32::from(shape.queues - 1) * 0x1_0001);
             }
-            admin::IDENTIFY => send(&identify(shape, dword10 & 0xff, command.nsid)?)?,
+            admin::IDENTIFY => send(&identify(shape, cdw10 & 0xff, command.nsid)?)?,
             admin::GET_LOG => {
                 // It has no sensors and lives no longer than its process, so its logs are empty.
-                require(matches!(dword10 as u8, log::ERRORS | log::HEALTH), Status::INVALID_LOG)?;
+                require(matches!(cdw10 as u8, log::ERRORS | log::HEALTH), Status::INVALID_LOG)?;
                 let data = [0; PAGE as usize];
                 send(data.get(..4 * entries as usize).ok_or(Status::INVALID_FIELD)?)?;
             }

@@ -49,6 +49,11 @@ pub trait Backend: Send + Sync {
     /// Whether it can read and write this memory.
     fn reaches(&self, peer: &Peer) -> bool;
 
+    /// Whether it can write a real GPU's memory.
+    fn writes_gpu_memory(&self) -> bool {
+        false
+    }
+
     /// The mappings have changed.
     fn remap(&self, map: &Arc<BusMap>);
 
@@ -66,7 +71,7 @@ pub trait Backend: Send + Sync {
     /// The CPU has written one of this pair's doorbells.
     fn rung(&self, _id: u16) {}
 
-    /// How many of its threads are napping, and would like to be told with `rung`.
+    /// How many of its threads are sleeping, and would like to be told with `rung`.
     fn sleepers(&self) -> Arc<AtomicU32> {
         Arc::default()
     }

@@ -29,8 +29,8 @@ pub struct Faults {
 
 /// What happens to one command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
-    Normal,
+pub(super) enum Fault {
+    None,
     Drop,
     Late,
     Stray,
@@ -45,15 +45,18 @@ impl Faults {
         *self != Self::default()
     }
 
-    pub(super) fn fate(&self, number: u64) -> Fate {
-        let fates = [
-            (self.vanish, Fate::Vanish),
-            (self.fatal, Fate::Fatal),
-            (self.drop, Fate::Drop),
-            (self.stray, Fate::Stray),
-            (self.late, Fate::Late),
-            (self.lose, Fate::Lose),
+    pub(super) fn at(&self, number: u64) -> Fault {
+        let faults = [
+            (self.vanish, Fault::Vanish),
+            (self.fatal, Fault::Fatal),
+            (self.drop, Fault::Drop),
+            (self.stray, Fault::Stray),
+            (self.late, Fault::Late),
+            (self.lose, Fault::Lose),
         ];
-        fates.into_iter().find(|(at, _)| *at == Some(number)).map_or(Fate::Normal, |(_, fate)| fate)
+        faults
+            .into_iter()
+            .find(|(at, _)| *at == Some(number))
+            .map_or(Fault::None, |(_, fault)| fault)
     }
 }

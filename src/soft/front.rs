@@ -2,23 +2,23 @@
 
 use std::{
     sync::{Arc, atomic::Ordering},
-    thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 
 use super::{Backend, BusMap, Condition, Shape, Window, admin::Admin};
 use crate::{
-    Result,
-    dma::Mapping,
+    Error, Result,
+    dma::{Guard, Mapping},
     spec::registers::{ACQ, AQA, ASQ, CAP, CC, CSTS, DOORBELLS, GONE, VS, cc, csts},
+    wait::Backoff,
 };
 
 /// NVMe 1.4.
 pub(super) const VERSION: u32 = 0x1_0400;
 /// How long `stop` waits. The driver has by then waited for a reset.
-const STOP_PATIENCE: Duration = Duration::from_millis(250);
+const STOP_TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 struct State {
@@ -72,12 +72,25 @@ impl Controller {
     }
 
     /// Puts memory on the bus. `release` is dropped once it is off again.
-    pub fn map(self: &Arc<Self>, window: Window, release: crate::dma::Guard) -> Result<Mapping> {
+    ///
+    /// # Safety
+    /// The window must be memory that the backend may write, and that its `owner` keeps allocated.
+    pub unsafe fn map(self: &Arc<Self>, window: Window, release: Guard) -> Result<Mapping> {
         let mut state = self.state.lock();
         let page_shift = window.page_shift;
         let (number, pages) = Arc::make_mut(&mut state.map).insert(window)?;
         self.backend.remap(&state.map);
-        Ok(Mapping::new(pages, page_shift, Box::new((Unmap(self.clone(), number), release))))
+        let release = Box::new((Unmap(self.clone(), number), release));
+        // SAFETY: the pages lead into the window, for which the caller vouches.
+        Ok(unsafe { Mapping::new(pages, page_shift, release) })
+    }
+
+    /// Adds to a failure what NVMe has no status for.
+    pub fn explain(&self, error: Error) -> Error {
+        let refusal = self.state.lock().admin.as_mut().and_then(|admin| admin.refusal.take());
+        refusal.unwrap_or_else(|| {
+            self.backend.cause(error.kind()).into_iter().fold(error, Error::because)
+        })
     }
 
     /// Reads a register.
@@ -123,14 +136,7 @@ impl Controller {
 
     /// Drops every queue, as clearing bus mastering would. Returns whether all DMA has ended.
     pub fn stop(&self) -> bool {
-        let start = Instant::now();
-        while !self.disable(&mut self.state.lock()) {
-            if start.elapsed() > STOP_PATIENCE {
-                return false;
-            }
-            thread::sleep(Duration::from_millis(1));
-        }
-        true
+        Backoff::SLEEP.until(STOP_TIMEOUT, || self.disable(&mut self.state.lock()))
     }
 
     fn ring(&self, offset: u64, value: u32) {

@@ -29,7 +29,7 @@ pub enum Action {
 #[derive(Clone, Copy, Debug)]
 pub struct Tag {
     pub queue: u16,
-    pub id: u16,
+    pub cid: u16,
 }
 
 /// A checked command.
@@ -65,11 +65,10 @@ pub fn block_file_size_signal() {
 /// The blocks of a namespace.
 pub trait Store: Send + Sync {
     /// A way in for one worker.
-    #[doc(hidden)]
     fn session(self: Arc<Self>, waker: Arc<Waker>) -> Box<dyn Session>;
 
     /// Moves completed writes to stable storage. Returns whether that worked, and in time.
-    fn sync(&self, _patience: Duration) -> bool {
+    fn sync(&self, _timeout: Duration) -> bool {
         true
     }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::{
     BusMap, Condition, Faults, Shape, Timing,
-    faults::Fate,
+    faults::Fault,
     ring::{BadDoorbell, Rings},
     store::{Action, Operation, Session, Tag},
     walk::{self, Segment},
@@ -25,8 +25,8 @@ const BATCH: usize = 32;
 const BYTES_BETWEEN_POSTS: u64 = 128 << 10;
 /// How many commands ahead the store is told of a read.
 const PREFETCH_DISTANCE: usize = 3;
-/// No driver uses this id.
-const STRAY_ID: u16 = 0xffff;
+/// No driver uses this CID.
+const STRAY_CID: u16 = 0xffff;
 
 /// Read data that `lazy-data` is holding back.
 struct Withheld {
@@ -79,7 +79,7 @@ impl Shared {
         let action = match command.opcode {
             io::FLUSH => Action::Flush,
             io::READ => Action::Read,
-            io::WRITE => Action::Write { durable: command.dwords[2] & io::FORCE_UNIT_ACCESS != 0 },
+            io::WRITE => Action::Write { durable: command.cdw12 & io::FORCE_UNIT_ACCESS != 0 },
             _ => return Err(Status::INVALID_OPCODE),
         };
         let shape = &self.shape;
@@ -92,7 +92,7 @@ impl Shared {
             Ok(action)
         } else if shape.max_transfer.is_some_and(|most| blocks << shape.block_shift > most) {
             Err(Status::INVALID_FIELD)
-        } else if command.block().checked_add(blocks).is_none_or(|end| end > shape.blocks) {
+        } else if command.lba().checked_add(blocks).is_none_or(|end| end > shape.blocks) {
             Err(Status::OUT_OF_RANGE)
         } else if action != Action::Read && !shape.writable {
             Err(Status::WRITE_PROTECTED)
@@ -105,14 +105,14 @@ impl Shared {
 }
 
 fn covers(command: &Command, block: Option<u64>) -> bool {
-    block.is_some_and(|block| block.wrapping_sub(command.block()) < command.blocks().into())
+    block.is_some_and(|block| block.wrapping_sub(command.lba()) < command.blocks().into())
 }
 
 struct Queue {
     rings: Rings,
     unposted: VecDeque<Completion>,
-    /// One bit for each id that is outstanding.
-    ids: Box<[u64; 1024]>,
+    /// One bit for each CID that is outstanding.
+    cids: Box<[u64; 1024]>,
     /// Operations that the store has yet to finish.
     in_store: usize,
     /// It has been deleted, and stays only until `in_store` is zero.
@@ -120,14 +120,14 @@ struct Queue {
 }
 
 impl Queue {
-    /// Returns whether the id was free.
-    fn claim(&mut self, id: u16) -> bool {
-        let (word, bit) = (&mut self.ids[usize::from(id / 64)], 1 << (id % 64));
+    /// Returns whether the CID was free.
+    fn claim(&mut self, cid: u16) -> bool {
+        let (word, bit) = (&mut self.cids[usize::from(cid / 64)], 1 << (cid % 64));
         std::mem::replace(word, *word | bit) & bit == 0
     }
 
-    fn complete(&mut self, id: u16, status: Status) {
-        self.unposted.push_back(Completion { result: 0, id, status });
+    fn complete(&mut self, cid: u16, status: Status) {
+        self.unposted.push_back(Completion { result: 0, cid, status });
     }
 
     fn post(&mut self) -> Result<(), BadDoorbell> {
@@ -135,7 +135,7 @@ impl Queue {
             if self.closing || !self.rings.post(completion)? {
                 break;
             }
-            self.ids[usize::from(completion.id / 64)] &= !(1 << (completion.id % 64));
+            self.cids[usize::from(completion.cid / 64)] &= !(1 << (completion.cid % 64));
             self.unposted.pop_front();
         }
         Ok(())
@@ -149,7 +149,7 @@ pub struct Worker {
     pub map: Arc<BusMap>,
     queues: Vec<Queue>,
     /// Commands that are not yet due, by time and then by arrival.
-    delayed: BTreeMap<(u64, u64), (u16, Command, Fate)>,
+    delayed: BTreeMap<(u64, u64), (u16, Command, Fault)>,
     arrivals: u64,
     random: fastrand::Rng,
     /// Whether commands need no look at the timing or the faults.
@@ -175,8 +175,8 @@ impl Worker {
     }
 
     pub fn attach(&mut self, rings: Rings) {
-        let (unposted, ids) = (VecDeque::new(), Box::new([0; 1024]));
-        self.queues.push(Queue { rings, unposted, ids, in_store: 0, closing: false });
+        let (unposted, cids) = (VecDeque::new(), Box::new([0; 1024]));
+        self.queues.push(Queue { rings, unposted, cids, in_store: 0, closing: false });
     }
 
     /// Stops serving a queue. Returns whether the store is done with it; if not, ask again.
@@ -225,16 +225,16 @@ impl Worker {
         while let Some((tag, status)) = self.finished.pop() {
             let index = self.index_of(tag.queue).expect("a queue outlives its operations");
             self.queues[index].in_store -= 1;
-            self.queues[index].complete(tag.id, status);
+            self.queues[index].complete(tag.cid, status);
         }
         if self.shared.condition() != Condition::Working {
             return Ok(false);
         }
         let now = if self.delayed.is_empty() { 0 } else { clock() };
         while let Some(first) = self.delayed.first_entry().filter(|first| first.key().0 <= now) {
-            let (queue, command, fate) = first.remove();
+            let (queue, command, fault) = first.remove();
             let index = self.index_of(queue).expect("detaching drops delayed commands");
-            self.execute(index, &command, fate);
+            self.execute(index, &command, fault);
             busy = true;
         }
         self.queues.iter_mut().try_for_each(Queue::post)?;
@@ -261,10 +261,10 @@ impl Worker {
         batch.iter().take(PREFETCH_DISTANCE).for_each(|first| self.prefetch(first));
         for (position, command) in batch.iter().enumerate() {
             batch.get(position + PREFETCH_DISTANCE).inspect(|later| self.prefetch(later));
-            if !self.queues[index].claim(command.id) {
-                self.queues[index].complete(command.id, Status::ID_CONFLICT);
+            if !self.queues[index].claim(command.cid) {
+                self.queues[index].complete(command.cid, Status::ID_CONFLICT);
             } else if self.plain {
-                self.execute(index, command, Fate::Normal);
+                self.execute(index, command, Fault::None);
             } else {
                 self.schedule(index, command, clock());
             }
@@ -279,43 +279,48 @@ impl Worker {
 
     fn prefetch(&self, command: &Command) {
         let shift = self.shared.shape.block_shift;
-        self.session.prefetch(command.block() << shift, u64::from(command.blocks()) << shift);
+        self.session.prefetch(command.lba() << shift, u64::from(command.blocks()) << shift);
     }
 
     fn schedule(&mut self, index: usize, command: &Command, now: u64) {
         let shared = &*self.shared;
-        let fate = shared.faults.fate(shared.fetched.fetch_add(1, Relaxed) + 1);
+        let fault = shared.faults.at(shared.fetched.fetch_add(1, Relaxed) + 1);
         let mut due = shared.timing.due(now, &shared.next_slot, &mut self.random);
-        match fate {
-            Fate::Drop => return,
-            Fate::Fatal => return shared.fatal.store(true, Relaxed),
-            Fate::Vanish => return shared.gone.store(true, Relaxed),
-            Fate::Late => due += shared.faults.lateness.as_nanos() as u64,
-            Fate::Normal | Fate::Stray | Fate::Lose => {}
+        match fault {
+            Fault::Drop => return,
+            Fault::Fatal => return shared.fatal.store(true, Relaxed),
+            Fault::Vanish => return shared.gone.store(true, Relaxed),
+            Fault::Late => due += shared.faults.lateness.as_nanos() as u64,
+            Fault::None | Fault::Stray | Fault::Lose => {}
         }
         self.arrivals += 1;
-        self.delayed.insert((due, self.arrivals), (self.queues[index].rings.id(), *command, fate));
+        self.delayed.insert((due, self.arrivals), (self.queues[index].rings.id(), *command, fault));
     }
 
-    fn execute(&mut self, index: usize, command: &Command, fate: Fate) {
-        let id = if fate == Fate::Stray { STRAY_ID } else { command.id };
-        let tag = Tag { queue: self.queues[index].rings.id(), id };
-        match self.start(tag, command, fate).unwrap_or_else(Some) {
-            Some(status) => self.queues[index].complete(id, status),
+    fn execute(&mut self, index: usize, command: &Command, fault: Fault) {
+        let cid = if fault == Fault::Stray { STRAY_CID } else { command.cid };
+        let tag = Tag { queue: self.queues[index].rings.id(), cid };
+        match self.start(tag, command, fault).unwrap_or_else(Some) {
+            Some(status) => self.queues[index].complete(cid, status),
             None => self.queues[index].in_store += 1,
         }
     }
 
-    fn start(&mut self, tag: Tag, command: &Command, fate: Fate) -> Result<Option<Status>, Status> {
+    fn start(
+        &mut self,
+        tag: Tag,
+        command: &Command,
+        fault: Fault,
+    ) -> Result<Option<Status>, Status> {
         let action = self.shared.check(command)?;
         let (shift, faults) = (self.shared.shape.block_shift, &self.shared.faults);
         let (mut offset, mut length) = (0, 0);
         self.segments.clear();
         if action != Action::Flush {
-            (offset, length) = (command.block() << shift, u64::from(command.blocks()) << shift);
+            (offset, length) = (command.lba() << shift, u64::from(command.blocks()) << shift);
             walk::walk(&self.map, command.prps, length, &mut self.segments)?;
         }
-        if fate == Fate::Lose {
+        if fault == Fault::Lose {
             return Ok(Some(Status::SUCCESS));
         }
         let (segments, map) = (&self.segments[..], &self.map);
@@ -333,7 +338,7 @@ impl Worker {
         let status = self.session.start(&Operation { segments: &whole, ..operation });
         assert!(status.is_some(), "faults need a store in memory");
         if let Some(block) = faults.corrupt_block.filter(|_| corrupt) {
-            data[((block - command.block()) << shift) as usize + 100] ^= 0x10;
+            data[((block - command.lba()) << shift) as usize + 100] ^= 0x10;
         }
         if lazy {
             let withheld = Withheld { data, segments: segments.to_vec(), _map: map.clone() };

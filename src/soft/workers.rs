@@ -21,20 +21,21 @@ use crate::{
     Error, ErrorKind, Result,
     dma::{HostMemory, Peer},
     error,
+    wait::Backoff,
 };
 
-/// A GPU's doorbell is a store to memory, and wakes nobody. So an idle thread polls for `SPIN`, and
-/// then naps for an eighth of the time that it has been idle, up to `LONGEST_NAP`.
-const SPIN: Duration = Duration::from_micros(500);
-const LONGEST_NAP: Duration = Duration::from_millis(10);
+/// A GPU's doorbell is a store to memory, and wakes nobody. So an idle thread keeps polling,
+/// ever less often.
+const IDLE: Backoff =
+    Backoff { spin: Duration::from_micros(500), divisor: 8, longest: Duration::from_millis(10) };
 /// How long deleting a queue waits for file I/O that has started.
-const DRAIN: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a reset waits for a worker's lock before it goes on to the next queue, and returns later.
-const GLANCE: Duration = Duration::from_millis(2);
+const TRY_LOCK_TIMEOUT: Duration = Duration::from_millis(2);
 /// How long a shutdown waits for its sync.
-const SHUTDOWN: Duration = Duration::from_secs(120);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long closing waits for the threads to let go of the store.
-const FAREWELL: Duration = Duration::from_secs(1);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Slot {
     worker: Mutex<Worker>,
@@ -66,7 +67,7 @@ impl Slot {
     }
 
     fn run(&self, epoch: Instant, sleepers: &AtomicU32) {
-        // SAFETY: it only sets a property of this thread. The default slack adds 50 us to each nap.
+        // SAFETY: it only sets a property of this thread. The default slack adds 50 us to each sleep.
         unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000) };
         block_file_size_signal();
         let clock = || epoch.elapsed().as_nanos() as u64;
@@ -83,16 +84,17 @@ impl Slot {
             }
             let idle = idle_since.get_or_insert_with(Instant::now).elapsed();
             let until_due = due.map(|due| Duration::from_nanos(due.saturating_sub(clock())));
+            let sleep =
+                IDLE.sleep_after(idle).filter(|_| until_due.is_none_or(|time| time >= IDLE.spin));
             if !has_queues {
                 thread::park();
-            } else if idle < SPIN || until_due.is_some_and(|time| time < SPIN) {
-                thread::yield_now();
-            } else {
-                let nap = (idle / 8).min(LONGEST_NAP);
-                // A doorbell that just misses this count waits for the nap, as a GPU's does.
+            } else if let Some(sleep) = sleep {
+                // A doorbell that just misses this count waits for the sleep, as a GPU's does.
                 sleepers.fetch_add(1, Relaxed);
-                thread::park_timeout(until_due.map_or(nap, |time| nap.min(time / 2)));
+                thread::park_timeout(until_due.map_or(sleep, |time| sleep.min(time / 2)));
                 sleepers.fetch_sub(1, Relaxed);
+            } else {
+                thread::yield_now();
             }
         }
     }
@@ -145,6 +147,7 @@ impl Workers {
     }
 
     fn build(shared: Shared, store: Arc<dyn Store>, threads: usize) -> Result<Self> {
+        super::file::stay_loaded();
         let doorbells = shared.shape.allocate_doorbells()?;
         let shared = Arc::new(shared);
         let slots = (0..threads.max(1) as u64).map(|number| {
@@ -181,13 +184,13 @@ impl Backend for Workers {
     }
 
     fn reaches(&self, peer: &Peer) -> bool {
-        peer.cpu_visible
+        peer.is_cpu_visible()
     }
 
     fn remap(&self, map: &Arc<BusMap>) {
         for slot in &self.slots {
             // A worker that has been waited for in vain is not waited for again.
-            let time = if slot.has_missed.load(Relaxed) { Duration::ZERO } else { DRAIN };
+            let time = if slot.has_missed.load(Relaxed) { Duration::ZERO } else { DRAIN_TIMEOUT };
             if let Some(mut worker) = slot.lock_within(time) {
                 worker.map = map.clone();
             } else {
@@ -209,26 +212,20 @@ impl Backend for Workers {
             slot.waker.0.get_or_init(|| thread.thread().clone());
         }
         let rings = Rings::new(queue, self.doorbells.clone(), self.shared.shape.doorbell_stride);
-        let worker = slot.lock_within(DRAIN);
+        let worker = slot.lock_within(DRAIN_TIMEOUT);
         worker.ok_or_else(|| error!(Timeout, "a controller thread is stuck"))?.attach(rings);
         slot.alert();
         Ok(())
     }
 
     fn detach(&self, id: u16) -> bool {
-        let deadline = Instant::now() + DRAIN;
-        while !self.try_detach(id) {
-            if Instant::now() >= deadline {
-                return false;
-            }
-            thread::sleep(Duration::from_micros(100));
-        }
-        true
+        Backoff::SLEEP.until(DRAIN_TIMEOUT, || self.try_detach(id))
     }
 
     fn try_detach(&self, id: u16) -> bool {
         let slot = self.slot(id);
-        let stopped = slot.lock_within(GLANCE).is_some_and(|mut worker| worker.detach(id));
+        let stopped =
+            slot.lock_within(TRY_LOCK_TIMEOUT).is_some_and(|mut worker| worker.detach(id));
         if !stopped {
             slot.alert();
         }
@@ -252,7 +249,7 @@ impl Backend for Workers {
     }
 
     fn shut_down(&self) -> bool {
-        !self.shared.shape.writable || self.store.sync(SHUTDOWN)
+        !self.shared.shape.writable || self.store.sync(SHUTDOWN_TIMEOUT)
     }
 
     fn cause(&self, kind: ErrorKind) -> Option<Error> {
@@ -281,11 +278,8 @@ impl Drop for Workers {
             slot.quit.store(true, Relaxed);
             slot.waker.wake();
         }
-        let start = Instant::now();
         let is_running =
             |slot: &Arc<Slot>| slot.waker.0.get().is_some() && Arc::strong_count(slot) > 1;
-        while self.slots.iter().any(is_running) && start.elapsed() < FAREWELL {
-            thread::sleep(Duration::from_micros(100));
-        }
+        Backoff::SLEEP.until(JOIN_TIMEOUT, || !self.slots.iter().any(is_running));
     }
 }

@@ -1,4 +1,4 @@
-//! Submission queue entries.
+//! Submission queue entries (SQEs).
 
 /// Admin opcodes and their selectors.
 pub mod admin {
@@ -37,16 +37,16 @@ pub mod io {
     pub const WRITE: u8 = 0x01;
     /// Read.
     pub const READ: u8 = 0x02;
-    /// In dword 12: complete only from stable storage.
+    /// FUA, in CDW12: complete only from stable storage.
     pub const FORCE_UNIT_ACCESS: u32 = 1 << 30;
 
-    /// An opcode as a word for messages.
-    pub fn name(opcode: u8) -> &'static str {
+    /// Names a command on `drive` in a message: "read at block 8 of emu".
+    pub fn describe(opcode: u8, lba: u64, drive: &str) -> String {
         match opcode {
-            FLUSH => "flush",
-            WRITE => "write",
-            READ => "read",
-            _ => "command",
+            FLUSH => format!("flush of {drive}"),
+            WRITE => format!("write at block {lba} of {drive}"),
+            READ => format!("read at block {lba} of {drive}"),
+            _ => format!("command at block {lba} of {drive}"),
         }
     }
 }
@@ -61,7 +61,7 @@ pub struct Prps {
     pub second: u64,
 }
 
-/// One submission queue entry.
+/// One submission queue entry (SQE).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::IntoBytes, zerocopy::Immutable)]
 #[repr(C)]
 pub struct Command {
@@ -69,32 +69,39 @@ pub struct Command {
     pub opcode: u8,
     /// Fusing and SGLs, which we never use.
     pub flags: u8,
-    /// Unique among the queue's outstanding commands.
-    pub id: u16,
+    /// The command identifier (CID), unique among the queue's outstanding commands.
+    pub cid: u16,
     /// The namespace.
     pub nsid: u32,
-    /// Dwords 2 to 5: reserved, and the metadata pointer.
-    pub unused: [u64; 2],
+    /// Command dwords 2 and 3, which we never use.
+    pub cdw2_3: u64,
+    /// The metadata pointer, which we never use.
+    pub mptr: u64,
     /// The data.
     pub prps: Prps,
-    /// Dwords 10 to 15.
-    pub dwords: [u32; 6],
+    /// For a read or write, the low half of the starting LBA.
+    pub cdw10: u32,
+    /// For a read or write, the high half of the starting LBA.
+    pub cdw11: u32,
+    /// For a read or write, the number of blocks less one (NLB), and flags.
+    pub cdw12: u32,
+    /// Command dwords 13 to 15, which we never use.
+    pub cdw13_15: [u32; 3],
 }
 
 const _: () = assert!(size_of::<Command>() == 64);
 
 impl Command {
     #[inline]
-    fn new(opcode: u8, nsid: u32, prps: Prps, dwords: [u32; 3]) -> Self {
-        let [a, b, c] = dwords;
-        Self { opcode, nsid, prps, dwords: [a, b, c, 0, 0, 0], ..Self::default() }
+    fn new(opcode: u8, nsid: u32, prps: Prps, [cdw10, cdw11, cdw12]: [u32; 3]) -> Self {
+        Self { opcode, nsid, prps, cdw10, cdw11, cdw12, ..Self::default() }
     }
 
     /// A read or write of 1 to 65536 blocks.
     #[inline]
-    pub fn transfer(opcode: u8, nsid: u32, block: u64, blocks: u32, prps: Prps) -> Self {
+    pub fn transfer(opcode: u8, nsid: u32, lba: u64, blocks: u32, prps: Prps) -> Self {
         debug_assert!((1..=65536).contains(&blocks));
-        Self::new(opcode, nsid, prps, [block as u32, (block >> 32) as u32, blocks - 1])
+        Self::new(opcode, nsid, prps, [lba as u32, (lba >> 32) as u32, blocks - 1])
     }
 
     /// A flush.
@@ -136,14 +143,14 @@ impl Command {
         Self::new(opcode, 0, Prps::default(), [queue.into(), 0, 0])
     }
 
-    /// The first block of a read or write.
-    pub fn block(&self) -> u64 {
-        u64::from(self.dwords[1]) << 32 | u64::from(self.dwords[0])
+    /// The starting LBA of a read or write.
+    pub fn lba(&self) -> u64 {
+        u64::from(self.cdw11) << 32 | u64::from(self.cdw10)
     }
 
     /// The block count of a read or write.
     pub fn blocks(&self) -> u32 {
-        (self.dwords[2] & 0xffff) + 1
+        (self.cdw12 & 0xffff) + 1
     }
 }
 
@@ -157,13 +164,13 @@ mod tests {
     fn a_read_has_its_fields_at_the_specified_bytes() {
         let prps = Prps { first: 0x11, second: 0x22 };
         let read =
-            Command { id: 0x0504, ..Command::transfer(io::READ, 7, 3 << 32 | 9, 65536, prps) };
+            Command { cid: 0x0504, ..Command::transfer(io::READ, 7, 3 << 32 | 9, 65536, prps) };
         let mut expected = [0; 64];
         let fields = [(0, 2), (2, 4), (3, 5), (4, 7), (24, 0x11), (32, 0x22), (40, 9), (44, 3)];
         for (at, byte) in fields.into_iter().chain([(48, 0xff), (49, 0xff)]) {
             expected[at] = byte;
         }
         assert_eq!(read.as_bytes(), expected);
-        assert_eq!((read.block(), read.blocks()), (3 << 32 | 9, 65536));
+        assert_eq!((read.lba(), read.blocks()), (3 << 32 | 9, 65536));
     }
 }

@@ -1,4 +1,4 @@
-//! Completion queue entries.
+//! Completion queue entries (CQEs).
 
 use super::Status;
 
@@ -7,8 +7,8 @@ use super::Status;
 pub struct Completion {
     /// Dword 0: the command's own result.
     pub result: u32,
-    /// The command that completed.
-    pub id: u16,
+    /// The CID of the command that completed.
+    pub cid: u16,
     /// How it went.
     pub status: Status,
 }
@@ -22,11 +22,11 @@ impl Completion {
 
     /// Decodes an entry from its first and last dwords.
     pub fn decode(first: u32, last: u32) -> Self {
-        Self { result: first, id: last as u16, status: Status::from_field((last >> 17) as u16) }
+        Self { result: first, cid: last as u16, status: Status::from_field((last >> 17) as u16) }
     }
 
     /// The last dword, which a controller writes after the others.
     pub fn last_dword(&self, phase: bool) -> u32 {
-        u32::from(self.status.field()) << 17 | u32::from(phase) << 16 | u32::from(self.id)
+        u32::from(self.status.field()) << 17 | u32::from(phase) << 16 | u32::from(self.cid)
     }
 }

@@ -1,4 +1,5 @@
-//! How the driver reaches a controller. Above this trait, all kinds of drive look the same.
+//! How the driver reaches a controller. Code above this trait asks what a drive can do, and
+//! not what kind it is.
 
 mod pcie;
 mod soft;
@@ -13,7 +14,7 @@ pub use soft::SoftTransport;
 
 use crate::{
     Error, Result,
-    dma::{Capacity, Contiguity, HostMemory, Mapping, Peer, Region},
+    dma::{Capacity, Contiguity, DmaMemory, HostMemory, Mapping, Peer},
     system::{PciAddress, PciId},
 };
 
@@ -32,7 +33,12 @@ pub enum DriveKind {
 
 impl fmt::Display for DriveKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["pcie", "file", "emu", "emu-gpu"][*self as usize])
+        f.write_str(match self {
+            Self::Pcie => "pcie",
+            Self::File => "file",
+            Self::Emu => "emu",
+            Self::EmuGpu => "emu-gpu",
+        })
     }
 }
 
@@ -49,14 +55,27 @@ pub enum Doorbells {
 
 /// Registers and DMA memory of one controller.
 pub trait Transport: Send + Sync {
-    /// The kind of drive.
+    /// The kind of drive, for reports.
     fn kind(&self) -> DriveKind;
+
+    /// Whether its DMA crosses a PCIe bus, on which a transfer can be lost without an error.
+    fn crosses_pcie(&self) -> bool {
+        self.kind() == DriveKind::Pcie
+    }
+
+    /// Whether it can write the memory of a real GPU, given GPUDirect RDMA.
+    fn writes_gpu_memory(&self) -> bool {
+        self.crosses_pcie()
+    }
 
     /// Reads a register. A controller that is gone reads all ones.
     fn read32(&self, offset: u64) -> u32;
 
     /// Writes a register or doorbell, after every store that the caller has made to DMA memory.
-    fn write32(&self, offset: u64, value: u32);
+    ///
+    /// # Safety
+    /// The drive will use whatever memory the registers, and the SQEs that a doorbell announces, name.
+    unsafe fn write32(&self, offset: u64, value: u32);
 
     /// Where the registers end. A doorbell past that cannot be rung.
     fn register_bytes(&self) -> u64 {
@@ -73,7 +92,7 @@ pub trait Transport: Send + Sync {
     }
 
     /// Zeroed host memory that the controller can read and write.
-    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region>;
+    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<DmaMemory>;
 
     /// Lets it also reach the first `capacity` of what another controller's `allocate` gave.
     fn map_host(&self, _: &Arc<HostMemory>, _: Capacity, _: Contiguity) -> Result<Mapping> {

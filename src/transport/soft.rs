@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::AtomicU32};
 use super::{Doorbells, DriveKind, Transport};
 use crate::{
     Error, Result,
-    dma::{Capacity, Contiguity, GPU_PAGE, HostMemory, Mapping, Peer, Region},
+    dma::{Capacity, Contiguity, DmaMemory, GPU_PAGE, HostMemory, Mapping, Peer},
     error,
     soft::{Backend, Controller, Shape, Window},
     spec::PAGE,
@@ -20,8 +20,8 @@ pub struct SoftTransport {
 
 impl SoftTransport {
     /// A controller of this shape, whose I/O queues `backend` serves.
-    pub fn new(kind: DriveKind, shape: Shape, backend: impl Backend + 'static) -> Arc<Self> {
-        Arc::new(Self { kind, controller: Controller::new(shape, Box::new(backend)) })
+    pub fn new(kind: DriveKind, shape: Shape, backend: Box<dyn Backend>) -> Arc<Self> {
+        Arc::new(Self { kind, controller: Controller::new(shape, backend) })
     }
 }
 
@@ -30,11 +30,15 @@ impl Transport for SoftTransport {
         self.kind
     }
 
+    fn writes_gpu_memory(&self) -> bool {
+        self.controller.backend().writes_gpu_memory()
+    }
+
     fn read32(&self, offset: u64) -> u32 {
         self.controller.read(offset)
     }
 
-    fn write32(&self, offset: u64, value: u32) {
+    unsafe fn write32(&self, offset: u64, value: u32) {
         self.controller.write(offset, value);
     }
 
@@ -46,10 +50,10 @@ impl Transport for SoftTransport {
         self.controller.backend().sleepers()
     }
 
-    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region> {
+    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<DmaMemory> {
         system::check_memory(capacity)?;
         let memory = Arc::new(HostMemory::anonymous(capacity)?);
-        Ok(Region { mapping: self.map_host(&memory, capacity, contiguity)?, memory })
+        Ok(DmaMemory { mappings: vec![self.map_host(&memory, capacity, contiguity)?], memory })
     }
 
     fn map_host(
@@ -58,6 +62,7 @@ impl Transport for SoftTransport {
         capacity: Capacity,
         contiguity: Contiguity,
     ) -> Result<Mapping> {
+        assert!(capacity.bytes() <= memory.bytes(), "outside the memory");
         let (address, exposure) = self.controller.backend().expose(memory)?;
         let window = Window {
             address,
@@ -68,7 +73,8 @@ impl Transport for SoftTransport {
             peer: false,
             owner: memory.clone(),
         };
-        self.controller.map(window, exposure)
+        // SAFETY: the window is inside `memory`, which lends no slices, and which it owns.
+        unsafe { self.controller.map(window, exposure) }
     }
 
     fn map_peer(&self, peer: &Peer, contiguity: Contiguity) -> Result<Mapping> {
@@ -79,15 +85,16 @@ impl Transport for SoftTransport {
             ));
         }
         let window = Window {
-            address: peer.address,
-            cpu_address: peer.cpu_visible.then_some(peer.address),
-            bytes: peer.capacity.bytes(),
+            address: peer.address(),
+            cpu_address: peer.is_cpu_visible().then_some(peer.address()),
+            bytes: peer.capacity().bytes(),
             page_shift: GPU_PAGE.ilog2(),
             scattered: contiguity == Contiguity::Any,
             peer: true,
-            owner: peer.owner.clone(),
+            owner: peer.owner(),
         };
-        self.controller.map(window, Box::new(()))
+        // SAFETY: whoever made `peer` vouched for its memory, and the backend reaches that.
+        unsafe { self.controller.map(window, Box::new(())) }
     }
 
     /// On failure the stuck I/O holds the memory that it names.
@@ -107,10 +114,7 @@ impl Transport for SoftTransport {
     }
 
     fn explain(&self, error: Error) -> Error {
-        let Some(cause) = self.controller.backend().cause(error.kind()) else { return error };
-        let message = format!("{} ({})", error.message(), cause.message());
-        let explained = Error::new(error.kind(), message);
-        cause.help().or(error.help()).into_iter().fold(explained, Error::with_help)
+        self.controller.explain(error)
     }
 
     fn engine(&self) -> Option<String> {

@@ -4,11 +4,12 @@ use std::{env, error::Error, thread, time::Duration};
 
 use nvm_gpu::{
     ErrorKind,
-    dma::{Contiguity, Length},
-    driver::QueuePair,
-    pattern,
-    spec::PAGE,
-    storage::{Drive, DriveOptions, Target},
+    internals::{
+        dma::{Contiguity, Length},
+        pattern,
+        spec::PAGE,
+        volume::{CpuQueue, Target, Volume, VolumeOptions},
+    },
 };
 
 /// Two commands, of which the throttle holds the second back for two seconds.
@@ -21,13 +22,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: guest-recover DRIVE NSID".into());
     };
     let options =
-        DriveOptions { namespace: namespace.parse()?, writable: true, ..Default::default() };
-    let drive = Drive::open(&Target::parse(drive.as_ref())?, &options)?;
-    let (namespace, shift) = (drive.namespace(), drive.namespace().block_shift());
-    let region = drive.transport().allocate(Length(TOO_MUCH).padded(PAGE)?, Contiguity::Any)?;
-    let mut queue = QueuePair::new(namespace, 8, Duration::from_secs(1))?;
+        VolumeOptions { namespace: namespace.parse()?, writable: true, ..Default::default() };
+    let drive = Volume::open(&Target::parse(drive.as_ref())?, &options)?;
+    let (region, shift) = (drive.allocate(Length(TOO_MUCH), Contiguity::Any)?, drive.block_shift());
+    let mut queue = CpuQueue::new(&drive, 8, Duration::from_secs(1))?;
 
-    let error = queue.read(0, TOO_MUCH >> shift, &region.mapping, 0).expect_err("it is throttled");
+    let error = queue.read(0, TOO_MUCH >> shift, &region.mappings, 0).expect_err("it is throttled");
     assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
 
     // The buffer is ours again, so the command that was held back must never land in it.
@@ -39,8 +39,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     region.memory.read(0, &mut found);
     assert!(found == data, "the drive wrote to the buffer after the timeout");
 
-    queue.write(0, PAGE >> shift, &region.mapping, 0)?;
-    queue.read(0, PAGE >> shift, &region.mapping, PAGE)?;
+    queue.write(0, PAGE >> shift, &region.mappings, 0)?;
+    queue.read(0, PAGE >> shift, &region.mappings, PAGE)?;
     region.memory.read(PAGE, &mut found[..PAGE as usize]);
     assert!(found == data, "the read did not return what was written");
     Ok(())

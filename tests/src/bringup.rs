@@ -4,20 +4,26 @@ use std::sync::Arc;
 
 use nvm_gpu::{
     Result,
-    dma::{Capacity, Contiguity, Mapping, Peer, Region},
-    driver::QueuePair,
-    gpu::{GpuQueues, Path, QueueOptions, host::HostDevice},
-    soft::{EmuConfig, Workers},
-    spec::registers::{CAP, CC, CSTS, GONE, cc, csts},
-    storage::{Drive, DriveOptions},
-    transport::{Doorbells, DriveKind, SoftTransport, Transport},
+    internals::{
+        dma::{Capacity, Contiguity, DmaMemory, Mapping, Peer},
+        queue::{GpuQueues, Path, QueueConfig},
+        soft::{EmuConfig, Workers},
+        spec::registers::{CAP, CC, CSTS, GONE, cc, csts},
+        transport::{Doorbells, DriveKind, SoftTransport, Transport},
+        volume::{CpuQueue, Volume, VolumeOptions},
+    },
 };
+use nvm_gpu_sim::Simulator;
 
 use crate::rig::{self, assert_fails};
 
 fn emu() -> Arc<dyn Transport> {
     let config = EmuConfig::parse("").unwrap();
-    SoftTransport::new(DriveKind::Emu, config.shape.clone(), Workers::emulate(config, 1).unwrap())
+    SoftTransport::new(
+        DriveKind::Emu,
+        config.shape.clone(),
+        Box::new(Workers::emulate(config, 1).unwrap()),
+    )
 }
 
 /// A controller whose registers read differently, and whose memory is never contiguous.
@@ -35,15 +41,16 @@ impl Transport for Odd {
         (self.read)(offset, self.inner.read32(offset))
     }
 
-    fn write32(&self, offset: u64, value: u32) {
-        self.inner.write32(offset, value);
+    unsafe fn write32(&self, offset: u64, value: u32) {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.write32(offset, value) };
     }
 
     fn doorbells(&self) -> Doorbells {
         self.inner.doorbells()
     }
 
-    fn allocate(&self, capacity: Capacity, _: Contiguity) -> Result<Region> {
+    fn allocate(&self, capacity: Capacity, _: Contiguity) -> Result<DmaMemory> {
         self.inner.allocate(capacity, Contiguity::Any)
     }
 
@@ -56,15 +63,15 @@ impl Transport for Odd {
     }
 }
 
-fn open(transport: &Arc<dyn Transport>) -> Result<Drive> {
-    Drive::on_transport("odd", transport.clone(), &DriveOptions::default())
+fn open(transport: &Arc<dyn Transport>) -> Result<Volume> {
+    rig::on_transport("odd", transport.clone(), &VolumeOptions::default())
 }
 
-fn open_odd(read: fn(u64, u32) -> u32) -> Result<Drive> {
+fn open_odd(read: fn(u64, u32) -> u32) -> Result<Volume> {
     open(&(Arc::new(Odd { inner: emu(), read }) as _))
 }
 
-fn assert_reads(drive: &Drive) {
+fn assert_reads(drive: &Volume) {
     assert_eq!(rig::read(drive, 1, 1).unwrap(), rig::pattern_bytes(512, 512));
 }
 
@@ -73,13 +80,13 @@ fn it_starts_from_any_state_and_ends_disabled() {
     let leave: [fn(&Arc<dyn Transport>); 4] = [
         |_| {},
         // Enabled with no admin queue, which is fatal.
-        |transport| transport.write32(CC, cc::STANDARD_ENTRIES | cc::EN),
+        |transport| rig::write_register(&**transport, CC, cc::STANDARD_ENTRIES | cc::EN),
         // Running, with a queue, by a process that died.
         |transport| std::mem::forget(rig::queue(&open(transport).unwrap())),
         // Shut down, but not reset.
         |transport| {
             std::mem::forget(open(transport).unwrap());
-            transport.write32(CC, transport.read32(CC) | cc::SHN_NORMAL);
+            rig::write_register(&**transport, CC, transport.read32(CC) | cc::SHN_NORMAL);
         },
     ];
     for leave in leave {
@@ -125,15 +132,15 @@ fn waits_for_the_ready_bit_end_at_cap_to() {
 #[test]
 fn rings_shrink_to_what_is_contiguous_and_say_so() {
     let drive = open_odd(|_, value| value).unwrap();
-    assert_eq!(QueuePair::new(drive.namespace(), 1000, rig::TIMEOUT).unwrap().depth(), 63);
+    assert_eq!(CpuQueue::new(&drive, 1000, rig::TIMEOUT).unwrap().depth(), 63);
     for (path, depth) in [(Path::Staged, 63), (Path::Direct, 1023)] {
-        let options = QueueOptions {
+        let options = QueueConfig {
             path: Some(path),
             queues: Some(2),
             depth: Some(5000),
-            ..QueueOptions::default()
+            ..QueueConfig::default()
         };
-        let queues = GpuQueues::open(&HostDevice::open(), drive.namespace(), &options).unwrap();
+        let queues = GpuQueues::open(&Simulator::open(), &drive, &options).unwrap();
         let expected = format!(
             "the depth is {depth}, not 5000: only rings of {} entries are contiguous on the bus",
             depth + 1
@@ -146,7 +153,7 @@ fn rings_shrink_to_what_is_contiguous_and_say_so() {
 #[test]
 fn a_missing_namespace_lists_the_others() {
     for namespace in [0, 2, u32::MAX] {
-        let options = DriveOptions { namespace, ..DriveOptions::default() };
-        assert_fails(Drive::on_transport("emu", emu(), &options), "the active namespaces are: 1");
+        let options = VolumeOptions { namespace, ..VolumeOptions::default() };
+        assert_fails(rig::on_transport("emu", emu(), &options), "the active namespaces are: 1");
     }
 }

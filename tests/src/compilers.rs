@@ -7,16 +7,18 @@ use std::{
     process::Command,
 };
 
-use nvm_gpu::{
-    gpu::{HEADERS, PROBE, Program, RING, cuda::Nvrtc, emu::CONTROLLER},
-    storage::{CACHED_GATHER, GATHER, array::KEEPER},
+use nvm_gpu::internals::{
+    cuda::{HEADERS, Nvrtc, Program},
+    queue::PROBE,
+    runtime::{CACHED_GATHER, GATHER, SWEEP},
 };
+use nvm_gpu_sim::emu_gpu::CONTROLLER;
 
 use crate::script;
 
 /// The kernels that use the device header, as `(program, source file)`.
 pub const USERS: [(Program, &str); 4] = [
-    (PROBE, "src/gpu/probe.cu"),
+    (PROBE, "src/queue/probe.cu"),
     (nvm_gpu_tools::cuda_bench::KERNEL, "bins/src/cuda_bench/bench.cu"),
     (script::KERNEL, "tests/src/script/script.cu"),
     (nvm_gpu_bench::kernels::READER, "bench/src/kernels/reader.cu"),
@@ -44,9 +46,9 @@ fn builds(supported: &[u32]) -> Vec<(Program, &'static str, &'static [&'static s
     let mut targets = vec![oldest, 80, 90, *supported.iter().max().unwrap()];
     targets.dedup();
     let kernels = USERS.into_iter().chain([
-        (CONTROLLER, "src/gpu/emu/controller.cu"),
-        (RING, "src/gpu/legs.cu"),
-        (GATHER, "src/storage/gather/kernel.cu"),
+        (CONTROLLER, "sim/src/emu_gpu/controller.cu"),
+        (nvm_gpu_tools::ctl::doctor::p2p::RING, "bins/src/ctl/doctor/ring.cu"),
+        (GATHER, "src/runtime/gather/kernel.cu"),
     ]);
     let plain = kernels.flat_map(|(program, file)| {
         targets.iter().map(move |&target| (program, file, &[][..], target))
@@ -120,7 +122,7 @@ fn arrays_with_every_compiler() {
     let oldest = Nvrtc::load(&tool("cuda-12.0/nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).unwrap();
     let newest = newest_nvrtc();
     let last = *newest.architectures().iter().max().unwrap();
-    for (nvrtc, program, target) in [(&oldest, CACHED_GATHER, 70), (&newest, KEEPER, last)] {
+    for (nvrtc, program, target) in [(&oldest, CACHED_GATHER, 70), (&newest, SWEEP, last)] {
         let compiled =
             nvrtc.compile(&program, target, &[]).unwrap_or_else(|error| panic!("{error}"));
         assert!(compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(program.entry));

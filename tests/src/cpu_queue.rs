@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nvm_gpu::{driver::QueuePair, storage::DriveOptions};
+use nvm_gpu::internals::volume::{CpuQueue, VolumeOptions};
 
 use crate::rig::{self, assert_fails};
 
@@ -24,7 +24,7 @@ fn any_offset_and_length_on_any_controller() {
 #[test]
 fn the_largest_ring_works() {
     let drive = rig::open("emu:mdts=8K", &rig::writable());
-    let mut queue = QueuePair::new(drive.namespace(), u32::MAX, rig::TIMEOUT).unwrap();
+    let mut queue = CpuQueue::new(&drive, u32::MAX, rig::TIMEOUT).unwrap();
     assert_eq!(queue.depth(), 65535);
     queue.flush().unwrap();
 }
@@ -43,22 +43,22 @@ fn block_numbers_past_32_bits_do_not_alias() {
 
 #[test]
 fn bad_requests_are_refused_before_submission() {
-    let drive = rig::open("emu:size=1M,fatal=1", &DriveOptions::default());
-    let (data, mut queue) = (rig::region(&drive, 4096).mapping, rig::queue(&drive));
+    let drive = rig::open("emu:size=1M,fatal=1", &VolumeOptions::default());
+    let (data, mut queue) = (rig::region(&drive, 4096).mappings, rig::queue(&drive));
     assert_fails(queue.read(2047, 2, &data, 0), "past the end of emu, which has 2048 blocks");
     assert_fails(queue.read(u64::MAX, 2, &data, 0), "past the end");
     assert_fails(queue.read(0, 8, &data, 4), "do not fit");
     assert_fails(queue.read(0, 1, &data, 2), "not a multiple of 4");
     assert_fails(queue.write(0, 1, &data, 0), "opened for reading only");
-    drive.namespace().controller().check_health().unwrap();
+    drive.members()[0].namespace.controller().check_health().unwrap();
 }
 
 #[test]
 fn a_late_command_never_lands_in_memory_that_was_given_back() {
-    let drive = rig::open("emu:late=1@600ms", &DriveOptions::default());
+    let drive = rig::open("emu:late=1@600ms", &VolumeOptions::default());
     let (buffer, mut found) = (rig::region(&drive, 4096), [1; 512]);
-    let mut queue = QueuePair::new(drive.namespace(), 4, Duration::from_millis(50)).unwrap();
-    assert_fails(queue.read(0, 1, &buffer.mapping, 0), "no completion");
+    let mut queue = CpuQueue::new(&drive, 4, Duration::from_millis(50)).unwrap();
+    assert_fails(queue.read(0, 1, &buffer.mappings, 0), "no completion");
     std::thread::sleep(Duration::from_secs(1));
     buffer.memory.read(0, &mut found);
     assert_eq!(found, [0; 512]);
@@ -66,9 +66,9 @@ fn a_late_command_never_lands_in_memory_that_was_given_back() {
 
 #[test]
 fn queue_ids_run_out_and_come_back() {
-    let drive = rig::open("emu:queues=2", &DriveOptions::default());
+    let drive = rig::open("emu:queues=2", &VolumeOptions::default());
     let (first, _second) = (rig::queue(&drive), rig::queue(&drive));
-    assert_fails(QueuePair::new(drive.namespace(), 1, rig::TIMEOUT), "emu has 2, 2 in use");
+    assert_fails(CpuQueue::new(&drive, 1, rig::TIMEOUT), "emu has 2, 2 in use");
     drop(first);
     rig::queue(&drive).flush().unwrap();
 }

@@ -1,14 +1,16 @@
 //! Every wait of the device header ends, and says why.
 
 use std::{
-    sync::{Arc, atomic::AtomicBool},
+    cell::Cell,
+    rc::Rc,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{
-    dma::Length,
-    gpu::{Device, QueueOptions, Watch, sys::*},
-    storage::DriveOptions,
+use nvm_gpu::internals::{
+    cuda::Device,
+    queue::{QueueConfig, sys::*},
+    volume::VolumeOptions,
 };
 
 use crate::{
@@ -16,7 +18,7 @@ use crate::{
     script::{Player, Script, checksum, step, sys::*, wait},
 };
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     bad_requests_are_refused_before_submission,
     a_failed_command_fails_its_own_request,
     a_lost_command_times_out_and_the_queues_serve_again,
@@ -28,7 +30,7 @@ on_host_and_gpu![
 
 fn player(device: &Arc<dyn Device>, name: &str, depth: u32, timeout: Duration) -> Player {
     let options =
-        QueueOptions { queues: Some(1), depth: Some(depth), timeout, ..QueueOptions::default() };
+        QueueConfig { queues: Some(1), depth: Some(depth), timeout, ..QueueConfig::default() };
     Player::new(device, &rig::open_for(device, name), &options)
 }
 
@@ -43,8 +45,8 @@ fn assert_serves(player: &mut Player) {
 }
 
 fn bad_requests_are_refused_before_submission(device: &Arc<dyn Device>) {
-    let drive = rig::open("emu:size=4M", &DriveOptions::default());
-    let mut player = Player::new(device, &drive, &QueueOptions::default());
+    let drive = rig::open("emu:size=4M", &VolumeOptions::default());
+    let mut player = Player::new(device, &drive, &QueueConfig::default());
     let cases = [
         (step(SCRIPT_READ, 8191, 2, 0), NVM_BAD_RANGE, "read at block 8191 of emu was refused"),
         (step(SCRIPT_READ, u64::MAX, 2, 0), NVM_BAD_RANGE, "reaches past the drive's 8192"),
@@ -68,12 +70,8 @@ fn bad_requests_are_refused_before_submission(device: &Arc<dyn Device>) {
             (0..32).map(|thread| (1, if thread == 7 { code } else { NVM_OK })).collect();
         assert_eq!(codes, expected);
     }
-    let foreign =
-        Player::new(device, &drive, &QueueOptions::default()).queues.buffer(Length(4096)).unwrap();
-    rig::assert_fails(
-        player.play(&foreign, &mut one_read_each(1), Watch::default()),
-        "made for other queues",
-    );
+    let foreign = Player::new(device, &drive, &QueueConfig::default()).queues.buffer(4096).unwrap();
+    rig::assert_fails(player.play(&foreign, &mut one_read_each(1), None), "made for other queues");
     assert_serves(&mut player);
 }
 
@@ -144,11 +142,11 @@ fn a_stray_completion_stops_the_drive(device: &Arc<dyn Device>) {
 
 fn the_host_can_abort(device: &Arc<dyn Device>) {
     let mut player = player(device, "emu:drop=2", 16, Duration::from_secs(3600));
-    let (buffer, mut scripts) = (player.queues.buffer(Length(512)).unwrap(), one_read_each(1));
-    let abort = AtomicBool::new(false);
-    let mut press = |_| abort.store(true, std::sync::atomic::Ordering::Relaxed);
-    let watch = Watch { abort: Some(&abort), progress: Some(&mut press) };
-    rig::assert_fails(player.play(&buffer, &mut scripts, watch), "interrupted");
+    let (buffer, mut scripts) = (player.queues.buffer(512).unwrap(), one_read_each(1));
+    let pressed = Rc::new(Cell::new(false));
+    let (is_pressed, mut press) = (pressed.clone(), |_| pressed.set(true));
+    let play = || player.play(&buffer, &mut scripts, Some(&mut press));
+    rig::assert_fails(nvm_gpu::interruptible(move || is_pressed.get(), play), "interrupted");
     assert_eq!(scripts[0][0].code, NVM_ABORTED);
     assert_serves(&mut player);
 }

@@ -2,9 +2,10 @@
 
 use std::{fs, sync::Arc};
 
-use nvm_gpu::{
+use nvm_gpu::internals::{
+    cuda::{Device, DeviceMemory},
     dma::Length,
-    gpu::{Device, DeviceMemory, DoorbellKind, GpuQueues, Ordering, Path, Placement, QueueOptions},
+    queue::{DoorbellKind, GpuQueues, Ordering, Path, Placement, QueueConfig},
 };
 
 use crate::{
@@ -12,7 +13,7 @@ use crate::{
     script::{Player, Stress},
 };
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     random_scripts_on_emu,
     random_scripts_on_emu_gpu,
     random_scripts_on_a_file,
@@ -23,7 +24,7 @@ on_host_and_gpu![
 ];
 
 fn stress(device: &Arc<dyn Device>, seed: u64) -> Stress {
-    let threads = if device.info().is_host() { 150 } else { 700 };
+    let threads = if device.info().is_simulator() { 150 } else { 700 };
     Stress {
         seed,
         threads,
@@ -35,15 +36,15 @@ fn stress(device: &Arc<dyn Device>, seed: u64) -> Stress {
     }
 }
 
-fn options(path: Path, queues: u32, depth: u32) -> QueueOptions {
+fn options(path: Path, queues: u32, depth: u32) -> QueueConfig {
     let (path, queues, depth) = (Some(path), Some(queues), Some(depth));
-    QueueOptions {
+    QueueConfig {
         path,
         queues,
         depth,
         timeout: rig::TIMEOUT,
         request_bytes: 8192,
-        ..QueueOptions::default()
+        ..QueueConfig::default()
     }
 }
 
@@ -75,7 +76,7 @@ fn random_scripts_on_emu_gpu(device: &Arc<dyn Device>) {
             stress.check(
                 device,
                 &drive,
-                &QueueOptions { sq, ordering, ..options(path, queues, depth) },
+                &QueueConfig { sq, ordering, ..options(path, queues, depth) },
             );
         }
     }
@@ -97,27 +98,30 @@ fn large_requests(device: &Arc<dyn Device>) {
         stress.check(
             device,
             &drive,
-            &QueueOptions { request_bytes: 4 << 20, ..options(path, 1, 4) },
+            &QueueConfig { request_bytes: 4 << 20, ..options(path, 1, 4) },
         );
     }
 }
 
 fn relayed_doorbells(device: &Arc<dyn Device>) {
     let drive = rig::open_for(device, "emu:size=4T,mqes=8");
-    let options = QueueOptions { relay: true, ..options(Path::Staged, 3, 7) };
-    assert_eq!(Player::new(device, &drive, &options).queues.doorbell(), DoorbellKind::Relayed);
+    let options = QueueConfig { relay: true, ..options(Path::Staged, 3, 7) };
+    assert_eq!(
+        Player::new(device, &drive, &options).queues.inspect(GpuQueues::doorbell),
+        DoorbellKind::Relayed
+    );
     stress(device, 3).check(device, &drive, &options);
 }
 
 fn the_path_is_chosen_and_never_degraded(device: &Arc<dyn Device>) {
     let open = |name, path| {
-        let options = QueueOptions { path, ..QueueOptions::default() };
-        GpuQueues::open(device, rig::open_for(device, name).namespace(), &options)
+        let options = QueueConfig { path, ..QueueConfig::default() };
+        GpuQueues::open(device, &rig::open_for(device, name), &options)
     };
     assert_eq!(open("emu-gpu", None).unwrap().path(), Path::Direct);
     assert_eq!(open("emu-gpu", Some(Path::Staged)).unwrap().path(), Path::Staged);
     rig::assert_fails(open("emu:lose=1,drop=2,fatal=2", Some(Path::Staged)), "the first read");
-    if !device.info().is_host() {
+    if !device.info().is_simulator() {
         let queues = open("emu", None).unwrap();
         assert_eq!(queues.path(), Path::Staged);
         assert!(queues.reason().contains("cannot write GPU memory"));

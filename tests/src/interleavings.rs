@@ -4,17 +4,17 @@
 
 use std::{env, ops::Range, sync::Arc, time::Duration};
 
-use nvm_gpu::{
-    driver::Striping,
-    gpu::{
-        Device, Ordering, Path, QueueOptions,
-        host::{HostDevice, Replay},
+use nvm_gpu::internals::{
+    cuda::Device,
+    queue::{
+        Ordering, Path, QueueConfig,
         sys::{NVM_OK, NVM_TIMEOUT},
     },
     soft::{EmuConfig, Workers},
-    storage::Drive,
     transport::{DriveKind, SoftTransport},
+    volume::{Striping, Volume},
 };
+use nvm_gpu_sim::{Simulator, simulator::Replay};
 
 use crate::{
     rig,
@@ -27,41 +27,39 @@ pub fn seeds(count: u64) -> Range<u64> {
     start.parse().unwrap()..end.parse().unwrap()
 }
 
-pub fn seeded(seed: u64, keys: &str) -> (Arc<dyn Device>, Drive) {
+pub fn seeded(seed: u64, keys: &str) -> (Arc<dyn Device>, Volume) {
     seeded_stripe(seed, keys, Striping { members: 1, unit: 4096 })
 }
 
 /// With one member it is that drive alone.
-pub fn seeded_stripe(seed: u64, keys: &str, striping: Striping) -> (Arc<dyn Device>, Drive) {
+pub fn seeded_stripe(seed: u64, keys: &str, striping: Striping) -> (Arc<dyn Device>, Volume) {
     let member = |number: u64| {
         let mut config = EmuConfig::parse(&format!("seed={},{keys}", seed + number)).unwrap();
         (config.shape.writable, config.origin) = (true, striping.origin(number as usize));
         let shape = config.shape.clone();
         let (workers, stepper) = Workers::stepped(config).unwrap();
-        let transport = SoftTransport::new(DriveKind::Emu, shape, workers);
-        (Drive::on_transport("emu", transport, &rig::writable()).unwrap(), stepper)
+        let transport = SoftTransport::new(DriveKind::Emu, shape, Box::new(workers));
+        (rig::on_transport("emu", transport, &rig::writable()).unwrap(), stepper)
     };
     let (mut drives, steppers): (Vec<_>, Vec<_>) = (0..striping.members).map(member).unzip();
     let drive = match striping.members {
         1 => drives.remove(0),
-        _ => Drive::stripe(drives, striping.unit, None).unwrap(),
+        _ => Volume::striped(
+            drives.iter().map(|one| one.members()[0].clone()).collect(),
+            striping.unit,
+            None,
+        )
+        .unwrap(),
     };
     let step = move |now| steppers.iter().for_each(|stepper| stepper.step(now));
-    (HostDevice::seeded(Replay::new(seed, step)), drive)
+    (Simulator::seeded(Replay::new(seed, step)), drive)
 }
 
 /// The time is the scheduler's: ten nanoseconds a step.
-fn options(path: Path, queues: u32, depth: u32) -> QueueOptions {
+fn options(path: Path, queues: u32, depth: u32) -> QueueConfig {
     let (path, queues, depth, timeout) =
         (Some(path), Some(queues), Some(depth), Duration::from_millis(200));
-    QueueOptions {
-        path,
-        queues,
-        depth,
-        timeout,
-        request_bytes: 16 << 10,
-        ..QueueOptions::default()
-    }
+    QueueConfig { path, queues, depth, timeout, request_bytes: 16 << 10, ..QueueConfig::default() }
 }
 
 fn stress(seed: u64, threads: usize, longest_burst: usize, most_blocks: u32) -> Stress {
@@ -77,19 +75,17 @@ fn stress(seed: u64, threads: usize, longest_burst: usize, most_blocks: u32) -> 
     }
 }
 
-fn play(stress: Stress, keys: &str, options: &QueueOptions) -> u64 {
+fn play(stress: Stress, keys: &str, options: &QueueConfig) -> u64 {
     play_on(seeded(stress.seed, &format!("size=64T,{keys}")), stress, options)
 }
 
 fn play_on(
-    (device, drive): (Arc<dyn Device>, Drive),
+    (device, drive): (Arc<dyn Device>, Volume),
     stress: Stress,
-    options: &QueueOptions,
+    options: &QueueConfig,
 ) -> u64 {
-    let mut model = rig::pattern_bytes(
-        stress.first_block << drive.namespace().block_shift(),
-        stress.bytes(&drive),
-    );
+    let mut model =
+        rig::pattern_bytes(stress.first_block << drive.block_shift(), stress.bytes(&drive));
     let mut player = Player::new(&device, &drive, options);
     let outcome = stress.play(&mut player, &mut model);
     // The second launch reads what the first wrote, on queues that are part of the way round.
@@ -153,7 +149,7 @@ fn more_threads_than_can_run_at_once() {
 #[test]
 fn the_ordering_read_lands_lazy_data() {
     for seed in seeds(40) {
-        let options = QueueOptions {
+        let options = QueueConfig {
             ordering: Some(Ordering::Read),
             ..options(Path::Direct, 2, [1, 40][seed as usize % 2])
         };
@@ -167,7 +163,7 @@ fn lanes_regroup_over_the_members_of_a_stripe() {
         let striping =
             Striping { members: [2, 3, 5][seed as usize / 2 % 3], unit: 4096 << (seed / 6 % 4) };
         let ordered = seed % 8 == 4;
-        let options = QueueOptions {
+        let options = QueueConfig {
             ordering: ordered.then_some(Ordering::Read),
             ..options(
                 either_path(seed),
@@ -186,7 +182,7 @@ fn lanes_regroup_over_the_members_of_a_stripe() {
 fn a_late_waiter_on_a_stripe_reaps_every_member_before_it_gives_up() {
     for seed in seeds(4) {
         let (device, drive) = seeded_stripe(seed, "", Striping { members: 4, unit: 4096 });
-        let options = QueueOptions {
+        let options = QueueConfig {
             timeout: Duration::from_micros(500),
             ..options(either_path(seed), 1, 60)
         };
@@ -207,7 +203,7 @@ fn a_slow_command_holds_only_its_own_id() {
         // requests of the warp that lost it, and of another, must all go round it.
         let (device, drive) = seeded(seed, "drop=2");
         let options =
-            QueueOptions { timeout: Duration::from_millis(30), ..options(either_path(seed), 1, 3) };
+            QueueConfig { timeout: Duration::from_millis(30), ..options(either_path(seed), 1, 3) };
         let script = |thread: u64| {
             let submits =
                 (0..4).map(|n| step(SCRIPT_SUBMIT_READ, thread, 1, (thread * 4 + n) * 512));
@@ -228,7 +224,7 @@ fn a_slow_command_holds_only_its_own_id() {
 fn a_thread_that_comes_late_to_wait_does_not_time_out() {
     for seed in seeds(10) {
         let (device, drive) = seeded(seed, "");
-        let options = QueueOptions {
+        let options = QueueConfig {
             timeout: Duration::from_micros(500),
             ..options(either_path(seed), 1, 200)
         };

@@ -3,13 +3,13 @@
 
 #![cfg(test)]
 
-/// Makes two tests of each function that takes a device: one on the host build, one on GPU 0.
-macro_rules! on_host_and_gpu {
+/// Makes two tests of each function that takes a device: one on the CPU simulator, one on GPU 0.
+macro_rules! on_simulator_and_gpu {
     ($($name:ident),* $(,)?) => {
-        mod host {
+        mod simulator {
             $(#[test]
             fn $name() {
-                super::$name(&nvm_gpu::gpu::host::HostDevice::with_threads(2));
+                super::$name(&nvm_gpu_sim::Simulator::with_threads(2));
             })*
         }
 
@@ -17,12 +17,13 @@ macro_rules! on_host_and_gpu {
             $(#[test]
             #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
             fn $name() {
-                super::$name(&nvm_gpu::gpu::cuda::CudaDevice::open(0).unwrap());
+                super::$name(&nvm_gpu_sim::open_gpu(0).unwrap());
             })*
         }
     };
 }
 
+mod api;
 mod array;
 mod bringup;
 mod compilers;

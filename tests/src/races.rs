@@ -1,4 +1,4 @@
-//! A race detector for the device header, with vector clocks over what the host build reports.
+//! A race detector for the device header, with vector clocks over what the CPU simulator reports.
 //!
 //! ThreadSanitizer does not model stand-alone fences, which are what the header orders with. This
 //! does, along with release sequences and `__syncwarp`. The drive is `emu-gpu`, so its accesses to
@@ -12,11 +12,11 @@ use std::{
     thread,
 };
 
-use nvm_gpu::gpu::{
-    Device, Ordering, Path, QueueOptions,
-    host::{Event, HostDevice},
-    sys::*,
+use nvm_gpu::internals::{
+    cuda::Device,
+    queue::{Ordering, Path, QueueConfig},
 };
+use nvm_gpu_sim::{Simulator, simulator::Event, sys::*};
 
 use crate::{
     rig,
@@ -105,8 +105,8 @@ impl Detector {
         };
         match event {
             Event::Launch => self.restart(),
-            Event::Meet { .. } if self.without == Without::Meets => {}
-            Event::Meet { warp, lanes } => {
+            Event::SyncWarp { .. } if self.without == Without::Meets => {}
+            Event::SyncWarp { warp, lanes } => {
                 let members = || {
                     (0..32)
                         .filter(|lane| lanes >> lane & 1 == 1)
@@ -212,7 +212,7 @@ pub fn watch(
     });
     // Each controller runs on one CPU thread, by which it is told from the others.
     let (mut controllers, share) = (Vec::new(), THREADS / members);
-    work(HostDevice::observed(move |resident, events| {
+    work(Simulator::observed(move |resident, events| {
         let (mut threads, own) = (0..THREADS, thread::current().id());
         if matches!(events, [Event::Launch]) {
             controllers.clear();
@@ -229,7 +229,7 @@ pub fn watch(
 }
 
 /// Plays random scripts, and returns the first race.
-fn first_race(seed: u64, keys: &str, options: QueueOptions, without: Without) -> Option<String> {
+fn first_race(seed: u64, keys: &str, options: QueueConfig, without: Without) -> Option<String> {
     first_race_on(1, seed, keys, options, without)
 }
 
@@ -238,7 +238,7 @@ fn first_race_on(
     members: usize,
     seed: u64,
     keys: &str,
-    options: QueueOptions,
+    options: QueueConfig,
     without: Without,
 ) -> Option<String> {
     watch(members, without, |device| {
@@ -261,16 +261,9 @@ fn first_race_on(
     })
 }
 
-fn options(path: Path, queues: u32, depth: u32) -> QueueOptions {
+fn options(path: Path, queues: u32, depth: u32) -> QueueConfig {
     let (path, queues, depth, timeout) = (Some(path), Some(queues), Some(depth), 10 * rig::TIMEOUT);
-    QueueOptions {
-        path,
-        queues,
-        depth,
-        timeout,
-        request_bytes: 16 << 10,
-        ..QueueOptions::default()
-    }
+    QueueConfig { path, queues, depth, timeout, request_bytes: 16 << 10, ..QueueConfig::default() }
 }
 
 #[test]
@@ -287,13 +280,13 @@ fn neither_path_has_a_race() {
 
 #[test]
 fn the_ordering_read_has_no_race_with_lazy_data() {
-    let options = QueueOptions { ordering: Some(Ordering::Read), ..options(Path::Direct, 2, 40) };
+    let options = QueueConfig { ordering: Some(Ordering::Read), ..options(Path::Direct, 2, 40) };
     assert_eq!(first_race(1, "lazy-data=1", options, Without::Nothing), None);
 }
 
 #[test]
 fn a_stripe_has_no_race() {
-    let ordered = QueueOptions { ordering: Some(Ordering::Read), ..options(Path::Direct, 1, 40) };
+    let ordered = QueueConfig { ordering: Some(Ordering::Read), ..options(Path::Direct, 1, 40) };
     let cases = [
         (3, 0, "reorder=1", options(Path::Staged, 1, 40)),
         (2, 4, "reorder=1", options(Path::Direct, 2, 7)),

@@ -9,10 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{
-    dma::Length,
-    driver::QueuePair,
-    gpu::{Device, Path, QueueOptions, Watch},
+use nvm_gpu::internals::{
+    cuda::Device,
+    queue::{Path, QueueConfig},
+    volume::CpuQueue,
 };
 
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
     script::{Player, Stress, step, sys::*},
 };
 
-on_host_and_gpu![gpu_queues, cpu_queues, a_kernel_that_traps];
+on_simulator_and_gpu![gpu_queues, cpu_queues, a_kernel_that_traps];
 
 const TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -37,8 +37,8 @@ const FAULTS: [(&str, &str, &str); 6] = [
 fn routes(device: &Arc<dyn Device>) -> Vec<(&'static str, Path)> {
     let mut routes =
         vec![("emu", Path::Staged), ("emu-gpu", Path::Staged), ("emu-gpu", Path::Direct)];
-    // The CPU can write only the host build's memory.
-    routes.extend(device.info().is_host().then_some(("emu", Path::Direct)));
+    // The CPU can write only the CPU simulator's memory.
+    routes.extend(device.info().is_simulator().then_some(("emu", Path::Direct)));
     routes
 }
 
@@ -68,11 +68,11 @@ fn gpu_queues(device: &Arc<dyn Device>) {
         let name = format!("{drive}:size=4M,{fault}");
         assert_in_time(&format!("{name}, {path}"), || {
             let drive = rig::open_for(device, &name);
-            let options = QueueOptions {
+            let options = QueueConfig {
                 path: Some(path),
                 threads: 64,
                 timeout: TIMEOUT,
-                ..QueueOptions::default()
+                ..QueueConfig::default()
             };
             let mut player = Player::new(device, &drive, &options);
             let mut scripts: Vec<_> =
@@ -99,11 +99,11 @@ fn cpu_queues(device: &Arc<dyn Device>) {
         assert_in_time(&name, || {
             let drive = rig::open_for(device, &name);
             let (buffer, mut found) = (rig::region(&drive, 65536), vec![0; 65536]);
-            let mut queue = QueuePair::new(drive.namespace(), 4, TIMEOUT).unwrap();
+            let mut queue = CpuQueue::new(&drive, 4, TIMEOUT).unwrap();
             let start = Instant::now();
-            rig::assert_fails(queue.read(0, 128, &buffer.mapping, 0), message);
+            rig::assert_fails(queue.read(0, 128, &buffer.mappings, 0), message);
             let took = start.elapsed();
-            let again = queue.read(1000, 128, &buffer.mapping, 0);
+            let again = queue.read(1000, 128, &buffer.mappings, 0);
             if fault.starts_with("vanish") {
                 rig::assert_fails(again, message);
             } else {
@@ -118,9 +118,9 @@ fn cpu_queues(device: &Arc<dyn Device>) {
 
 /// A read is still on its way when the kernel dies, and must never land.
 fn a_kernel_that_traps(device: &Arc<dyn Device>) {
-    let is_host = device.info().is_host();
+    let is_simulator = device.info().is_simulator();
     // CUDA is of no more use to a process after a trap.
-    if !is_host && env::var_os("NVM_TEST_CHILD").is_none() {
+    if !is_simulator && env::var_os("NVM_TEST_CHILD").is_none() {
         let name = "recovery::gpu::a_kernel_that_traps";
         let mut child = Command::new(env::current_exe().unwrap());
         let output = child.args(["--ignored", "--exact", name]).env("NVM_TEST_CHILD", "1").output();
@@ -128,16 +128,16 @@ fn a_kernel_that_traps(device: &Arc<dyn Device>) {
         return assert!(text.contains(" 1 passed"), "{text}");
     }
     let drive = rig::open_for(device, "emu:late=2@1s");
-    let mut player = Player::new(device, &drive, &QueueOptions::default());
-    let buffer = player.queues.buffer(Length(512)).unwrap();
+    let mut player = Player::new(device, &drive, &QueueConfig::default());
+    let buffer = player.queues.buffer(512).unwrap();
     let mut scripts = vec![vec![step(SCRIPT_SUBMIT_READ, 7, 1, 0), step(SCRIPT_TRAP, 0, 0, 0)]];
-    let message = if is_host { "trapped" } else { "CUDA error" };
-    rig::assert_fails(player.play(&buffer, &mut scripts, Watch::default()), message);
+    let message = if is_simulator { "trapped" } else { "CUDA error" };
+    rig::assert_fails(player.play(&buffer, &mut scripts, None), message);
     // On a GPU this frees the bounce pool, so a late write would fault.
     drop(player);
     thread::sleep(Duration::from_millis(1200));
-    if is_host {
-        assert_eq!(buffer.memory().to_vec::<u8>(0, 512).unwrap(), [0; 512]);
+    if is_simulator {
+        assert_eq!(buffer.with_memory(|memory| memory.to_vec::<u8>(0, 512)).unwrap(), [0; 512]);
     }
     assert_eq!(rig::read(&drive, 7, 1).unwrap(), rig::pattern_bytes(7 * 512, 512));
 }

@@ -1,4 +1,4 @@
-//! One drive with queues for two GPUs at once. Two contexts on one card play them, or two host builds.
+//! One drive with queues for two GPUs at once. Two contexts on one card play them, or two CPU simulators.
 
 use std::{
     ptr,
@@ -9,13 +9,12 @@ use std::{
 
 use nvm_gpu::{
     cudarc::driver::sys as cu,
-    dma::Length,
-    gpu::{
-        Device, Path, QueueOptions, Watch,
-        cuda::{self, CudaDevice},
-        host::HostDevice,
+    internals::{
+        cuda::{self, CudaDevice, Device},
+        queue::{Path, QueueConfig},
     },
 };
+use nvm_gpu_sim::Simulator;
 
 use crate::{
     rig,
@@ -44,8 +43,8 @@ fn new_context() -> Arc<dyn Device> {
     }
 }
 
-fn options(timeout: Duration) -> QueueOptions {
-    QueueOptions { path: Some(Path::Staged), queues: Some(2), timeout, ..QueueOptions::default() }
+fn options(timeout: Duration) -> QueueConfig {
+    QueueConfig { path: Some(Path::Staged), queues: Some(2), timeout, ..QueueConfig::default() }
 }
 
 /// Both work on blocks of their own at once. Then each takes over the other's, and the second goes on
@@ -98,9 +97,12 @@ fn a_reset_for_one_ends_the_kernel_of_the_other(devices: Two) {
         let (running, looks) = mpsc::channel();
         let patient = &mut patient;
         let waiting = scope.spawn(move || {
-            let buffer = patient.queues.buffer(Length(512)).unwrap();
-            let watch = Watch { abort: None, progress: Some(&mut |_| _ = running.send(())) };
-            patient.play(&buffer, &mut [vec![step(SCRIPT_READ, 8, 1, 0)]], watch)
+            let buffer = patient.queues.buffer(512).unwrap();
+            patient.play(
+                &buffer,
+                &mut [vec![step(SCRIPT_READ, 8, 1, 0)]],
+                Some(&mut |_| _ = running.send(())),
+            )
         });
         // The host has now looked twice at the first kernel, which is waiting.
         assert_eq!(looks.iter().take(2).count(), 2);
@@ -116,7 +118,7 @@ macro_rules! on_two {
         mod host {
             $(#[test]
             fn $name() {
-                super::$name([1, 1].map(super::HostDevice::with_threads));
+                super::$name([1, 1].map(super::Simulator::with_threads));
             })*
         }
 

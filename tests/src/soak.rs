@@ -3,16 +3,17 @@
 
 use std::sync::Arc;
 
-use nvm_gpu::{
+use nvm_gpu::internals::{
+    cuda::{Device, DeviceMemory, Grid, Kernel, Program},
     dma::Length,
-    gpu::{Device, DeviceMemory, GpuQueues, Grid, Kernel, Program, QueueOptions, Watch},
+    queue::{GpuQueues, QueueConfig},
 };
 
 use crate::{rig, script::sys::*};
 
 pub const KERNEL: Program = nvm_gpu::program!(nvm_soak, "script/", "soak.cu", ["soak.h"]);
 
-on_host_and_gpu![no_byte_is_wrong, a_lost_transfer_is_noticed];
+on_simulator_and_gpu![no_byte_is_wrong, a_lost_transfer_is_noticed];
 
 fn soak(
     device: &Arc<dyn Device>,
@@ -22,15 +23,15 @@ fn soak(
     commands: u32,
 ) -> soak_totals {
     let name = format!("emu-gpu:size=1G,queues=512,reorder=1,tail=1ms@0.0001{keys}");
-    let options = QueueOptions {
+    let options = QueueConfig {
         threads: threads.into(),
         queues: Some(threads.div_ceil(128)),
         request_bytes: SOAK_BLOCK_BYTES.into(),
         timeout: rig::TIMEOUT,
-        ..QueueOptions::default()
+        ..QueueConfig::default()
     };
     let drive = rig::open_for(device, &name);
-    let mut queues = GpuQueues::open(device, drive.namespace(), &options).unwrap();
+    let mut queues = GpuQueues::open(device, &drive, &options).unwrap();
     let kernel = Kernel::load(&**device, &KERNEL, queues.defines()).unwrap();
     let places = u64::from(threads * SOAK_PLACES);
     let buffer = queues.buffer(Length(places * u64::from(SOAK_BLOCK_BYTES))).unwrap();
@@ -46,8 +47,7 @@ fn soak(
         commands,
     };
     // SAFETY: this is the kernel's structure, and all that it names outlives the call.
-    let outcome =
-        unsafe { queues.run(&kernel, Grid::covering(threads), &params, Watch::default()) };
+    let outcome = unsafe { queues.run(&kernel, Grid::covering(threads), &params) };
     let (outcome, totals) = (outcome.unwrap(), totals.to_vec::<soak_totals>(0, 1).unwrap()[0]);
     println!("{name}: {totals:?} in {:.1?}", outcome.elapsed);
     assert_eq!(outcome.commands, totals.reads + totals.writes);
@@ -57,7 +57,7 @@ fn soak(
 
 fn no_byte_is_wrong(device: &Arc<dyn Device>) {
     let (seeds, threads, commands) =
-        if device.info().is_host() { (2, 200, 50) } else { (4, 65536, 3840) };
+        if device.info().is_simulator() { (2, 200, 50) } else { (4, 65536, 3840) };
     for seed in 0..seeds {
         assert_eq!(soak(device, &format!(",seed={seed}"), seed, threads, commands).wrong, 0);
     }

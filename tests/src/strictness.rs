@@ -4,24 +4,27 @@ use std::{sync::Arc, thread, time::Duration};
 
 use nvm_gpu::{
     ErrorKind,
-    driver::QueueSet,
-    gpu::Device,
-    spec::{Command, Prps, Status, io},
-    storage::DriveOptions,
+    internals::{
+        cuda::Device,
+        driver::QueueSet,
+        spec::{Command, Prps, Status, io},
+        volume::VolumeOptions,
+    },
 };
 use zerocopy::IntoBytes;
 
 use crate::rig;
 
-on_host_and_gpu![bad_commands_get_their_statuses, emu_gpu_walks_any_prps];
+on_simulator_and_gpu![bad_commands_get_their_statuses, emu_gpu_walks_any_prps];
 
 fn bad_commands_get_their_statuses(device: &Arc<dyn Device>) {
     for name in ["emu", "emu-gpu"] {
-        let options = DriveOptions { device: Some(device.clone()), ..DriveOptions::default() };
+        let options = nvm_gpu_sim::volume_options(Some(device));
         let drive = rig::open(format!("{name}:size=1M,mdts=16K"), &options);
         let (data, lists) = (rig::region(&drive, 32 << 10), rig::region(&drive, 8192));
-        let unmapped = rig::region(&drive, 4096).mapping.bus(0).0;
-        let (page, list) = (|n: u64| data.mapping.bus(n * 4096).0, |at| lists.mapping.bus(at).0);
+        let unmapped = rig::region(&drive, 4096).mappings[0].bus(0).0;
+        let (page, list) =
+            (|n: u64| data.mappings[0].bus(n * 4096).0, |at| lists.mappings[0].bus(at).0);
         for (at, entries) in [
             (0, vec![page(1), page(2)]),
             (64, vec![page(1), page(2) + 512]),
@@ -58,7 +61,9 @@ fn bad_commands_get_their_statuses(device: &Arc<dyn Device>) {
         let mut queue = rig::queue(&drive);
         for (command, expected) in cases {
             // SAFETY: the controller reaches only the two regions above.
-            let status = match unsafe { queue.run_raw(command) }.map_err(|error| error.kind()) {
+            let status = match unsafe { rig::run_raw(&mut queue, &data, command) }
+                .map_err(|error| error.kind())
+            {
                 Ok(()) => Status::SUCCESS,
                 Err(ErrorKind::Command(status)) => status,
                 Err(other) => panic!("{name}: {other:?}"),
@@ -77,20 +82,22 @@ fn emu_gpu_walks_any_prps(device: &Arc<dyn Device>) {
 
 #[test]
 fn a_ring_must_be_contiguous() {
-    let drive = rig::open("emu:mqes=128", &DriveOptions::default());
+    let drive = rig::open("emu:mqes=128", &VolumeOptions::default());
     let (sq, cq) = (rig::region(&drive, 16384), rig::region(&drive, 4096));
-    let mut set = QueueSet::reserve(drive.namespace().controller(), 1).unwrap();
-    let rings = |_| (sq.mapping.bus(0), cq.mapping.bus(0));
-    rig::assert_fails(set.create(128, 128, rings), "invalid field");
-    rig::assert_fails(set.create(64, 129, rings), "invalid queue size");
-    set.create(64, 128, rings).unwrap();
+    let mut set = QueueSet::reserve(drive.members()[0].namespace.controller(), 1).unwrap();
+    let rings = |_| (sq.mappings[0].bus(0), cq.mappings[0].bus(0));
+    // SAFETY: the controller checks the rings, and none of the queues is ever rung.
+    let mut create = |sq_entries, cq_entries| unsafe { set.create(sq_entries, cq_entries, rings) };
+    rig::assert_fails(create(128, 128), "invalid field");
+    rig::assert_fails(create(64, 129), "invalid queue size");
+    create(64, 128).unwrap();
 }
 
 #[test]
 fn a_doorbell_value_outside_its_ring_is_fatal() {
-    let drive = rig::open("emu:mqes=8", &DriveOptions::default());
-    let (_queue, controller) = (rig::queue(&drive), drive.namespace().controller());
-    drive.transport().write32(controller.capabilities().sq_doorbell(1), 8);
+    let drive = rig::open("emu:mqes=8", &VolumeOptions::default());
+    let (_queue, controller) = (rig::queue(&drive), drive.members()[0].namespace.controller());
+    rig::write_register(&**controller.transport(), controller.capabilities().sq_doorbell(1), 8);
     let fails = |_| {
         thread::sleep(Duration::from_millis(10));
         controller.check_health().is_err()

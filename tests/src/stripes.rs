@@ -8,16 +8,20 @@ use std::{
 
 use nvm_gpu::{
     ErrorKind,
-    gpu::{Device, Ordering, Path, QueueOptions, host::HostDevice, sys::NVM_BAD_RANGE},
-    storage::{Drive, Stream},
+    internals::{
+        cuda::Device,
+        queue::{Ordering, Path, QueueConfig, sys::NVM_BAD_RANGE},
+        volume::{HostIo, Volume},
+    },
 };
+use nvm_gpu_sim::Simulator;
 
 use crate::{
     rig,
     script::{Player, Stress, step, sys::*},
 };
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     random_scripts_on_each_path,
     kernels_put_each_unit_where_the_manual_says,
     a_fault_names_its_member_and_the_stripe_recovers,
@@ -28,7 +32,7 @@ mod rate {
         #[test]
         #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
         fn eight_capped_drives_are_seven_and_a_half_times_one() {
-            let device = nvm_gpu::gpu::cuda::CudaDevice::open(0).unwrap();
+            let device = nvm_gpu_sim::open_gpu(0).unwrap();
             let duration = std::time::Duration::from_millis(200);
             let bench = nvm_gpu_bench::load::Bench { device, duration };
             let row = nvm_gpu_bench::queues::stripe(&bench).unwrap();
@@ -41,7 +45,7 @@ mod rate {
 const UNIT: u64 = 8 << 10;
 
 fn stress(device: &Arc<dyn Device>, seed: u64, most_blocks: u32, first_block: u64) -> Stress {
-    let threads = if device.info().is_host() { 70 } else { 300 };
+    let threads = if device.info().is_simulator() { 70 } else { 300 };
     Stress {
         seed,
         threads,
@@ -53,22 +57,15 @@ fn stress(device: &Arc<dyn Device>, seed: u64, most_blocks: u32, first_block: u6
     }
 }
 
-fn options(path: Path, depth: u32) -> QueueOptions {
+fn options(path: Path, depth: u32) -> QueueConfig {
     let (path, queues, depth, timeout) = (Some(path), Some(2), Some(depth), rig::TIMEOUT);
-    QueueOptions {
-        path,
-        queues,
-        depth,
-        timeout,
-        request_bytes: 16 << 10,
-        ..QueueOptions::default()
-    }
+    QueueConfig { path, queues, depth, timeout, request_bytes: 16 << 10, ..QueueConfig::default() }
 }
 
 /// The members differ in all that they may, and the units' numbers pass 32 bits.
 fn random_scripts_on_each_path(device: &Arc<dyn Device>) {
-    let ordered = QueueOptions { ordering: Some(Ordering::Read), ..options(Path::Direct, 40) };
-    let relayed = QueueOptions { relay: true, ..options(Path::Staged, 9) };
+    let ordered = QueueConfig { ordering: Some(Ordering::Read), ..options(Path::Direct, 40) };
+    let relayed = QueueConfig { relay: true, ..options(Path::Staged, 9) };
     let cases = [
         ("emu", "", UNIT, options(Path::Staged, 100)),
         ("emu", "", 32 << 10, relayed),
@@ -115,7 +112,7 @@ const FAULTS: [(&str, &str); 5] = [
 ];
 const SHORT: Duration = Duration::from_millis(300);
 
-fn faulty(device: &Arc<dyn Device>, kind: &str, fault: &str) -> Drive {
+fn faulty(device: &Arc<dyn Device>, kind: &str, fault: &str) -> Volume {
     rig::stripe_for(device, &[kind, kind, &format!("{kind}:{fault}")], UNIT)
 }
 
@@ -123,7 +120,7 @@ fn a_fault_names_its_member_and_the_stripe_recovers(device: &Arc<dyn Device>) {
     for (kind, path) in [("emu", Path::Staged), ("emu-gpu", Path::Direct)] {
         for (fault, words) in FAULTS {
             let drive = faulty(device, kind, fault);
-            let options = QueueOptions { timeout: SHORT, ..options(path, 20) };
+            let options = QueueConfig { timeout: SHORT, ..options(path, 20) };
             let (mut player, start) = (Player::new(device, &drive, &options), Instant::now());
             let script = |thread: u64| vec![step(SCRIPT_READ, thread * 40, 40, thread * 40 * 512)];
             let result = player.play_alone(&mut (0..40).map(script).collect::<Vec<_>>());
@@ -143,9 +140,8 @@ fn a_fault_names_its_member_and_the_stripe_recovers(device: &Arc<dyn Device>) {
 #[test]
 fn the_cpu_names_a_faulty_member_too() {
     for (fault, words) in FAULTS {
-        let drive = faulty(&HostDevice::open(), "emu", fault);
-        let (mut stream, mut data) =
-            (Stream::new(&drive, 1 << 20, SHORT).unwrap(), vec![0; 1 << 20]);
+        let drive = faulty(&Simulator::open(), "emu", fault);
+        let (mut stream, mut data) = (HostIo::new(&drive, SHORT).unwrap(), vec![0; 1 << 20]);
         let result = stream.read(0, &mut data);
         rig::assert_fails(result.clone(), words);
         rig::assert_fails(result, "emu#2");
@@ -163,10 +159,10 @@ fn the_cpu_puts_any_bytes_where_the_manual_says() {
         [(1, 1 << 20), (2, (1 << 20) + 5000)].map(|(seed, size)| rig::random_bytes(seed, size));
     let files = before.each_ref().map(|bytes| rig::file_with(bytes));
     let (drive, mut model) =
-        (rig::stripe_for(&HostDevice::open(), &files, UNIT), interleave(&before));
+        (rig::stripe_for(&Simulator::open(), &files, UNIT), interleave(&before));
     assert_eq!(drive.bytes(), 2 << 20);
     // A piece has more commands than the queues have room for.
-    let mut stream = Stream::new(&drive, 1 << 20, rig::TIMEOUT).unwrap();
+    let mut stream = HostIo::new(&drive, rig::TIMEOUT).unwrap();
     let mut random = fastrand::Rng::with_seed(1);
     for round in 0..80 {
         let length = random.usize(..=if round % 8 < 2 { model.len() } else { 40_000 });

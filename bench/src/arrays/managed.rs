@@ -6,7 +6,7 @@ use nvm_gpu::{
     Error, Result,
     cudarc::driver::{CudaContext, result, sys as cu},
     error,
-    gpu::Device,
+    internals::cuda::Device,
 };
 
 /// What `cuMemPrefetchAsync` calls the host.
@@ -23,7 +23,7 @@ pub struct Managed {
 }
 
 impl Managed {
-    /// A copy of `data`, in the host's memory to begin with. The host build has no such thing.
+    /// A copy of `data`, in the host's memory to begin with. The CPU simulator has no such thing.
     pub fn new(device: &dyn Device, data: &[u8]) -> Result<Option<Self>> {
         let Some(index) = device.info().index else { return Ok(None) };
         // A GPU that runs out under managed memory can hang.

@@ -9,13 +9,13 @@ mod sys;
 use std::{path::Path, time::Duration};
 
 use nvm_gpu::{
-    Error, Result,
-    gpu::{Grid, Kernel, Program, QueueOptions, StreamHandle},
-    program,
-    storage::{
-        Drive, DriveOptions, Launcher, Target,
-        array::{Claims, Lender},
+    Error, Queues, Result,
+    internals::{
+        cuda::{Grid, Kernel, Program},
+        queue::QueueConfig,
+        volume::{Target, Volume},
     },
+    program,
 };
 use tempfile::NamedTempFile;
 use zerocopy::{Immutable, IntoBytes};
@@ -39,10 +39,12 @@ const SEARCH_PLAIN: Program = program!(
     ["search.cuh", "params.h", "../../../examples/bfs/search.cuh"]
 );
 
-fn lender(bench: &Bench, ctrl: &Path, options: &QueueOptions) -> Result<Lender> {
-    let for_device = DriveOptions { device: Some(bench.device.clone()), ..DriveOptions::default() };
-    let drive = Drive::open(&Target::parse(ctrl.as_os_str())?, &for_device)?;
-    Ok(Lender::new(Launcher::open(&bench.device, &drive, options)?, &Claims::new(&drive)))
+fn open_queues(bench: &Bench, ctrl: &Path, options: &QueueConfig) -> Result<Queues<()>> {
+    let drive = Volume::open(
+        &Target::parse(ctrl.as_os_str())?,
+        &nvm_gpu_sim::volume_options(Some(&bench.device)),
+    )?;
+    Queues::open(&bench.device, &drive, options)
 }
 
 /// The time that one kernel takes.
@@ -50,18 +52,14 @@ fn lender(bench: &Bench, ctrl: &Path, options: &QueueOptions) -> Result<Lender> 
 /// # Safety
 /// `params` must be the kernel's structure, and all that it names must be allocated.
 unsafe fn time<P: IntoBytes + Immutable>(
-    lender: &mut Lender,
+    queues: &Queues<()>,
     kernel: &Kernel<P>,
     threads: u32,
     params: &P,
 ) -> Result<Duration> {
-    // SAFETY: the caller's promise, and the default stream is always there.
-    unsafe {
-        lender.begin(StreamHandle(0))?;
-        let launch = kernel.launch(Grid::covering(threads), params);
-        let elapsed = launch.and_then(|mut launch| launch.wait());
-        lender.end(StreamHandle(0), &mut || false).and(elapsed)
-    }
+    // SAFETY: the caller's promise.
+    unsafe { queues.run(kernel, Grid::covering(threads), params, None) }
+        .map(|outcome| outcome.elapsed)
 }
 
 fn temporary(directory: &Path) -> Result<NamedTempFile> {

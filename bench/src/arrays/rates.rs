@@ -3,16 +3,17 @@
 use std::{fs, path::Path};
 
 use nvm_gpu::{
-    Error, Result,
-    dma::Length,
-    error,
-    gpu::{DeviceMemory, Kernel, Program, QueueOptions},
-    pattern,
-    storage::array::{ArrayId, ArrayShape},
-    units::Bytes,
+    ArrayOptions, Error, Result, error,
+    internals::{
+        cuda::{DeviceMemory, Program},
+        dma::Length,
+        pattern,
+        queue::QueueConfig,
+        units::Bytes,
+    },
 };
 
-use super::{ITEMS, MISS, PLAIN, SPANS, lender, sys, temporary, time};
+use super::{ITEMS, MISS, PLAIN, SPANS, open_queues, sys, temporary, time};
 use crate::{
     load::{Bench, Shape, median},
     results::{
@@ -32,11 +33,12 @@ fn scan<const N: usize>(
     programs: [(Program, Option<&str>); N],
 ) -> Result<[f64; N]> {
     let ctrl = format!("{drive}:size={bytes}");
-    let threads = if bench.is_host() { 64 } else { 4096 };
-    let mut lender = lender(bench, ctrl.as_ref(), &QueueOptions { threads, ..Default::default() })?;
-    let array = lender.create_array(&ArrayShape { cache_bytes: bytes, ..Default::default() })?;
+    let threads = if bench.is_simulator() { 64 } else { 4096 };
+    let queues = open_queues(bench, ctrl.as_ref(), &QueueConfig { threads, ..Default::default() })?;
+    let cache = queues.array(&ArrayOptions::new(bytes))?;
+    let array = cache.descriptor();
     let total = DeviceMemory::new(&bench.device, Length(8))?;
-    let (words, passes) = (bytes / 8, if bench.is_host() { 1 } else { 16 });
+    let (words, passes) = (bytes / 8, if bench.is_simulator() { 1 } else { 16 });
     // The cache is full of the array's lines, in another order, which the sum does not mind.
     let params = sys::scan_params {
         array,
@@ -50,12 +52,11 @@ fn scan<const N: usize>(
     let wanted = (4 * (words - 1) + 1).wrapping_mul(words * passes);
     let mut rates = [0.0; N];
     for (rate, (program, define)) in rates.iter_mut().zip(programs) {
-        let defines: Vec<_> = lender.queues().defines().iter().copied().chain(define).collect();
-        let kernel = Kernel::load(&*bench.device, &program, &defines)?;
-        let mut run = || {
+        let kernel = queues.load(&program, define.as_slice())?;
+        let run = || {
             total.fill(0, 8, 0)?;
             // SAFETY: each of these kernels takes this structure, and all that it names is ours.
-            let elapsed = unsafe { time(&mut lender, &kernel, params.threads, &params) }?;
+            let elapsed = unsafe { time(&queues, &kernel, params.threads, &params) }?;
             if total.to_vec::<u64>(0, 1)? != [wanted] {
                 return Err(error!(Mismatch, "{} found the wrong sum on {drive}", program.entry));
             }
@@ -65,7 +66,7 @@ fn scan<const N: usize>(
         run()?;
         *rate = median(run)?;
     }
-    let misses = lender.counts(ArrayId::of(&array))?.misses;
+    let misses = cache.counts()?.misses;
     if misses != bytes >> array.line_shift {
         return Err(error!(Mismatch, "an array that fits its cache had {misses} misses"));
     }
@@ -90,17 +91,16 @@ pub fn hits(bench: &Bench, bytes: u64) -> Result<[Row; 4]> {
 
 /// Beside the plain read kernel, with the same drive, queues, threads and size.
 fn miss_row(bench: &Bench, what: &str, mut shape: Shape) -> Result<Row> {
-    if bench.is_host() {
+    if bench.is_simulator() {
         shape.options.threads = 32;
     }
     let raw = bench.rate(&shape)?;
     let (threads, line) = (shape.options.threads, shape.options.request_bytes);
-    let mut lender = lender(bench, shape.ctrl.as_ref(), &shape.options)?;
-    let drive = lender.queues().descriptor();
+    let queues = open_queues(bench, shape.ctrl.as_ref(), &shape.options)?;
+    let drive = queues.descriptor();
     let cache_bytes = (16 * threads * line).min((drive.blocks << drive.block_shift) / 8);
-    let array = ArrayShape { cache_bytes, line_bytes: Some(line), ..Default::default() };
-    let array = lender.create_array(&array)?;
-    let kernel = Kernel::load(&*bench.device, &MISS, lender.queues().defines())?;
+    let cache = queues.array(ArrayOptions::new(cache_bytes).line_size(line))?;
+    let (array, kernel) = (cache.descriptor(), queues.load(&MISS, &[])?);
     let wrong = DeviceMemory::new(&bench.device, Length(8))?;
     let rounds = (raw * bench.duration.as_secs_f64() / threads as f64).ceil() as u32;
     let mut params = sys::miss_params {
@@ -111,11 +111,11 @@ fn miss_row(bench: &Bench, what: &str, mut shape: Shape) -> Result<Row> {
         rounds,
     };
     let ours = median(|| {
-        let before = lender.counts(ArrayId::of(&array))?.misses;
+        let before = cache.counts()?.misses;
         // SAFETY: this is the kernel's structure, and all that it names is ours.
-        let elapsed = unsafe { time(&mut lender, &kernel, params.threads, &params) }?;
+        let elapsed = unsafe { time(&queues, &kernel, params.threads, &params) }?;
         params.first += threads * u64::from(rounds);
-        Ok((lender.counts(ArrayId::of(&array))?.misses - before) as f64 / elapsed.as_secs_f64())
+        Ok((cache.counts()?.misses - before) as f64 / elapsed.as_secs_f64())
     })?;
     if wrong.to_vec::<u64>(0, 1)? != [0] {
         return Err(error!(Mismatch, "an array on {} had wrong bytes", shape.ctrl));

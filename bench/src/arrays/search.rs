@@ -8,16 +8,19 @@ mod graph;
 use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
 use nvm_gpu::{
-    Error, Result,
-    dma::{HostMemory, Length},
-    error,
-    gpu::{DeviceMemory, Grid, Kernel, QueueOptions},
-    spec::PAGE,
-    storage::array::{ArrayId, ArrayShape, Lender},
+    ArrayOptions, Error, Queues, Result, error,
+    internals::{
+        cuda::{DeviceMemory, Grid, Kernel},
+        dma::{HostMemory, Length},
+        queue::QueueConfig,
+        spec::PAGE,
+    },
 };
 
 use self::csr::Csr;
-use super::{SEARCH, SEARCH_PLAIN, lender, managed::Managed, sys::search_params, temporary, time};
+use super::{
+    SEARCH, SEARCH_PLAIN, managed::Managed, open_queues, sys::search_params, temporary, time,
+};
 use crate::{
     load::{Bench, median},
     results::{Quantity::Seconds, Row},
@@ -31,7 +34,7 @@ pub struct Search<'a> {
     bench: &'a Bench,
     drive: nvm_gpu::Drive,
     graph: Csr,
-    lender: Lender,
+    queues: Queues<()>,
     kernel: Kernel<search_params>,
 }
 
@@ -81,26 +84,24 @@ impl<'a> Search<'a> {
         let drive = nvm_gpu::Drive::open(path)?;
         let graph =
             Csr::read(&drive).map_err(|why| error!(Invalid, "{}: {why}", path.display()))?;
-        let threads = if bench.is_host() { 64 } else { 4096 };
-        let lender = lender(bench, path, &QueueOptions { threads, ..QueueOptions::default() })?;
-        let kernel = Kernel::load(&*bench.device, &SEARCH, lender.queues().defines())?;
-        Ok(Self { bench, drive, graph, lender, kernel })
+        let threads = if bench.is_simulator() { 64 } else { 4096 };
+        let queues = open_queues(bench, path, &QueueConfig { threads, ..QueueConfig::default() })?;
+        let kernel = queues.load(&SEARCH, &[])?;
+        Ok(Self { bench, drive, graph, queues, kernel })
     }
 
     /// With a cache of a tenth of the edges, which starts empty.
     pub fn over_array(&mut self) -> Result<Found> {
-        let Self { bench, graph, lender, kernel, .. } = self;
-        let edges = lender.create_array(&ArrayShape {
-            offset: graph.edges.start,
-            bytes: Some(graph.edges.end - graph.edges.start),
-            cache_bytes: graph.cache_bytes(),
-            ..ArrayShape::default()
-        })?;
+        let Self { bench, graph, queues, kernel, .. } = self;
+        let mut options = ArrayOptions::new(graph.cache_bytes());
+        let array = queues
+            .array(options.offset(graph.edges.start).size(graph.edges.end - graph.edges.start))?;
+        let edges = array.descriptor();
         // SAFETY: this is the kernel's structure. The array is open, and `search` keeps the rest.
         let found = search(bench, graph, |params| unsafe {
-            time(lender, kernel, params.end, &search_params { edges, ..params })
+            time(queues, kernel, params.end, &search_params { edges, ..params })
         });
-        lender.close(ArrayId::of(&edges), &mut || false).and(found)
+        array.close().and(found)
     }
 
     /// With the edges at `memory`, a slice of each level at a time. `between` them is not timed.
@@ -111,13 +112,15 @@ impl<'a> Search<'a> {
         between: impl Fn() -> Result<()>,
     ) -> Result<Found> {
         let kernel = Kernel::load(&*self.bench.device, &SEARCH_PLAIN, &[])?;
+        let (stream, _lease) = self.bench.device.lease_stream()?;
         search(self.bench, &self.graph, |params| {
             let times = slices.iter().map(|&Range { start: first, end }| {
                 let params = search_params { memory, first, end, ..params };
                 // SAFETY: this is the kernel's structure. Our caller keeps the edges, and `search`
                 // the rest.
                 let elapsed =
-                    unsafe { kernel.launch(Grid::covering(end - first), &params) }?.wait();
+                    unsafe { kernel.launch_timed(stream, Grid::covering(end - first), &params) }?
+                        .wait();
                 between().and(elapsed)
             });
             times.sum()

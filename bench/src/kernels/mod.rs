@@ -3,7 +3,7 @@
 #[rustfmt::skip]
 pub mod sys;
 
-use nvm_gpu::{gpu::Program, program};
+use nvm_gpu::{internals::cuda::Program, program};
 
 pub const READER: Program = program!(nvm_load_reader, "", "reader.cu", ["load.cuh", "load.h"]);
 pub const IN_ORDER: Program =

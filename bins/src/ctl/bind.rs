@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::{Args, ValueEnum};
 use nvm_gpu::{
     Result,
-    system::{HELPER_DRIVER, PciDrive, VFIO_DRIVER},
+    internals::system::{HELPER_DRIVER, PciDrive, VFIO_DRIVER},
 };
 
 use super::{machine, print};

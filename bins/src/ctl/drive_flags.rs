@@ -5,8 +5,10 @@ use std::{ffi::OsString, sync::Arc, time::Duration};
 use clap::{ArgAction, Args};
 use nvm_gpu::{
     Result,
-    driver::Controller,
-    storage::{Drive, DriveOptions, Target},
+    internals::{
+        driver::Controller,
+        volume::{self, Target, Volume, VolumeOptions},
+    },
 };
 use serde_json::Value;
 
@@ -27,22 +29,22 @@ pub struct DriveFlags {
 }
 
 impl DriveFlags {
-    fn target(&self, namespace: u32, writable: bool) -> Result<(Target, DriveOptions)> {
+    fn target(&self, namespace: u32, writable: bool) -> Result<(Target, VolumeOptions)> {
         let target = flags::drives(&self.ctrl)?;
         let device = target.needs_gpu().then(|| Gpu::open(None, false)).transpose()?;
-        let device = device.map(|(device, _)| device);
-        Ok((target, DriveOptions { namespace, writable, device, ..DriveOptions::default() }))
+        let usual = nvm_gpu_sim::volume_options(device.as_ref().map(|(device, _)| device));
+        Ok((target, VolumeOptions { namespace, writable, ..usual }))
     }
 
     /// For a subcommand that only looks at the members.
-    pub fn open_stripe(&self, namespace: u32, unit: u64) -> Result<Drive> {
+    pub fn open_stripe(&self, namespace: u32, unit: u64) -> Result<Volume> {
         let (target, options) = self.target(namespace, false)?;
-        Drive::open_stripe(target.members(), unit, &options)
+        Volume::open_stripe(target.members(), unit, &options)
     }
 
     pub fn open_controller(&self) -> Result<Arc<Controller>> {
         let (target, options) = self.target(1, false)?;
-        Drive::open_controller(&target, &options)
+        volume::open_controller(&target, &options)
     }
 
     /// Runs `work`, which returns its JSON object and its text, and prints one of them.
@@ -79,8 +81,8 @@ pub struct DataFlags {
 }
 
 impl DataFlags {
-    pub fn open(&self, writable: bool) -> Result<Drive> {
+    pub fn open(&self, writable: bool) -> Result<Volume> {
         let (target, options) = self.drive.target(self.namespace, writable)?;
-        Drive::open(&target, &options)
+        Volume::open(&target, &options)
     }
 }

@@ -1,7 +1,10 @@
 //! `nvm-ctl list`.
 
 use clap::Args;
-use nvm_gpu::{Result, system::PciDrive, units::Bytes};
+use nvm_gpu::{
+    Result,
+    internals::{system::PciDrive, units::Bytes},
+};
 use serde::Serialize;
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 //! `nvm-ctl`. Each subcommand has a file with its flags and its `run`.
 
 mod bind;
-mod doctor;
+pub mod doctor;
 mod drive_flags;
 mod inspect;
 mod list;
@@ -17,7 +17,7 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
-use nvm_gpu::{Error, Result, system::Machine};
+use nvm_gpu::{Error, Result, internals::system::Machine};
 use serde_json::json;
 
 use crate::{process, report};

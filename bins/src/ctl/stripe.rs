@@ -3,7 +3,13 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use nvm_gpu::{Result, driver::Striping, error, storage::Manifest, units::Bytes};
+use nvm_gpu::{
+    Result, error,
+    internals::{
+        units::Bytes,
+        volume::{Manifest, Striping},
+    },
+};
 use serde_json::json;
 
 use super::drive_flags::DriveFlags;
@@ -47,8 +53,7 @@ impl Stripe {
             output.write(Manifest::describe(&drive, &self.output)?.as_bytes())?;
             output.finish()?;
             let (size, unit) = (drive.bytes(), self.unit);
-            let members: Vec<_> =
-                drive.namespace().members().iter().map(|one| one.name()).collect();
+            let members: Vec<_> = drive.members().iter().map(|one| one.namespace.name()).collect();
             let (count, whole, turn) = (members.len(), Bytes(size), Bytes(unit));
             let text =
                 format!("--ctrl=stripe:{name} opens {whole} on {count} drives, in units of {turn}");

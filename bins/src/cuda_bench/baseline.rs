@@ -3,15 +3,18 @@
 
 use std::{
     path::Path,
+    slice,
     time::{Duration, Instant},
 };
 
 use nvm_gpu::{
     Result,
-    dma::Length,
-    gpu::{DeviceMemory, PinnedBytes},
-    soft::file::{Backing, Mapped},
-    transport::DriveKind,
+    internals::{
+        cuda::{DeviceMemory, PinnedMemory},
+        dma::Length,
+        soft::file::{Backing, Mapped},
+        transport::DriveKind,
+    },
 };
 
 use super::{
@@ -50,7 +53,10 @@ pub fn run(cli: &Cli, path: &Path) -> Result<Report> {
     let mut sink =
         Sink::new(&plan, plan.verify.then_some(Reference::File(&file, 0)), cli.create_output()?);
     let window = DeviceMemory::new(&device, Length(plan.round_bytes()))?;
-    let mut staging = PinnedBytes::new(&*device, Length(plan.round_bytes().min(STAGING_BYTES)))?;
+    let length = plan.round_bytes().min(STAGING_BYTES);
+    let pinned = PinnedMemory::new(&*device, Length(length))?;
+    // SAFETY: no kernel or drive learns the memory's address, so only this slice reaches it.
+    let staging = unsafe { slice::from_raw_parts_mut(pinned.pointer(0, length), length as usize) };
     summary::baseline_setup(device.info(), &plan);
 
     let progress = Progress::new("copying", plan.requests, None);

@@ -5,8 +5,10 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::{ArgAction, Parser, ValueEnum};
 use nvm_gpu::{
     Result, error,
-    gpu::{Ordering, Path, Placement, QueueOptions},
-    soft::file::Engine,
+    internals::{
+        queue::{Ordering, Path, Placement, QueueConfig},
+        soft::file::Engine,
+    },
 };
 
 use super::plan::Plan;
@@ -73,7 +75,7 @@ pub struct Cli {
     ])]
     pub block_device: Option<PathBuf>,
 
-    /// The GPU's index, or cpu for the host build [default: 0]
+    /// The GPU's index, or cpu for the CPU simulator [default: 0]
     #[arg(short, long, value_name = "INDEX", value_parser = Gpu::parse)]
     pub gpu: Option<Gpu>,
 
@@ -237,8 +239,9 @@ impl Cli {
         self.verify.unwrap_or(self.ctrl.is_empty() && self.block_device.is_none())
     }
 
-    pub(super) fn queue_options(&self, plan: &Plan) -> QueueOptions {
-        QueueOptions {
+    pub(super) fn queue_options(&self, plan: &Plan) -> QueueConfig {
+        QueueConfig {
+            leave_room: false,
             path: match self.path {
                 PathFlag::Auto => None,
                 PathFlag::Direct => Some(Path::Direct),

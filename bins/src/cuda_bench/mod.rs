@@ -16,13 +16,14 @@ use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use nvm_gpu::{
-    Result,
-    driver::StripeQueue,
-    gpu::{Device, GpuQueues},
-    storage::{Drive, DriveOptions},
+    Queues, Result,
+    internals::{
+        cuda::Device,
+        queue::GpuQueues,
+        volume::{CpuQueue, Volume, VolumeOptions},
+    },
 };
 
-pub use self::{cli::Cli, runner::KERNEL};
 use self::{
     plan::{Medium, Plan},
     runner::Runner,
@@ -35,6 +36,8 @@ use crate::{
     report::{self, Report},
     verify::Reference,
 };
+
+pub use self::{cli::Cli, runner::KERNEL};
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -55,21 +58,21 @@ pub fn main() -> ExitCode {
     ))
 }
 
-/// Also returns why the host build was chosen, if that was not asked for.
-fn open(cli: &Cli) -> Result<(Arc<dyn Device>, Drive, Option<String>)> {
+/// Also returns why the CPU simulator was chosen, if that was not asked for.
+fn open(cli: &Cli) -> Result<(Arc<dyn Device>, Volume, Option<String>)> {
     let target = flags::drives(&cli.ctrl)?;
     let gpu = Gpu::open(cli.gpu, cli.ctrl.is_empty());
-    let device = gpu.as_ref().ok().map(|(device, _)| device.clone());
-    let options = DriveOptions {
+    let device = gpu.as_ref().ok().map(|(device, _)| device);
+    let options = VolumeOptions {
         namespace: cli.namespace,
         writable: cli.writes(),
         engine: cli.engine,
-        device,
+        ..nvm_gpu_sim::volume_options(device)
     };
     // A mistake in the drive's name is worth more to the user than the news that there is no GPU.
     let drive = match &gpu {
         Err(error) if target.needs_gpu() => Err(error.clone()),
-        _ => Drive::open(&target, &options),
+        _ => Volume::open(&target, &options),
     }?;
     let (device, fallback) = gpu?;
     Ok((device, drive, fallback))
@@ -80,7 +83,6 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     let (device, drive, fallback) = open(cli)?;
     let plan = Plan::new(cli, &Medium::of(&drive))?;
     plan.check_memory(&*device)?;
-    let file = drive.file().map(|file| &**file.backing());
     let reference = (plan.verify && plan.is_file).then_some(Reference::Files(&drive));
     let mut sink = Sink::new(&plan, reference, cli.create_output()?);
     let generation = cli
@@ -89,15 +91,15 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     let generation = generation.transpose()?.unwrap_or(0);
 
     let options = pace::within_watchdog(cli.queue_options(&plan), device.info());
-    let queues = GpuQueues::open(&device, drive.namespace(), &options)?;
-    let mut runner = Runner::new(queues, &plan, generation, errors)?;
+    let queues = Queues::open(&device, &drive, &options)?;
+    let mut runner = Runner::new(&queues, &device, &plan, generation, errors)?;
     summary::setup(device.info(), &plan);
-    summary::route(&drive, runner.queues());
+    queues.inspect(|queues| summary::route(&drive, queues));
 
-    drive.files().iter().for_each(|file| file.forget_engines());
+    drive.files().for_each(|file| file.forget_engines());
     let measured = runner.measure(&drive, &mut sink, stats)?;
-    let mut report =
-        Report::new(measured, plan.workload(Some(runner.queues())), Some(device.info())).on(&drive);
+    let workload = queues.inspect(|queues| plan.workload(Some(queues)));
+    let mut report = Report::new(measured, workload, Some(device.info())).on(&drive);
     // A flush cannot be split into short launches, so under a watchdog it is the CPU's, below.
     let flushes_later = cli.writes() && device.info().watchdog;
     if cli.writes() && !flushes_later {
@@ -107,20 +109,22 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
         runner.read_back(&mut sink)?;
     }
 
-    let queues = runner.into_queues();
-    report.initiator = if device.info().is_host() { "cpu" } else { "gpu" };
+    drop(runner);
+    report.initiator = if device.info().is_simulator() { "cpu" } else { "gpu" };
     report.path = Some(queues.path().to_string());
-    report.doorbell = Some(queues.doorbell().to_string());
+    report.doorbell = Some(queues.inspect(GpuQueues::doorbell).to_string());
     report.verified = plan.verify;
-    report.fio = plan.fio_job(file.map(|file| file.path())).command(&report);
+    report.fio = plan.fio_job(flags::only_file(&drive)).command(&report);
     report.warnings.splice(..0, fallback);
-    report.warnings.extend(plan.warnings(device.info()).chain(queues.warnings().iter().cloned()));
+    report.warnings.extend(
+        plan.warnings(device.info()).chain(queues.inspect(|queues| queues.warnings().to_vec())),
+    );
     drop(queues);
     if flushes_later {
-        StripeQueue::new(drive.namespace(), 1, cli.timeout)?.flush()?;
+        CpuQueue::new(&drive, 1, cli.timeout)?.flush()?;
     }
     report.judge(&drive, plan.range.clone(), cli.timeout)?;
-    drive.namespace().shut_down()?;
+    drive.shut_down()?;
     sink.finish()?;
     Ok(report)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nvm_gpu::gpu::{DeviceInfo, QueueOptions};
+use nvm_gpu::internals::{cuda::DeviceInfo, queue::QueueConfig};
 
 use super::plan::Plan;
 
@@ -11,9 +11,9 @@ const SHORT_LAUNCH: Duration = Duration::from_millis(150);
 /// A lost command must be reported before the watchdog ends the kernel that waits for it.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub fn within_watchdog(options: QueueOptions, device: &DeviceInfo) -> QueueOptions {
+pub fn within_watchdog(options: QueueConfig, device: &DeviceInfo) -> QueueConfig {
     let longest = if device.watchdog { LONGEST_TIMEOUT } else { Duration::MAX };
-    QueueOptions { timeout: options.timeout.min(longest), ..options }
+    QueueConfig { timeout: options.timeout.min(longest), ..options }
 }
 
 pub struct Pace {

@@ -3,14 +3,17 @@
 use std::{ops::Range, path::Path, time::Duration};
 
 use nvm_gpu::{
-    Result,
-    dma::Length,
-    error,
-    gpu::{Device, DeviceInfo, GpuQueues, emu::HEADS_ONLY},
-    spec::PAGE,
-    storage::Drive,
-    units::Bytes,
+    Result, error,
+    internals::{
+        cuda::{Device, DeviceInfo},
+        dma::Length,
+        queue::GpuQueues,
+        spec::PAGE,
+        units::Bytes,
+        volume::Volume,
+    },
 };
+use nvm_gpu_sim::emu_gpu::HEADS_ONLY;
 
 use super::{
     cli::{Chunks, Cli},
@@ -37,14 +40,14 @@ pub struct Medium<'a> {
 }
 
 impl<'a> Medium<'a> {
-    pub fn of(drive: &'a Drive) -> Self {
-        let (namespace, is_file) = (drive.namespace(), !drive.files().is_empty());
+    pub fn of(drive: &'a Volume) -> Self {
+        let (namespace, is_file) = (&drive, drive.files().next().is_some());
         Self {
             name: drive.name(),
             bytes: drive.bytes(),
             block_shift: namespace.block_shift(),
             is_file,
-            heads_only: drive.transport().engine().as_deref() == Some(HEADS_ONLY),
+            heads_only: drive.members()[0].transport().engine().as_deref() == Some(HEADS_ONLY),
         }
     }
 }

@@ -1,15 +1,18 @@
 //! Launching the kernel: once for the whole run, or once a window when the host must see the data.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use nvm_gpu::{
-    Result,
-    dma::{Layout, Length, Span},
-    error,
-    gpu::{
-        Buffer, DeviceMemory, GpuQueues, Grid, Kernel, Outcome, Program, Watch, sys::nvm_completion,
+    Buffer, Queues, Result, error,
+    internals::{
+        cuda::{Device, DeviceInfo, DeviceMemory, Grid, Kernel, Program},
+        dma::{Layout, Length, Span},
+        queue::{Outcome, sys::nvm_completion},
+        volume::Volume,
     },
-    storage::Drive,
 };
 
 use super::{
@@ -30,12 +33,13 @@ use crate::{
 pub const KERNEL: Program = nvm_gpu::program!(nvm_cuda_bench, "", "bench.cu", ["bench.h"]);
 
 pub struct Runner<'a> {
-    queues: GpuQueues,
+    queues: &'a Queues<()>,
+    device: &'a DeviceInfo,
     plan: &'a Plan,
     errors: &'a mut u64,
     kernel: Kernel<bench_params>,
     params: bench_params,
-    _buffer: Buffer,
+    _buffer: Buffer<()>,
     window: DeviceMemory,
     tables: DeviceMemory,
     totals: Span,
@@ -65,14 +69,14 @@ fn flags(plan: &Plan) -> u32 {
 impl<'a> Runner<'a> {
     /// Compiles and allocates. Writes will be of `generation`; failed requests go to `errors`.
     pub fn new(
-        queues: GpuQueues,
+        queues: &'a Queues<()>,
+        device: &'a Arc<dyn Device>,
         plan: &'a Plan,
         generation: u16,
         errors: &'a mut u64,
     ) -> Result<Self> {
-        let (device, threads) = (queues.device(), u64::from(plan.threads));
-        let kernel = Kernel::load(&**device, &KERNEL, queues.defines())?;
-        let buffer = queues.buffer(Length(plan.slots() * plan.round_bytes()))?;
+        let (kernel, threads) = (queues.load(&KERNEL, &[])?, u64::from(plan.threads));
+        let buffer = queues.buffer((plan.slots() * plan.round_bytes()) as usize)?;
         let window = DeviceMemory::new(device, Length(plan.window_rounds() * plan.round_bytes()))?;
 
         let (slots, mut layout) = (threads * plan.slots(), Layout::default());
@@ -119,6 +123,7 @@ impl<'a> Runner<'a> {
         };
         Ok(Self {
             queues,
+            device: device.info(),
             plan,
             errors,
             kernel,
@@ -135,18 +140,10 @@ impl<'a> Runner<'a> {
         })
     }
 
-    pub fn queues(&self) -> &GpuQueues {
-        &self.queues
-    }
-
-    pub fn into_queues(self) -> GpuQueues {
-        self.queues
-    }
-
     /// The timed part.
     pub fn measure(
         &mut self,
-        drive: &Drive,
+        drive: &Volume,
         sink: &mut Sink<'_>,
         stats: &mut StatsTable,
     ) -> Result<Measured> {
@@ -154,7 +151,7 @@ impl<'a> Runner<'a> {
         let (plan, mut slowest) = (self.plan, 0);
         let progress = Progress::new("running", plan.requests, plan.duration);
         let end = plan.rounds().unwrap_or(u64::MAX);
-        let mut pace = Pace::new(plan, self.queues.device().info());
+        let mut pace = Pace::new(plan, self.device);
         while self.rounds < end {
             let left = plan.duration.map(|duration| duration.saturating_sub(measured.elapsed));
             let params = bench_params {
@@ -217,7 +214,7 @@ impl<'a> Runner<'a> {
     pub fn read_back(&mut self, sink: &mut Sink<'_>) -> Result<()> {
         let all_written = (self.plan.rw == Rw::Write).then_some(self.requests);
         let (progress, mut requests) = (Progress::new("verifying", all_written, None), 0);
-        let (mut pace, mut first_round) = (Pace::new(self.plan, self.queues.device().info()), 0);
+        let (mut pace, mut first_round) = (Pace::new(self.plan, self.device), 0);
         while first_round < self.rounds {
             let params = bench_params {
                 first_round,
@@ -252,11 +249,11 @@ impl<'a> Runner<'a> {
         for span in [self.totals, self.window_blocks, self.round_stats] {
             self.tables.fill(span.offset, span.length.0, 0)?;
         }
-        let watch = Watch { abort: Some(process::interrupted()), progress: Some(progress) };
         let grid =
             Grid::covering(if params.flags == sys::BENCH_FLUSH { 1 } else { params.threads });
         // SAFETY: this is the kernel's structure, and `self` owns all that it names.
-        let result = unsafe { self.queues.run(&self.kernel, grid, params, watch) };
+        let run = || unsafe { self.queues.run(&self.kernel, grid, params, Some(progress)) };
+        let result = process::interruptible(run);
         let mut totals = bench_totals::default();
         let fetched = self.tables.download(self.totals.offset, &mut totals);
         *self.errors += totals.failures;

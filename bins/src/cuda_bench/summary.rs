@@ -4,10 +4,7 @@ use std::io;
 
 use nvm_gpu::{
     Error, Result,
-    gpu::{DeviceInfo, GpuQueues},
-    spec::PAGE,
-    storage::Drive,
-    units::Bytes,
+    internals::{cuda::DeviceInfo, queue::GpuQueues, spec::PAGE, units::Bytes, volume::Volume},
 };
 
 use super::{plan::Plan, stats::StatsTable};
@@ -54,8 +51,8 @@ pub fn baseline_setup(device: &DeviceInfo, plan: &Plan) {
     line("Double buffering", "no");
 }
 
-pub fn route(drive: &Drive, queues: &GpuQueues) {
-    let (name, kind) = (drive.name(), drive.transport().kind().to_string());
+pub fn route(drive: &Volume, queues: &GpuQueues) {
+    let (name, kind) = (drive.name(), drive.kind().to_string());
     let kind = if kind == name { String::new() } else { format!("{kind}, ") };
     line("Drive", format!("{name} ({kind}{})", Bytes(drive.bytes())));
     line("Path", format!("{} ({})", queues.path(), queues.reason()));

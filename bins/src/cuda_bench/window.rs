@@ -1,6 +1,6 @@
 //! Data that has reached GPU memory, on its way to the host's checks and to `--output`.
 
-use nvm_gpu::{Result, gpu::DeviceMemory};
+use nvm_gpu::{Result, internals::cuda::DeviceMemory};
 
 use super::plan::Plan;
 use crate::{output::Output, process, verify::Reference};

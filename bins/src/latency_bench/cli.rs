@@ -3,7 +3,10 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
-use nvm_gpu::{Result, error, soft::file::Engine, spec::PAGE};
+use nvm_gpu::{
+    Result, error,
+    internals::{soft::file::Engine, spec::PAGE},
+};
 
 use super::{pinning::Cpus, plan::Plan, queue_spec::QueueSpec, tables::StatsTo};
 use crate::{
@@ -60,7 +63,7 @@ pub struct Cli {
     #[arg(short, long, value_name = "SPEC", value_parser = QueueSpec::parse, action = ArgAction::Append)]
     pub queue: Vec<QueueSpec>,
 
-    /// Put the data on this GPU; cpu is the host build [default: host memory]
+    /// Put the data on this GPU; cpu is the CPU simulator [default: host memory]
     #[arg(short, long, value_name = "INDEX", value_parser = Gpu::parse)]
     pub gpu: Option<Gpu>,
 

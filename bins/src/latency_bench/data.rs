@@ -4,15 +4,13 @@ use std::{ops::Range, sync::Arc};
 
 use nvm_gpu::{
     Result,
-    dma::Length,
-    gpu::Device,
-    pattern,
-    soft::file::Backing,
-    spec::PAGE,
-    storage::{Drive, IoBuffer},
+    internals::{
+        cuda::Device, dma::Length, pattern, soft::file::Backing, spec::PAGE, volume::Volume,
+    },
 };
 
 use super::{
+    io_buffer::IoBuffer,
     plan::{Buffers, Plan},
     sequence::Chunk,
 };
@@ -42,7 +40,7 @@ pub struct Data<'a> {
 impl<'a> Data<'a> {
     /// `generation` is that of the writes, if there will be any.
     pub fn new(
-        drive: &'a Drive,
+        drive: &'a Volume,
         device: Option<&Arc<dyn Device>>,
         plan: &'a Plan,
         input: Option<&'a Backing>,
@@ -56,7 +54,7 @@ impl<'a> Data<'a> {
             _ => error,
         })?;
         let (start, end_byte) = (plan.bytes().start, drive.bytes());
-        let (reference, known_end) = match (input, drive.files().first()) {
+        let (reference, known_end) = match (input, drive.files().next()) {
             (Some(input), _) if generation.is_none() => {
                 (Reference::File(input, start), start + input.bytes())
             }
@@ -74,7 +72,7 @@ impl<'a> Data<'a> {
 
     fn layout(plan: &Plan) -> Result<(Vec<u64>, Length)> {
         let (mut layout, mut starts, range) =
-            (nvm_gpu::dma::Layout::default(), Vec::new(), plan.bytes());
+            (nvm_gpu::internals::dma::Layout::default(), Vec::new(), plan.bytes());
         for (index, queue) in plan.queues.iter().enumerate() {
             starts.push(match plan.buffers {
                 Buffers::Slots => {

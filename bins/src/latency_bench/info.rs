@@ -1,6 +1,6 @@
 //! `--info`: the set-up in libnvm's words, for stderr and for the stats file.
 
-use nvm_gpu::{gpu::DeviceInfo, spec::PAGE, storage::Drive};
+use nvm_gpu::internals::{cuda::DeviceInfo, spec::PAGE, volume::Volume};
 
 use super::{
     Cli,
@@ -22,7 +22,7 @@ fn join(head: &str, fields: Fields, separator: &str) -> String {
 
 pub struct Info<'a> {
     pub cli: &'a Cli,
-    pub drive: &'a Drive,
+    pub drive: &'a Volume,
     /// Where the buffer is, if not in the host.
     pub device: Option<&'a DeviceInfo>,
     pub plan: &'a Plan,
@@ -41,7 +41,7 @@ impl Info<'_> {
     fn gpu_index(&self) -> String {
         match self.cli.gpu.unwrap_or(Gpu::Cuda(0)) {
             Gpu::Cuda(index) => index.to_string(),
-            Gpu::Host => "cpu".into(),
+            Gpu::Simulator => "cpu".into(),
         }
     }
 
@@ -66,8 +66,7 @@ impl Info<'_> {
     }
 
     pub fn lines(&self) -> Vec<String> {
-        let (namespace, length, mut lines) =
-            (self.drive.namespace(), self.data.length.0, Vec::new());
+        let (namespace, length, mut lines) = (self.drive, self.data.length.0, Vec::new());
         let mut add = |head, fields| lines.push(join(&format!("- {head}"), fields, " "));
         for queue in &self.plan.queues {
             let location = if queue.on_gpu { "gpu" } else { "host" };
@@ -86,7 +85,7 @@ impl Info<'_> {
             "CTRL",
             fields![
                 "fdid" = 0,
-                "namespace" = namespace.id(),
+                "namespace" = namespace.members()[0].namespace.id(),
                 "total-blocks" = blocks,
                 "total-prps" = self.pages(blocks)
             ],

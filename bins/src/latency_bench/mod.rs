@@ -1,9 +1,10 @@
 //! `nvm-latency-bench`: CPU threads, one for each queue, read or write a drive.
 
+mod barrier;
 mod cli;
 mod data;
 mod info;
-mod meeting;
+mod io_buffer;
 mod phase;
 mod pinning;
 mod plan;
@@ -18,13 +19,13 @@ use std::{process::ExitCode, sync::Arc};
 
 use nvm_gpu::{
     Result,
-    dma::Contiguity,
-    driver::{Namespace, PairOptions, PeerRing, QueuePair, StripeQueue},
-    gpu::{Device, PeerMemory},
-    storage::{Drive, DriveOptions, Target},
+    internals::{
+        cuda::{Device, DeviceMemory},
+        dma::Contiguity,
+        volume::{CpuQueue, Member, Target, Volume, VolumeOptions},
+    },
 };
 
-pub use self::{cli::Cli, queue_spec::QueueSpec};
 use self::{data::Data, phase::Phase, plan::Plan, steps::step};
 use crate::{
     flags::{self, Gpu},
@@ -32,6 +33,8 @@ use crate::{
     process::{self, say},
     report::{self, Report, Rw},
 };
+
+pub use self::{cli::Cli, queue_spec::QueueSpec};
 
 pub fn main() -> ExitCode {
     let cli = Cli::read();
@@ -44,44 +47,35 @@ pub fn main() -> ExitCode {
 }
 
 /// A GPU is opened only if something is to be on it.
-fn open(cli: &Cli, target: &Target) -> Result<(Drive, Option<Arc<dyn Device>>)> {
+fn open(cli: &Cli, target: &Target) -> Result<(Volume, Option<Arc<dyn Device>>)> {
     let needed =
         cli.gpu.is_some() || target.needs_gpu() || cli.queue.iter().any(|queue| queue.on_gpu);
     let device = needed.then(|| Gpu::open(cli.gpu, false)).transpose()?.map(|(device, _)| device);
-    let options = DriveOptions {
+    let options = VolumeOptions {
         namespace: cli.namespace,
         writable: cli.write,
         engine: cli.engine,
-        device: device.clone(),
+        ..nvm_gpu_sim::volume_options(device.as_ref())
     };
-    Ok((Drive::open(target, &options)?, device))
+    Ok((Volume::open(target, &options)?, device))
 }
 
 fn create_queues(
     cli: &Cli,
-    drive: &Drive,
+    drive: &Volume,
     device: Option<&Arc<dyn Device>>,
     plan: &mut Plan,
-) -> Result<Vec<StripeQueue>> {
-    let on_gpu = |member: &Namespace, length| -> Result<Box<dyn PeerRing>> {
+) -> Result<Vec<CpuQueue>> {
+    let on_gpu = |member: &Member, length| {
         let device = device.expect("a queue on the GPU opens one");
-        let transport = &**member.controller().transport();
-        let ring = PeerMemory::new(device, transport, length, Contiguity::Wanted);
-        Ok(Box::new(ring.map_err(|error| error.context("cannot put a queue in GPU memory"))?))
+        let ring = DeviceMemory::mapped(device, [member.transport()], length, Contiguity::Wanted);
+        Ok(ring.map_err(|error| error.context("cannot put a queue in GPU memory"))?.erased())
     };
     let mut pairs = Vec::new();
     for queue in &mut plan.queues {
-        let pair = StripeQueue::of(drive.namespace(), |member| {
-            let place = |length| on_gpu(member, length);
-            let peer_sq = queue.on_gpu.then_some(&place as _);
-            let options = PairOptions {
-                id: Some(queue.id),
-                depth: queue.depth,
-                timeout: cli.timeout,
-                peer_sq,
-            };
-            QueuePair::with_options(member, options)
-        })?;
+        let place_sq =
+            |member: &Member, length| queue.on_gpu.then(|| on_gpu(member, length)).transpose();
+        let pair = CpuQueue::placed(drive, Some(queue.id), queue.depth, cli.timeout, place_sq)?;
         if pair.depth() < queue.depth {
             let what =
                 format!("queue {} has depth {}, not {}", queue.id, pair.depth(), queue.depth);
@@ -137,9 +131,9 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
         let mut report =
             Report::new(measured, plan.workload(rw), device.as_ref().map(|device| device.info()))
                 .on(&drive);
-        report.path = data.buffer.path().map(|(path, _)| path.to_string());
+        report.path = data.buffer.path.as_ref().map(|(path, _)| path.to_string());
         report.verified = cli.verifies();
-        report.fio = plan.fio_job(drive.file().map(|file| file.backing().path())).command(&report);
+        report.fio = plan.fio_job(flags::only_file(&drive)).command(&report);
         report.warnings.extend(plan.warnings.iter().cloned().chain(plan.shortfall(&report)));
         reports.push(report);
         tables.push((rw, samples));
@@ -158,11 +152,11 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
     reports
         .iter_mut()
         .try_for_each(|report| report.judge(&drive, plan.range.clone(), cli.timeout))?;
-    drive.namespace().shut_down()?;
+    drive.shut_down()?;
     outputs.into_iter().try_for_each(crate::output::Output::finish)?;
 
     report::warnings(&reports);
-    if let Some((path, why)) = data.buffer.path() {
+    if let Some((path, why)) = data.buffer.path.as_ref() {
         report::line("Path", format!("{path} ({why})"));
     }
     for ((rw, samples), report) in tables.iter().zip(&reports) {

@@ -6,11 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{Error, Result, driver::StripeQueue, storage::Drive};
+use nvm_gpu::{
+    Error, Result,
+    internals::volume::{CpuQueue, Volume},
+};
 
 use super::{
+    barrier::Barrier,
     data::Data,
-    meeting::Meeting,
     plan::{Mode, Order, Plan},
     samples::Samples,
     steps::step,
@@ -22,7 +25,7 @@ use crate::{
     report::{Measured, Rw, Timeline},
 };
 
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// One thread's completed commands, on a cache line of their own.
 #[derive(Default)]
@@ -30,7 +33,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 struct Counter(AtomicU64);
 
 pub struct Phase<'a> {
-    pub drive: &'a Drive,
+    pub drive: &'a Volume,
     pub plan: &'a Plan,
     pub data: &'a Data<'a>,
     pub rw: Rw,
@@ -52,17 +55,17 @@ impl Phase<'_> {
 
     /// Returns the totals, each queue's samples and then the aggregate ones, and how many commands each
     /// queue issued.
-    pub fn run(&self, pairs: &mut [StripeQueue]) -> Result<(Measured, Vec<Samples>, Vec<u64>)> {
-        self.drive.files().iter().for_each(|file| file.forget_engines());
-        let meeting = Meeting::new(pairs.len(), self.plan.keeps_rows);
+    pub fn run(&self, pairs: &mut [CpuQueue]) -> Result<(Measured, Vec<Samples>, Vec<u64>)> {
+        self.drive.files().for_each(|file| file.forget_engines());
+        let barrier = Barrier::new(pairs.len(), self.plan.keeps_rows);
         let mut measured =
             Measured { timeline: Timeline::begin(self.drive), ..Measured::default() };
         let outcomes = step(&self.title(), || {
-            let outcomes = self.run_threads(pairs, &meeting, &mut measured.timeline);
-            meeting.error.get().cloned().map_or(Ok(outcomes), Err)
+            let outcomes = self.run_threads(pairs, &barrier, &mut measured.timeline);
+            barrier.error.get().cloned().map_or(Ok(outcomes), Err)
         })?;
         measured.timeline.end(self.drive);
-        let started = *meeting.started.get().expect("the threads have met");
+        let started = *barrier.started.get().expect("the threads have passed the barrier");
         for outcome in &outcomes {
             measured.commands += outcome.work.commands;
             measured.count_members(&outcome.member_commands);
@@ -72,15 +75,15 @@ impl Phase<'_> {
         }
         let issued = outcomes.iter().map(|outcome| outcome.issued).collect();
         let samples =
-            outcomes.into_iter().map(|outcome| outcome.samples).chain([meeting.into_aggregate()]);
+            outcomes.into_iter().map(|outcome| outcome.samples).chain([barrier.into_aggregate()]);
         Ok((measured, samples.collect(), issued))
     }
 
-    /// A failure is left in `meeting`.
+    /// A failure is left in `barrier`.
     fn run_threads(
         &self,
-        pairs: &mut [StripeQueue],
-        meeting: &Meeting,
+        pairs: &mut [CpuQueue],
+        barrier: &Barrier,
         timeline: &mut Timeline,
     ) -> Vec<Outcome> {
         let counters: Vec<_> = pairs.iter().map(|_| Counter::default()).collect();
@@ -91,21 +94,26 @@ impl Phase<'_> {
                 let work = move || {
                     let pinned = self.plan.cpus.pin(index, count);
                     let pipeline = pinned.and_then(|()| pair.pipeline(self.data.buffer.mappings()));
-                    let outcome = pipeline.map_err(|error| meeting.fail(error)).ok().and_then(
-                        |mut pipeline| {
-                            pipeline.abort_on(&meeting.failed);
-                            Worker::new(self, meeting, index, pipeline, &counter.0).run()
-                        },
-                    );
+                    let outcome =
+                        pipeline.map_err(|error| barrier.fail(error)).ok().and_then(|pipeline| {
+                            let (failed, worker) = (
+                                barrier.failed.clone(),
+                                Worker::new(self, barrier, index, pipeline, &counter.0),
+                            );
+                            nvm_gpu::interruptible(
+                                move || failed.load(Ordering::Relaxed),
+                                || worker.run(),
+                            )
+                        });
                     watcher.unpark();
                     outcome
                 };
                 match thread::Builder::new().name("nvm-queue".into()).spawn_scoped(scope, work) {
                     Ok(thread) => threads.push(thread),
-                    Err(cause) => meeting.fail(Error::os("cannot start a queue's thread", cause)),
+                    Err(cause) => barrier.fail(Error::os("cannot start a queue's thread", cause)),
                 }
             }
-            self.watch(meeting, &counters, timeline, || {
+            self.watch(barrier, &counters, timeline, || {
                 threads.iter().all(|thread| thread.is_finished())
             });
             threads
@@ -117,7 +125,7 @@ impl Phase<'_> {
 
     fn watch(
         &self,
-        meeting: &Meeting,
+        barrier: &Barrier,
         counters: &[Counter],
         timeline: &mut Timeline,
         finished: impl Fn() -> bool,
@@ -132,11 +140,11 @@ impl Phase<'_> {
             Progress::new(&title, Some(total.fold(0, u64::saturating_add)), self.plan.duration);
         let mut shown = false;
         while !finished() {
-            thread::park_timeout(LOOK_EVERY);
+            thread::park_timeout(POLL_INTERVAL);
             if let Err(error) = process::check_interrupt() {
-                meeting.fail(error);
+                barrier.fail(error);
             }
-            if let Some(started) = meeting.started.get().filter(|_| meeting.check().is_ok()) {
+            if let Some(started) = barrier.started.get().filter(|_| barrier.check().is_ok()) {
                 let commands =
                     counters.iter().map(|counter| counter.0.load(Ordering::Relaxed)).sum();
                 let time = Instant::now() - *started;

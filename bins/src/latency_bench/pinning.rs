@@ -4,7 +4,7 @@ use nix::{
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
     unistd::Pid,
 };
-use nvm_gpu::{Error, Result, error, storage::Drive};
+use nvm_gpu::{Error, Result, error, internals::volume::Volume};
 
 use crate::machine::topology;
 
@@ -33,13 +33,16 @@ impl Cpus {
     }
 
     /// What was asked for, or else those of the drive's own CPUs that this process may use.
-    pub fn choose(asked: Option<&Self>, drive: &Drive) -> Result<Self> {
+    pub fn choose(asked: Option<&Self>, drive: &Volume) -> Result<Self> {
         let allowed = sched_getaffinity(Pid::from_raw(0));
         let may_use =
             |cpu: &usize| allowed.is_ok_and(|allowed| allowed.is_set(*cpu).unwrap_or(false));
         let Some(asked) = asked else {
-            let near =
-                drive.transport().pci_address().and_then(topology::local_cpus).unwrap_or_default();
+            let near = drive.members()[0]
+                .transport()
+                .pci_address()
+                .and_then(topology::local_cpus)
+                .unwrap_or_default();
             // The first CPU of a node has the most housekeeping, so it is used last.
             return Ok(Self(near.into_iter().rev().filter(may_use).collect()));
         };

@@ -3,8 +3,14 @@
 use std::{ops::Range, path::Path, time::Duration};
 
 use nvm_gpu::{
-    Result, dma::Length, driver::QueuePair, error, soft::file::Backing, spec::PAGE, storage::Drive,
-    units::Bytes,
+    Result, error,
+    internals::{
+        dma::Length,
+        soft::file::Backing,
+        spec::PAGE,
+        units::Bytes,
+        volume::{CpuQueue, Volume},
+    },
 };
 
 use super::{
@@ -89,9 +95,8 @@ pub struct Plan {
     pub warnings: Vec<String>,
 }
 
-fn chunk_blocks(asked: Option<u64>, cli: &Cli, drive: &Drive) -> Result<u64> {
-    let (name, block, most) =
-        (drive.name(), drive.namespace().block_bytes(), QueuePair::max_transfer(drive.namespace()));
+fn chunk_blocks(asked: Option<u64>, cli: &Cli, drive: &Volume) -> Result<u64> {
+    let (name, block, most) = (drive.name(), drive.block_bytes(), CpuQueue::max_transfer(drive));
     let bytes = asked.unwrap_or(cli.usual_chunk().map_or(most, |usual| usual.max(block)));
     if bytes > most {
         let (bytes, most) = (Bytes(bytes), Bytes(most));
@@ -109,8 +114,8 @@ fn chunk_blocks(asked: Option<u64>, cli: &Cli, drive: &Drive) -> Result<u64> {
     Ok(bytes / block)
 }
 
-fn range(cli: &Cli, drive: &Drive, first_chunk_blocks: u64) -> Result<Range<u64>> {
-    let (namespace, block) = (drive.namespace(), drive.namespace().block_bytes());
+fn range(cli: &Cli, drive: &Volume, first_chunk_blocks: u64) -> Result<Range<u64>> {
+    let (namespace, block) = (&drive, drive.block_bytes());
     let unit = match cli.unit {
         Unit::Blocks => block,
         Unit::Pages => PAGE,
@@ -133,11 +138,11 @@ fn range(cli: &Cli, drive: &Drive, first_chunk_blocks: u64) -> Result<Range<u64>
         (None, None) if roams && cli.output.is_none() && !cli.shared => rest,
         (None, None) => rest.min(USUAL_RANGE / block),
     };
-    namespace.check_range(offset / block, blocks).map(|()| offset / block..offset / block + blocks)
+    namespace.check_blocks(offset / block, blocks).map(|()| offset / block..offset / block + blocks)
 }
 
 impl Plan {
-    pub fn new(cli: &Cli, drive: &Drive) -> Result<Self> {
+    pub fn new(cli: &Cli, drive: &Volume) -> Result<Self> {
         let sizes = cli.queue.iter().map(|queue| chunk_blocks(queue.chunk_bytes, cli, drive));
         let sizes = sizes.collect::<Result<Vec<_>>>()?;
         let (range, count) = (range(cli, drive, sizes[0])?, sizes.len() as u64);
@@ -161,7 +166,7 @@ impl Plan {
                 .with_help("raise the count, or pass --parallel"));
         }
         // Shares start on a page where they can, since a drive is slower off one.
-        let (share, page) = (blocks / count, (PAGE >> drive.namespace().block_shift()).max(1));
+        let (share, page) = (blocks / count, (PAGE >> drive.block_shift()).max(1));
         let share = if share >= page { share / page * page } else { share };
 
         let mut queues = Vec::new();
@@ -188,7 +193,7 @@ impl Plan {
         let copies = if cli.parallel && !cli.shared { count } else { 1 };
         Ok(Self {
             range,
-            block_shift: drive.namespace().block_shift(),
+            block_shift: drive.block_shift(),
             queues,
             mode: cli
                 .rate
@@ -227,7 +232,7 @@ impl Plan {
         }
     }
 
-    pub fn open_input(&mut self, path: &Path, drive: &Drive) -> Result<Backing> {
+    pub fn open_input(&mut self, path: &Path, drive: &Volume) -> Result<Backing> {
         let (input, range) = (guard::open_input(path, drive)?, self.bytes());
         if input.bytes() < range.end - range.start {
             let (name, has, needed) = (path.display(), input.bytes(), range.end - range.start);

@@ -1,6 +1,6 @@
 //! The language of `--queue`.
 
-use nvm_gpu::spec::PAGE;
+use nvm_gpu::internals::spec::PAGE;
 
 use crate::flags;
 

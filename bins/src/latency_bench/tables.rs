@@ -2,7 +2,7 @@
 
 use std::io::{self, BufWriter, Write};
 
-use nvm_gpu::{Error, Result, spec::PAGE};
+use nvm_gpu::{Error, Result, internals::spec::PAGE};
 
 use super::samples::{Samples, Work};
 use crate::{

@@ -6,11 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{Result, driver::StripePipeline, error, spec::io};
+use nvm_gpu::{
+    Result, error,
+    internals::{spec::io, volume::Pipeline},
+};
 
 use super::{
+    barrier::Barrier,
     data::Scratch,
-    meeting::Meeting,
     phase::Phase,
     plan::{Buffers, Mode},
     samples::{Samples, Work},
@@ -61,9 +64,9 @@ pub struct Outcome {
 
 pub struct Worker<'a> {
     phase: &'a Phase<'a>,
-    meeting: &'a Meeting,
+    barrier: &'a Barrier,
     index: usize,
-    pipeline: StripePipeline<'a>,
+    pipeline: Pipeline<'a>,
     sequence: Sequence<'a>,
     flights: Vec<Flight>,
     /// Ids that were submitted and not rung, and ids that were reaped and not checked.
@@ -80,16 +83,16 @@ pub struct Worker<'a> {
 impl<'a> Worker<'a> {
     pub fn new(
         phase: &'a Phase<'a>,
-        meeting: &'a Meeting,
+        barrier: &'a Barrier,
         index: usize,
-        pipeline: StripePipeline<'a>,
+        pipeline: Pipeline<'a>,
         completed: &'a AtomicU64,
     ) -> Self {
         let (plan, now) = (phase.plan, Instant::now());
         let (queue, depth) = (&plan.queues[index], plan.queues[index].depth as usize);
         Self {
             phase,
-            meeting,
+            barrier,
             index,
             pipeline,
             sequence: Sequence::new(
@@ -128,13 +131,14 @@ impl<'a> Worker<'a> {
     pub fn run(mut self) -> Option<Outcome> {
         match self.measure() {
             Ok(()) => Some(Outcome {
-                member_commands: self.pipeline.take_member_commands(),
+                member_commands: self.pipeline.member_commands[..self.phase.drive.members().len()]
+                    .into(),
                 issued: self.sequence.issued,
                 ended: Instant::now(),
                 ..self.outcome
             }),
             Err(error) => {
-                self.meeting.fail(error);
+                self.barrier.fail(error);
                 None
             }
         }
@@ -151,13 +155,13 @@ impl<'a> Worker<'a> {
                 self.stretch(Limit { least: 0, most, until: Some(until) })?;
             }
             self.outcome = Self::nothing(self.phase, self.index);
-            self.pipeline.take_member_commands();
+            self.pipeline.member_commands.fill(0);
             self.completed.store(0, Ordering::Relaxed);
         }
-        self.meeting.meet(Work::default(), true)?;
+        self.barrier.wait(Work::default(), true)?;
         let until = plan
             .duration
-            .zip(self.meeting.started.get())
+            .zip(self.barrier.started.get())
             .map(|(duration, start)| *start + duration);
         // Whatever the time, a whole range is filled, and all that was written is verified.
         let complete = matches!(plan.buffers, Buffers::Whole(_))
@@ -175,11 +179,11 @@ impl<'a> Worker<'a> {
             let work =
                 self.stretch(Limit { least: least.saturating_sub(done), most: list, until })?;
             let wants_more = whole.allows(self.outcome.work.commands, Instant::now());
-            let go_on = self.meeting.meet(work, wants_more)?;
+            let go_on = self.barrier.wait(work, wants_more)?;
             if writes {
                 // Outside the samples, though not outside the run's time.
                 self.pipeline.flush()?;
-                self.meeting.meet(Work::default(), true)?;
+                self.barrier.wait(Work::default(), true)?;
             }
             if !go_on {
                 return Ok(());
@@ -259,7 +263,7 @@ impl<'a> Worker<'a> {
                 self.ring()?;
             }
             let next = due(issued)
-                .filter(|_| limit.allows(issued, now) && self.pipeline.next_id().is_some());
+                .filter(|_| limit.allows(issued, now) && self.pipeline.next_cid().is_some());
             now = self.reap(next.is_none())?;
             if let Some(next) = next.filter(|_| self.reaped.is_empty()) {
                 self.idle(next.saturating_duration_since(now));
@@ -288,7 +292,7 @@ impl<'a> Worker<'a> {
     /// Returns whether there was room.
     #[inline]
     fn submit(&mut self, due: Option<Instant>) -> Result<bool> {
-        let Some(id) = self.pipeline.next_id() else { return Ok(false) };
+        let Some(id) = self.pipeline.next_cid() else { return Ok(false) };
         let (Phase { data, rw, .. }, chunk) = (self.phase, self.sequence.next());
         let offset = data.offset(self.index, id, chunk.block);
         data.before(*rw, offset, chunk, &mut self.scratch)?;
@@ -339,7 +343,7 @@ impl<'a> Worker<'a> {
             let start = flight.due.or(flight.rung.take()).unwrap_or(now);
             self.outcome.latencies.record((now - start).as_nanos() as u64, 1);
         }
-        self.meeting.check()?;
+        self.barrier.check()?;
         if now >= self.next_watch {
             self.watch(now)?;
         }
@@ -375,13 +379,12 @@ impl<'a> Worker<'a> {
         let timeout = self.phase.plan.timeout;
         let overdue = (now - rung > timeout).then_some((id, rung));
         let again = overdue.is_some() && std::mem::replace(&mut self.suspect, overdue) == overdue;
-        let health =
-            self.phase.drive.namespace().controllers().try_for_each(|one| one.check_health());
+        let health = self.phase.drive.controllers().try_for_each(|one| one.check_health());
         let result = health.and(if again {
             Err(error!(Timeout, "no completion within {timeout:?}"))
         } else {
             Ok(())
         });
-        result.map_err(|error| self.pipeline.give_up(id as u16, error))
+        result.map_err(|error| self.pipeline.give_up(Some(id as u16), error))
     }
 }

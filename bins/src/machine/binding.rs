@@ -4,13 +4,15 @@ use std::{
     fs::{self, File, OpenOptions},
     io::{self, Write},
     path::{Path, PathBuf},
-    thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use nvm_gpu::{
     Error, Result, error,
-    system::{HELPER_DRIVER, PciDrive, VFIO_DRIVER, read},
+    internals::{
+        system::{HELPER_DRIVER, PciDrive, VFIO_DRIVER, read},
+        wait::Backoff,
+    },
 };
 
 use super::holders::{self, Holder};
@@ -51,14 +53,6 @@ fn store(path: &Path, value: &str) -> Result<()> {
     let file = OpenOptions::new().write(true).truncate(true).open(path);
     file.and_then(|mut file| file.write_all(format!("{value}\n").as_bytes()))
         .map_err(|cause| refused(format!("cannot write {}", path.display()), cause))
-}
-
-/// Waits until `done`, but for no longer than `limit`.
-fn wait_until(limit: Duration, mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() && start.elapsed() < limit {
-        thread::sleep(Duration::from_millis(20));
-    }
 }
 
 fn record_path(drive: &PciDrive) -> PathBuf {
@@ -104,7 +98,7 @@ fn check_loaded(drive: &PciDrive, driver: &str) -> Result<()> {
 /// An error that names what is using the drive, or else files that keep it from being mounted.
 fn check_free(drive: &PciDrive) -> Result<Vec<File>> {
     let mut holders = Vec::new();
-    wait_until(BRIEF_OPEN, || {
+    Backoff::SLEEP.until(BRIEF_OPEN, || {
         holders = holders::holders(drive);
         holders.is_empty() || holders.iter().any(|it| !matches!(it, Holder::Process(..)))
     });
@@ -130,10 +124,11 @@ fn offer(drive: &PciDrive, driver: Option<&str>) -> Result<()> {
     }
     // Linux's driver carries on in the background, and the caller may want the disks next.
     let state = || drive.linux_attribute("state");
-    wait_until(LINUX_START, || {
+    Backoff::SLEEP.until(LINUX_START, || {
         !matches!(state().as_deref(), Some("new" | "resetting" | "connecting"))
     });
-    wait_until(LINUX_SCAN, || state().as_deref() != Some("live") || !drive.disks().is_empty());
+    Backoff::SLEEP
+        .until(LINUX_SCAN, || state().as_deref() != Some("live") || !drive.disks().is_empty());
     Ok(())
 }
 

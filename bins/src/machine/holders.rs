@@ -11,7 +11,7 @@ use std::{
 
 use nvm_gpu::{
     Error, Result,
-    system::{Machine, PciDrive, names, read},
+    internals::system::{Machine, PciDrive, names, read},
 };
 
 /// One use of a drive. The first field is the node that is used.

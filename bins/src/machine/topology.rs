@@ -2,7 +2,7 @@
 
 use std::{fmt, fs};
 
-use nvm_gpu::system::{Machine, PciAddress, PciDevice};
+use nvm_gpu::internals::system::{Machine, PciAddress, PciDevice};
 
 /// The speed and width of a link.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -2,12 +2,10 @@
 
 use std::{ops::Range, time::Duration};
 
-use nvm_gpu::{
-    Result, error,
-    storage::{self, Drive},
-};
+use nvm_gpu::{Result, error, internals::volume::Volume};
 
 use super::{Report, Rw};
+use crate::sample;
 
 /// Real data has some blank blocks too.
 const BLANK_SHARE: f64 = 0.25;
@@ -15,7 +13,7 @@ const BLANK_SHARE: f64 = 0.25;
 impl Report {
     /// Adds the warnings that apply to a run over `blocks`, and fails one that beat its link.
     /// It samples the drive, and needs a free queue pair for that.
-    pub fn judge(&mut self, drive: &Drive, blocks: Range<u64>, timeout: Duration) -> Result<()> {
+    pub fn judge(&mut self, drive: &Volume, blocks: Range<u64>, timeout: Duration) -> Result<()> {
         self.check_ceiling()?;
         let (engine, rw) = (self.engine.clone().unwrap_or_default(), self.workload.rw);
         let (emulated, reads) = (self.drive.starts_with("emu"), rw != Rw::Write);
@@ -26,7 +24,7 @@ impl Report {
             ));
         } else if reads {
             // The run is sound even if a block outside it cannot be read.
-            let blank = storage::blank_share(drive, blocks, timeout).unwrap_or(0.0);
+            let blank = sample::blank_share(drive, blocks, timeout).unwrap_or(0.0);
             if blank >= BLANK_SHARE {
                 let what = "of the range seems never to have been written, and reading that touches no media";
                 self.warnings

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, env};
 
-use nvm_gpu::units::Bytes;
+use nvm_gpu::internals::units::Bytes;
 use serde_json::{Value, json};
 
 use super::{Report, fio::quoted, plots, terminal};

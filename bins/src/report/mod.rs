@@ -15,11 +15,8 @@ mod timeline;
 use std::{collections::BTreeSet, fmt, time::Duration};
 
 use clap::ValueEnum;
-use nvm_gpu::{
-    gpu::{DeviceInfo, emu},
-    storage::Drive,
-    system,
-};
+use nvm_gpu::internals::{cuda::DeviceInfo, system, volume::Volume};
+use nvm_gpu_sim::emu_gpu;
 use serde::Serialize;
 
 use crate::machine::topology;
@@ -45,7 +42,11 @@ pub enum Rw {
 
 impl fmt::Display for Rw {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["read", "write", "mixed"][*self as usize])
+        f.write_str(match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Mixed => "mixed",
+        })
     }
 }
 
@@ -63,7 +64,7 @@ pub struct Workload {
 
 #[derive(Serialize)]
 pub struct Machine {
-    /// None for the host build, and where no GPU took part.
+    /// None for the CPU simulator, and where no GPU took part.
     gpu: Option<String>,
     cpu: Option<String>,
     cpus: usize,
@@ -155,7 +156,7 @@ impl Report {
             member_commands,
         } = measured;
         let seconds = elapsed.as_secs_f64().max(1e-9);
-        let host_build = "the host build ran on CPU threads; its rate says nothing about a GPU";
+        let host_build = "the CPU simulator ran on CPU threads; its rate says nothing about a GPU";
         Self {
             schema: SCHEMA,
             ctrl: String::new(),
@@ -166,7 +167,7 @@ impl Report {
             doorbell: None,
             engine: None,
             warnings: device
-                .filter(|device| device.is_host())
+                .filter(|device| device.is_simulator())
                 .map(|_| host_build.into())
                 .into_iter()
                 .collect(),
@@ -192,7 +193,9 @@ impl Report {
             fio: String::new(),
             workload,
             machine: Machine {
-                gpu: device.filter(|device| !device.is_host()).map(|device| device.name.clone()),
+                gpu: device
+                    .filter(|device| !device.is_simulator())
+                    .map(|device| device.name.clone()),
                 cpu: system::cpu_model(),
                 cpus: system::available_cpus(),
                 kernel: system::kernel_release(),
@@ -205,21 +208,20 @@ impl Report {
 
     /// Says what it was measured on. The engine is what has moved data up to now.
     #[must_use]
-    pub fn on(mut self, drive: &Drive) -> Self {
-        let transport = drive.transport();
-        if transport.engine().as_deref() == Some(emu::HEADS_ONLY) {
+    pub fn on(mut self, drive: &Volume) -> Self {
+        let transport = drive.members()[0].transport();
+        if transport.engine().as_deref() == Some(emu_gpu::HEADS_ONLY) {
             self.count_heads_only();
         }
-        let namespace = drive.namespace();
-        self.members.retain(|_| namespace.striping().is_some());
-        for (member, drive) in self.members.iter_mut().zip(namespace.members()) {
-            member.ctrl = drive.name().into();
+        self.members.retain(|_| drive.striping().is_some());
+        for (member, drive) in self.members.iter_mut().zip(drive.members()) {
+            member.ctrl = drive.namespace.name().into();
         }
-        let models = namespace.controllers().map(|one| one.data().model.clone());
-        let engines = namespace.controllers().filter_map(|one| one.transport().engine());
+        let models = drive.controllers().map(|one| one.data().model.clone());
+        let engines = drive.controllers().filter_map(|one| one.transport().engine());
         let engines =
             engines.flat_map(|used| used.split('+').map(String::from).collect::<Vec<_>>());
-        let links = namespace.controllers().map(|one| one.transport().pci_address());
+        let links = drive.controllers().map(|one| one.transport().pci_address());
         Self {
             ctrl: drive.name().into(),
             model: transport.pci_address().and_then(|_| distinct(models)),
@@ -233,7 +235,7 @@ impl Report {
     }
 
     fn count_heads_only(&mut self) {
-        let head = emu::HEAD_BYTES;
+        let head = emu_gpu::HEAD_BYTES;
         (self.bytes, self.bytes_per_second) = (self.commands * head, self.iops * head as f64);
         for interval in &mut self.timeline {
             interval.bytes_per_second = interval.iops * head as f64;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nvm_gpu::{spec::log::Health, storage::Drive};
+use nvm_gpu::internals::{spec::log::Health, volume::Volume};
 use serde::Serialize;
 
 /// A longer run has longer intervals instead of more.
@@ -42,10 +42,9 @@ impl Default for Timeline {
 
 /// A drive that will not tell is no reason to fail a run. A stripe is as hot as its hottest member,
 /// and throttles whenever one does.
-fn health(drive: &Drive) -> Option<Health> {
-    drive.transport().pci_address()?;
-    let all: Option<Vec<_>> =
-        drive.namespace().controllers().map(|one| one.health().ok()).collect();
+fn health(drive: &Volume) -> Option<Health> {
+    drive.transports().find_map(|transport| transport.pci_address())?;
+    let all: Option<Vec<_>> = drive.controllers().map(|one| one.health().ok()).collect();
     all?.into_iter().reduce(|all, one| Health {
         celsius: all.celsius.max(one.celsius),
         throttle_count: all.throttle_count + one.throttle_count,
@@ -54,12 +53,12 @@ fn health(drive: &Drive) -> Option<Health> {
 }
 
 impl Timeline {
-    pub fn begin(drive: &Drive) -> Self {
+    pub fn begin(drive: &Volume) -> Self {
         Self { ends: [health(drive), None], ..Self::default() }
     }
 
     /// Call this often with the totals so far. It keeps one sample for each step.
-    pub fn note(&mut self, time: Duration, commands: u64, drive: &Drive) {
+    pub fn note(&mut self, time: Duration, commands: u64, drive: &Volume) {
         self.note_with(time, commands, || health(drive));
     }
 
@@ -80,7 +79,7 @@ impl Timeline {
         }
     }
 
-    pub fn end(&mut self, drive: &Drive) {
+    pub fn end(&mut self, drive: &Volume) {
         self.ends[1] = health(drive);
     }
 

@@ -17,7 +17,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-/// Makes two tests of each function that takes a `--gpu` flag: one on the host build, one on GPU 0.
+/// Makes two tests of each function that takes a `--gpu` flag: one on the CPU simulator, one on GPU 0.
 macro_rules! on_host_and_gpu {
     ($($name:ident),* $(,)?) => {
         mod host {

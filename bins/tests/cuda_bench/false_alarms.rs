@@ -35,7 +35,7 @@ fn beside_other_processes(gpu: &str) {
     }
 }
 
-/// The host build ends a kernel after three seconds, as such a GPU would.
+/// The CPU simulator ends a kernel after three seconds, as such a GPU would.
 fn under_a_displays_watchdog(gpu: &str) {
     let flags = format!("{gpu} --ctrl=emu -t 64 --rw=mixed --duration=3500ms --verify --json");
     let report = finish(command(&flags).env("NVM_TEST_GPU_IS", "display")).report();

@@ -40,7 +40,7 @@ fn each_fault_is_named(gpu: &str, drive: &str, path: &str) {
 
 fn each_fault_is_named_on_emu(gpu: &str) {
     each_fault_is_named(gpu, "emu", "staged");
-    // The CPU can write only the host build's memory.
+    // The CPU can write only the CPU simulator's memory.
     if gpu == "--gpu=cpu" {
         each_fault_is_named(gpu, "emu", "direct");
     }
@@ -73,7 +73,7 @@ fn a_signal_stops_the_kernel(gpu: &str) {
         signal(&child, number);
         watch(child, drive.into(), |_| {}).failed(1, "interrupted");
         println!("{drive}: the process ended {:.0?} after the signal", sent.elapsed());
-        // The host build shares its CPUs with the other tests.
+        // The CPU simulator shares its CPUs with the other tests.
         assert!(sent.elapsed() < Duration::from_secs(if gpu == "--gpu=cpu" { 20 } else { 1 }));
     }
 }

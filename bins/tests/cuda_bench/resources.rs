@@ -2,14 +2,12 @@
 
 use std::{fs, process::Command};
 
-use nvm_gpu::gpu::cuda::CudaDevice;
-
 use crate::run::{TestFile, command, program, start, status, watch};
 
 on_host_and_gpu![memory_grows_with_neither_the_file_nor_the_run];
 
 fn memory_grows_with_neither_the_file_nor_the_run(gpu: &str) {
-    let device = (gpu != "--gpu=cpu").then(|| CudaDevice::open(0).unwrap());
+    let device = (gpu != "--gpu=cpu").then(|| nvm_gpu_sim::open_gpu(0).unwrap());
     let free = || device.as_ref().map_or(0, |device| device.free_memory().unwrap());
     // The most MiB of anonymous memory, which the pinned is part of, and of GPU memory.
     let peak = |length: u64, flags: &str| {

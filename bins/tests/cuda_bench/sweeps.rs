@@ -16,7 +16,7 @@ on_host_and_gpu![
 fn no_flags_at_all_is_a_verified_run() {
     let stderr = run("").succeeded().stderr;
     assert!(stderr.contains("Verified              : yes"), "{stderr}");
-    assert_eq!(stderr.contains("there is no GPU"), stderr.contains("host build"), "{stderr}");
+    assert_eq!(stderr.contains("there is no GPU"), stderr.contains("CPU simulator"), "{stderr}");
 }
 
 fn the_runs_that_break_libnvm(gpu: &str) {

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::FileExt;
 
-use nvm_gpu::pattern;
+use nvm_gpu::internals::pattern;
 
 use crate::run::{TestFile, run, verified};
 

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::FileExt;
 
-use nvm_gpu::pattern;
+use nvm_gpu::internals::pattern;
 use serde_json::Value;
 
 use crate::run::{TestFile, command, run, start, status, watch};
@@ -56,7 +56,7 @@ fn a_drives_faults_are_errors_and_leave_the_old_output() {
         (
             &*read,
             "error-lba=3000",
-            "unrecovered read error (NVMe status 0x281), in blocks 2048 to 4095",
+            "unrecovered read error (NVMe status 0x281), in blocks 2944 to 3071",
         ),
         (&read, "drop=2", "read at block 2048 of emu: no completion within 2s"),
         ("verify --length=4M", "lose=2", "block 2048, from its byte 0, is not the test pattern"),

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use nvm_gpu::pattern;
+use nvm_gpu::internals::pattern;
 
 use crate::run::{TestFile, run, verified};
 
@@ -13,7 +13,7 @@ on_host_and_gpu![
 ];
 
 fn data_and_queues_may_be_on_the_gpu(gpu: &str) {
-    // The controller's threads can reach the host build's memory, but not a GPU's.
+    // The controller's threads can reach the CPU simulator's memory, but not a GPU's.
     let on_host = gpu == "--gpu=cpu";
     for mode in ["", "--bw", "--rate=20000", "--shared --write", "--random --write --bw"] {
         for (drive, location, path) in [

@@ -141,7 +141,7 @@ mod tests {
         file.as_file().set_len(4096).unwrap();
         let medium = Arc::new(Medium::new(Arc::new(Backing::open(file.path(), false).unwrap())));
         let segment = |start: usize| Segment { start: start as *mut u8, length: 100 };
-        let (tag, segments) = (Tag { queue: 1, id: 1 }, vec![segment(1000), segment(5000)]);
+        let (tag, segments) = (Tag { queue: 1, cid: 1 }, vec![segment(1000), segment(5000)]);
         let _map = Arc::default();
         Job { tag, action, offset: 512, segments, direct: true, short: None, medium, _map }
     }

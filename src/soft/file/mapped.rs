@@ -1,104 +1,25 @@
 //! A read-only mapping that survives its file failing or shrinking.
 //!
-//! Touching such a page raises SIGBUS. Our handler marks the mapping broken and puts zero pages in
-//! its place, so the copy runs to its end; every copy looks at the mark afterwards. That costs
-//! nothing until it happens. A SIGBUS at any other address goes to the handler that was there before.
-//!
-//! The page in which a truncated file now ends raises nothing: its rest reads as zeros. So every copy
+//! A page that has gone raises SIGBUS, which `sigbus.rs` handles. The page in which a truncated file now ends raises nothing: its rest reads as zeros. So every copy
 //! also touches the mapping's last page, which such a truncation has removed. Only a copy from that
 //! page itself has to ask the kernel for the length.
 
 use std::{
-    ffi::c_void,
     fs::File,
-    io, mem, ptr,
-    sync::{
-        OnceLock,
-        atomic::{AtomicBool, AtomicUsize, Ordering, fence},
-    },
+    io, ptr,
+    sync::atomic::{Ordering, fence},
 };
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::{Backing, open::Extent};
+use super::{Backing, open::Extent, sigbus::SigbusGuard};
 use crate::{Error, Result, error};
-
-struct Range {
-    taken: AtomicBool,
-    start: AtomicUsize,
-    /// Zero unless `start` is valid.
-    length: AtomicUsize,
-    broken: AtomicBool,
-}
-
-static RANGES: [Range; 256] = [const {
-    Range {
-        taken: AtomicBool::new(false),
-        start: AtomicUsize::new(0),
-        length: AtomicUsize::new(0),
-        broken: AtomicBool::new(false),
-    }
-}; 256];
-
-static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
-
-/// Returns whether `address` was ours, and can now be read.
-fn repair(address: usize) -> bool {
-    RANGES.iter().any(|range| {
-        let length = range.length.load(Ordering::SeqCst);
-        let start = range.start.load(Ordering::SeqCst);
-        if address.wrapping_sub(start) >= length {
-            return false;
-        }
-        // The mark must be visible before any thread can read a zero page.
-        range.broken.store(true, Ordering::SeqCst);
-        let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: the range is a live mapping of ours, since a thread has just faulted in it, and
-        // nothing holds a reference into it. mmap is a bare system call, so a handler may make it.
-        unsafe { libc::mmap(start as _, length, libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED }
-    })
-}
-
-extern "C" fn on_sigbus(signal: i32, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes a valid `info`. Its address means something only for a real fault.
-    let (is_fault, address) = unsafe { ((*info).si_code > 0, (*info).si_addr() as usize) };
-    if is_fault && repair(address) {
-        return;
-    }
-    let previous = PREVIOUS.get().map(|action| (action.sa_sigaction, action.sa_flags));
-    // SAFETY: the previous handler has the signature that its flags declare, and `signal` and
-    // `raise` may be called from a handler.
-    unsafe {
-        match previous {
-            Some((libc::SIG_IGN, _)) if !is_fault => {}
-            None | Some((libc::SIG_DFL | libc::SIG_IGN, _)) => {
-                libc::signal(signal, libc::SIG_DFL);
-                libc::raise(signal);
-            }
-            Some((handler, flags)) if flags & libc::SA_SIGINFO != 0 => {
-                type Handler = extern "C" fn(i32, *mut libc::siginfo_t, *mut c_void);
-                mem::transmute::<usize, Handler>(handler)(signal, info, context);
-            }
-            Some((handler, _)) => mem::transmute::<usize, extern "C" fn(i32)>(handler)(signal),
-        }
-    }
-}
-
-fn install_handler() {
-    // SAFETY: all zeros is a valid `sigaction`, and the handler does only what a handler may.
-    PREVIOUS.get_or_init(|| unsafe {
-        let (mut action, mut previous): (libc::sigaction, libc::sigaction) = mem::zeroed();
-        action.sa_sigaction = on_sigbus as *const () as usize;
-        action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
-        libc::sigaction(libc::SIGBUS, &action, &mut previous);
-        previous
-    });
-}
 
 /// The whole of a file, mapped.
 pub struct Mapped {
+    // First, so that the handler forgets the range before it is unmapped.
+    guard: SigbusGuard,
     map: MmapRaw,
-    range: &'static Range,
     file: File,
     /// Where the last page starts.
     last_page: u64,
@@ -107,7 +28,6 @@ pub struct Mapped {
 impl Mapped {
     /// Maps `backing`.
     pub fn new(backing: &Backing) -> Result<Self> {
-        install_handler();
         let map = MmapOptions::new()
             .len(backing.bytes() as usize)
             .map_raw_read_only(backing.file())
@@ -116,14 +36,9 @@ impl Mapped {
         let last_page = (map.len() - 1) / page_bytes() * page_bytes();
         // Touching it must not read its neighbours in as well. It is only advice.
         let _ = map.advise_range(Advice::Random, last_page, map.len() - last_page);
-        let range = RANGES
-            .iter()
-            .find(|range| !range.taken.swap(true, Ordering::SeqCst))
-            .ok_or_else(|| error!(Unsupported, "{} files are mapped already", RANGES.len()))?;
-        range.broken.store(false, Ordering::SeqCst);
-        range.start.store(map.as_ptr() as usize, Ordering::SeqCst);
-        range.length.store(map.len(), Ordering::SeqCst);
-        Ok(Self { map, range, file, last_page: last_page as u64 })
+        // SAFETY: `Self` holds the mapping, drops the guard before it, and lends no slice of it.
+        let guard = unsafe { SigbusGuard::new(map.as_ptr(), map.len()) }?;
+        Ok(Self { guard, map, file, last_page: last_page as u64 })
     }
 
     fn pointer(&self, offset: u64, length: usize) -> *const u8 {
@@ -135,7 +50,7 @@ impl Mapped {
     pub(super) fn is_intact(&self) -> bool {
         // The copy's loads must come before this one, or it could miss that they saw zero pages.
         fence(Ordering::Acquire);
-        !self.range.broken.load(Ordering::Relaxed)
+        !self.guard.is_broken()
     }
 
     /// Whether the copies just made, of bytes before `end`, had the file's data.
@@ -219,12 +134,5 @@ pub(super) fn all_cached(start: *const u8, length: usize) -> io::Result<bool> {
     } {
         0 => Ok(states.iter().all(|state| state & 1 == 1)),
         _ => Err(io::Error::last_os_error()),
-    }
-}
-
-impl Drop for Mapped {
-    fn drop(&mut self) {
-        self.range.length.store(0, Ordering::SeqCst);
-        self.range.taken.store(false, Ordering::SeqCst);
     }
 }

@@ -65,7 +65,8 @@ impl Medium {
 
     /// The most bytes that the next call may move.
     pub fn allowance(&self, action: Action) -> io::Result<usize> {
-        self.interceptor.get().map_or(Ok(usize::MAX), |interceptor| interceptor(action))
+        let interceptor = self.interceptor.get().filter(|_| cfg!(feature = "internals"));
+        interceptor.map_or(Ok(usize::MAX), |interceptor| interceptor(action))
     }
 
     /// The cause of the last command that failed with `status`.

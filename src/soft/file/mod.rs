@@ -12,9 +12,10 @@ mod open;
 mod pool;
 mod residency;
 mod session;
-mod stamp;
+mod sigbus;
 mod sync;
 mod uring;
+mod version;
 
 use std::{
     fmt,
@@ -31,14 +32,15 @@ use std::{
 pub use mapped::Mapped;
 pub use medium::Interceptor;
 pub use open::Backing;
-pub use stamp::Stamp;
+pub(crate) use sigbus::stay_loaded;
+pub use version::FileVersion;
 
 use self::{medium::Medium, pool::Pool, residency::Residency, session::FileSession, uring::Uring};
 use super::{
     Shape, Store,
     store::{Session, Waker},
 };
-use crate::{Error, ErrorKind, Result, error};
+use crate::{Error, ErrorKind, Result, error, log::log};
 
 /// How a file is read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,7 +62,12 @@ impl Engine {
 
 impl fmt::Display for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["auto", "mmap", "io_uring", "pread"][*self as usize])
+        f.write_str(match self {
+            Self::Auto => "auto",
+            Self::Mmap => "mmap",
+            Self::IoUring => "io_uring",
+            Self::Pread => "pread",
+        })
     }
 }
 
@@ -86,6 +93,7 @@ pub struct FileStore {
     pool: Pool,
     /// Which engines have moved data, by their place in [`Engine::ALL`].
     used: [AtomicBool; 4],
+    warnings: Vec<String>,
 }
 
 impl FileStore {
@@ -93,26 +101,49 @@ impl FileStore {
     pub fn open(path: &Path, writable: bool, engine: Engine) -> Result<Arc<Self>> {
         let backing = Arc::new(Backing::open(path, writable)?);
         let attempt = |wanted: Engine| engine == wanted || engine == Engine::Auto;
-        let refuse = |error: Error| {
-            let what = format!("cannot use the {engine} engine on {}", path.display());
-            if engine == Engine::Auto {
-                return Ok(());
+        let mut warnings = Vec::new();
+        let mut refuse = |refused: Engine, error: Error| {
+            let error =
+                error.context(format!("cannot use the {refused} engine on {}", path.display()));
+            if engine != Engine::Auto {
+                return Err(error.with_help("leave the engine at auto"));
             }
-            Err(error.context(what).with_help("leave the engine at auto"))
+            log!(WARN, "{}", error.message());
+            warnings.push(error.message().to_owned());
+            Ok(())
         };
         let mut mapped = None;
         if attempt(Engine::Mmap) {
-            Mapped::new(&backing).map(|map| mapped = Some(map)).or_else(refuse)?;
+            Mapped::new(&backing)
+                .map(|map| mapped = Some(map))
+                .or_else(|error| refuse(Engine::Mmap, error))?;
         }
         let mut direct = false;
         if attempt(Engine::IoUring) {
-            Uring::probe(&backing).map(|()| direct = true).or_else(refuse)?;
+            Uring::probe(&backing)
+                .map(|()| direct = true)
+                .or_else(|error| refuse(Engine::IoUring, error))?;
         }
         let residency =
             (engine == Engine::Auto && mapped.is_some()).then(|| Residency::new(&backing));
         let (pool, used) = (Pool::new(), Default::default());
         let medium = Arc::new(Medium::new(backing.clone()));
-        Ok(Arc::new(Self { backing, medium, engine, mapped, residency, direct, pool, used }))
+        Ok(Arc::new(Self {
+            backing,
+            medium,
+            engine,
+            mapped,
+            residency,
+            direct,
+            pool,
+            used,
+            warnings,
+        }))
+    }
+
+    /// The engines that `auto` had to leave out, and why.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// The controller that serves it.
@@ -136,6 +167,7 @@ impl FileStore {
     }
 
     /// For tests: stalls, shortens or fails the calls that commands make. Only the first one counts.
+    #[cfg(feature = "internals")]
     pub fn intercept(&self, interceptor: Interceptor) {
         self.medium.interceptor.get_or_init(|| interceptor);
     }
@@ -144,6 +176,7 @@ impl FileStore {
         // Every worker reads this line for every command, so it is written only once.
         if !self.used[engine as usize].load(Relaxed) {
             self.used[engine as usize].store(true, Relaxed);
+            log!(DEBUG, "{} is now served by the {engine} engine", self.backing.path().display());
         }
     }
 }
@@ -153,7 +186,7 @@ impl Store for FileStore {
         Box::new(FileSession::new(self, waker))
     }
 
-    fn sync(&self, patience: Duration) -> bool {
+    fn sync(&self, timeout: Duration) -> bool {
         let (medium, (sender, result)) = (self.medium.clone(), crossbeam_channel::bounded(1));
         let sync = move || {
             let synced = medium.sync().is_ok();
@@ -162,7 +195,7 @@ impl Store for FileStore {
             sender.send(synced)
         };
         match thread::Builder::new().name("nvm-file".into()).spawn(sync) {
-            Ok(_) => result.recv_timeout(patience).unwrap_or(false),
+            Ok(_) => result.recv_timeout(timeout).unwrap_or(false),
             Err(_) => self.medium.sync().is_ok(),
         }
     }

@@ -37,7 +37,7 @@ enum Known {
 }
 
 /// How to read a range.
-pub enum Verdict<'a> {
+pub enum Presence<'a> {
     /// From the mapping.
     Cached,
     /// From the disk.
@@ -91,18 +91,20 @@ impl Residency {
 
     /// For a range inside the file, of 1 byte to 2 MiB.
     #[inline]
-    pub fn classify(&self, map: &Mapped, offset: u64, length: u64) -> Verdict<'_> {
+    pub fn classify(&self, map: &Mapped, offset: u64, length: u64) -> Presence<'_> {
         let zones = [offset / ZONE, (offset + length - 1) / ZONE];
         let epoch = self.epoch.load(Relaxed);
         if zones.iter().all(|&zone| self.is(zone, Known::Cached, epoch)) {
-            return Verdict::Cached;
+            return Presence::Cached;
         }
         let second = self.opened.elapsed().as_secs();
         let recently_missing = |zone| self.is(zone, Known::Missing, second);
         match &self.probe {
-            Probe::NoWait(_) if zones.into_iter().any(recently_missing) => return Verdict::Missing,
-            Probe::NoWait(file) => return Verdict::Unknown(file),
-            Probe::Mincore if !map.is_cached(offset, length) => return Verdict::Missing,
+            Probe::NoWait(_) if zones.into_iter().any(recently_missing) => {
+                return Presence::Missing;
+            }
+            Probe::NoWait(file) => return Presence::Unknown(file),
+            Probe::Mincore if !map.is_cached(offset, length) => return Presence::Missing,
             Probe::Mincore | Probe::Always => {}
         }
         for zone in zones {
@@ -117,7 +119,7 @@ impl Residency {
                 self.set(zone, Known::Missing, second);
             }
         }
-        Verdict::Cached
+        Presence::Cached
     }
 
     /// Records whether a read at `offset` found its data without waiting.

@@ -9,8 +9,9 @@ use std::{
 use crossbeam_channel::{Receiver, unbounded};
 use nix::sys::resource::{UsageWho, getrusage};
 
-use super::{Engine, FileStore, job::Job, pool::Reply, residency::Verdict, uring::Uring};
+use super::{Engine, FileStore, job::Job, pool::Reply, residency::Presence, uring::Uring};
 use crate::{
+    log::log,
     soft::{
         store::{Action, Operation, Session, Tag, Waker},
         walk::Segment,
@@ -110,17 +111,19 @@ impl FileSession {
             zero_tail(operation, length);
         }
         let map = self.store.mapped.as_ref().filter(|map| map.is_intact());
-        let verdict = match (map, &self.store.residency) {
+        let presence = match (map, &self.store.residency) {
             (Some(map), Some(residency)) => residency.classify(map, operation.offset, length),
-            (Some(_), None) => Verdict::Cached,
-            (None, _) => Verdict::Missing,
+            (Some(_), None) => Presence::Cached,
+            (None, _) => Presence::Missing,
         };
-        let file = match verdict {
-            Verdict::Cached if self.read_mapped(operation, length) => return Some(Status::SUCCESS),
-            Verdict::Cached => None,
-            Verdict::Missing if self.store.direct => None,
-            Verdict::Missing => Some((self.store.backing.file(), false)),
-            Verdict::Unknown(file) => Some((file, true)),
+        let file = match presence {
+            Presence::Cached if self.read_mapped(operation, length) => {
+                return Some(Status::SUCCESS);
+            }
+            Presence::Cached => None,
+            Presence::Missing if self.store.direct => None,
+            Presence::Missing => Some((self.store.backing.file(), false)),
+            Presence::Unknown(file) => Some((file, true)),
         };
         let mut job = self.job(operation, length);
         let Some((file, tell)) = file else {
@@ -146,8 +149,10 @@ impl FileSession {
             |segment: &Segment| (segment.start as usize | segment.length).is_multiple_of(unit);
         job.direct &= job.offset.is_multiple_of(unit as u64) && job.segments.iter().all(aligned);
         job.direct &= self.store.direct;
+        let warn = |error: &_| log!(WARN, "a controller thread falls back to pread: {error}");
         if self.store.direct
-            && let Some(uring) = self.uring.get_or_insert_with(|| Uring::new().ok())
+            && let Some(uring) =
+                self.uring.get_or_insert_with(|| Uring::new().inspect_err(warn).ok())
         {
             self.store.note(Engine::IoUring);
             uring.start(job);

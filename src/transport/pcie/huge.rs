@@ -4,7 +4,7 @@ use memmap2::{Advice, MmapOptions};
 
 use crate::{
     Result,
-    dma::{Capacity, HostMemory, Length, Region},
+    dma::{Capacity, DmaMemory, HostMemory, Length},
 };
 
 const HUGE_PAGE: u64 = 2 << 20;
@@ -20,11 +20,14 @@ fn reserved(capacity: Capacity) -> Option<HostMemory> {
 }
 
 /// Tries transparent huge pages, and then reserved ones. With neither, the result is scattered.
-pub fn allocate(capacity: Capacity, pin: impl Fn(HostMemory) -> Result<Region>) -> Result<Region> {
+pub fn allocate(
+    capacity: Capacity,
+    pin: impl Fn(HostMemory) -> Result<DmaMemory>,
+) -> Result<DmaMemory> {
     let (bytes, whole) = (capacity.bytes(), Length(capacity.bytes()).padded(HUGE_PAGE)?);
     let region = pin(HostMemory::anonymous(whole)?)?;
     let mut starts = (0..bytes).step_by(HUGE_PAGE as usize);
-    if starts.all(|start| region.mapping.is_contiguous(start, HUGE_PAGE.min(bytes - start))) {
+    if starts.all(|start| region.mappings[0].is_contiguous(start, HUGE_PAGE.min(bytes - start))) {
         return Ok(region);
     }
     let Some(memory) = reserved(whole) else { return Ok(region) };

@@ -1,4 +1,4 @@
-//! The transport to a controller on the PCIe bus, which the helper module or VFIO lends us.
+//! The transport to a controller on the PCIe bus, through the helper module or VFIO.
 
 mod helper;
 mod huge;
@@ -19,7 +19,9 @@ use memmap2::{Advice, MmapOptions};
 use super::{Doorbells, DriveKind, Transport};
 use crate::{
     Error, Result,
-    dma::{self, BusAddr, Capacity, Contiguity, Guard, HostMemory, Length, Mapping, Peer, Region},
+    dma::{
+        self, BusAddr, Capacity, Contiguity, DmaMemory, Guard, HostMemory, Length, Mapping, Peer,
+    },
     error,
     spec::registers::DOORBELLS,
     system::{self, HELPER_DRIVER, Machine, PciAddress, PciDevice, PciId, VFIO_DRIVER},
@@ -29,8 +31,8 @@ use crate::{
 /// Room for every doorbell of any real drive. BAR0 may go on, with a memory buffer.
 const MOST_REGISTER_BYTES: u64 = 4 << 20;
 
-/// What the kernel does for a drive that it has lent us.
-trait Lender: Send + Sync {
+/// The kernel's side of an open drive: the helper module or VFIO.
+trait DmaBackend: Send + Sync {
     /// Pins whole pages of this process, and maps them for the drive.
     fn pin_host(&self, address: u64, capacity: Capacity) -> Result<Pinned>;
 
@@ -53,12 +55,12 @@ struct Pinned {
 }
 
 /// A drive that has just been opened.
-struct Loan {
+struct OpenDevice {
     device: PciDevice,
     registers: HostMemory,
     /// A mapping of their own, in the form that CUDA accepts.
     doorbells: Option<HostMemory>,
-    lender: Box<dyn Lender>,
+    backend: Box<dyn DmaBackend>,
 }
 
 /// A pin and then its memory, which are given up only if the drive is known to be under control.
@@ -81,7 +83,7 @@ pub struct PcieTransport {
     id: Option<PciId>,
     registers: HostMemory,
     doorbells: Doorbells,
-    lender: Box<dyn Lender>,
+    backend: Box<dyn DmaBackend>,
     /// Set from when DMA could not be stopped until the controller has been reset.
     runaway: Arc<AtomicBool>,
 }
@@ -117,7 +119,7 @@ impl PcieTransport {
     /// Opens the drive at `address`, through whichever of the helper module and VFIO holds it.
     pub fn open(address: PciAddress) -> Result<Arc<Self>> {
         let drive = Machine::this().drive(address)?;
-        let loan = match (drive.device().driver().as_deref(), drive.helper_node()) {
+        let opened = match (drive.device().driver().as_deref(), drive.helper_node()) {
             (Some(HELPER_DRIVER), Some(node)) => helper::open(&node),
             (Some(VFIO_DRIVER), _) => vfio::open(&drive),
             (driver, _) => {
@@ -130,7 +132,7 @@ impl PcieTransport {
                     .with_help(help))
             }
         };
-        loan.map(Self::new).map_err(|error| error.context(format!("cannot open {address}")))
+        opened.map(Self::new).map_err(|error| error.context(format!("cannot open {address}")))
     }
 
     /// Whether `path` is named like a node of the helper module, or is a link to one.
@@ -146,21 +148,22 @@ impl PcieTransport {
         helper::open(node).map(Self::new).map_err(|error| error.context(what()))
     }
 
-    fn new(Loan { device, registers, doorbells, lender }: Loan) -> Arc<Self> {
+    fn new(OpenDevice { device, registers, doorbells, backend }: OpenDevice) -> Arc<Self> {
         let doorbells = doorbells.map_or(Doorbells::Relayed, |it| Doorbells::Mmio(Arc::new(it)));
         let (address, id) = (device.address(), device.id());
-        Arc::new(Self { address, id, registers, doorbells, lender, runaway: Arc::default() })
+        Arc::new(Self { address, id, registers, doorbells, backend, runaway: Arc::default() })
     }
 
     fn hold(&self, Pinned { pages, page_shift, release }: Pinned, memory: Guard) -> Mapping {
         let hold = Hold { parts: Some((release, memory)), runaway: self.runaway.clone() };
-        Mapping::new(pages, page_shift, Box::new(hold))
+        // SAFETY: the kernel has pinned these pages of `memory` for the drive, and `hold` keeps both.
+        unsafe { Mapping::new(pages, page_shift, Box::new(hold)) }
     }
 
     /// Pins the first `capacity` of `memory`.
-    fn pin(&self, memory: HostMemory, capacity: Capacity) -> Result<Region> {
+    fn pin(&self, memory: HostMemory, capacity: Capacity) -> Result<DmaMemory> {
         let memory = Arc::new(memory);
-        Ok(Region { mapping: self.map_host(&memory, capacity, Contiguity::Any)?, memory })
+        Ok(DmaMemory { mappings: vec![self.map_host(&memory, capacity, Contiguity::Any)?], memory })
     }
 
     fn register(&self, offset: u64) -> *mut u32 {
@@ -178,7 +181,7 @@ impl Transport for PcieTransport {
         u32::from_le(unsafe { self.register(offset).read_volatile() })
     }
 
-    fn write32(&self, offset: u64, value: u32) {
+    unsafe fn write32(&self, offset: u64, value: u32) {
         // Entries must be in memory, and completions read, before the drive is told so.
         dma::barrier();
         // SAFETY: as in `read32`.
@@ -193,10 +196,10 @@ impl Transport for PcieTransport {
         self.doorbells.clone()
     }
 
-    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<Region> {
+    fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<DmaMemory> {
         let capacity = Length(capacity.bytes()).padded(host_page())?;
         system::check_memory(capacity)?;
-        let contiguous_anyway = self.lender.translates() || capacity.bytes() == host_page();
+        let contiguous_anyway = self.backend.translates() || capacity.bytes() == host_page();
         if contiguity == Contiguity::Any || contiguous_anyway {
             return self.pin(HostMemory::anonymous(capacity)?, capacity);
         }
@@ -211,29 +214,33 @@ impl Transport for PcieTransport {
         _: Contiguity,
     ) -> Result<Mapping> {
         let capacity = Length(capacity.bytes()).padded(host_page())?;
+        assert!(
+            capacity.bytes() <= memory.bytes().next_multiple_of(host_page()),
+            "outside the memory"
+        );
         let what = || format!("cannot pin {capacity} of host memory for {}", self.address);
-        let pinned = self.lender.pin_host(memory.address(), capacity);
+        let pinned = self.backend.pin_host(memory.address(), capacity);
         Ok(self.hold(pinned.map_err(|error| error.context(what()))?, Box::new(memory.clone())))
     }
 
     /// Where GPU pages lie on the bus is for the GPU's driver to say, so contiguity has no part.
     fn map_peer(&self, peer: &Peer, _: Contiguity) -> Result<Mapping> {
         let (pinned, whose) = match &peer.device {
-            Some(gpu) => (self.lender.pin_gpu(peer), format!("GPU {gpu}")),
-            None => (self.lender.pin_host(peer.address, peer.capacity), "host memory".into()),
+            Some(gpu) => (self.backend.pin_gpu(peer), format!("GPU {gpu}")),
+            None => (self.backend.pin_host(peer.address(), peer.capacity()), "host memory".into()),
         };
-        let what = || format!("cannot pin {} of {whose} for {}", peer.capacity, self.address);
-        Ok(self.hold(pinned.map_err(|error| error.context(what()))?, Box::new(peer.owner.clone())))
+        let what = || format!("cannot pin {} of {whose} for {}", peer.capacity(), self.address);
+        Ok(self.hold(pinned.map_err(|error| error.context(what()))?, Box::new(peer.owner())))
     }
 
     fn stop_dma(&self) -> Result<()> {
-        let result = self.lender.stop_dma();
+        let result = self.backend.stop_dma();
         self.runaway.store(result.is_err(), Ordering::Relaxed);
         result.map_err(|error| error.context(format!("cannot stop the DMA of {}", self.address)))
     }
 
     fn allow_dma(&self) -> Result<()> {
-        self.lender.allow_dma().map_err(|error| error.context("cannot allow DMA"))?;
+        self.backend.allow_dma().map_err(|error| error.context("cannot allow DMA"))?;
         self.runaway.store(false, Ordering::Relaxed);
         Ok(())
     }

@@ -12,11 +12,13 @@ use std::{
 
 use nix::errno::Errno;
 use nvm_gpu::{
-    gpu::{Device, QueueOptions, StreamHandle, sys::*},
-    soft::Action,
-    storage::{
-        Drive, Handle, HandleOptions, Load,
-        array::{ArrayId, ArrayShape, Lender},
+    OpenOptions, Queues,
+    internals::{
+        cuda::Device,
+        queue::{QueueConfig, sys::*},
+        runtime::ArrayShape,
+        soft::Action,
+        volume::Volume,
     },
 };
 use tempfile::NamedTempFile;
@@ -28,7 +30,7 @@ use crate::{
     rig,
 };
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     threads_that_miss_on_one_line_share_one_read,
     an_array_that_fits_its_cache_is_read_once,
     prefetches_that_nobody_waits_for_end_with_the_launch,
@@ -50,8 +52,8 @@ fn shape(slots: u64, writable: bool) -> ArrayShape {
     ArrayShape { cache_bytes: slots * 512, line_bytes: Some(512), writable, ..Default::default() }
 }
 
-fn player(device: &Arc<dyn Device>, drive: &Drive, shape: &ArrayShape) -> Player {
-    let options = QueueOptions { threads: 256, timeout: rig::TIMEOUT, ..QueueOptions::default() };
+fn player(device: &Arc<dyn Device>, drive: &Volume, shape: &ArrayShape) -> Player {
+    let options = QueueConfig { threads: 256, timeout: rig::TIMEOUT, ..QueueConfig::default() };
     Player::new(device, drive, &options, shape)
 }
 
@@ -137,12 +139,12 @@ fn a_failed_read_is_never_cached(device: &Arc<dyn Device>) {
 }
 
 /// A file of 64 lines, whose writes fail while the flag is set.
-fn full_disk() -> (NamedTempFile, Drive, Arc<AtomicBool>) {
+fn full_disk() -> (NamedTempFile, Volume, Arc<AtomicBool>) {
     let file = rig::file_with(&rig::pattern_bytes(0, 64 * 512));
     let drive = rig::open(file.path(), &rig::writable());
     let full = Arc::new(AtomicBool::new(true));
     let fails = full.clone();
-    drive.files()[0].intercept(Box::new(move |action| {
+    drive.files().next().unwrap().intercept(Box::new(move |action| {
         let refused = matches!(action, Action::Write { .. }) && fails.load(Relaxed);
         if refused { Err(Errno::ENOSPC.into()) } else { Ok(usize::MAX) }
     }));
@@ -268,7 +270,7 @@ fn a_changed_file_fails_the_next_launch(device: &Arc<dyn Device>) {
             false => player.close().unwrap(),
         }
         assert_eq!(fs::read(&file).unwrap(), [1; 8192]);
-        player.array = player.lender.create_array(&shape(16, false)).unwrap();
+        player.array = player.queues.array(&shape(16, false).into()).unwrap();
         let mut scripts = each(1, ARRAY_GET, |_| 0);
         player.play(&mut scripts).unwrap();
         assert_eq!(scripts.memory[1], 0x0101_0101);
@@ -277,25 +279,23 @@ fn a_changed_file_fails_the_next_launch(device: &Arc<dyn Device>) {
 
 fn so_does_a_replaced_one_or_a_write_just_after_ours(device: &Arc<dyn Device>) {
     let file = rig::file_with(&[0; 8192]);
-    let options = HandleOptions { writable: true, ..HandleOptions::default() };
-    let handle = Handle::open(file.path().as_os_str(), &options).unwrap();
-    let load = Load { requests: 32, ..Load::default() };
-    let mut lender = handle.launcher(device, &load).unwrap();
-    // SAFETY: the default stream is always there.
-    let launch = |lender: &mut Lender, meanwhile: &dyn Fn()| unsafe {
-        lender.begin(StreamHandle(0))?;
-        meanwhile();
-        lender.end(StreamHandle(0), &mut || false)
+    let drive = OpenOptions::new().write(true).open(file.path()).unwrap();
+    let launch = |queues: &mut Queues<()>, meanwhile: &dyn Fn()| {
+        queues.scope(|_| {
+            meanwhile();
+            nvm_gpu::Result::Ok(())
+        })
     };
+    let mut queues = rig::queues(&drive, device);
     let half = ArrayShape { bytes: Some(4096), ..shape(8, false) };
     let mut is_noticed = |change: &dyn Fn()| {
-        let array = lender.create_array(&half).unwrap();
+        let array = queues.array(&half.into()).unwrap();
         change();
-        let result = launch(&mut lender, &|| {});
-        lender.close(ArrayId::of(&array), &mut || false).unwrap();
-        result.is_err_and(|error| error.message().contains("has changed"))
+        let result = launch(&mut queues, &|| {});
+        array.close().unwrap();
+        result.is_err_and(|error: nvm_gpu::Error| error.message().contains("has changed"))
     };
-    let ours = || handle.write(4096, &[1; 512]).unwrap();
+    let ours = || drive.write_at(&[1; 512], 4096).unwrap();
     let theirs = || file.as_file().write_all_at(&[2], 0).unwrap();
     for _ in 0..5 {
         assert!(!is_noticed(&ours));
@@ -304,38 +304,33 @@ fn so_does_a_replaced_one_or_a_write_just_after_ours(device: &Arc<dyn Device>) {
         assert!(is_noticed(&|| [&ours as &dyn Fn(), &theirs].iter().for_each(|write| write())));
     }
     // Another launch on this writable drive is under way, but writes nothing.
-    let other = RefCell::new(handle.launcher(device, &load).unwrap());
+    let other = RefCell::new(rig::queues(&drive, device));
     assert!(is_noticed(&|| launch(&mut other.borrow_mut(), &theirs).unwrap()));
     assert!(is_noticed(&|| drop(rig::file_with(&[0; 8192]).persist(file.path()).unwrap())));
 }
 
 fn a_writable_array_has_its_blocks_to_itself(device: &Arc<dyn Device>) {
-    let options = HandleOptions { writable: true, ..HandleOptions::default() };
-    let handle = Handle::open("emu:size=1M".as_ref(), &options).unwrap();
-    let load = Load { requests: 32, ..Load::default() };
-    let [mut one, mut other] = [(); 2].map(|()| handle.launcher(device, &load).unwrap());
-    let part =
-        |offset, bytes, writable| ArrayShape { offset, bytes: Some(bytes), ..shape(8, writable) };
-    one.create_array(&part(0, 1000, true)).unwrap();
+    let drive = OpenOptions::new().write(true).open("emu:size=1M").unwrap();
+    let [one, other] = [(); 2].map(|()| rig::queues(&drive, device));
+    let part = |offset, bytes, writable| -> nvm_gpu::ArrayOptions {
+        ArrayShape { offset, bytes: Some(bytes), ..shape(8, writable) }.into()
+    };
+    let _first = one.array(&part(0, 1000, true)).unwrap();
     for writable in [false, true] {
-        rig::assert_fails(
-            other.create_array(&part(1000, 8, writable)),
-            "would share blocks of emu",
-        );
+        rig::assert_fails(other.array(&part(1000, 8, writable)), "would share blocks of emu");
     }
-    other.create_array(&part(1024, 512, false)).unwrap();
-    one.create_array(&part(1024, 512, false)).unwrap();
-    rig::assert_fails(one.create_array(&part(1024, 8, true)), "would share blocks of emu");
-    rig::assert_fails(handle.write(1535, &[0; 2]), "an array caches them");
-    handle.write(1536, &[0; 2]).unwrap();
-    drop(one);
-    other.create_array(&part(0, 1024, true)).unwrap();
+    let _readers = [&one, &other].map(|queues| queues.array(&part(1024, 512, false)).unwrap());
+    rig::assert_fails(one.array(&part(1024, 8, true)), "would share blocks of emu");
+    rig::assert_fails(drive.write_at(&[0; 2], 1535), "an array caches them");
+    drive.write_at(&[0; 2], 1536).unwrap();
+    one.close().unwrap();
+    other.array(&part(0, 1024, true)).unwrap();
 }
 
 fn metadata_does_not_grow_with_the_data(device: &Arc<dyn Device>) {
     let drive = rig::open_for(device, "emu:size=64T");
     let mut player = player(device, &drive, &shape(24, false));
-    let (array, last) = (player.array, (64 << 40) / 4 - 2);
+    let (array, last) = (player.array.descriptor(), (64 << 40) / 4 - 2);
     assert!(array.slots.bytes == 24 * 512 && array.line_ios - array.sets == 3 * 128);
     let mut scripts = each(256, ARRAY_GET, |thread| last - thread * 68_719_476_734);
     player.play(&mut scripts).unwrap();

@@ -1,4 +1,4 @@
-//! `nvm::Array`: scripts of calls for each thread, on the host build and on a GPU.
+//! `nvm::Array`: scripts of calls for each thread, on the CPU simulator and on a GPU.
 
 mod cases;
 mod stress;
@@ -8,14 +8,12 @@ mod sys;
 use std::sync::Arc;
 
 use nvm_gpu::{
-    Result,
-    gpu::{Device, DeviceMemory, Grid, Kernel, Program, QueueOptions, StreamHandle},
-    storage::{
-        Drive, Launcher,
-        array::{
-            ArrayId, ArrayShape, Claims, Lender,
-            sys::{nvm_array, nvm_array_counts},
-        },
+    Array, ArrayCounts, Queues, Result,
+    internals::{
+        cuda::{Device, DeviceMemory, Grid, Kernel, Program},
+        queue::QueueConfig,
+        runtime::ArrayShape,
+        volume::Volume,
     },
 };
 
@@ -54,27 +52,28 @@ impl Scripts {
 }
 
 struct Player {
-    lender: Lender,
+    queues: Queues<()>,
+    device: Arc<dyn Device>,
     kernel: Kernel<array_params>,
-    array: nvm_array,
+    array: Array,
 }
 
 impl Player {
     fn new(
         device: &Arc<dyn Device>,
-        drive: &Drive,
-        options: &QueueOptions,
+        drive: &Volume,
+        options: &QueueConfig,
         shape: &ArrayShape,
     ) -> Self {
-        let launcher = Launcher::open(device, drive, options).unwrap();
-        let kernel = Kernel::load(&**device, &KERNEL, launcher.queues().defines()).unwrap();
-        let mut lender = Lender::new(launcher, &Claims::new(drive));
-        Self { array: lender.create_array(shape).unwrap(), lender, kernel }
+        let queues = Queues::open(device, drive, options).unwrap();
+        let (kernel, array) =
+            (queues.load(&KERNEL, &[]).unwrap(), queues.array(&(*shape).into()).unwrap());
+        Self { queues, device: device.clone(), kernel, array }
     }
 
     /// One launch, which leaves its results in `scripts`.
     fn play(&mut self, scripts: &mut Scripts) -> Result<()> {
-        let device = self.lender.queues().device().clone();
+        let device = self.device.clone();
         let length = scripts.steps.iter().map(Vec::len).max().unwrap();
         let padded = |script: &Vec<_>| {
             [&script[..], &vec![Default::default(); length - script.len()]].concat()
@@ -83,19 +82,16 @@ impl Player {
         let (steps, memory) =
             (DeviceMemory::with(&device, &all)?, DeviceMemory::with(&device, &scripts.memory)?);
         let params = array_params {
-            array: self.array,
+            array: self.array.descriptor(),
             steps: steps.address(),
             memory: memory.address(),
             threads: scripts.steps.len() as u32,
             length: length as u32,
         };
-        // SAFETY: this is the kernel's structure, all that it names outlives the wait, and the default
-        // stream is always there.
-        let result = unsafe {
-            self.lender.begin(StreamHandle(0))?;
-            self.kernel.launch(Grid::covering(params.threads), &params).unwrap().wait().unwrap();
-            self.lender.end(StreamHandle(0), &mut || false)
-        };
+        // SAFETY: this is the kernel's structure, and all that it names outlives the call.
+        let result =
+            unsafe { self.queues.run(&self.kernel, Grid::covering(params.threads), &params, None) }
+                .map(drop);
         let all: Vec<array_step> = steps.to_vec(0, all.len())?;
         for (script, played) in scripts.steps.iter_mut().zip(all.chunks(length)) {
             script.iter_mut().zip(played).for_each(|(step, played)| *step = *played);
@@ -104,15 +100,15 @@ impl Player {
         result
     }
 
-    fn counts(&self) -> nvm_array_counts {
-        self.lender.counts(ArrayId::of(&self.array)).unwrap()
+    fn counts(&self) -> ArrayCounts {
+        self.array.counts().unwrap()
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.lender.flush(ArrayId::of(&self.array), &mut || false)
+        self.array.flush()
     }
 
     fn close(&mut self) -> Result<()> {
-        self.lender.close(ArrayId::of(&self.array), &mut || false)
+        self.array.clone().close()
     }
 }

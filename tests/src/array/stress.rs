@@ -6,9 +6,11 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use fastrand::Rng;
-use nvm_gpu::{
-    gpu::{Device, Path, QueueOptions, sys::*},
-    storage::{Drive, array::ArrayShape},
+use nvm_gpu::internals::{
+    cuda::Device,
+    queue::{Path, QueueConfig, sys::*},
+    runtime::ArrayShape,
+    volume::Volume,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -19,7 +21,7 @@ use crate::{
     rig,
 };
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     every_call_agrees_with_the_model,
     so_it_does_on_a_stripe,
     a_drive_that_stops_loses_no_write
@@ -168,7 +170,7 @@ impl Stress {
 
     /// Plays three launches, the last with a line that cannot be written back. Then the drive must
     /// hold the model, but for that line. Returns how many steps the drive's stopping ended.
-    fn play(&self, device: &Arc<dyn Device>, drive: &Drive, options: &QueueOptions) -> usize {
+    fn play(&self, device: &Arc<dyn Device>, drive: &Volume, options: &QueueConfig) -> usize {
         let bytes = self.lines * self.line - OFFSET - 20;
         let shape = ArrayShape {
             offset: OFFSET,
@@ -235,15 +237,15 @@ impl Stress {
 }
 
 /// What the drive holds in these blocks' bytes.
-fn stored(player: &mut Player, drive: &Drive, part: Range<u64>) -> Vec<u8> {
+fn stored(player: &mut Player, drive: &Volume, part: Range<u64>) -> Vec<u8> {
     let bytes = part.end - part.start;
-    if !player.lender.queues().device().info().simulated_time {
+    if !player.device.info().simulated_time {
         return rig::read(drive, part.start / 512, bytes / 512).unwrap();
     }
     // A seeded run's controller works only while a kernel does.
     let (offset, line_bytes) = (part.start, Some(512));
     let shape = ArrayShape { offset, cache_bytes: 4096, line_bytes, ..ArrayShape::default() };
-    player.array = player.lender.create_array(&shape).unwrap();
+    player.array = player.queues.array(&shape.into()).unwrap();
     let mut scripts = Scripts::new(1);
     let step = scripts.push(0, ARRAY_READ, 0, &vec![0; bytes as usize / 4]);
     player.play(&mut scripts).unwrap();
@@ -251,10 +253,10 @@ fn stored(player: &mut Player, drive: &Drive, part: Range<u64>) -> Vec<u8> {
     scripts.items(&step).as_bytes().to_vec()
 }
 
-fn options(seed: u64, timeout: Duration) -> QueueOptions {
+fn options(seed: u64, timeout: Duration) -> QueueConfig {
     let path = Some(if seed.is_multiple_of(2) { Path::Direct } else { Path::Staged });
     let (queues, depth) = (Some(2), Some([3, 40][seed as usize / 2 % 2]));
-    QueueOptions { path, queues, depth, timeout, ..QueueOptions::default() }
+    QueueConfig { path, queues, depth, timeout, ..QueueConfig::default() }
 }
 
 /// Only `emu-gpu` can write a GPU's memory.
@@ -264,7 +266,7 @@ fn emu(seed: u64) -> &'static str {
 
 fn every_call_agrees_with_the_model(device: &Arc<dyn Device>) {
     // Threads, their steps, the size of a line, slots, lines.
-    let shapes: &[_] = match device.info().is_host() {
+    let shapes: &[_] = match device.info().is_simulator() {
         true => &[(96, 6, 512, 8, 60), (300, 3, 2048, 16, 40), (64, 6, 65536, 8, 12)],
         false => &[
             (1024, 8, 512, 8, 200),
@@ -289,7 +291,7 @@ fn every_call_agrees_with_the_model(device: &Arc<dyn Device>) {
 
 /// Its units are longer than a line, or shorter, so that each line is on both members.
 fn so_it_does_on_a_stripe(device: &Arc<dyn Device>) {
-    let threads = if device.info().is_host() { 64 } else { 2048 };
+    let threads = if device.info().is_simulator() { 64 } else { 2048 };
     for seed in seeds(4) {
         let (line, lines) = [(1024, 64), (8192, 24)][seed as usize / 2 % 2];
         let stress = Stress { line, lines, slots: 8, ..Stress::new(seed, threads, 5) };
@@ -301,7 +303,7 @@ fn so_it_does_on_a_stripe(device: &Arc<dyn Device>) {
 }
 
 fn a_drive_that_stops_loses_no_write(device: &Arc<dyn Device>) {
-    let threads = if device.info().is_host() { 96 } else { 2048 };
+    let threads = if device.info().is_simulator() { 96 } else { 2048 };
     for (seed, fault) in (0..).zip(["stray=60", "stray=90", "drop=70", "late=50@3s"]) {
         let stress = Stress { stops: true, ..Stress::new(seed, threads, 6) };
         let drive = rig::open_for(device, &format!("{}:{},{fault}", emu(seed), stress.keys()));

@@ -12,10 +12,13 @@ use std::{
 
 use nix::{errno::Errno, libc};
 use nvm_gpu::{
-    ErrorKind, Result, pattern,
-    soft::Action,
-    spec::{Command, Prps, io},
-    storage::Drive,
+    ErrorKind, Result,
+    internals::{
+        pattern,
+        soft::Action,
+        spec::{Command, Prps, io},
+        volume::Volume,
+    },
 };
 
 use super::{
@@ -26,24 +29,25 @@ use super::{
 use crate::rig::{self, assert_fails};
 
 /// One write of up to a page, and no flush.
-fn write(drive: &Drive, block: u64, data: &[u8], force_unit_access: bool) -> Result<()> {
+fn write(drive: &Volume, block: u64, data: &[u8], force_unit_access: bool) -> Result<()> {
     let buffer = rig::region(drive, 4096);
     buffer.memory.write(0, data);
-    let prps = Prps { first: buffer.mapping.bus(0).0, second: 0 };
+    let prps = Prps { first: buffer.mappings[0].bus(0).0, second: 0 };
     let mut command = Command::transfer(io::WRITE, 1, block, data.len() as u32 / 512, prps);
-    command.dwords[2] |= if force_unit_access { io::FORCE_UNIT_ACCESS } else { 0 };
+    command.cdw12 |= if force_unit_access { io::FORCE_UNIT_ACCESS } else { 0 };
     // SAFETY: it names only the buffer, which outlives it.
-    unsafe { rig::queue(drive).run_raw(command) }
+    unsafe { rig::run_raw(&mut rig::queue(drive), &buffer, command) }
 }
 
-type Write = fn(&Drive, &[u8]) -> Result<()>;
+type Write = fn(&Volume, &[u8]) -> Result<()>;
 
 /// Every way to make a write of one block durable. Such a write always goes through the page cache.
 const DURABLE_WRITES: [Write; 3] = [
     |drive, data| write(drive, 1, data, true),
     |drive, data| write(drive, 1, data, false).and_then(|()| rig::queue(drive).flush()),
     |drive, data| {
-        write(drive, 1, data, false).and_then(|()| drive.namespace().controller().shut_down())
+        write(drive, 1, data, false)
+            .and_then(|()| drive.members()[0].namespace.controller().shut_down())
     },
 ];
 
@@ -56,20 +60,30 @@ fn unsynced_pages(file: &File) -> Option<u64> {
     (result == 0).then_some(counts[1] + counts[2])
 }
 
+/// Something else may sync the disk at any moment, but not every time.
+fn dirty(drive: &Volume, file: &File) {
+    let dirties = |_| {
+        write(drive, 1, &[1; 512], false).unwrap();
+        unsynced_pages(file) > Some(0)
+    };
+    assert!((0..10).any(dirties), "the kernel shows no dirty pages");
+}
+
 #[test]
-fn flush_fua_and_shutdown_leave_no_dirty_page() {
+#[ignore = "tells scripts/test.sh what can run here"]
+fn has_dirty_pages() {
+    let file = rig::file_with(&[0; 8192]);
+    dirty(&open(&file, ENGINES[0], true), file.as_file());
+}
+
+#[test]
+#[ignore = "needs cachestat; scripts/test.sh runs it where it can"]
+fn with_dirty_pages_flush_fua_and_shutdown_leave_none() {
     for engine in ENGINES {
         for durable_write in DURABLE_WRITES {
             let file = rig::file_with(&[0; 8192]);
             let drive = open(&file, engine, true);
-            // Something else may sync the disk at any moment, but not every time.
-            let dirties = |_| {
-                write(&drive, 1, &[1; 512], false).unwrap();
-                unsynced_pages(file.as_file()) > Some(0)
-            };
-            if !(0..10).any(dirties) {
-                return sandbox::skip(sandbox::test_of(&|| ()), "the kernel shows no dirty pages");
-            }
+            dirty(&drive, file.as_file());
             durable_write(&drive, &[2; 512]).unwrap();
             assert_eq!(unsynced_pages(file.as_file()), Some(0), "{engine}");
         }
@@ -78,7 +92,8 @@ fn flush_fua_and_shutdown_leave_no_dirty_page() {
 
 /// A loop device's image has only what has left the device's page cache: what a power cut would leave.
 #[test]
-fn flush_fua_and_shutdown_reach_the_disk() {
+#[ignore = "needs loop devices; scripts/test.sh runs it where it can"]
+fn with_loop_devices_flush_fua_and_shutdown_reach_the_disk() {
     isolated(Needs::LoopDevices, || {
         let image = rig::file_with(&[0; 1 << 20]);
         let (device, mut value) = (LoopDevice::over(image.path()), 0);
@@ -99,14 +114,14 @@ fn flush_fua_and_shutdown_reach_the_disk() {
     });
 }
 
-fn assert_nothing_is_durable_again(drive: &Drive) {
+fn assert_nothing_is_durable_again(drive: &Volume) {
     const LOST: &str = "writes since the last good flush may be lost";
     assert_fails(rig::queue(drive).flush(), LOST);
-    drive.namespace().controller().halt().unwrap();
+    drive.members()[0].namespace.controller().halt().unwrap();
     assert_fails(rig::queue(drive).flush(), LOST);
     assert_fails(write(drive, 8, &[2; 4096], true), LOST);
-    let closed = drive.namespace().controller().shut_down();
-    assert_fails(closed.map_err(|error| drive.transport().explain(error)), LOST);
+    let closed = drive.members()[0].namespace.controller().shut_down();
+    assert_fails(closed.map_err(|error| drive.members()[0].transport().explain(error)), LOST);
 }
 
 #[test]
@@ -129,7 +144,8 @@ fn after_one_failed_sync_none_succeeds() {
 
 /// The disk is thin and its pool is full, so a write fails only on its way out of the page cache.
 #[test]
-fn no_flush_succeeds_over_a_failed_writeback() {
+#[ignore = "needs loop devices; scripts/test.sh runs it where it can"]
+fn with_loop_devices_no_flush_succeeds_over_a_failed_writeback() {
     isolated(Needs::LoopDevices, || {
         for engine in ENGINES {
             let pool = Mount::tmpfs(1 << 20);
@@ -155,7 +171,7 @@ const RECORDS: usize = 64;
 
 /// Overwrites the file for ever, lap after lap in a new generation, and prints how many records are
 /// flushed. A second queue keeps writes in flight on the last record, which is not checked.
-fn write_until_killed(drive: &Drive) {
+fn write_until_killed(drive: &Volume) {
     let write_from = |first: usize, count: usize, flush: bool| {
         let (buffer, mut queue, mut data) =
             (rig::region(drive, RECORD as u64), rig::queue(drive), vec![0; RECORD]);
@@ -163,7 +179,7 @@ fn write_until_killed(drive: &Drive) {
             let offset = ((first + number % count) * RECORD) as u64;
             pattern::fill(&mut data, offset, (number / count + 1) as u16);
             buffer.memory.write(0, &data);
-            queue.write(offset / 512, RECORD as u64 / 512, &buffer.mapping, 0).unwrap();
+            queue.write(offset / 512, RECORD as u64 / 512, &buffer.mappings, 0).unwrap();
             if flush && number % 4 == 3 {
                 queue.flush().unwrap();
                 println!("\nflushed {}", number + 1);

@@ -14,8 +14,9 @@ use nix::{
     errno::Errno,
     sys::resource::{Resource, getrlimit, setrlimit},
 };
-use nvm_gpu::{
-    gpu::{Device, QueueOptions},
+use nvm_gpu::internals::{
+    cuda::Device,
+    queue::QueueConfig,
     soft::{
         Action,
         file::{Backing, Engine, Mapped},
@@ -33,12 +34,12 @@ use crate::{
     script::{Player, step, sys::*},
 };
 
-on_host_and_gpu![a_kernel_is_told_the_cause];
+on_simulator_and_gpu![a_kernel_is_told_the_cause];
 
 fn a_kernel_is_told_the_cause(device: &Arc<dyn Device>) {
     for engine in ENGINES {
         let file = rig::file_with(&[1; 1 << 20]);
-        let mut player = Player::new(device, &open(&file, engine, true), &QueueOptions::default());
+        let mut player = Player::new(device, &open(&file, engine, true), &QueueConfig::default());
         file.as_file().set_len(10).unwrap();
         for action in [SCRIPT_READ, SCRIPT_WRITE] {
             let result = player.play_alone(&mut [vec![step(action, 1, 1, 0)]]);
@@ -79,7 +80,7 @@ fn a_write_does_not_regrow_a_truncated_file() {
         // Its length is back, but what was written before is not.
         file.as_file().set_len(16384).unwrap();
         assert_fails(rig::queue(&drive).flush(), "truncated");
-        assert_fails(drive.namespace().controller().shut_down(), "closing");
+        assert_fails(drive.members()[0].namespace.controller().shut_down(), "closing");
     }
 }
 
@@ -147,7 +148,8 @@ fn fills_up_and_recovers(mount: &Mount, engine: Engine) {
 }
 
 #[test]
-fn a_full_tmpfs_fails_writes_until_there_is_room() {
+#[ignore = "needs the right to mount; scripts/test.sh runs it where it can"]
+fn with_mounts_a_full_tmpfs_fails_writes_until_there_is_room() {
     isolated(Needs::Tmpfs, || {
         // Before Linux 6.6, tmpfs has no `O_DIRECT`. Auto still covers the rest of that engine.
         for engine in [Engine::Auto, Engine::Mmap, Engine::Pread] {
@@ -157,14 +159,16 @@ fn a_full_tmpfs_fails_writes_until_there_is_room() {
 }
 
 #[test]
-fn a_full_disk_fails_writes_until_there_is_room() {
+#[ignore = "needs loop devices; scripts/test.sh runs it where it can"]
+fn with_loop_devices_a_full_disk_fails_writes_until_there_is_room() {
     isolated(Needs::LoopDevices, || {
         ENGINES.into_iter().for_each(|engine| fills_up_and_recovers(&Mount::ext4(), engine));
     });
 }
 
 #[test]
-fn a_read_only_file_system_serves_reads_and_refuses_a_writer() {
+#[ignore = "needs the right to mount; scripts/test.sh runs it where it can"]
+fn with_mounts_a_read_only_file_system_serves_reads_and_refuses_a_writer() {
     isolated(Needs::Tmpfs, || {
         let (mount, data) = (Mount::tmpfs(1 << 20), rig::random_bytes(1, 8192));
         let path = mount.path().join("drive");
@@ -180,7 +184,8 @@ fn a_read_only_file_system_serves_reads_and_refuses_a_writer() {
 }
 
 #[test]
-fn a_file_system_that_turns_read_only_fails_writes_and_flushes() {
+#[ignore = "needs loop devices; scripts/test.sh runs it where it can"]
+fn with_loop_devices_a_file_system_that_turns_read_only_fails_writes_and_flushes() {
     isolated(Needs::LoopDevices, || {
         for engine in ENGINES {
             let mount = Mount::ext4();

@@ -17,28 +17,30 @@ use std::{
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nvm_gpu::{
     Result,
-    soft::{
-        Action,
-        file::{Backing, Engine, Mapped},
+    internals::{
+        soft::{
+            Action,
+            file::{Backing, Engine, Mapped},
+        },
+        volume::{Target, Volume, VolumeOptions},
     },
-    storage::{Drive, DriveOptions, Target},
 };
 
 use crate::rig;
 
 const ENGINES: [Engine; 4] = [Engine::Auto, Engine::Mmap, Engine::IoUring, Engine::Pread];
 
-fn try_open(path: impl AsRef<Path>, engine: Engine, writable: bool) -> Result<Drive> {
-    let options = DriveOptions { engine, writable, ..DriveOptions::default() };
-    Drive::open(&Target::Path(path.as_ref().into()), &options)
+fn try_open(path: impl AsRef<Path>, engine: Engine, writable: bool) -> Result<Volume> {
+    let options = VolumeOptions { engine, writable, ..VolumeOptions::default() };
+    Volume::open(&Target::Path(path.as_ref().into()), &options)
 }
 
-fn open(path: impl AsRef<Path>, engine: Engine, writable: bool) -> Drive {
+fn open(path: impl AsRef<Path>, engine: Engine, writable: bool) -> Volume {
     try_open(path, engine, writable).unwrap()
 }
 
-fn intercept(drive: &Drive, call: impl Fn(Action) -> io::Result<usize> + Send + Sync + 'static) {
-    drive.file().unwrap().intercept(Box::new(call));
+fn intercept(drive: &Volume, call: impl Fn(Action) -> io::Result<usize> + Send + Sync + 'static) {
+    drive.files().next().unwrap().intercept(Box::new(call));
 }
 
 #[track_caller]
@@ -60,13 +62,13 @@ fn evict(file: &File, offset: i64) {
 }
 
 /// The engine that reads this range, which must come out right.
-fn engine_of(drive: &Drive, data: &[u8], offset: usize, length: usize) -> String {
-    drive.file().unwrap().forget_engines();
+fn engine_of(drive: &Volume, data: &[u8], offset: usize, length: usize) -> String {
+    drive.files().next().unwrap().forget_engines();
     assert!(
         rig::read(drive, offset as u64 / 512, length as u64 / 512).unwrap()
             == data[offset..][..length]
     );
-    drive.transport().engine().unwrap()
+    drive.members()[0].transport().engine().unwrap()
 }
 
 #[test]
@@ -126,7 +128,7 @@ fn the_mapped_engine_never_writes() {
     let file = rig::file_with(&[0; 8192]);
     let drive = open(&file, Engine::Mmap, true);
     rig::write(&drive, 0, &[7; 4096]).unwrap();
-    assert_eq!(drive.transport().engine().unwrap(), "pread");
+    assert_eq!(drive.members()[0].transport().engine().unwrap(), "pread");
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let own: Vec<_> =
         maps.lines().filter(|line| line.ends_with(file.path().to_str().unwrap())).collect();

@@ -4,7 +4,7 @@ use std::{
     any::type_name_of_val,
     env,
     fs::{self, File},
-    io::{self, Read, Write},
+    io::{self, Read},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
@@ -12,11 +12,6 @@ use std::{
 use tempfile::TempDir;
 
 const INSIDE: &str = "NVM_TEST_INSIDE";
-
-/// Says so on stderr, past the test runner's capture.
-pub fn skip(test: &str, why: &str) {
-    writeln!(io::stderr(), "skipped: {test}: {why}").unwrap();
-}
 
 /// The test in which `closure` was written.
 pub fn test_of<T>(closure: &T) -> &'static str {
@@ -27,7 +22,7 @@ pub fn test_of<T>(closure: &T) -> &'static str {
 pub fn rerun(wrapper: &[&str], test: &str, value: &str) -> Command {
     let mut command = Command::new("env");
     command.args(wrapper).arg(env::current_exe().unwrap());
-    command.args(["--exact", test, "--nocapture"]).env(INSIDE, value);
+    command.args(["--exact", test, "--include-ignored", "--nocapture"]).env(INSIDE, value);
     command
 }
 
@@ -60,19 +55,21 @@ pub fn isolated(needs: Needs, body: impl FnOnce()) {
         Needs::Tmpfs if !is_root => &["unshare", "--mount", "--map-root-user"],
         _ => &["unshare", "--mount"],
     };
-    if needs != Needs::Nothing
-        && !succeeds(&[wrapper, &["mount", "-ttmpfs", "none", "/var/tmp"]].concat())
-    {
-        return skip(test, "it needs the right to mount, in a namespace of its own");
-    }
-    if needs == Needs::LoopDevices
-        && !(succeeds(&["losetup", "--find"]) && succeeds(&["mkfs.ext4", "-V"]))
-    {
-        return skip(test, "it needs loop devices and mkfs.ext4");
-    }
     let output = rerun(wrapper, test, "").output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && text.contains(" 1 passed"), "{}\n{text}", output.status);
+}
+
+#[test]
+#[ignore = "tells scripts/test.sh what can run here"]
+fn has_mounts() {
+    isolated(Needs::Tmpfs, || drop(Mount::tmpfs(4096)));
+}
+
+#[test]
+#[ignore = "tells scripts/test.sh what can run here"]
+fn has_loop_devices() {
+    isolated(Needs::LoopDevices, || drop(Mount::ext4()));
 }
 
 #[track_caller]

@@ -9,12 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{
-    dma::Region,
-    driver::QueuePair,
+use nvm_gpu::internals::{
+    dma::DmaMemory,
     soft::{Store, file::Engine},
     spec::registers::{CSTS, csts},
-    storage::Drive,
+    volume::{CpuQueue, Volume},
 };
 use parking_lot::Mutex;
 
@@ -26,10 +25,10 @@ use super::{
 use crate::rig::{self, assert_fails};
 
 /// Stalls a drive's next call until the result is dropped.
-type Stall<'a> = &'a dyn Fn(&Drive) -> Box<dyn Any>;
+type Stall<'a> = &'a dyn Fn(&Volume) -> Box<dyn Any>;
 
 /// It holds a pool thread, or under io_uring the worker itself, as a page fault would.
-fn hold_next_call(drive: &Drive) -> Box<dyn Any> {
+fn hold_next_call(drive: &Volume) -> Box<dyn Any> {
     let (release, released) = mpsc::channel::<()>();
     let released = Mutex::new(Some(released));
     intercept(drive, move |_| {
@@ -40,21 +39,25 @@ fn hold_next_call(drive: &Drive) -> Box<dyn Any> {
     Box::new(release)
 }
 
-fn page_of(drive: &Drive, byte: u8) -> Region {
+fn page_of(drive: &Volume, byte: u8) -> DmaMemory {
     let buffer = rig::region(drive, 4096);
     buffer.memory.fill(0, 4096, byte);
     buffer
 }
 
 /// Returns once the write has timed out, and the reset has too.
-fn get_stuck(drive: &Drive, buffer: &Region, stall: Stall<'_>) -> Box<dyn Any> {
-    let mut queue = QueuePair::new(drive.namespace(), 4, Duration::from_secs(1)).unwrap();
+fn get_stuck(drive: &Volume, buffer: &DmaMemory, stall: Stall<'_>) -> Box<dyn Any> {
+    let mut queue = CpuQueue::new(drive, 4, Duration::from_secs(1)).unwrap();
     let stalled = stall(drive);
     assert_fails(
-        queue.write(0, 8, &buffer.mapping, 0),
+        queue.write(0, 8, &buffer.mappings, 0),
         "a call to the file system has not returned",
     );
-    assert_eq!(drive.transport().read32(CSTS), csts::RDY, "the reset must not complete");
+    assert_eq!(
+        drive.members()[0].transport().read32(CSTS),
+        csts::RDY,
+        "the reset must not complete"
+    );
     stalled
 }
 
@@ -63,7 +66,7 @@ fn outlives_a_reset(path: &Path, engine: Engine, stall: Stall<'_>) {
     let (old, new, mut queue) = (page_of(&drive, 1), page_of(&drive, 2), rig::queue(&drive));
     let stalled = get_stuck(&drive, &old, stall);
     thread::scope(|scope| {
-        let later = scope.spawn(|| eventually(|| queue.write(0, 8, &new.mapping, 0).ok()));
+        let later = scope.spawn(|| eventually(|| queue.write(0, 8, &new.mappings, 0).ok()));
         thread::sleep(Duration::from_millis(300));
         let overtook = later.is_finished();
         drop(stalled);
@@ -110,7 +113,8 @@ fn a_held_write_never_lands_on_a_later_one() {
 }
 
 #[test]
-fn a_write_to_a_frozen_file_system_never_lands_on_a_later_one() {
+#[ignore = "needs loop devices; scripts/test.sh runs it where it can"]
+fn with_loop_devices_a_write_to_a_frozen_file_system_never_lands_on_a_later_one() {
     isolated(Needs::LoopDevices, || {
         each_case(|engine, case| {
             let mount = Mount::ext4();
@@ -123,7 +127,8 @@ fn a_write_to_a_frozen_file_system_never_lands_on_a_later_one() {
 fn a_stuck_sync_does_not_hang_a_shutdown() {
     let file = rig::file_with(&[0; 4096]);
     let drive = open(&file, Engine::Auto, true);
-    let (store, stalled, start) = (drive.file().unwrap(), hold_next_call(&drive), Instant::now());
+    let (store, stalled, start) =
+        (drive.files().next().unwrap(), hold_next_call(&drive), Instant::now());
     assert!(!store.sync(Duration::from_millis(50)) && start.elapsed() < rig::TIMEOUT);
     drop(stalled);
     assert!(store.sync(rig::TIMEOUT));

@@ -6,8 +6,11 @@ use std::{fs, os::unix::fs::FileExt, path::Path, sync::Arc};
 
 use nvm_gpu::{
     Result,
-    gpu::{Device, DoorbellKind, QueueOptions},
-    storage::{Drive, DriveOptions},
+    internals::{
+        cuda::Device,
+        queue::{DoorbellKind, GpuQueues, QueueConfig},
+        volume::{Volume, VolumeOptions},
+    },
 };
 
 use self::transport::Qemu;
@@ -16,7 +19,7 @@ use crate::{
     script::{Player, Stress, checksum, step, sys::*},
 };
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     kernels_read_and_write_the_right_bytes,
     a_warp_rings_one_doorbell,
     block_numbers_past_32_bits
@@ -33,8 +36,8 @@ fn namespace(image: &Path, id: u32, properties: &str) -> Vec<String> {
     ]
 }
 
-fn open(qemu: &Arc<Qemu>, namespace: u32) -> Result<Drive> {
-    Drive::on_transport("QEMU", qemu.clone(), &DriveOptions { namespace, ..rig::writable() })
+fn open(qemu: &Arc<Qemu>, namespace: u32) -> Result<Volume> {
+    rig::on_transport("QEMU", qemu.clone(), &VolumeOptions { namespace, ..rig::writable() })
 }
 
 #[track_caller]
@@ -55,7 +58,7 @@ fn the_cpu_queue_reads_and_writes_the_right_bytes() {
         // The second round finds the controller shut down.
         for depth in [1, 100] {
             let drive = open(&qemu, 1).unwrap();
-            assert_eq!(drive.namespace().controller().data().serial, "rig");
+            assert_eq!(drive.members()[0].namespace.controller().data().serial, "rig");
             assert_eq!(drive.bytes(), 3 << 20);
             rig::exercise_cpu_queue(&drive, &mut model, seed + u64::from(depth), depth);
         }
@@ -72,7 +75,7 @@ fn a_controller_that_was_left_running_is_reset() {
     let _queue = rig::queue(&abandoned);
     assert_eq!(rig::read(&open(&qemu, 1).unwrap(), 0, 8).unwrap(), [7; 4096]);
     assert_well_behaved(&qemu);
-    abandoned.namespace().controller().halt().unwrap();
+    abandoned.members()[0].namespace.controller().halt().unwrap();
 }
 
 #[test]
@@ -96,12 +99,16 @@ fn the_trace_does_show_undefined_behaviour() {
     let image = rig::file_with(&[0; 4096]);
     let qemu = Qemu::start("", &namespace(image.path(), 1, ""));
     let drive = open(&qemu, 1).unwrap();
-    drive.transport().write32(drive.namespace().controller().capabilities().sq_doorbell(9), 1);
+    rig::write_register(
+        &*qemu,
+        drive.members()[0].namespace.controller().capabilities().sq_doorbell(9),
+        1,
+    );
     assert_eq!(qemu.undefined_behaviour().len(), 1);
 }
 
 fn kernels_read_and_write_the_right_bytes(device: &Arc<dyn Device>) {
-    let threads = if device.info().is_host() { 130 } else { 500 };
+    let threads = if device.info().is_simulator() { 130 } else { 500 };
     let shapes = [
         ("", "", 20, 2, 255),
         (",mdts=1,max_ioqpairs=2", "", 40, 2, 3),
@@ -112,15 +119,15 @@ fn kernels_read_and_write_the_right_bytes(device: &Arc<dyn Device>) {
         let image = rig::file_with(&model);
         let qemu = Qemu::start(controller, &namespace(image.path(), 1, format));
         let (queues, depth, request_bytes) = (Some(queues), Some(depth), 64 << 10);
-        let options = QueueOptions {
+        let options = QueueConfig {
             queues,
             depth,
             request_bytes,
             timeout: rig::TIMEOUT,
-            ..QueueOptions::default()
+            ..QueueConfig::default()
         };
         let mut player = Player::new(device, &open(&qemu, 1).unwrap(), &options);
-        assert_eq!(player.queues.doorbell(), DoorbellKind::Relayed);
+        assert_eq!(player.queues.inspect(GpuQueues::doorbell), DoorbellKind::Relayed);
         for in_step in [true, false] {
             Stress {
                 seed,
@@ -142,7 +149,7 @@ fn kernels_read_and_write_the_right_bytes(device: &Arc<dyn Device>) {
 fn a_warp_rings_one_doorbell(device: &Arc<dyn Device>) {
     let image = rig::file_with(&[1; 32 * 512]);
     let qemu = Qemu::start("", &namespace(image.path(), 1, ""));
-    let mut player = Player::new(device, &open(&qemu, 1).unwrap(), &QueueOptions::default());
+    let mut player = Player::new(device, &open(&qemu, 1).unwrap(), &QueueConfig::default());
     let mut scripts: Vec<_> =
         (0..32).map(|lane| vec![step(SCRIPT_READ, lane, 1, lane * 512)]).collect();
     let before = qemu.submissions();
@@ -155,7 +162,7 @@ fn block_numbers_past_32_bits(device: &Arc<dyn Device>) {
     image.as_file().write_all_at(&data, block * 512).unwrap();
     let qemu = Qemu::start("", &namespace(image.path(), 1, ""));
     let mut scripts = vec![vec![step(SCRIPT_READ, block, 8, 0)]];
-    Player::new(device, &open(&qemu, 1).unwrap(), &QueueOptions::default())
+    Player::new(device, &open(&qemu, 1).unwrap(), &QueueConfig::default())
         .play_alone(&mut scripts)
         .unwrap();
     assert_eq!(scripts[0][0].checksum, checksum(&data));

@@ -2,8 +2,8 @@
 //! the qtest protocol, and its RAM is a file that we map: an offset in that is a bus address.
 
 use std::{
-    env, fs,
-    fs::File,
+    env,
+    fs::{self, File},
     io::{BufRead, BufReader, Write},
     os::fd::AsRawFd,
     process::{Child, ChildStdin, ChildStdout, Command, Stdio},
@@ -16,10 +16,11 @@ use std::{
 use memmap2::MmapOptions;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nvm_gpu::{
-    Result,
-    dma::{BusAddr, Capacity, Contiguity, HostMemory, Mapping, Peer, Region},
-    error,
-    transport::{Doorbells, DriveKind, Transport},
+    Result, error,
+    internals::{
+        dma::{BusAddr, Capacity, Contiguity, DmaMemory, HostMemory, Mapping, Peer},
+        transport::{Doorbells, DriveKind, Transport},
+    },
 };
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
@@ -111,7 +112,7 @@ impl Transport for Qemu {
     }
 
     /// The system call that sends it orders our earlier stores.
-    fn write32(&self, offset: u64, value: u32) {
+    unsafe fn write32(&self, offset: u64, value: u32) {
         self.ask(format!("writel {:#x} {value:#x}", BAR0 + offset));
     }
 
@@ -119,14 +120,15 @@ impl Transport for Qemu {
         Doorbells::Relayed
     }
 
-    fn allocate(&self, capacity: Capacity, _: Contiguity) -> Result<Region> {
+    fn allocate(&self, capacity: Capacity, _: Contiguity) -> Result<DmaMemory> {
         let bytes = capacity.bytes();
         let start = self.next_free.fetch_add(bytes + 4096, Ordering::Relaxed);
         assert!(start + bytes <= RAM_BYTES, "QEMU's RAM is used up");
         let map = MmapOptions::new().offset(start).len(bytes as usize).map_raw(&self.ram).unwrap();
         let pages = (start..start + bytes).step_by(4096).map(BusAddr).collect();
-        Ok(Region {
-            mapping: Mapping::new(pages, 12, Box::new(())),
+        Ok(DmaMemory {
+            // SAFETY: the pages are QEMU's RAM, and are never handed out again.
+            mappings: vec![unsafe { Mapping::new(pages, 12, Box::new(())) }],
             memory: Arc::new(HostMemory::from_map(map)),
         })
     }

@@ -6,13 +6,12 @@ pub mod sys;
 use std::sync::Arc;
 
 use nvm_gpu::{
-    Result,
-    dma::Length,
-    gpu::{
-        Buffer, Device, DeviceMemory, GpuQueues, Grid, Kernel, Outcome, Program, QueueOptions,
-        Watch, sys::NVM_OK,
+    Buffer, Queues, Result,
+    internals::{
+        cuda::{Device, DeviceMemory, Grid, Kernel, Program},
+        queue::{Outcome, Progress, QueueConfig, sys::NVM_OK},
+        volume::Volume,
     },
-    storage::Drive,
 };
 
 use self::sys::*;
@@ -36,29 +35,30 @@ pub fn checksum(bytes: &[u8]) -> u64 {
 }
 
 pub struct Player {
-    pub queues: GpuQueues,
+    pub queues: Queues<()>,
+    device: Arc<dyn Device>,
     kernel: Kernel<script_params>,
 }
 
 impl Player {
-    pub fn new(device: &Arc<dyn Device>, drive: &Drive, options: &QueueOptions) -> Self {
-        let queues = GpuQueues::open(device, drive.namespace(), options).unwrap();
-        Self { kernel: Kernel::load(&**device, &KERNEL, queues.defines()).unwrap(), queues }
+    pub fn new(device: &Arc<dyn Device>, drive: &Volume, options: &QueueConfig) -> Self {
+        let queues = Queues::open(device, drive, options).unwrap();
+        Self { kernel: queues.load(&KERNEL, &[]).unwrap(), device: device.clone(), queues }
     }
 
     /// Runs a thread for each script, and leaves the results in the steps.
     pub fn play(
         &mut self,
-        buffer: &Buffer,
+        buffer: &Buffer<()>,
         scripts: &mut [Script],
-        watch: Watch<'_>,
+        progress: Progress<'_>,
     ) -> Result<Outcome> {
         let length = scripts.iter().map(Vec::len).max().unwrap();
         let padded = |script: &Script| {
             script.clone().into_iter().chain(std::iter::repeat(script_step::default())).take(length)
         };
         let mut steps: Script = scripts.iter().flat_map(padded).collect();
-        let memory = DeviceMemory::with(self.queues.device(), &steps).unwrap();
+        let memory = DeviceMemory::with(&self.device, &steps).unwrap();
         let params = script_params {
             drive: self.queues.descriptor(),
             buffer: buffer.descriptor(),
@@ -68,7 +68,7 @@ impl Player {
         };
         // SAFETY: this is the kernel's structure, and all that it names outlives the call.
         let outcome = unsafe {
-            self.queues.run(&self.kernel, Grid::covering(params.threads), &params, watch)
+            self.queues.run(&self.kernel, Grid::covering(params.threads), &params, progress)
         };
         // A GPU that has trapped gives nothing back.
         if let Err(error) = memory.download(0, &mut steps[..]) {
@@ -83,8 +83,8 @@ impl Player {
 
     /// The same with a buffer of its own.
     pub fn play_alone(&mut self, scripts: &mut [Script]) -> Result<Outcome> {
-        let buffer = self.queues.buffer(Length(1 << 20)).unwrap();
-        self.play(&buffer, scripts, Watch::default())
+        let buffer = self.queues.buffer(1 << 20).unwrap();
+        self.play(&buffer, scripts, None)
     }
 }
 
@@ -167,9 +167,8 @@ impl Stress {
     }
 
     /// The drive's bytes that it uses.
-    pub fn bytes(&self, drive: &Drive) -> usize {
-        ((self.threads as u64 * self.blocks_per_thread()) << drive.namespace().block_shift())
-            as usize
+    pub fn bytes(&self, drive: &Volume) -> usize {
+        ((self.threads as u64 * self.blocks_per_thread()) << drive.block_shift()) as usize
     }
 
     /// Plays it on a drive that holds `model` from `first_block` on, and checks every request's status,
@@ -177,9 +176,9 @@ impl Stress {
     pub fn play(&self, player: &mut Player, model: &mut [u8]) -> Outcome {
         let (drive, mut reads) = (player.queues.descriptor(), Vec::new());
         let (mut scripts, mut expected) = self.write_scripts(drive.block_shift, model, &mut reads);
-        let buffer = player.queues.buffer(Length(expected.len() as u64)).unwrap();
-        buffer.memory().upload(0, &expected[..]).unwrap();
-        let outcome = player.play(&buffer, &mut scripts, Watch::default());
+        let buffer = player.queues.buffer(expected.len()).unwrap();
+        buffer.with_memory(|memory| memory.upload(0, &expected[..])).unwrap();
+        let outcome = player.play(&buffer, &mut scripts, None);
         let outcome = outcome.unwrap_or_else(|error| panic!("{self:?}: {error}"));
 
         let mut commands = 0;
@@ -208,15 +207,16 @@ impl Stress {
             expected[step.offset as usize..][..data.len()].copy_from_slice(&data);
         }
         assert!(
-            buffer.memory().to_vec::<u8>(0, expected.len()).unwrap() == expected,
+            buffer.with_memory(|memory| memory.to_vec::<u8>(0, expected.len())).unwrap()
+                == expected,
             "{self:?}: the buffer is wrong"
         );
         outcome
     }
 
     /// Plays it twice on a drive that holds the test pattern, and then has the CPU read the drive.
-    pub fn check(&self, device: &Arc<dyn Device>, drive: &Drive, options: &QueueOptions) {
-        let shift = drive.namespace().block_shift();
+    pub fn check(&self, device: &Arc<dyn Device>, drive: &Volume, options: &QueueConfig) {
+        let shift = drive.block_shift();
         let mut model = rig::pattern_bytes(self.first_block << shift, self.bytes(drive));
         let mut player = Player::new(device, drive, options);
         self.play(&mut player, &mut model);

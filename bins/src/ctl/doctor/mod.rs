@@ -1,12 +1,18 @@
 //! `nvm-ctl doctor`: whether this machine can do it, and if not, what to change.
 
-mod survey;
-mod trials;
+mod inventory;
+pub mod p2p;
+mod reads;
+#[rustfmt::skip]
+mod sys;
 
 use std::ffi::OsString;
 
 use clap::Args;
-use nvm_gpu::{Result, error, gpu::Path, storage::Target};
+use nvm_gpu::{
+    Result, error,
+    internals::{queue::Path, volume::Target},
+};
 use serde_json::json;
 
 use super::{machine, print, print_json, print_json_error};
@@ -24,7 +30,7 @@ pub struct Doctor {
     #[arg(short, long, value_name = "DRIVE")]
     ctrl: Option<OsString>,
 
-    /// The GPU's index, or cpu for the host build [default: 0]
+    /// The GPU's index, or cpu for the CPU simulator [default: 0]
     #[arg(short, long, value_name = "INDEX", value_parser = Gpu::parse)]
     gpu: Option<Gpu>,
 
@@ -95,19 +101,19 @@ impl Doctor {
         }
         let mut findings = Findings { checks: Vec::new(), quiet: self.json };
         let gpu = Gpu::open(self.gpu, false).map(|(device, _)| device);
-        findings.add(survey::checks(&machine(), &gpu, self.gpu.is_some(), target.as_ref()))?;
+        findings.add(inventory::checks(&machine(), &gpu, self.gpu.is_some(), target.as_ref()))?;
 
         process::catch_signals()?;
         let gpu = gpu.ok();
         let path = match (&target, &gpu) {
-            (Some(target), _) => trials::run(target, self.namespace, gpu.as_ref(), &mut findings)?,
+            (Some(target), _) => reads::run(target, self.namespace, gpu.as_ref(), &mut findings)?,
             // It shows that kernels compile and run, and that files can be read. It is no drive.
             (None, Some(_)) => {
-                trials::run(&Target::parse("emu".as_ref())?, 1, gpu.as_ref(), &mut findings)?;
+                reads::run(&Target::parse("emu".as_ref())?, 1, gpu.as_ref(), &mut findings)?;
                 None
             }
             (None, None) => {
-                findings.add(trials::skipped("there is no GPU, and no --ctrl")).map(|()| None)?
+                findings.add(reads::skipped("there is no GPU, and no --ctrl")).map(|()| None)?
             }
         };
 
@@ -115,7 +121,7 @@ impl Doctor {
         if self.json {
             print_json(findings.to_json(path))?;
         } else {
-            let on_host = gpu.as_ref().map(|gpu| gpu.info().is_host());
+            let on_host = gpu.as_ref().map(|gpu| gpu.info().is_simulator());
             let verdict = verdict(target.is_some(), on_host, path, failed.is_empty());
             print(format_args!("\n{verdict}"))?;
         }
@@ -123,9 +129,9 @@ impl Doctor {
     }
 }
 
-/// `on_host` is whether the GPU is the host build, if there is either.
+/// `on_host` is whether the GPU is the CPU simulator, if there is either.
 fn verdict(named: bool, on_host: Option<bool>, path: Option<Path>, sound: bool) -> String {
-    let who = if on_host == Some(true) { "The host build" } else { "The GPU" };
+    let who = if on_host == Some(true) { "The CPU simulator" } else { "The GPU" };
     match path {
         Some(path) => format!("{who} reads this drive on the {path} path."),
         None if on_host.is_none() => {

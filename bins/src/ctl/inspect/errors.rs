@@ -3,7 +3,7 @@
 use clap::Args;
 use nvm_gpu::{
     Result,
-    spec::{
+    internals::spec::{
         PAGE, admin,
         log::{self, LoggedError},
     },

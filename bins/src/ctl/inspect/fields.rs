@@ -1,6 +1,6 @@
 //! Structures of a drive's as tables of fields.
 
-use nvm_gpu::spec::{log, text};
+use nvm_gpu::internals::spec::{log, text};
 use serde_json::{Map, Value, json};
 
 /// A JSON key, an offset and a length in bytes. A field of more than 16 bytes, or called `fr`, is text.

@@ -3,9 +3,11 @@
 use clap::Args;
 use nvm_gpu::{
     Result,
-    driver::{Controller, Namespace},
-    spec::{NamespaceData, PAGE, admin},
-    units::Bytes,
+    internals::{
+        driver::{Controller, Namespace},
+        spec::{NamespaceData, PAGE, admin},
+        units::Bytes,
+    },
 };
 use serde_json::{Value, json};
 

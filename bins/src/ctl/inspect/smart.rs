@@ -3,9 +3,11 @@
 use clap::Args;
 use nvm_gpu::{
     Result,
-    spec::log::{self, Health},
-    transport::DriveKind,
-    units::Bytes,
+    internals::{
+        spec::log::{self, Health},
+        transport::DriveKind,
+        units::Bytes,
+    },
 };
 use serde_json::json;
 

@@ -7,8 +7,10 @@ use std::{
 
 use nvm_gpu::{
     Result,
-    storage::{Drive, Stream},
-    units::Bytes,
+    internals::{
+        units::Bytes,
+        volume::{HostIo, Volume},
+    },
 };
 use serde_json::{Value, json};
 
@@ -22,7 +24,7 @@ use crate::{
 const PIECE_BYTES: u64 = 8 << 20;
 
 pub struct Job<'a> {
-    drive: &'a Drive,
+    drive: &'a Volume,
     bytes: Range<u64>,
     timeout: Duration,
     started: Instant,
@@ -30,9 +32,9 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     /// Over `length` bytes from the flags' offset, or to the end of the drive.
-    pub fn new(flags: &DataFlags, drive: &'a Drive, length: Option<u64>) -> Result<Self> {
+    pub fn new(flags: &DataFlags, drive: &'a Volume, length: Option<u64>) -> Result<Self> {
         let length = length.unwrap_or(drive.bytes().saturating_sub(flags.offset).max(1));
-        Stream::check(drive, flags.offset, length)?;
+        drive.check_bytes(flags.offset, length)?;
         Ok(Self {
             drive,
             bytes: flags.offset..flags.offset + length,
@@ -63,7 +65,8 @@ impl<'a> Job<'a> {
 
     /// Gives `take` each piece with its offset.
     pub fn read(self, what: &str, mut take: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<Self> {
-        let mut stream = Stream::new(self.drive, PIECE_BYTES, self.timeout)?;
+        let mut stream = HostIo::new(self.drive, self.timeout)?;
+        stream.poison = true;
         self.each_piece(what, |at, piece| stream.read(at, piece).and_then(|()| take(at, piece)))?;
         Ok(self)
     }
@@ -75,14 +78,14 @@ impl<'a> Job<'a> {
         force: bool,
         mut make: impl FnMut(u64, &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        let block = self.drive.namespace().block_bytes();
+        let block = self.drive.block_bytes();
         guard::allow_writing(
             self.drive,
             self.bytes.start / block..self.bytes.end.div_ceil(block),
             force,
             self.timeout,
         )?;
-        let (mut stream, mut written) = (Stream::new(self.drive, PIECE_BYTES, self.timeout)?, 0);
+        let (mut stream, mut written) = (HostIo::new(self.drive, self.timeout)?, 0);
         let result = self.each_piece(what, |at, piece| {
             make(at, piece).and_then(|()| stream.write(at, piece))?;
             written += piece.len();
@@ -93,7 +96,7 @@ impl<'a> Job<'a> {
             .map_err(|error| error.context(format!("stopped after {written} of {whole} bytes")))?;
         stream.flush()?;
         drop(stream);
-        self.drive.namespace().shut_down()?;
+        self.drive.shut_down()?;
         Ok(self)
     }
 
@@ -104,16 +107,16 @@ impl<'a> Job<'a> {
             self.bytes.end - self.bytes.start,
             self.started.elapsed().as_secs_f64(),
         );
-        let (name, kind) = (self.drive.name(), self.drive.transport().kind().to_string());
+        let (name, kind) = (self.drive.name(), self.drive.kind().to_string());
         say(format_args!(
             "{did} {bytes} bytes ({}) from byte {offset} of {name} in {seconds:.2} s",
             Bytes(bytes)
         ));
         let mut object = json!({ "drive": kind, "offset": offset, "bytes": bytes, "seconds": seconds, "verified": verified });
-        if let Some(striping) = self.drive.namespace().striping() {
+        if let Some(striping) = self.drive.striping() {
             let mut members = Vec::new();
-            for (number, member) in self.drive.namespace().members().iter().enumerate() {
-                let (name, share) = (member.name(), striping.share(number, &self.bytes));
+            for (number, member) in self.drive.members().iter().enumerate() {
+                let (name, share) = (member.namespace.name(), striping.share(number, &self.bytes));
                 let (bytes, rate) =
                     (share.end - share.start, (share.end - share.start) as f64 / seconds);
                 say(format_args!("  {name}: {}, {:.3} MB/s", Bytes(bytes), rate / 1e6));

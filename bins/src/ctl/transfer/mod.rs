@@ -5,7 +5,10 @@ mod job;
 use std::path::PathBuf;
 
 use clap::Args;
-use nvm_gpu::{Result, error, pattern, soft::file::Backing, storage::Drive};
+use nvm_gpu::{
+    Result, error,
+    internals::{pattern, soft::file::Backing, volume::Volume},
+};
 
 use self::job::Job;
 use super::drive_flags::DataFlags;
@@ -68,8 +71,8 @@ impl Write {
 }
 
 /// The pattern is told from other data block by block. Only a file's own end may be inside a block.
-fn check_whole_blocks(data: &DataFlags, length: Option<u64>, drive: &Drive) -> Result<()> {
-    let block = drive.namespace().block_bytes();
+fn check_whole_blocks(data: &DataFlags, length: Option<u64>, drive: &Volume) -> Result<()> {
+    let block = drive.block_bytes();
     let end = length.and_then(|length| data.offset.checked_add(length));
     let mut ends = [data.offset].into_iter().chain(end.filter(|&end| end < drive.bytes()));
     let Some(byte) = ends.find(|byte| !byte.is_multiple_of(block)) else { return Ok(()) };
@@ -134,7 +137,7 @@ impl Verify {
             };
             let job =
                 Job::new(&self.data, &drive, input.as_ref().map(Backing::bytes).or(self.length))?;
-            let (shift, mut scratch) = (drive.namespace().block_shift(), Vec::new());
+            let (shift, mut scratch) = (drive.block_shift(), Vec::new());
             let done =
                 job.read("verifying", |at, piece| reference.check(at, piece, shift, &mut scratch))?;
             Ok(done.report("verified", true))

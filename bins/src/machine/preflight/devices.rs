@@ -1,6 +1,6 @@
 //! A GPU, a drive, and the PCIe route between them.
 
-use nvm_gpu::{
+use nvm_gpu::internals::{
     system::{HELPER_DRIVER, IommuDomain, Machine, PciAddress, PciDevice, PciDrive, VFIO_DRIVER},
     units::Bytes,
 };

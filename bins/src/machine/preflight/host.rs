@@ -1,10 +1,11 @@
 //! The helper module, and this process's privileges and limits.
 
-use super::Check;
-use nvm_gpu::{
+use nvm_gpu::internals::{
     system::{Capability, Machine},
     units::Bytes,
 };
+
+use super::Check;
 
 /// The staged path's usual bounce pool, with room for its rings.
 const ENOUGH_MEMLOCK: u64 = 256 << 20;

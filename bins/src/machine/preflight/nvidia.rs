@@ -1,7 +1,8 @@
 //! Which of NVIDIA's kernel drivers is loaded, and whether the helper module can call it.
 
+use nvm_gpu::internals::system::Machine;
+
 use super::Check;
-use nvm_gpu::system::Machine;
 
 const NAME: &str = "nvidia-driver";
 const INSTALL: &str = "the direct path needs NVIDIA's open driver: 535.146.02 or later in the 535 \

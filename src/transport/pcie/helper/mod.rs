@@ -17,7 +17,7 @@ use std::{
 
 use nix::errno::Errno;
 
-use super::{Lender, Loan, Pinned, map_registers, register_bytes};
+use super::{DmaBackend, OpenDevice, Pinned, map_registers, register_bytes};
 use crate::{
     Result,
     dma::{BusAddr, Capacity, GPU_PAGE, Peer},
@@ -66,7 +66,7 @@ struct Helper {
     info: sys::nvm_ioctl_info,
 }
 
-pub(super) fn open(path: &Path) -> Result<Loan> {
+pub(super) fn open(path: &Path) -> Result<OpenDevice> {
     let file = OpenOptions::new().read(true).write(true).open(path);
     let file = file.map_err(|cause| errors::open(cause, path))?;
     let (node, mut info) = (Node { file, gpu_bytes: 0.into() }, sys::nvm_ioctl_info::default());
@@ -87,8 +87,8 @@ pub(super) fn open(path: &Path) -> Result<Loan> {
     let bytes = register_bytes(info.bar0_size)?;
     let map = |offset| map_registers(&node.file, offset, bytes - offset).map_err(errors::map);
     let (registers, doorbells) = (map(0)?, Some(map(DOORBELLS)?));
-    let lender = Box::new(Helper { node: Arc::new(node), info });
-    Ok(Loan { device, registers, doorbells, lender })
+    let backend = Box::new(Helper { node: Arc::new(node), info });
+    Ok(OpenDevice { device, registers, doorbells, backend })
 }
 
 impl Helper {
@@ -109,13 +109,13 @@ impl Helper {
     }
 }
 
-impl Lender for Helper {
+impl DmaBackend for Helper {
     fn pin_host(&self, address: u64, capacity: Capacity) -> Result<Pinned> {
         self.pin(sys::NVM_MEMORY_HOST, address, capacity.bytes()).map_err(errors::host_pin)
     }
 
     fn pin_gpu(&self, peer: &Peer) -> Result<Pinned> {
-        self.pin(sys::NVM_MEMORY_GPU, peer.address, peer.capacity.bytes()).map_err(|errno| {
+        self.pin(sys::NVM_MEMORY_GPU, peer.address(), peer.capacity().bytes()).map_err(|errno| {
             let address = peer.device.as_deref().and_then(PciAddress::parse);
             let bar1 = address.and_then(|address| Machine::this().device(address)?.bar1_bytes());
             errors::gpu_pin(errno, bar1, self.node.gpu_bytes.load(Relaxed))

@@ -14,7 +14,7 @@ use std::{
 use vfio_bindings::bindings::vfio as sys;
 
 use self::group::Group;
-use super::{Lender, Loan, Pinned, map_registers, register_bytes};
+use super::{DmaBackend, OpenDevice, Pinned, map_registers, register_bytes};
 use crate::{
     Error, Result,
     dma::{BusAddr, Capacity, HostMemory, Peer},
@@ -62,7 +62,7 @@ fn map_through_sysfs(drive: &PciDrive) -> Option<(HostMemory, HostMemory)> {
     map(0).zip(map(DOORBELLS))
 }
 
-pub(super) fn open(drive: &PciDrive) -> Result<Loan> {
+pub(super) fn open(drive: &PciDrive) -> Result<OpenDevice> {
     let (group, address) = (Group::of(drive)?, drive.address());
     let vfio = Vfio { device: group.open_device(address)?, address, group };
     vfio.set_bus_master(false).map_err(|cause| Error::os("cannot configure it", cause))?;
@@ -73,7 +73,7 @@ pub(super) fn open(drive: &PciDrive) -> Result<Loan> {
         Some((registers, doorbells)) => (registers, Some(doorbells)),
         None => (vfio.map_bar()?, None),
     };
-    Ok(Loan { device: drive.device().clone(), registers, doorbells, lender: Box::new(vfio) })
+    Ok(OpenDevice { device: drive.device().clone(), registers, doorbells, backend: Box::new(vfio) })
 }
 
 impl Vfio {
@@ -104,7 +104,7 @@ impl Vfio {
     }
 }
 
-impl Lender for Vfio {
+impl DmaBackend for Vfio {
     fn pin_host(&self, address: u64, capacity: Capacity) -> Result<Pinned> {
         let bytes = capacity.bytes();
         let iova = self.group.map(address, bytes)?;
@@ -117,8 +117,8 @@ impl Lender for Vfio {
 
     /// VFIO maps what the CPU's page tables lead to, and CUDA puts no GPU memory there.
     fn pin_gpu(&self, peer: &Peer) -> Result<Pinned> {
-        if peer.cpu_visible {
-            return self.pin_host(peer.address, peer.capacity);
+        if peer.is_cpu_visible() {
+            return self.pin_host(peer.address(), peer.capacity());
         }
         Err(error!(Unsupported, "VFIO cannot map a GPU's memory").with_help(format!(
             "give the drive to the helper module with `nvm-ctl bind {}`, or pass --path=staged",

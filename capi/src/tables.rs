@@ -1,0 +1,95 @@
+//! Tables, and gathering their rows.
+
+use std::{ffi::c_void, mem::MaybeUninit, ptr::NonNull};
+
+use nvm_gpu::{
+    Drive, Table, TableOptions,
+    raw::{Indices, Output, Stream},
+};
+
+use crate::{
+    arrays::counts_of,
+    boundary::{address, check_flags, current_gpu, give, growable, guarded, required},
+    sys::{self, nvm_array_counts, nvm_gather_options, nvm_result, nvm_table_options},
+};
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_table_open(
+    handle: Option<&Drive>,
+    options: Option<NonNull<nvm_table_options>>,
+    table: Option<&mut MaybeUninit<*mut Table>>,
+) -> nvm_result {
+    guarded(|| {
+        give(required("table", table)?, || {
+            // SAFETY: the caller passes an `nvm_table_options`.
+            let given = unsafe { growable(required("options", options)?) }?;
+            let mut options = TableOptions::new(given.row_bytes);
+            if given.rows != 0 {
+                options.rows(given.rows);
+            }
+            if given.cache_bytes != 0 {
+                options.cache(given.cache_bytes);
+            }
+            options.offset(given.offset).open(required("handle", handle)?)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_table_close(table: Option<Box<Table>>) -> nvm_result {
+    guarded(|| table.map_or(Ok(()), |table| table.close()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_table_rows(table: Option<&Table>) -> u64 {
+    table.map_or(0, Table::rows)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_gather(
+    table: Option<&Table>,
+    indices: Option<NonNull<c_void>>,
+    count: u64,
+    out: Option<NonNull<c_void>>,
+    options: Option<NonNull<nvm_gather_options>>,
+    stream: *mut c_void,
+) -> nvm_result {
+    guarded(|| {
+        let table = required("table", table)?;
+        // SAFETY: the caller passes an `nvm_gather_options`.
+        let given = options.map(|options| unsafe { growable(options) }).transpose()?;
+        let nvm_gather_options { flags, index_bytes, out_stride, .. } = given.unwrap_or_default();
+        let known = sys::NVM_GATHER_HOST | sys::NVM_GATHER_ASYNC | sys::NVM_GATHER_UNSIGNED;
+        check_flags(flags, known, "nvm_gather_flag")?;
+        let (first, out) =
+            (address("indices", indices, count == 0)?, address("out", out, count == 0)?);
+        let (bytes, signed) =
+            (if index_bytes == 0 { 8 } else { index_bytes }, flags & sys::NVM_GATHER_UNSIGNED == 0);
+        let indices = Indices { address: first, count, stride: bytes.into(), bytes, signed };
+        // A forked child must not get as far as CUDA.
+        table.ensure_open()?;
+        let out = match flags & sys::NVM_GATHER_HOST {
+            0 => Output::device(current_gpu()?, Stream(stream as usize), out),
+            _ => Output::host(out),
+        };
+        let out = if out_stride == 0 { out } else { out.stride(out_stride) };
+        // SAFETY: the caller passes a stream and that much memory, and keeps it until the gather ends.
+        unsafe { table.gather_raw(indices, out, flags & sys::NVM_GATHER_ASYNC == 0) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_table_check(table: Option<&Table>) -> nvm_result {
+    guarded(|| required("table", table)?.check())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_table_count(
+    table: Option<&Table>,
+    counts: Option<&mut MaybeUninit<nvm_array_counts>>,
+) -> nvm_result {
+    guarded(|| {
+        required("counts", counts)?.write(counts_of(required("table", table)?.cache_counts()?));
+        Ok(())
+    })
+}

@@ -1,0 +1,79 @@
+//! Rows on a drive, gathered into a caller's arrays.
+
+use nvm_gpu::TableOptions;
+use pyo3::prelude::*;
+
+use crate::{
+    call::{self, Counts, InfoFields, Owned, exception, released, usage},
+    drive::Drive,
+    tensor::Tensor,
+};
+
+/// A table.
+#[pyclass(frozen, module = "nvm_gpu._native")]
+pub struct Table(Owned<nvm_gpu::Table>);
+
+#[pymethods]
+impl Table {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        drive: &Drive,
+        offset: u64,
+        row_size: u64,
+        rows: u64,
+        cache: Option<u64>,
+    ) -> PyResult<Self> {
+        let mut options = TableOptions::new(row_size);
+        if let Some(bytes) = cache {
+            options.cache(bytes);
+        }
+        Ok(Self(released(py, || options.offset(offset).rows(rows).open(&drive.0))?.into()))
+    }
+
+    /// Raises if it or its drive is closed, or is a parent process's.
+    fn ensure_open(&self) -> PyResult<()> {
+        self.0.ensure_open().map_err(exception)
+    }
+
+    fn gather(
+        &self,
+        py: Python<'_>,
+        indices: &Tensor,
+        out: &Tensor,
+        stream: usize,
+        check: bool,
+    ) -> PyResult<()> {
+        released(py, || {
+            let list = indices.as_indices()?;
+            let (places, place_bytes, stride) = out.as_rows(indices.rank(), "the output")?;
+            if (places, place_bytes, out.device) != (list.count, self.0.row_size(), indices.device)
+            {
+                return Err(usage("the output does not suit the indices and the table"));
+            }
+            let output = out
+                .output(stream)?
+                .stride(stride)
+                .owned_by([indices.memory.clone(), out.memory.clone()]);
+            // SAFETY: the output has a row's place for each index, and both are on one device. The
+            // package's own code passes a stream that the array's library has just named.
+            unsafe { self.0.gather_raw(list, output, check) }
+        })
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || self.0.check())
+    }
+
+    fn cache_counts(&self, py: Python<'_>) -> PyResult<Counts> {
+        released(py, || self.0.cache_counts().map(call::counts))
+    }
+
+    fn info(&self, py: Python<'_>) -> PyResult<InfoFields> {
+        released(py, || self.0.info().map(call::info))
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || call::unless_forked(self.0.close()))
+    }
+}

@@ -1,0 +1,237 @@
+//! The simulator as a device.
+
+use std::{
+    env,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
+
+use nvm_gpu::{
+    Result, error,
+    internals::{
+        cuda::{Device, DeviceInfo, Function, Grid, Launch, Program, Shared, Stream},
+        dma::{Capacity, Guard, HostMemory, Length},
+        spec::PAGE,
+        system,
+    },
+};
+
+use super::{
+    Event, Replay,
+    bar::Bar,
+    lane::Entry,
+    registry,
+    schedule::{self, RESIDENT_WARPS},
+    stream::{self, Streams},
+    trace::Observer,
+    warp::Job,
+};
+use crate::overrides;
+
+/// Numbers contexts and leased streams, downwards so that they meet none of CUDA's or a caller's.
+static IDS: AtomicU64 = AtomicU64::new(u64::MAX);
+
+const DOORBELL_FAULT: &str = "NVM_TEST_GPU_DOORBELLS";
+
+/// When a display's watchdog ends a kernel, where the CPU simulator plays a GPU that has one.
+const WATCHDOG: Duration = Duration::from_secs(3);
+
+/// Which lane runs next.
+#[derive(Clone)]
+enum Scheduler {
+    InTurn,
+    Observed(Arc<Observer>),
+    Seeded(Arc<Replay>),
+}
+
+/// CPU threads that play a GPU.
+pub struct Simulator {
+    info: DeviceInfo,
+    threads: usize,
+    scheduler: Scheduler,
+    streams: Streams,
+    /// Where its memory is, if not in the host's.
+    bar: Result<Option<Bar>>,
+}
+
+impl Simulator {
+    /// Uses half of the CPUs, and leaves the rest to the controller.
+    pub fn open() -> Arc<dyn Device> {
+        Self::with_threads(system::available_cpus() / 2)
+    }
+
+    /// Uses this many threads.
+    pub fn with_threads(threads: usize) -> Arc<dyn Device> {
+        Self::build(threads.max(1), Scheduler::InTurn)
+    }
+
+    /// Uses one thread, which switches lanes at random and so can be replayed.
+    pub fn seeded(replay: Replay) -> Arc<dyn Device> {
+        Self::build(1, Scheduler::Seeded(Arc::new(replay)))
+    }
+
+    /// Tells `observer` all that kernels do to memory, and whether it was the resident one.
+    pub fn observed(observer: impl FnMut(bool, &[Event]) + Send + 'static) -> Arc<dyn Device> {
+        Self::build(1, Scheduler::Observed(Arc::new(Observer::new(Box::new(observer)))))
+    }
+
+    fn build(threads: usize, scheduler: Scheduler) -> Arc<dyn Device> {
+        let bar = Bar::from_environment();
+        let holder = bar.as_ref().ok().and_then(Option::as_ref);
+        let mut info = DeviceInfo {
+            index: None,
+            context: IDS.fetch_sub(1, Relaxed),
+            name: "CPU simulator (no GPU)".into(),
+            pci_address: holder.map(|bar| bar.device.address().to_string()),
+            resident_threads: (threads * RESIDENT_WARPS * 32) as u32,
+            peer_dma: true,
+            orders_peer_writes: true,
+            watchdog: false,
+            simulated_time: matches!(scheduler, Scheduler::Seeded(_)),
+        };
+        overrides::apply(&mut info);
+        Arc::new(Self { info, threads, scheduler, streams: Streams::default(), bar })
+    }
+}
+
+impl Device for Simulator {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        Ok(system::available_memory())
+    }
+
+    fn allocate(&self, capacity: Capacity) -> Result<Shared> {
+        if let Some(bar) = self.bar.as_ref().map_err(Clone::clone)? {
+            return self.share(&Arc::new(bar.allocate(capacity)?));
+        }
+        system::check_memory(capacity)?;
+        self.share(&Arc::new(HostMemory::anonymous(capacity)?))
+    }
+
+    fn share(&self, memory: &Arc<HostMemory>) -> Result<Shared> {
+        Ok(Shared { address: memory.address(), guard: Box::new(memory.clone()) })
+    }
+
+    /// For tests, it can play a GPU that may not write registers, or whose writes are dropped.
+    fn share_registers(&self, registers: &Arc<HostMemory>) -> Result<Shared> {
+        match env::var(DOORBELL_FAULT).as_deref() {
+            Ok("refused") => {
+                Err(error!(Unsupported, "the GPU may not write the drive's doorbells")
+                    .with_help(format!("unset {DOORBELL_FAULT}")))
+            }
+            Ok("lost") => {
+                let elsewhere = HostMemory::anonymous(Length(registers.bytes()).padded(PAGE)?)?;
+                self.share(&Arc::new(elsewhere))
+            }
+            _ => self.share(registers),
+        }
+    }
+
+    unsafe fn upload(&self, address: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range, and no slice of device memory exists.
+        unsafe { (address as *mut u8).copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+        Ok(())
+    }
+
+    unsafe fn download(&self, address: u64, to: &mut [u8]) -> Result<()> {
+        // SAFETY: as in `upload`.
+        unsafe { (address as *const u8).copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) };
+        Ok(())
+    }
+
+    unsafe fn fill(&self, address: u64, length: u64, byte: u8) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { (address as *mut u8).write_bytes(byte, length as usize) };
+        Ok(())
+    }
+
+    /// The kernel was compiled ahead of time, for every path, so `defines` have no part.
+    fn load(&self, program: &Program, _: &[&str]) -> Result<Box<dyn Function>> {
+        Ok(Box::new(SimFunction {
+            name: program.entry,
+            entry: registry::find(program.entry)?,
+            threads: self.threads,
+            scheduler: self.scheduler.clone(),
+            streams: self.streams.clone(),
+            watchdog: self.info.watchdog,
+        }))
+    }
+
+    fn lease_stream(&self) -> Result<(Stream, Guard)> {
+        Ok((Stream(IDS.fetch_sub(1, Relaxed) as usize), Box::new(())))
+    }
+
+    unsafe fn mark(&self, stream: Stream) -> Result<Box<dyn Launch>> {
+        Ok(Box::new(self.streams.mark(stream)))
+    }
+}
+
+#[derive(Clone)]
+struct SimFunction {
+    name: &'static str,
+    entry: Entry,
+    threads: usize,
+    scheduler: Scheduler,
+    streams: Streams,
+    watchdog: bool,
+}
+
+impl SimFunction {
+    /// Runs a grid to its end, and returns how long that took.
+    fn run(&self, job: &Job) -> Result<Duration> {
+        let threads = if job.is_resident { 1 } else { self.threads.min(job.warps as usize) };
+        let share = (job.warps as usize).div_ceil(threads.max(1));
+        let resident = if job.is_resident { share } else { share.min(RESIDENT_WARPS) };
+        if let Scheduler::Observed(observer) = &self.scheduler {
+            observer.lock()(job.is_resident, &[Event::Launch]);
+        }
+        let run = || {
+            let result = match &self.scheduler {
+                Scheduler::InTurn => schedule::run(job, resident, None),
+                Scheduler::Observed(observer) => schedule::run(job, resident, Some(observer)),
+                Scheduler::Seeded(replay) => replay.run(job, resident),
+            };
+            result.inspect_err(|_| job.failed.store(true, Relaxed))
+        };
+        let spans = thread::scope(|scope| {
+            // If some threads cannot start, the others take all the warps between them.
+            let start = |_| stream::spawn(|builder| builder.spawn_scoped(scope, run));
+            let started: Vec<_> = (0..threads).map(start).collect();
+            let some = started.iter().any(Result::is_ok);
+            let started = started.into_iter().filter(|thread| thread.is_ok() || !some);
+            let spans: Vec<_> = started.map(|thread| stream::join(thread?)).collect();
+            spans.into_iter().collect::<Result<Vec<_>>>()
+        });
+        let spans = spans.map_err(|error| error.context(self.name))?.into_iter();
+        let whole = spans.reduce(|one, other| (one.0.min(other.0), one.1.max(other.1)));
+        let elapsed = whole.map_or(Duration::ZERO, |(start, end)| end - start);
+        if self.watchdog && elapsed > WATCHDOG {
+            return Err(error!(Gpu, "{} ran for longer than the watchdog allows", self.name));
+        }
+        Ok(elapsed)
+    }
+}
+
+impl Function for SimFunction {
+    unsafe fn launch(
+        &self,
+        stream: Stream,
+        grid: Grid,
+        params: &[u8],
+        timed: bool,
+    ) -> Result<Box<dyn Launch>> {
+        let (function, job) = (self.clone(), Job::new(self.entry, grid, params));
+        Ok(Box::new(self.streams.launch(stream, timed, move || function.run(&job))?))
+    }
+
+    fn registers(&self) -> Option<u32> {
+        None
+    }
+}

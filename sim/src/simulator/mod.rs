@@ -1,0 +1,15 @@
+//! The CPU simulator: the same kernels on CPU threads, each lane a coroutine and each warp 32 of
+//! them. It tests the algorithm where there is no GPU. Its speed means nothing.
+
+mod bar;
+mod device;
+mod lane;
+mod registry;
+mod schedule;
+mod stream;
+mod trace;
+mod warp;
+
+pub use device::Simulator;
+pub use schedule::Replay;
+pub use trace::Event;

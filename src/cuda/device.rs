@@ -1,0 +1,177 @@
+//! What we need from a GPU, so that the CPU simulator can take the place of one.
+
+use std::{sync::Arc, time::Duration};
+
+use super::Program;
+use crate::{
+    Result,
+    dma::{Capacity, Guard, HostMemory},
+    error,
+    wait::Backoff,
+};
+
+/// What a device is and can do.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    /// Its CUDA index. The CPU simulator has none.
+    pub index: Option<u32>,
+    /// The id of its CUDA context, which no other context of this process ever has.
+    pub context: u64,
+    /// Its name.
+    pub name: String,
+    /// Its PCI address.
+    pub pci_address: Option<String>,
+    /// The most threads that can run at once.
+    pub resident_threads: u32,
+    /// Whether another device may be given its memory (GPUDirect RDMA).
+    pub peer_dma: bool,
+    /// Whether a running kernel sees another device's writes in order.
+    pub orders_peer_writes: bool,
+    /// Whether it drives a display, and so ends any kernel that runs for a few seconds.
+    pub watchdog: bool,
+    /// Whether its clock is a seeded scheduler's, which has nothing to do with the time.
+    pub simulated_time: bool,
+}
+
+impl DeviceInfo {
+    /// Whether this is the CPU simulator, whose memory the CPU can address.
+    pub fn is_simulator(&self) -> bool {
+        self.index.is_none()
+    }
+
+    /// An error if no drive may be given its memory.
+    pub fn check_peer_dma(&self) -> Result<()> {
+        if self.peer_dma {
+            Ok(())
+        } else {
+            Err(error!(Unsupported, "{} has no GPUDirect RDMA", self.name))
+        }
+    }
+}
+
+/// Memory that a device can address until this is dropped.
+pub struct Shared {
+    /// The device's address of it.
+    pub address: u64,
+    /// Frees or unregisters it.
+    pub guard: Guard,
+}
+
+/// The threads of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// The number of blocks.
+    pub blocks: u32,
+    /// Threads in each: a multiple of 32.
+    pub block_threads: u32,
+    /// Whether it runs beside later launches, with all its threads at once. Such a grid keeps a
+    /// stream of [`Device::lease_stream`] to itself.
+    pub resident: bool,
+}
+
+impl Grid {
+    /// At least `threads` threads. The kernel's surplus threads must return at once.
+    pub fn covering(threads: u32) -> Self {
+        // Small blocks spread a small grid over more multiprocessors.
+        let block_threads = if threads <= 4096 { 32 } else { 128 };
+        Self { blocks: threads.div_ceil(block_threads), block_threads, resident: false }
+    }
+}
+
+/// A CUDA stream by its handle: a `CUstream` or `cudaStream_t`. Zero is the legacy default stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Stream(pub usize);
+
+/// Work that has been put on a stream. Dropping it waits for the work.
+pub trait Launch: Send {
+    /// How long it ran, once it has ended: zero unless it was timed.
+    fn poll(&mut self) -> Result<Option<Duration>>;
+
+    /// Waits for it to end.
+    fn wait(&mut self) -> Result<Duration> {
+        let ended = Backoff::SLEEP.poll(Duration::MAX, || self.poll().transpose());
+        ended.expect("the wait has no timeout")
+    }
+
+    /// Makes all later work on `stream` wait for it.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    unsafe fn precede(&mut self, stream: Stream) -> Result<()>;
+}
+
+/// A loaded kernel.
+pub trait Function: Send + Sync {
+    /// Puts it on `stream`, with `params` as its one parameter.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream. `params` must be the structure that the kernel takes, and all
+    /// memory that it names must stay allocated until the launch has ended.
+    unsafe fn launch(
+        &self,
+        stream: Stream,
+        grid: Grid,
+        params: &[u8],
+        timed: bool,
+    ) -> Result<Box<dyn Launch>>;
+
+    /// Registers per thread, on a GPU.
+    fn registers(&self) -> Option<u32>;
+}
+
+/// A GPU, or the CPU simulator. Copies and fills have ended when they return.
+pub trait Device: Send + Sync {
+    /// What it is.
+    fn info(&self) -> &DeviceInfo;
+
+    /// How many bytes it could still allocate.
+    fn free_memory(&self) -> Result<u64>;
+
+    /// Allocates its own memory, with any contents. [`DeviceMemory`](super::DeviceMemory) is the
+    /// only caller.
+    fn allocate(&self, capacity: Capacity) -> Result<Shared>;
+
+    /// Lets it address host memory.
+    fn share(&self, memory: &Arc<HostMemory>) -> Result<Shared>;
+
+    /// Lets it address another device's registers.
+    fn share_registers(&self, registers: &Arc<HostMemory>) -> Result<Shared>;
+
+    /// Copies to it. This works while a kernel runs.
+    ///
+    /// # Safety
+    /// The range must be inside an allocation of this device.
+    unsafe fn upload(&self, address: u64, from: &[u8]) -> Result<()>;
+
+    /// Copies from it. This works while a kernel runs.
+    ///
+    /// # Safety
+    /// As for `upload`.
+    unsafe fn download(&self, address: u64, to: &mut [u8]) -> Result<()>;
+
+    /// Sets its memory to `byte`.
+    ///
+    /// # Safety
+    /// As for `upload`.
+    unsafe fn fill(&self, address: u64, length: u64, byte: u8) -> Result<()>;
+
+    /// Compiles and loads a program, with these macros defined.
+    fn load(&self, program: &Program, defines: &[&str]) -> Result<Box<dyn Function>>;
+
+    /// A stream that waits for no other, and is the caller's alone until the guard is dropped.
+    fn lease_stream(&self) -> Result<(Stream, Guard)>;
+
+    /// An error unless kernels that use a drive may be put on a caller's stream.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    unsafe fn check_stream(&self, _stream: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    /// All that a caller has put on `stream` so far, as one launch that is not timed.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    unsafe fn mark(&self, stream: Stream) -> Result<Box<dyn Launch>>;
+}

@@ -1,0 +1,77 @@
+//! Loading and launching a kernel. Every launch is checked, when it starts and when it ends.
+
+use std::{ffi::CString, ptr, sync::Arc};
+
+use cudarc::driver::sys as cu;
+
+use super::{Function, Grid, Launch, Stream, context::Context, event::Event};
+use crate::Result;
+
+pub struct CudaFunction {
+    context: Arc<Context>,
+    handle: usize,
+    entry: &'static str,
+    registers: u32,
+}
+
+impl CudaFunction {
+    /// The kernel `entry` with these macros. `compile` makes its cubin, once for each context.
+    pub fn load(
+        context: &Arc<Context>,
+        entry: &'static str,
+        defines: &[&str],
+        compile: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<Self> {
+        let (key, mut loaded) =
+            (format!("{entry} {defines:?}"), context.resources.functions.lock());
+        if !loaded.contains_key(&key) {
+            let (image, name) =
+                (compile()?, CString::new(entry).expect("an identifier has no NUL"));
+            let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
+            // SAFETY: `image` is a whole cubin, and the call stores one handle.
+            context.call("cuModuleLoadData", || unsafe {
+                cu::cuModuleLoadData(&mut module, image.as_ptr().cast())
+            })?;
+            // SAFETY: it stores one handle.
+            context.call("cuModuleGetFunction", || unsafe {
+                cu::cuModuleGetFunction(&mut function, module, name.as_ptr())
+            })?;
+            loaded.insert(key.clone(), function as usize);
+        }
+        let (handle, mut registers) = (loaded[&key], 0);
+        let which = cu::CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
+        // SAFETY: it stores one int. Asking also loads all of the kernel now: a lazy load would wait
+        // for ever beside a resident kernel.
+        context.call("cuFuncGetAttribute", || unsafe {
+            cu::cuFuncGetAttribute(&mut registers, which, handle as _)
+        })?;
+        Ok(Self { context: context.clone(), handle, entry, registers: registers as u32 })
+    }
+}
+
+impl Function for CudaFunction {
+    unsafe fn launch(
+        &self,
+        stream: Stream,
+        grid: Grid,
+        params: &[u8],
+        timed: bool,
+    ) -> Result<Box<dyn Launch>> {
+        let mut arguments = [params.as_ptr().cast_mut().cast()];
+        let (function, on, list, none) =
+            (self.handle as _, stream.0 as _, arguments.as_mut_ptr(), ptr::null_mut());
+        let Grid { blocks, block_threads, .. } = grid;
+        // SAFETY: the caller vouches for the stream, and for `params`, which the driver copies.
+        unsafe {
+            let launch = || {
+                cu::cuLaunchKernel(function, blocks, 1, 1, block_threads, 1, 1, 0, on, list, none)
+            };
+            let enqueue = || self.context.call(self.entry, launch);
+            Event::after(&self.context, stream, self.entry, timed, enqueue)
+        }
+    }
+
+    fn registers(&self) -> Option<u32> {
+        Some(self.registers)
+    }
+}

@@ -1,0 +1,88 @@
+//! What a caller may choose about GPU queues.
+
+use std::{fmt, time::Duration};
+
+/// How data gets into GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    /// The drive writes data and completions into GPU memory.
+    Direct,
+    /// The drive writes a bounce pool in pinned host memory, and GPU threads copy onward.
+    Staged,
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Direct => "direct",
+            Self::Staged => "staged",
+        })
+    }
+}
+
+/// Whose memory something is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// The GPU's.
+    Gpu,
+    /// The host's, pinned.
+    Host,
+}
+
+/// How the direct path knows that data has landed when its completion has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ordering {
+    /// The GPU orders peer writes.
+    Native,
+    /// A further read, shared among threads, pushes them through.
+    Read,
+}
+
+/// What is `None` is chosen to suit the drive and the GPU. What is set is never silently changed,
+/// but for `depth`, which the memory may cap.
+#[derive(Clone, Debug)]
+pub struct QueueConfig {
+    /// The path.
+    pub path: Option<Path>,
+    /// Where the direct path keeps submission queues.
+    pub sq: Option<Placement>,
+    /// How the direct path orders data.
+    pub ordering: Option<Ordering>,
+    /// The number of queue pairs.
+    pub queues: Option<u32>,
+    /// Whether to leave half of a drive's free queue pairs to others, unless `queues` is set.
+    pub leave_room: bool,
+    /// Commands in flight on each.
+    pub depth: Option<u32>,
+    /// How many threads will submit. With the next two, it sizes what was left open.
+    pub threads: u64,
+    /// How many requests each will have in flight.
+    pub requests_per_thread: u64,
+    /// The size of a usual request. Larger ones work, and may be split.
+    pub request_bytes: u64,
+    /// How long a command may take.
+    pub timeout: Duration,
+    /// Whether to poison bounce space before each read, so that stale data cannot pass a check.
+    pub poison: bool,
+    /// Whether a CPU thread must relay the doorbells, even if the GPU could ring them.
+    pub relay: bool,
+}
+
+impl Default for QueueConfig {
+    fn default() -> Self {
+        Self {
+            path: None,
+            sq: None,
+            ordering: None,
+            queues: None,
+            leave_room: false,
+            depth: None,
+            threads: 16384,
+            requests_per_thread: 1,
+            request_bytes: 4096,
+            timeout: Duration::from_secs(10),
+            poison: false,
+            relay: false,
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Queue pairs that a GPU's kernels drive: making them, and what kernels are told of them.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use super::{
+    Buffer, DoorbellKind, GpuDoorbells, Path, QueueConfig,
+    doorbells::Relay,
+    geometry::{Geometry, Limits},
+    memory::{QueueMemory, Rings},
+    route::Route,
+    sys,
+    timeout::TimeoutMonitor,
+};
+use crate::{Result, cuda::Device, dma::Length, driver::QueueSet, volume::Volume};
+
+/// Queue pairs on each member of a volume. [`GpuQueues::open`] makes them.
+pub struct GpuQueues {
+    pub(super) device: Arc<dyn Device>,
+    pub(super) volume: Volume,
+    /// Each member's queue pairs, and their doorbells.
+    pub(super) sets: Vec<QueueSet>,
+    pub(super) doorbells: Vec<GpuDoorbells>,
+    pub(super) memory: QueueMemory,
+    monitor: Option<TimeoutMonitor>,
+    route: Route,
+    pub(super) descriptor: sys::nvm_drive,
+    /// Each queue's completions before the current launch.
+    pub(super) reaped: Vec<u64>,
+    /// The doorbell relays, from `begin` to `end`.
+    pub(super) active: Option<Vec<Option<Relay>>>,
+    pub(super) reason: String,
+    pub(super) warnings: Vec<String>,
+}
+
+impl GpuQueues {
+    pub(super) fn create(
+        device: &Arc<dyn Device>,
+        volume: &Volume,
+        config: &QueueConfig,
+        route: Route,
+    ) -> Result<Self> {
+        static OWNERS: AtomicU32 = AtomicU32::new(1);
+        let owner = OWNERS.fetch_add(1, Relaxed);
+        let limits = Limits::of(device.info(), volume, config, route);
+        let planned = Geometry::plan(config, route.path, &limits)?;
+        let pairs = planned.queues + u32::from(route.has_ordering_queue());
+        let sets = volume.controllers().map(|controller| QueueSet::reserve(controller, pairs));
+        let sets = sets.collect::<Result<Vec<_>>>()?;
+        let memory = QueueMemory::new(device, volume, route, planned, owner)?;
+        let doorbells = volume.controllers().zip(&sets).map(|(controller, set)| {
+            let direct =
+                (!route.relay).then(|| GpuDoorbells::direct(&**device, controller, set.first()));
+            direct
+                .flatten()
+                .unwrap_or_else(|| GpuDoorbells::relayed(&**device, controller, set.first(), pairs))
+        });
+        let doorbells = doorbells.collect::<Result<Vec<_>>>()?;
+        let needs_cpu = doorbells.iter().any(|doorbells| doorbells.kind != DoorbellKind::Mmio)
+            && !device.info().simulated_time;
+        let mut queues = Self {
+            monitor: needs_cpu
+                .then(|| TimeoutMonitor::start(&**device, config.timeout))
+                .transpose()?,
+            device: device.clone(),
+            volume: volume.clone(),
+            descriptor: memory.descriptor(),
+            reaped: vec![0; pairs as usize * sets.len()],
+            warnings: memory.geometry.shortfall(config, &limits).into_iter().collect(),
+            reason: String::new(),
+            active: None,
+            sets,
+            doorbells,
+            memory,
+            route,
+        };
+        queues.descriptor = queues.describe(config, owner);
+        Ok(queues)
+    }
+
+    fn describe(&self, config: &QueueConfig, owner: u32) -> sys::nvm_drive {
+        let (volume, route, geometry) = (&self.volume, self.route, &self.memory.geometry);
+        let (members, block_shift) = (self.sets.len() as u32, volume.block_shift());
+        let flag = |on: bool, flag| if on { flag } else { 0 };
+        sys::nvm_drive {
+            blocks: volume.blocks(),
+            timeout_ns: config.timeout.as_nanos().min(1 << 62) as u64,
+            timeout_ack: self.monitor.as_ref().map_or(0, TimeoutMonitor::address),
+            doorbells: self.doorbells[0].address,
+            doorbell_stride: self.doorbells[0].stride,
+            reciprocal: (u64::MAX / u64::from(members)).wrapping_add(1),
+            block_shift,
+            command_shift: geometry.command_bytes.ilog2() - block_shift,
+            nsid: volume.members()[0].namespace.id(),
+            flags: flag(volume.is_writable(), sys::NVM_FLAG_WRITABLE)
+                | flag(route.is_staged(), sys::NVM_FLAG_STAGED)
+                | flag(route.has_ordering_queue(), sys::NVM_FLAG_ORDERING_READ)
+                | flag(route.is_staged() && config.poison, sys::NVM_FLAG_POISON)
+                | flag(volume.striping().is_some(), sys::NVM_FLAG_STRIPED),
+            owner,
+            queues: geometry.queues * members,
+            members,
+            unit_shift: volume.striping().map_or(0, |striping| striping.unit.ilog2() - block_shift),
+            ..self.memory.descriptor()
+        }
+    }
+
+    /// Whether no reset has removed any of the queues.
+    pub fn is_live(&self) -> bool {
+        self.sets.iter().all(QueueSet::is_live)
+    }
+
+    /// Creates the queues on the controllers, if they are new or a reset has removed them.
+    pub(super) fn ensure_created(&mut self) -> Result<()> {
+        if self.is_live() {
+            return Ok(());
+        }
+        // The members start afresh together, so those that were not reset give up their queues.
+        self.sets.iter_mut().for_each(QueueSet::delete);
+        let (drive, members) = (&self.descriptor, self.sets.len());
+        let routes = (0..self.reaped.len()).map(|queue| {
+            let (pair, member) = ((queue / members) as u64, queue % members);
+            let GpuDoorbells { address, stride, .. } = self.doorbells[member];
+            sys::nvm_queue_route {
+                doorbells: [0, 1].map(|which| address + (2 * pair + which) * u64::from(stride)),
+                member: member as u64,
+                nsid: self.volume.members()[member].namespace.id().into(),
+            }
+        });
+        let origin = self.memory.reset(&self.volume, &Vec::from_iter(routes))?;
+        self.reaped.fill(0);
+        self.reaped[..drive.queues as usize].fill(origin.into());
+        self.doorbells.iter().for_each(GpuDoorbells::clear);
+        self.monitor.iter().for_each(TimeoutMonitor::clear);
+        for (member, set) in self.sets.iter_mut().enumerate() {
+            let ring = |rings: &Rings, pair: u32| {
+                let queue = u64::from(pair * drive.members) + member as u64;
+                rings.dma.mappings[member].bus(queue * rings.shape.stride)
+            };
+            let rings = |pair| (ring(&self.memory.sq, pair), ring(&self.memory.cq, pair));
+            // SAFETY: these are our rings, and `drop` deletes the queues before they are freed.
+            unsafe { set.create(drive.sq_entries, drive.cq_entries, rings) }?;
+        }
+        Ok(())
+    }
+
+    /// Allocates a zeroed buffer that requests on these queues may name.
+    pub fn buffer(&self, length: Length) -> Result<Buffer> {
+        let writer = (!self.route.is_staged()).then_some(&self.volume);
+        Buffer::new(&self.device, writer, length, self.descriptor.owner)
+    }
+
+    /// What a kernel takes as an `nvm::Drive`.
+    pub fn descriptor(&self) -> sys::nvm_drive {
+        self.descriptor
+    }
+
+    /// The macros that compile a kernel for these queues alone.
+    pub fn defines(&self) -> &'static [&'static str] {
+        let plain = !self.route.is_staged()
+            && !self.route.has_ordering_queue()
+            && self.volume.is_identity();
+        if plain { &["NVM_DIRECT_ONLY"] } else { &[] }
+    }
+
+    /// The device whose kernels drive them.
+    pub fn device(&self) -> &Arc<dyn Device> {
+        &self.device
+    }
+
+    /// The volume that they are on.
+    pub fn volume(&self) -> &Volume {
+        &self.volume
+    }
+
+    /// The path in use.
+    pub fn path(&self) -> Path {
+        self.route.path
+    }
+
+    /// Why it is that one.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    /// How doorbells reach the controllers: relayed, if any member's are.
+    pub fn doorbell(&self) -> DoorbellKind {
+        let mut kinds = self.doorbells.iter().map(|doorbells| doorbells.kind);
+        kinds.find(|&kind| kind == DoorbellKind::Relayed).unwrap_or(self.doorbells[0].kind)
+    }
+
+    /// What is not as it was asked for.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}
+
+impl Drop for GpuQueues {
+    /// The drives must be done with the memory before any is freed.
+    fn drop(&mut self) {
+        if self.active.take().is_some() {
+            let _ = self.volume.end_io();
+        }
+        self.sets.iter_mut().for_each(QueueSet::delete);
+    }
+}

@@ -1,0 +1,242 @@
+//! Opening a drive, and using it from the CPU.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
+
+use cudarc::driver::{CudaStream, DevicePtrMut};
+
+use super::{
+    Info, Item,
+    gather::TableState,
+    gpu::{Gpu, Output},
+    handle::Handle,
+    open_drive::OpenDrive,
+};
+use crate::{
+    Result, error,
+    volume::{Selection, Target, Volume, VolumeOptions},
+    wait,
+};
+
+/// How to open a [`Drive`].
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let drive = nvm_gpu::OpenOptions::new().timeout(Duration::from_secs(5)).open("emu:block=4K")?;
+/// assert_eq!(drive.block_size(), 4096);
+/// # Ok::<(), nvm_gpu::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct OpenOptions {
+    writable: bool,
+    namespace: u32,
+    timeout: Duration,
+}
+
+impl Default for OpenOptions {
+    /// The timeout is Linux's own for NVMe.
+    fn default() -> Self {
+        Self { writable: false, namespace: 1, timeout: Duration::from_secs(30) }
+    }
+}
+
+impl OpenOptions {
+    /// The most drives in a stripe.
+    pub const MOST_MEMBERS: usize = crate::volume::MOST_MEMBERS;
+
+    /// Read-only, namespace 1, and a timeout of 30 seconds.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether the drive may be written. Nothing asks before it overwrites data.
+    pub fn write(&mut self, write: bool) -> &mut Self {
+        self.writable = write;
+        self
+    }
+
+    /// The id of the NVMe namespace. Files and `emu` have only 1.
+    pub fn namespace(&mut self, id: u32) -> &mut Self {
+        self.namespace = id;
+        self
+    }
+
+    /// How long one command may take, from the CPU or from a kernel. A flush gets 30 times that.
+    pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Opens a drive, named as for [`Drive::open`].
+    pub fn open(&self, name: impl AsRef<OsStr>) -> Result<Drive> {
+        self.open_stripe(&[name])
+    }
+
+    /// Opens a stripe: one address space that gives each of `names` 128 KiB in turn. Stored data
+    /// depends on their order. A single name opens that drive as it is.
+    ///
+    /// ```
+    /// let drive = nvm_gpu::OpenOptions::new().open_stripe(&["emu:size=1M", "emu:size=3M"])?;
+    /// assert_eq!(drive.size(), 2 << 20);
+    /// # Ok::<(), nvm_gpu::Error>(())
+    /// ```
+    pub fn open_stripe(&self, names: &[impl AsRef<OsStr>]) -> Result<Drive> {
+        let Self { writable, namespace, timeout } = *self;
+        if timeout.is_zero() || timeout > Duration::from_secs(u32::MAX.into()) {
+            return Err(error!(Usage, "the timeout must be above 0 and below 2^32 seconds"));
+        }
+        let target = Target::parse_all(names)?;
+        let volume =
+            Volume::open(&target, &VolumeOptions { namespace, writable, ..Default::default() })?;
+        let names =
+            target.members().iter().zip(names).map(|(one, name)| one.lasting_name(name.as_ref()));
+        Ok(Drive {
+            names: names.collect(),
+            size: volume.bytes(),
+            block_size: volume.block_bytes(),
+            shared: Arc::new(Handle::new(OpenDrive::new(volume, timeout)?, "the drive is closed")),
+        })
+    }
+}
+
+/// An NVMe drive, a file, a block device, or a stripe of them. It never changes size.
+///
+/// Threads may share it, and clones are the same drive. In a forked child every call fails. It closes
+/// at [`Drive::close`], or when it and all that was made from it are dropped.
+#[derive(Clone)]
+pub struct Drive {
+    pub(super) shared: Arc<Handle<OpenDrive>>,
+    names: Arc<[OsString]>,
+    size: u64,
+    block_size: u64,
+}
+
+impl Drive {
+    /// Opens a drive for reading.
+    ///
+    /// | `name` | What it is |
+    /// |---|---|
+    /// | `/dev/libnvm0`, `0000:05:00.0` | A PCIe drive that the helper module or `vfio-pci` holds |
+    /// | `stripe:FILE` | The stripe whose manifest `nvm-ctl stripe` saved there |
+    /// | any other path | A file or a block device |
+    /// | `emu`, `emu:size=1G,latency=80us` | A drive in memory, filled with a test pattern |
+    ///
+    /// ```
+    /// let error = nvm_gpu::Drive::open("/no/such/file").unwrap_err();
+    /// assert_eq!(error.to_string(), "cannot open /no/such/file: No such file or directory");
+    /// ```
+    pub fn open(name: impl AsRef<OsStr>) -> Result<Self> {
+        OpenOptions::new().open(name)
+    }
+
+    /// The bytes that it holds. A file's last block may be only partly among them.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The bytes in a block, the unit in which kernels read: 512 for a file.
+    pub fn block_size(&self) -> u64 {
+        self.block_size
+    }
+
+    /// The names that open it again from any working directory: one, or a stripe's.
+    pub fn names(&self) -> &[OsString] {
+        &self.names
+    }
+
+    /// The path of the queues that were last made on it, why it was chosen, and any warnings.
+    pub fn info(&self) -> Result<Info> {
+        Ok(self.shared.get()?.info.lock().clone())
+    }
+
+    /// An error if it is closed, or if this process is a fork of the one that opened it.
+    pub fn ensure_open(&self) -> Result<()> {
+        self.shared.get().map(drop)
+    }
+
+    /// Fills all of `data` from byte `offset`. Neither needs any alignment.
+    ///
+    /// ```
+    /// let drive = nvm_gpu::Drive::open("emu:size=1M")?;
+    /// let mut word = [0; 8];
+    /// drive.read_at(&mut word, 4000)?;
+    /// // Each word of the test pattern holds its own offset, plus one.
+    /// assert_eq!(u64::from_le_bytes(word), 4001);
+    /// assert!(drive.read_at(&mut word, drive.size() - 7).is_err());
+    /// # Ok::<(), nvm_gpu::Error>(())
+    /// ```
+    pub fn read_at(&self, data: &mut [u8], offset: u64) -> Result<()> {
+        // SAFETY: the output is `data`.
+        unsafe { self.read_raw(Output::host(data.as_mut_ptr() as u64), data.len() as u64, offset) }
+    }
+
+    /// Fills all of `out`, in GPU memory, from byte `offset`. The read comes after the work on
+    /// `stream`, and has ended when this returns.
+    pub fn read_to_device<T: Item>(
+        &self,
+        stream: &CudaStream,
+        out: &mut impl DevicePtrMut<T>,
+        offset: u64,
+    ) -> Result<()> {
+        self.ensure_open()?;
+        let ((gpu, handle), bytes) = (Gpu::of(stream)?, out.num_bytes() as u64);
+        let (address, _use) = out.device_ptr_mut(stream);
+        // SAFETY: the output is `out`, which cudarc keeps for the work that `_use` records.
+        unsafe { self.read_raw(Output::device(gpu, handle, address), bytes, offset) }
+    }
+
+    /// Reads `bytes` from byte `offset` into any memory, and waits for them.
+    ///
+    /// # Safety
+    /// The output must have room for them, and its stream must be live. If the call is interrupted,
+    /// GPU memory may be written until the output's owner is dropped.
+    pub unsafe fn read_raw(&self, out: Output, bytes: u64, offset: u64) -> Result<()> {
+        let table = TableState::new(Selection::range(offset, bytes, 0).rows, None);
+        // SAFETY: the caller's promise.
+        unsafe { self.shared.get()?.gather(&table, None, out, true) }
+    }
+
+    /// Writes all of `data` at byte `offset`. A block that it covers in part is read and written
+    /// back whole, so no kernel may write that block meanwhile.
+    ///
+    /// ```
+    /// let drive = nvm_gpu::OpenOptions::new().write(true).open("emu")?;
+    /// drive.write_at(b"hello", 510)?;
+    /// drive.flush()?;
+    /// let mut text = [0; 5];
+    /// drive.read_at(&mut text, 510)?;
+    /// assert_eq!(&text, b"hello");
+    /// # Ok::<(), nvm_gpu::Error>(())
+    /// ```
+    pub fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
+        let drive = self.shared.get()?;
+        drive.volume.check_bytes(offset, data.len() as u64)?;
+        drive.locks.check_write(offset..offset + data.len() as u64)?;
+        let _writing = drive.locks.writing();
+        wait::lock(&drive.cpu)?.write(offset, data)
+    }
+
+    /// Moves the writes that have ended to stable storage. Dropping the drive does so too, but
+    /// cannot tell you of a failure.
+    pub fn flush(&self) -> Result<()> {
+        wait::lock(&self.shared.get()?.cpu)?.flush()
+    }
+
+    /// Waits for its tables' unchecked gathers, flushes it if it is writable, and returns the first
+    /// failure of either. Its tables can then only be closed. [`Queues`](crate::Queues) and their
+    /// buffers keep the drive open for themselves. Closing again does nothing.
+    pub fn close(&self) -> Result<()> {
+        self.shared.close(OpenDrive::close)
+    }
+}
+
+impl fmt::Debug for Drive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Drive").field("names", &self.names).field("size", &self.size()).finish()
+    }
+}

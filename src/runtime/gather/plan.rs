@@ -1,0 +1,103 @@
+//! What a gather needs to know of its table, and the sizes of the queues and caches that suit it.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    Error, Result,
+    cuda::DeviceInfo,
+    queue::QueueConfig,
+    runtime::array::cache::{ArrayShape, SMALLEST_LINE},
+    volume::{Rows, Volume},
+};
+
+/// Longer rows are read in pieces. A warp copies its lanes' pieces one by one, so larger ones
+/// would leave too few warps to fill the link.
+const LARGEST_SLOT: u64 = 8 << 10;
+/// What each queue has in flight. With more, the bounce pool outgrows the caches of a software
+/// controller's threads, and the rate falls.
+const BYTES_PER_QUEUE: u64 = 512 << 10;
+const THREADS_PER_QUEUE: u64 = 128;
+/// A disk needs many reads in flight, however few CPUs serve it.
+const LEAST_QUEUES: u32 = 16;
+/// With longer lines, more of a cache would hold the neighbours of the rows that are wanted.
+const LARGEST_LINE: u64 = 4096;
+
+/// A table's rows, and the failure that nobody has been told of yet.
+pub struct TableState {
+    /// It is never reused.
+    pub id: u64,
+    pub rows: Rows,
+    pub cache_bytes: Option<u64>,
+    failure: Mutex<Option<Error>>,
+}
+
+impl TableState {
+    pub fn new(rows: Rows, cache_bytes: Option<u64>) -> Arc<Self> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Arc::new(Self {
+            id: IDS.fetch_add(1, Relaxed),
+            rows,
+            cache_bytes,
+            failure: Mutex::default(),
+        })
+    }
+
+    /// The same table with no failure, for a call whose failure no other thread may take.
+    pub fn for_one_call(&self) -> Arc<Self> {
+        Arc::new(Self { failure: Mutex::default(), ..*self })
+    }
+
+    /// Keeps `error`, unless an earlier one is still pending.
+    pub(super) fn fail(&self, error: Error) {
+        self.failure.lock().get_or_insert(error);
+    }
+
+    pub fn take_failure(&self) -> Result<()> {
+        self.failure.lock().take().map_or(Ok(()), Err)
+    }
+
+    /// The array that caches its rows, if it has a cache.
+    pub fn cache_shape(&self, volume: &Volume) -> Option<ArrayShape> {
+        let line = 1 << self.rows.row_bytes.clamp(SMALLEST_LINE, LARGEST_LINE).ilog2();
+        Some(ArrayShape {
+            offset: self.rows.offset,
+            bytes: Some(self.rows.count * self.rows.row_bytes),
+            cache_bytes: self.cache_bytes?,
+            line_bytes: Some(volume.block_bytes().max(line)),
+            writable: false,
+        })
+    }
+}
+
+/// Gathers with the same key share their queues.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Key {
+    /// The id of the CUDA context.
+    pub context: u64,
+    /// The most bytes in one read: a slot's, or a cache line's.
+    pub(super) read_bytes: u64,
+    /// The table whose cache the reads fill.
+    pub cache_of: Option<u64>,
+}
+
+impl Key {
+    pub fn of(context: u64, table: &TableState, volume: &Volume) -> Self {
+        let block = volume.block_bytes();
+        let slot = table.rows.widest_span(block).min(LARGEST_SLOT).next_power_of_two().max(block);
+        let line = table.cache_shape(volume).and_then(|shape| shape.line_bytes);
+        Self { context, read_bytes: line.unwrap_or(slot), cache_of: line.map(|_| table.id) }
+    }
+
+    pub fn queue_config(&self, device: &DeviceInfo, volume: &Volume) -> QueueConfig {
+        let useful = volume.transports().map(|transport| transport.useful_queues());
+        let queues = u64::from(useful.fold(LEAST_QUEUES, u32::max));
+        let threads = queues * (BYTES_PER_QUEUE / self.read_bytes).min(THREADS_PER_QUEUE);
+        let threads = threads.next_multiple_of(32).min(device.resident_threads.into());
+        QueueConfig { threads, request_bytes: self.read_bytes, ..QueueConfig::default() }
+    }
+}

@@ -1,0 +1,237 @@
+//! Rows on a drive, gathered by indices that may stay on the GPU.
+
+use std::{fmt, sync::Arc};
+
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
+
+use super::{
+    ArrayCounts, Drive, Info, Item, RowIndex,
+    gather::TableState,
+    gpu::{Gpu, Output},
+    handle::Handle,
+};
+use crate::{
+    Result, error,
+    volume::{Indices, Rows},
+};
+
+/// Where a [`Table`]'s rows are on a drive.
+///
+/// ```
+/// let drive = nvm_gpu::Drive::open("emu:size=1M")?;
+/// let table = nvm_gpu::TableOptions::new(16).offset(4096).open(&drive)?;
+/// let mut rows = [0u64; 4];
+/// table.gather_host(&[2, 0], &mut rows)?;
+/// // Each word of the test pattern holds its own offset, plus one.
+/// assert_eq!(rows, [4129, 4137, 4097, 4105]);
+/// # Ok::<(), nvm_gpu::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct TableOptions {
+    row_size: u64,
+    offset: u64,
+    rows: Option<u64>,
+    cache_bytes: Option<u64>,
+}
+
+impl TableOptions {
+    /// As many rows of `row_size` bytes as the drive holds, with no cache.
+    pub fn new(row_size: u64) -> Self {
+        Self { row_size, offset: 0, rows: None, cache_bytes: None }
+    }
+
+    /// The byte of the drive at which the first row starts. It needs no alignment.
+    pub fn offset(&mut self, offset: u64) -> &mut Self {
+        self.offset = offset;
+        self
+    }
+
+    /// The number of rows, if they end before the drive does.
+    pub fn rows(&mut self, rows: u64) -> &mut Self {
+        self.rows = Some(rows);
+        self
+    }
+
+    /// The GPU memory that may keep rows for later gathers, on each GPU that gathers.
+    pub fn cache(&mut self, bytes: u64) -> &mut Self {
+        self.cache_bytes = Some(bytes);
+        self
+    }
+
+    /// Opens the table. Several can share a drive.
+    pub fn open(&self, drive: &Drive) -> Result<Table> {
+        let (open, Self { row_size, offset, rows, cache_bytes }) =
+            (drive.shared.get()?, self.clone());
+        let count = rows.or(drive.size().saturating_sub(offset).checked_div(row_size));
+        let count = count.ok_or_else(|| error!(Usage, "rows of no bytes need a number of rows"))?;
+        let rows = Rows { offset, row_bytes: row_size, count };
+        rows.check(&open.volume)?;
+        let state = TableState::new(rows, cache_bytes);
+        state.cache_shape(&open.volume).map(|shape| shape.check(&open.volume)).transpose()?;
+        let mut tables = open.tables.lock();
+        tables.retain(|table| table.strong_count() > 0);
+        tables.push(Arc::downgrade(&state));
+        Ok(Table {
+            open: Handle::new(OpenTable { drive: drive.clone(), state }, "the table is closed"),
+            rows,
+        })
+    }
+}
+
+struct OpenTable {
+    drive: Drive,
+    state: Arc<TableState>,
+}
+
+impl Drop for OpenTable {
+    fn drop(&mut self) {
+        if let Ok(drive) = self.drive.shared.get() {
+            drive.free_caches(&self.state);
+        }
+    }
+}
+
+/// Rows of one size on a drive. [`TableOptions`] opens one.
+///
+/// Threads may share it, and gathers on different streams run side by side. The failure of a gather
+/// that was not waited for stays with the table until a call returns it. A table that is dropped
+/// reports nothing.
+pub struct Table {
+    open: Handle<OpenTable>,
+    rows: Rows,
+}
+
+impl Table {
+    /// The number of rows.
+    pub fn rows(&self) -> u64 {
+        self.rows.count
+    }
+
+    /// The bytes in a row.
+    pub fn row_size(&self) -> u64 {
+        self.rows.row_bytes
+    }
+
+    /// An error if it or its drive is closed, or if this process is a fork of the one that opened it.
+    pub fn ensure_open(&self) -> Result<()> {
+        self.open.get()?.drive.ensure_open()
+    }
+
+    /// Fills `out` with the rows that `indices` name, from the CPU.
+    pub fn gather_host<I: RowIndex, T: Item>(&self, indices: &[I], out: &mut [T]) -> Result<()> {
+        let list = self.list::<I>(indices.as_ptr() as u64, indices.len(), size_of_val(out))?;
+        // SAFETY: the indices and the output are these slices, and `out` has room for the rows.
+        unsafe { self.gather_raw(list, Output::host(out.as_mut_ptr() as u64), true) }
+    }
+
+    /// Fills `out` with the rows that `indices` name, by a kernel on `stream`, and waits for it. It
+    /// also returns the failure of an earlier [`Table::gather_async`] that has ended by then.
+    pub fn gather<I: RowIndex, T: Item>(
+        &self,
+        stream: &CudaStream,
+        indices: &impl DevicePtr<I>,
+        out: &mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        self.gather_on(stream, indices, out, true)
+    }
+
+    /// The same without the wait. A failure is left for [`Table::check`].
+    pub fn gather_async<I: RowIndex, T: Item>(
+        &self,
+        stream: &CudaStream,
+        indices: &impl DevicePtr<I>,
+        out: &mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        self.gather_on(stream, indices, out, false)
+    }
+
+    fn gather_on<I: RowIndex, T: Item>(
+        &self,
+        stream: &CudaStream,
+        indices: &impl DevicePtr<I>,
+        out: &mut impl DevicePtrMut<T>,
+        check: bool,
+    ) -> Result<()> {
+        // A forked child must not get as far as CUDA.
+        self.ensure_open()?;
+        let ((gpu, handle), (first, _read)) = (Gpu::of(stream)?, indices.device_ptr(stream));
+        let list = self.list::<I>(first, indices.len(), out.num_bytes())?;
+        let (address, _write) = out.device_ptr_mut(stream);
+        // SAFETY: `out` has room for the rows, and cudarc keeps both slices for the work on the
+        // stream that `_read` and `_write` record.
+        unsafe { self.gather_raw(list, Output::device(gpu, handle, address), check) }
+    }
+
+    fn list<I: RowIndex>(&self, address: u64, count: usize, out_bytes: usize) -> Result<Indices> {
+        let (count, bytes, row) = (count as u64, size_of::<I>() as u32, self.row_size());
+        if count.checked_mul(row) != Some(out_bytes as u64) {
+            return Err(error!(
+                Usage,
+                "the output has {out_bytes} bytes, not {count} rows of {row}"
+            ));
+        }
+        Ok(Indices { address, count, stride: bytes.into(), bytes, signed: I::SIGNED })
+    }
+
+    /// Gathers into any memory. The indices are where the output is: in the host, or on its GPU. On a
+    /// GPU it is [`Table::gather`] with `check`, and [`Table::gather_async`] without.
+    ///
+    /// # Safety
+    /// The indices must be readable and each row's place writable until the gather has ended, which
+    /// is before the output's owner is dropped. The output's stream must be live.
+    pub unsafe fn gather_raw(&self, indices: Indices, out: Output, check: bool) -> Result<()> {
+        let table = self.open.get()?;
+        // SAFETY: the caller's promise.
+        unsafe { table.drive.shared.get()?.gather(&table.state, Some(indices), out, check) }
+    }
+
+    /// Waits for the gathers of all tables on its drive, and returns this table's first failure.
+    pub fn check(&self) -> Result<()> {
+        let table = self.open.get()?;
+        table.drive.shared.get()?.wait().and(table.state.take_failure())
+    }
+
+    /// What its cache has done so far, on all GPUs together. It is an error if it has none.
+    pub fn cache_counts(&self) -> Result<ArrayCounts> {
+        let (table, mut all) = (self.open.get()?, ArrayCounts::default());
+        if table.state.cache_bytes.is_none() {
+            return Err(error!(Usage, "the table has no cache"));
+        }
+        for gatherer in table.drive.shared.get()?.gatherers_of(&table.state)? {
+            let counts = gatherer.cache_counts()?;
+            all.hits += counts.hits;
+            all.misses += counts.misses;
+            all.evictions += counts.evictions;
+        }
+        Ok(all)
+    }
+
+    /// The path of its gathers on a GPU, why it was chosen, and any warnings.
+    pub fn info(&self) -> Result<Info> {
+        let table = self.open.get()?;
+        let drive = table.drive.shared.get()?;
+        let latest = drive.gatherers_of(&table.state)?.pop();
+        Ok(latest.map_or_else(|| Info::unused(&drive.volume), |gatherer| gatherer.info.clone()))
+    }
+
+    /// Waits for its gathers, frees its cache, and returns its first failure. Closing again does
+    /// nothing.
+    pub fn close(&self) -> Result<()> {
+        self.open.close(|OpenTable { drive, state }| {
+            let Some(drive) = drive.shared.get_if_open()? else { return Ok(()) };
+            let gatherers = drive.gatherers_of(state)?.into_iter();
+            let waits =
+                gatherers.map(|one| one.wait_for_started(|gather| gather.table.id == state.id));
+            waits.fold(Ok(()), Result::and).and(state.take_failure())
+        })
+    }
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Table")
+            .field("rows", &self.rows())
+            .field("row_size", &self.row_size())
+            .finish()
+    }
+}

@@ -1,0 +1,23 @@
+//! One address space over namespaces: opening it by name, and reading and writing it from the CPU.
+
+mod connect;
+mod cpu_queue;
+mod host_io;
+mod identity;
+mod manifest;
+mod open;
+mod pipeline;
+mod rows;
+mod space;
+mod striping;
+mod target;
+
+pub use connect::{EmuGpuFactory, VolumeOptions, open_controller};
+pub use cpu_queue::CpuQueue;
+pub use host_io::HostIo;
+pub use manifest::Manifest;
+pub use pipeline::Pipeline;
+pub use rows::{Indices, Rows, Selection, bad_index};
+pub use space::{Extent, Member, Volume};
+pub use striping::{MOST_MEMBERS, Striping};
+pub use target::Target;

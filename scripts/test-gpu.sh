@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs the tests that need a GPU. For a machine without cargo or QEMU, pack them elsewhere first.
 set -euo pipefail
+shopt -s extglob
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 # What automake and others take to mean "skipped".
@@ -8,11 +9,12 @@ SKIPPED=77
 
 usage() {
     cat <<EOF
-usage: scripts/test-gpu.sh [FILTER]             build, and run here
-       scripts/test-gpu.sh --pack DIR           build into DIR, with a copy of QEMU
-       scripts/test-gpu.sh --from DIR [FILTER]  run what was packed
+usage: scripts/test-gpu.sh [PART]             build, and run here
+       scripts/test-gpu.sh --pack DIR         build into DIR, with a copy of QEMU
+       scripts/test-gpu.sh --from DIR [PART]  run what was packed
 
-FILTER picks tests by a part of their name. Without a GPU the status is $SKIPPED.
+PART is library, tools, interfaces or memcheck; each takes under 8 minutes. The default is all four.
+Any other word picks the Rust tests whose names contain it. Without a GPU the status is $SKIPPED.
 EOF
 }
 
@@ -70,6 +72,10 @@ check() {
 check_memory() {
     local memcheck=(compute-sanitizer --tool memcheck --error-exitcode 1)
     local bench=("$1/bin/nvm-cuda-bench" --gpu=0 --path=staged --verify --timeout=60s)
+    if ! command -v compute-sanitizer >/dev/null; then
+        echo "skipped: memcheck, since compute-sanitizer is not installed"
+        return
+    fi
     head -c 3000001 /dev/urandom >"$scratch/file"
     check "${memcheck[@]}" "${bench[@]}" --ctrl="$scratch/file" --threads=100 --pages=3 \
         --double-buffer --stats --output="$scratch/copy"
@@ -81,9 +87,18 @@ check_memory() {
         --test-threads=1
 }
 
-# run DIR [FILTER]
+# check_rust FILTER PROGRAM...
+check_rust() {
+    local program
+    # One at a time: while emu-gpu's kernel is resident, another thread's free would wait for it.
+    for program in "${@:2}"; do
+        check "$program" --ignored --test-threads=1 --show-output "$1"
+    done
+}
+
+# run DIR [PART]
 run() {
-    local program failures=()
+    local part failures=()
     [[ -d $1/tests ]] || die "$1 holds no packed tests"
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
@@ -93,18 +108,16 @@ run() {
         tar -xzf "$1/qemu.tar.gz" -C "$scratch"
         export NVM_TEST_QEMU=$scratch/run
     fi
-    # One at a time: while emu-gpu's kernel is resident, another thread's free would wait for it.
-    for program in "$1"/tests/*; do
-        check "$program" --ignored --test-threads=1 --show-output "${2:-gpu::}"
+    for part in ${2:-library tools interfaces memcheck}; do
+        case $part in
+            library) check_rust gpu:: "$1/tests/nvm_gpu_tests" ;;
+            tools) check_rust gpu:: "$1"/tests/!(nvm_gpu_tests) ;;
+            interfaces) check "$1/interfaces/run.sh" --from "$1" ;;
+            memcheck) check_memory "$1" ;;
+            *) check_rust "$part" "$1"/tests/* ;;
+        esac
+        echo "$part has ended, at $SECONDS s"
     done
-    [[ ${2:-} ]] || check "$1/interfaces/run.sh" --from "$1"
-    if [[ ${2:-} ]]; then
-        echo "skipped: memcheck, since there is a filter"
-    elif command -v compute-sanitizer >/dev/null; then
-        check_memory "$1"
-    else
-        echo "skipped: memcheck, since compute-sanitizer is not installed"
-    fi
     ((${#failures[@]} == 0)) || die "$(printf '\nfailed: %s' "${failures[@]}")"
     echo "the GPU tests passed"
 }

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Installs the tools, the crate, the Python package and the C library outside the checkout, from
-# packages and from a git URL, and uses each. The tests of the C and Python interfaces run here too.
+# packages and from a git URL, and uses each. All but the tools are built with no C++ compiler.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -14,7 +14,7 @@ VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 step() {
     echo "install test, at $SECONDS s: $*"
     cargo clean --manifest-path "$repository/Cargo.toml" --release \
-        --package=nvm-gpu{,-tools,-c,-python}
+        --package=nvm-gpu{,-tools,-c,-python,-sim,-sim-build}
 }
 
 # says WORDS COMMAND...: whatever its status, the command must print them.
@@ -39,7 +39,7 @@ make_repository() {
 check_tools() {
     local bin=$scratch/tools/bin
     rm -rf "$scratch/tools"
-    PATH=$PATH:$bin cargo install --quiet --root "$scratch/tools" "$@"
+    PATH=$PATH:$bin env -u CXX cargo install --quiet --root "$scratch/tools" "$@"
     says "$VERSION" "$bin/nvm-ctl" --version
     says '"verified": true' "$bin/nvm-cuda-bench" --gpu=cpu --ctrl=emu --threads=32 --chunks=2 \
         --verify --json
@@ -61,7 +61,27 @@ fn main() -> nvm_gpu::Result<()> {
 EOF
     cargo build --quiet --release --bins --examples
     says "found 4001" "$CARGO_TARGET_DIR/release/user-$1"
+    [[ $1 != driver ]] || check_refusals
 )
+
+# Stable rustdoc lets a `compile_fail` example pass on any error, so here each must have its own.
+check_refusals() {
+    local example
+    awk '/```$/ { file = "" }
+        file { sub(/^\/\/\/ (# )?/, ""); print > file }
+        /```compile_fail/ { file = "examples/" substr($0, length - 4) ".rs"; print "fn main() {}" > file }
+        ' "$repository/src/runtime/scope.rs"
+    for example in examples/E*.rs; do
+        example=$(basename "$example" .rs)
+        says "error[$example]" cargo build --release --example "$example"
+    done
+}
+
+# check_library FILE SYMBOL...: it exports just those, and has no switch of the tests.
+check_library() {
+    diff <(nm --dynamic --defined-only --just-symbols "$1" | sort) <(printf '%s\n' "${@:2}" | sort -u)
+    if grep -q NVM_TEST_ "$1"; then die "$1 names a variable of the tests"; fi
+}
 
 # check_python WHAT: pip brings NumPy along, and nothing else is needed.
 check_python() {
@@ -75,18 +95,24 @@ check_python() {
 
 test_python() {
     "$TOOLS/pip" install --quiet --no-deps --no-compile --target site "$1"
-    PYTHONPATH=$PWD/site timeout 240 "$TOOLS/pytest" --quiet "$repository/python/tests"
+    check_library site/nvm_gpu/_native*.so PyInit__native
+    PYTHONPATH=$PWD/site timeout 240 "$TOOLS/pytest" --quiet -k 'not simulator' \
+        "$repository/python/tests"
     PYTHONPATH=$PWD/site "$TOOLS/python" -m mypy.stubtest --concise nvm_gpu._native
 }
 
 # check_c PREFIX
 check_c() (
     export PKG_CONFIG_PATH=$1/lib/pkgconfig LD_LIBRARY_PATH=$1/lib
-    local flags wanted="libcuda.so.1"
+    local flags calls wanted="libcuda.so.1"
+    mapfile -t calls < <(sed -n 's/^[a-z].* \(nvm_[a-z_]*\)(.*/\1/p' "$1/include/nvm/nvm.h")
+    check_library "$1/lib/libnvm-gpu.so" "${calls[@]}"
     read -ra flags < <(pkg-config --cflags --libs nvm-gpu)
     cc -std=c99 -pedantic -Wall -Wextra -Werror -pthread "$repository/capi/tests/calls.c" \
         "${flags[@]}" -o calls
     timeout 60 ./calls >version && says "$(<version)" pkg-config --modversion nvm-gpu
+    cc -std=c99 -Wall -Wextra -Werror -I"$1/include" "$repository/capi/tests/unload.c" -ldl -o unload
+    timeout 60 ./unload
     "$CUDA/bin/nvcc" -Werror=all-warnings "$repository/examples/read.cu" "${flags[@]}" \
         -L"$CUDA/lib" -o read
     # test-gpu.sh checks its result. Here it must get as far as the GPU.
@@ -98,7 +124,7 @@ check_c() (
 check_cmake() {
     local project program
     for project in capi/tests examples; do
-        PATH=$CUDA/bin:$PATH LIBRARY_PATH=$CUDA/lib cmake -S "$repository/$project" \
+        PATH=$CUDA/bin:$PATH LIBRARY_PATH=$CUDA/lib env -u CXX cmake -S "$repository/$project" \
             -B "build/$project" -DCMAKE_PREFIX_PATH="$1" >/dev/null
         LIBRARY_PATH=$CUDA/lib cmake --build "build/$project" >/dev/null
     done
@@ -109,7 +135,7 @@ check_cmake() {
 }
 
 from_packages() {
-    local crates=$scratch/crates
+    local crates=$scratch/crates name patches=()
     step "the wheel, from its source distribution"
     (cd "$repository" && "$TOOLS/maturin" sdist --out "$scratch" >/dev/null 2>&1)
     tar -xmf nvm_gpu-*.tar.gz
@@ -122,13 +148,15 @@ from_packages() {
 
     step "the crates"
     cargo package --quiet --manifest-path "$repository/Cargo.toml" --no-verify --locked \
-        --package nvm-gpu --package nvm-gpu-tools
+        --package=nvm-gpu{,-sim-build,-sim,-tools}
     mkdir "$crates"
-    tar -xmC "$crates" -f "$CARGO_TARGET_DIR/package/nvm-gpu-$VERSION.crate"
-    tar -xmC "$crates" -f "$CARGO_TARGET_DIR/package/nvm-gpu-tools-$VERSION.crate"
+    for name in nvm-gpu{,-sim-build,-sim,-tools}; do
+        tar -xmC "$crates" -f "$CARGO_TARGET_DIR/package/$name-$VERSION.crate"
+        [[ $name == *-tools ]] ||
+            patches+=(--config "patch.crates-io.$name.path='$crates/$name-$VERSION'")
+    done
     # Offline, cargo picks among the versions that the lock file has had it fetch.
-    CARGO_NET_OFFLINE=true check_tools --path "$crates/nvm-gpu-tools-$VERSION" \
-        --config "patch.crates-io.nvm-gpu.path='$crates/nvm-gpu-$VERSION'"
+    CARGO_NET_OFFLINE=true check_tools --path "$crates/nvm-gpu-tools-$VERSION" "${patches[@]}"
     CARGO_NET_OFFLINE=true check_crate driver --path "$crates/nvm-gpu-$VERSION"
 
     step "the C library, staged and then moved"
@@ -166,7 +194,7 @@ cd "$scratch"
 python3 -m venv --without-pip environment
 # There are eight builds. They share their dependencies, and none is optimised.
 export CARGO_TARGET_DIR=$scratch/target CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_TERM_QUIET=true
-export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore CXX=false
 from_packages
 wait "$python_tests" || die "the Python tests failed"
 from_git

@@ -20,7 +20,7 @@ build() {
     scripts/install.sh "$pack/prefix" >/dev/null
     rm "$pack/prefix/lib/libnvm-gpu.a"
     "$TOOLS/maturin" build --quiet --release --locked --out "$pack"
-    git ls-files -z capi/tests examples python/tests | xargs -0 cp --parents -t "$pack"
+    git ls-files -z capi/tests examples python/tests tests/compat/program.cu | xargs -0 cp --parents -t "$pack"
     cp scripts/test-interfaces-gpu.sh "$pack/run.sh"
 }
 
@@ -37,7 +37,7 @@ compile() {
 }
 
 run() {
-    local failures=()
+    local source failures=()
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
     cd "$scratch"
@@ -46,14 +46,16 @@ run() {
     if command -v nvcc >/dev/null; then
         compile examples/read.cu && adds_up ./program || failures+=(examples/read.cu)
         compile examples/sum.cu && adds_up ./program || failures+=(examples/sum.cu)
-        compile capi/tests/kernels.cu && timeout 60 ./program || failures+=(capi/tests/kernels.cu)
+        for source in capi/tests/kernels.cu tests/compat/program.cu; do
+            compile "$source" && timeout 60 ./program || failures+=("$source")
+        done
     else
         echo "skipped: the C interface, since nvcc is not installed"
     fi
     if python3 -c 'import pytest, safetensors' 2>/dev/null; then
         python3 -m zipfile -e "$pack"/*.whl site
-        PYTHONPATH=$PWD/site timeout 400 python3 -m pytest -q -rs -p no:cacheprovider \
-            -k 'not numpy and not host' "$pack/python/tests" || failures+=(python/tests)
+        PYTHONPATH=$PWD/site timeout 420 python3 -m pytest -q -rs -p no:cacheprovider \
+            -k 'not numpy and not simulator' "$pack/python/tests" || failures+=(python/tests)
     else
         echo "skipped: the Python interface, since pytest or safetensors is not installed"
     fi

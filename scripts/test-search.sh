@@ -11,7 +11,7 @@ SCIPY=scipy==1.17.1
 case $#/${1:-} in
     0/) scale=12 search=(debug/nvm-gpu-bench search --gpu=cpu) ;;
     1/--gpu) scale=23 search=(debug/examples/bfs) ;;
-    *) die "usage: scripts/test-search.sh [--gpu]; without the flag, a small graph on the host build" ;;
+    *) die "usage: scripts/test-search.sh [--gpu]; without the flag, a small graph on the CPU simulator" ;;
 esac
 
 install_python_tools

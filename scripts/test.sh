@@ -44,7 +44,7 @@ unpack_wheels cuda-13.0 nvidia-{cuda-nvrtc,cuda-nvcc,cuda-crt,nvvm}==13.0.88 \
 cargo test --workspace --locked --no-fail-fast
 # These are ignored above, since not every machine can run them.
 for need in mounts loop_devices dirty_pages; do
-    ignored=(cargo test --workspace --locked --lib --quiet -- --ignored)
+    ignored=(cargo test --workspace --locked --tests --quiet -- --ignored)
     if "${ignored[@]}" "::has_$need" &>/dev/null; then
         "${ignored[@]}" "::with_${need}_"
     else
@@ -53,6 +53,7 @@ for need in mounts loop_devices dirty_pages; do
 done
 scripts/queue-cost.sh
 scripts/test-search.sh
+scripts/test-interfaces.sh
 scripts/test-install.sh
 if ((!guests)); then
     echo "skipped: the guest tests"

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* Every call of <nvm/nvm.h>, from C and without a GPU: the host build has the queues. */
+/* The calls of <nvm/nvm.h> that need no GPU. */
 #define _POSIX_C_SOURCE 200809L
 
+#include <errno.h>
 #include <pthread.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -38,14 +38,11 @@ static void a_file_is_read_and_written_at_any_byte(void) {
 static void a_stripe_is_one_drive(void) {
     const char* names[] = {"emu:size=1M", "emu:size=2M", NULL};
     nvm_handle* handle;
-    nvm_queues* queues;
     nvm_u64 words[2];
     SUCCEEDS(nvm_open_stripe(names, 2, NULL, &handle));
     CHECK(nvm_size(handle) == 2 << 20);
     SUCCEEDS(nvm_read(handle, words, sizeof words, 131064));
     CHECK(words[0] == 131065 && words[1] == 131073);
-    SUCCEEDS(nvm_queues_create(handle, NULL, &queues));
-    SUCCEEDS(nvm_queues_destroy(queues));
     SUCCEEDS(nvm_close(handle));
     FAILS(nvm_open_stripe(names, 0, NULL, &handle), NVM_ERROR_USAGE, "empty");
     FAILS(nvm_open_stripe(names, 3, NULL, &handle), NVM_ERROR_USAGE, "null");
@@ -98,101 +95,61 @@ static void each_thread_has_its_own_message(void) {
     SUCCEEDS(nvm_close(handle));
 }
 
-static void no_buffer_is_freed_during_a_launch(void) {
-    const nvm_queue_options staged = {.path = NVM_PATH_STAGED, .requests = 64};
+static void a_failure_has_its_codes_and_a_lasting_message(void) {
     nvm_handle* handle;
-    nvm_queues* queues;
-    enum nvm_path path;
-    struct nvm_buffer buffer, copy;
-    struct nvm_drive drive;
-    /* The CPU's queue has one of its two. */
-    SUCCEEDS(nvm_open("emu:size=1M,block=4K,queues=2", NULL, &handle));
-    SUCCEEDS(nvm_queues_create(handle, &staged, &queues));
-    SUCCEEDS(nvm_close(handle));
-    SUCCEEDS(nvm_queues_path(queues, &path));
-    CHECK(path == NVM_PATH_STAGED);
-    FAILS(nvm_buffer_alloc(queues, ~0ull, &buffer), NVM_ERROR_MEMORY, "memory");
-    SUCCEEDS(nvm_buffer_alloc(queues, 5000, &buffer));
-    CHECK(buffer.bytes == 5000 && buffer.data % 65536 == 0);
-    copy = buffer;
-
-    FAILS(nvm_end(queues), NVM_ERROR_USAGE, "without nvm_begin");
-    SUCCEEDS(nvm_begin(queues, NULL, &drive));
-    CHECK(drive.blocks == 256 && drive.block_shift == 12);
-    FAILS(nvm_begin(queues, NULL, &drive), NVM_ERROR_USAGE, "without nvm_end");
-    FAILS(nvm_buffer_free(queues, &buffer), NVM_ERROR_USAGE, "in flight");
-    SUCCEEDS(nvm_end(queues));
-    SUCCEEDS(nvm_buffer_free(queues, &buffer));
-    CHECK(!buffer.data);
-    FAILS(nvm_buffer_free(queues, &copy), NVM_ERROR_USAGE, "it is freed");
-    SUCCEEDS(nvm_begin(queues, NULL, &drive));
-    SUCCEEDS(nvm_queues_destroy(queues));
-}
-
-static void an_array_lasts_until_it_is_closed(void) {
-    const nvm_open_options writing = {NVM_OPEN_WRITE, 0, 0};
-    nvm_array_options options = {1 << 16, 4096, 0, 0, NVM_ARRAY_WRITE};
-    nvm_handle* handle;
-    nvm_queues* queues;
-    struct nvm_array array, other;
-    struct nvm_array_counts counts = {1, 1, 1, 1};
-    struct nvm_drive drive;
-    SUCCEEDS(nvm_open("emu:size=1M", &writing, &handle));
-    SUCCEEDS(nvm_queues_create(handle, NULL, &queues));
-    FAILS(nvm_array_create(queues, NULL, &array), NVM_ERROR_USAGE, "`options` is a null");
-    SUCCEEDS(nvm_array_create(queues, &options, &array));
-    CHECK(array.bytes == (1 << 20) - 4096);
-    FAILS(nvm_array_create(queues, &options, &other), NVM_ERROR_INVALID, "would share blocks");
-    FAILS(nvm_write(handle, "x", 1, 5000), NVM_ERROR_INVALID, "an array caches them");
-    options.flags = 2;
-    FAILS(nvm_array_create(queues, &options, &other), NVM_ERROR_USAGE, "no nvm_array_flag");
-    SUCCEEDS(nvm_begin(queues, NULL, &drive));
-    FAILS(nvm_array_flush(queues, &array), NVM_ERROR_USAGE, "in a launch");
-    FAILS(nvm_array_close(queues, &array), NVM_ERROR_USAGE, "in a launch");
-    SUCCEEDS(nvm_end(queues));
-    SUCCEEDS(nvm_array_flush(queues, &array));
-    SUCCEEDS(nvm_array_count(queues, &array, &counts));
-    CHECK(!counts.hits && !counts.misses && !counts.evictions && !counts.write_backs);
-    other = array;
-    SUCCEEDS(nvm_array_close(queues, &array));
-    CHECK(!array.bytes);
-    FAILS(nvm_array_close(queues, &other), NVM_ERROR_USAGE, "it is closed");
-    SUCCEEDS(nvm_write(handle, "x", 1, 5000));
-    SUCCEEDS(nvm_queues_destroy(queues));
+    const char* message;
+    char byte;
+    FAILS(nvm_open("/no/such/file", NULL, &handle), NVM_ERROR_OS, "No such file");
+    CHECK(nvm_last_errno() == ENOENT && !nvm_last_nvme_status());
+    message = nvm_last_error();
+    SUCCEEDS(nvm_open("emu:error-lba=0", NULL, &handle));
+    FAILS(nvm_read(handle, &byte, 1, 0), NVM_ERROR_COMMAND, "unrecovered");
+    CHECK(!nvm_last_errno() && nvm_last_nvme_status() == 0x281 && strstr(message, "unrecovered"));
+    CHECK(!strcmp(nvm_result_name(NVM_ERROR_TIMEOUT), "NVM_ERROR_TIMEOUT"));
     SUCCEEDS(nvm_close(handle));
 }
 
-static void a_forked_child_is_refused_and_harms_nothing(void) {
+static void the_cpu_gathers_under_options_of_any_version(void) {
+    struct {
+        nvm_table_options known;
+        nvm_u64 later;
+    } options = {{.size = sizeof options, .row_bytes = 8, .offset = 4096}, 1};
+    const nvm_gather_options host = {sizeof host, NVM_GATHER_HOST, sizeof(short), 16};
+    const short indices[] = {2, 0, -1};
+    nvm_u64 rows[6] = {0};
+    nvm_info info = {.size = sizeof info};
     nvm_handle* handle;
-    nvm_queues* queues;
-    struct nvm_drive drive;
-    nvm_u64 word;
-    int status;
-    SUCCEEDS(nvm_open("emu", NULL, &handle));
-    SUCCEEDS(nvm_queues_create(handle, NULL, &queues));
-    if (!fork()) {
-        FAILS(nvm_read(handle, &word, 8, 0), NVM_ERROR_UNSUPPORTED, "after fork");
-        FAILS(nvm_begin(queues, NULL, &drive), NVM_ERROR_UNSUPPORTED, "after fork");
-        FAILS(nvm_queues_destroy(queues), NVM_ERROR_UNSUPPORTED, "after fork");
-        FAILS(nvm_close(handle), NVM_ERROR_UNSUPPORTED, "after fork");
-        exit(0);
-    }
-    CHECK(wait(&status) > 0 && status == 0);
-    SUCCEEDS(nvm_read(handle, &word, 8, 64));
-    CHECK(word == 65);
-    SUCCEEDS(nvm_queues_destroy(queues));
+    nvm_table* table;
+    SUCCEEDS(nvm_open("emu:size=1M", NULL, &handle));
+    FAILS(nvm_table_open(handle, &options.known, &table), NVM_ERROR_UNSUPPORTED, "too old");
+    options.later = 0;
+    SUCCEEDS(nvm_table_open(handle, &options.known, &table));
+    SUCCEEDS(nvm_gather(table, indices, 2, rows, &host, NULL));
+    CHECK(rows[0] == 4113 && !rows[1] && rows[2] == 4097 && nvm_table_rows(table) == 130560);
+    FAILS(nvm_gather(table, indices, 3, rows, &host, NULL), NVM_ERROR_INDEX, "index -1");
+    SUCCEEDS(nvm_table_info(table, &info));
+    CHECK(info.path == NVM_PATH_AUTO && strstr(info.reason, "no GPU") && !info.warning_count);
+    SUCCEEDS(nvm_table_close(table));
+
+    /* It ends before `offset`. */
+    options.known.size = 16;
+    SUCCEEDS(nvm_table_open(handle, &options.known, &table));
+    CHECK(nvm_table_rows(table) == 131072);
     SUCCEEDS(nvm_close(handle));
+    FAILS(nvm_gather(table, indices, 2, rows, &host, NULL), NVM_ERROR_USAGE, "drive is closed");
+    SUCCEEDS(nvm_table_close(table));
+    options.known.size = 0;
+    FAILS(nvm_table_open(NULL, &options.known, &table), NVM_ERROR_USAGE, "sizeof *options");
 }
 
 int main(void) {
-    CHECK(!setenv("NVM_TEST_HOST_BUILD", "1", 1) && !*nvm_last_error());
+    CHECK(!*nvm_last_error());
     a_file_is_read_and_written_at_any_byte();
     a_stripe_is_one_drive();
     bad_arguments_are_named();
     each_thread_has_its_own_message();
-    no_buffer_is_freed_during_a_launch();
-    an_array_lasts_until_it_is_closed();
-    a_forked_child_is_refused_and_harms_nothing();
+    a_failure_has_its_codes_and_a_lasting_message();
+    the_cpu_gathers_under_options_of_any_version();
     puts(nvm_version());
     return 0;
 }

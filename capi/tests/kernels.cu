@@ -46,6 +46,17 @@ int main() {
     FAILS(nvm_begin(queues, stream, &drive), NVM_ERROR_UNSUPPORTED, "CUDA graph");
     CHECK(!cudaStreamEndCapture(stream, &graph));
 
+    // A range and rows reach the caller's own memory.
+    const nvm_table_options rows = {sizeof rows, 8, 0, 0, 0};
+    nvm_table* table;
+    nvm_u64* words;
+    CHECK(!cudaMalloc(&words, 16));
+    SUCCEEDS(nvm_table_open(handle, &rows, &table));
+    SUCCEEDS(nvm_read_device(handle, words, 8, 16, stream));
+    SUCCEEDS(nvm_gather(table, words, 1, words + 1, nullptr, stream));
+    CHECK(!cudaMemcpy(&word, words + 1, 8, cudaMemcpyDeviceToHost) && word == 17 * 8 + 1);
+    SUCCEEDS(nvm_table_close(table));
+
     // Destroying the queues waits for a kernel that is running.
     SUCCEEDS(nvm_begin(queues, cudaStreamPerThread, &drive));
     move<<<kBlocks / 128, 128, 0, cudaStreamPerThread>>>(drive, buffer, 2 * kBlocks, true);

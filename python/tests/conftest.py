@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+import nvm_gpu
+from nvm_gpu import Table, _native
+
 
 class Backend:
     """Moves NumPy arrays to where a test's arrays live, and back."""
@@ -10,7 +13,7 @@ class Backend:
     def __init__(self, name):
         self.name = name
         self.on_gpu = name in ("torch-gpu", "cupy")
-        self.has_kernels = self.on_gpu or name == "host-build"
+        self.has_kernels = self.on_gpu or name == "simulator"
         self.module = np
         if name.startswith(("torch", "cupy")):
             self.module = pytest.importorskip(name.split("-")[0])
@@ -28,12 +31,40 @@ class Backend:
         return array.get() if self.name == "cupy" else array
 
 
-@pytest.fixture(params=["numpy", "host-build", "torch-cpu", "torch-gpu", "cupy"])
+def blocks_of(keys, **options):
+    """A table with a row for each block. A row's first word is its offset, plus one."""
+    return Table.open(nvm_gpu.open(f"emu:{keys}", **options), dtype="int64", shape=(-1, 64))
+
+
+def assert_works(backend, table):
+    assert backend.get(table.gather(backend.put(np.array([2]))))[0, 0] == 1025
+
+
+@pytest.fixture(params=["numpy", "simulator", "torch-cpu", "torch-gpu", "cupy"])
 def backend(request, monkeypatch):
-    """On "host-build", NumPy arrays go through the GPU's kernel, compiled for the CPU."""
-    if request.param == "host-build":
-        monkeypatch.setenv("NVM_TEST_HOST_BUILD", "1")
+    """On "simulator", NumPy arrays go through the GPU's kernel, compiled for the CPU."""
+    if request.param == "simulator":
+        use_simulator(monkeypatch)
     return Backend(request.param)
+
+
+# Its one parameter lets `-k simulator` pick the tests that use it.
+@pytest.fixture(params=["simulator"])
+def simulator(monkeypatch):
+    use_simulator(monkeypatch)
+
+
+def use_simulator(monkeypatch):
+    if not _native.HAS_SIMULATOR:
+        pytest.skip("needs a wheel that was built with --features=simulator")
+    monkeypatch.setenv("NVM_TEST_SIMULATOR", "1")
+
+
+@pytest.fixture
+def kernels(backend):
+    if not backend.has_kernels:
+        pytest.skip("the CPU gathers with no cache, and always waits")
+    return backend
 
 
 @pytest.fixture

@@ -18,18 +18,6 @@ extern "C" __global__ void add(nvm::Array<int> sums, nvm::Array<short> terms, lo
 }"""
 
 
-@pytest.fixture
-def kernels(backend):
-    if not backend.has_kernels:
-        pytest.skip("host memory is gathered without a cache")
-    return backend
-
-
-@pytest.fixture
-def host_build(monkeypatch):
-    monkeypatch.setenv("NVM_TEST_HOST_BUILD", "1")
-
-
 @pytest.mark.parametrize("row_size", [1, 7, 400, 512, 3001, 20_000])
 def test_rows_of_any_size_pass_through_a_tiny_cache(backend, npy, random, row_size):
     data = random.integers(256, size=(200_000 // row_size + 20, row_size), dtype=np.uint8)
@@ -73,7 +61,7 @@ def test_a_changed_file_is_not_served_from_the_cache(kernels, npy, data):
 
 
 @pytest.mark.parametrize("end", [nvm_gpu.Table.close, id])
-def test_a_table_on_a_shared_drive_frees_its_cache(host_build, end):
+def test_a_table_on_a_shared_drive_frees_its_cache(simulator, end):
     drive = nvm_gpu.open("emu:size=1M", writable=True)
     queues = drive.queues(requests=32)
     table = nvm_gpu.Table.open(drive, dtype="int64", shape=(-1, 8), cache="64K")
@@ -98,7 +86,7 @@ def test_a_bad_cache_is_refused_when_the_table_is_opened(npy, data):
         nvm_gpu.Table.open(path).cache_counts()
 
 
-def test_the_life_of_an_array_on_the_host_build(host_build):
+def test_the_life_of_an_array(simulator):
     drive = nvm_gpu.open("emu:size=1M,block=4K")
     queues = drive.queues(requests=32)
     refused = [
@@ -113,8 +101,8 @@ def test_the_life_of_an_array_on_the_host_build(host_build):
         with pytest.raises(ValueError, match=words):
             queues.array("64K", **options)
     array, dropped = queues.array("64K", offset=100, size=5000), queues.array("64K", size=0)
-    with queues.launch(array) as (_, lent):
-        assert lent["words"][0, 0] == array.size == 5000
+    with queues.launch(array) as (_, argument):
+        assert argument["words"][0, 0] == array.size == 5000
         with pytest.raises(ValueError, match="in a launch"):
             array.close()
         del dropped
@@ -158,9 +146,7 @@ assert sums.counts().write_backs == 0
 """
 
 
-@pytest.mark.parametrize("gpu_is", ["", "display"])
-def test_an_array_that_is_open_at_exit_is_flushed(cupy, tmp_path, random, monkeypatch, gpu_is):
-    monkeypatch.setenv("NVM_TEST_GPU_IS", gpu_is)
+def test_an_array_that_is_open_at_exit_is_flushed(cupy, tmp_path, random):
     path, terms = tmp_path / "numbers", random.integers(1, 1000, size=10 << 20, dtype=np.int16)
     path.write_bytes(bytes(40 << 20) + terms.tobytes())
     command = [sys.executable, "-c", LEFT_OPEN, path, SOURCE]

@@ -1,24 +1,16 @@
 """Failures raise, name their cause, and leave the table usable."""
 
+import errno
 import os
-import signal
-import threading
+import pickle
 import time
 
 import numpy as np
 import pytest
+from conftest import assert_works, blocks_of
 
 import nvm_gpu
 from nvm_gpu import Table
-
-
-def blocks_of(keys, **options):
-    """A table with a row for each block. A row's first word is its offset, plus one."""
-    return Table.open(nvm_gpu.open(f"emu:{keys}", **options), dtype="int64", shape=(-1, 64))
-
-
-def assert_works(backend, table):
-    assert backend.get(table.gather(backend.put(np.array([2]))))[0, 0] == 1025
 
 
 def test_an_index_out_of_range(backend):
@@ -62,9 +54,7 @@ def test_a_file_truncated_while_open(backend, npy, data):
     assert np.array_equal(backend.get(table.gather(backend.put(np.array([1])))), data[[1]])
 
 
-def test_an_unchecked_failure_is_raised_once_by_the_next_check(backend):
-    if not backend.has_kernels:
-        pytest.skip("the CPU queue always checks")
+def test_an_unchecked_failure_is_raised_once_by_the_next_check(backend, kernels):
     table = blocks_of("size=1M,error-lba=9")
     good = backend.put(np.array([3]))
     for bad, error in [(5000, IndexError), (9, OSError)]:
@@ -80,9 +70,38 @@ def test_an_unchecked_failure_is_raised_once_by_the_next_check(backend):
         table._drive.close()
 
 
-def test_an_unchecked_gather_returns_early_and_keeps_its_arrays(backend):
-    if not backend.has_kernels:
-        pytest.skip("the CPU queue always checks")
+def test_an_unchecked_failure_stays_with_its_table(kernels):
+    table = blocks_of("size=1M")
+    other = Table.open(table._drive, dtype="int64", shape=(-1, 64))
+    table.gather(kernels.put(np.array([5000])), check=False)
+    assert_works(kernels, other)
+    with pytest.raises(IndexError, match="5000"):
+        table.close()
+    other.close()
+
+
+def test_errors_have_classes_and_codes_that_survive_a_pickle(tmp_path):
+    table = blocks_of("size=1M,drop=1,error-lba=9", timeout=0.5)
+    for call, classes, codes in [
+        (lambda: table.gather([0]), (nvm_gpu.DriveTimeoutError, TimeoutError), (None, None)),
+        (lambda: table.gather([9]), (nvm_gpu.CommandError, OSError), (errno.EIO, 0x281)),
+        (lambda: table.gather([-1]), (nvm_gpu.RowIndexError, IndexError), (None, None)),
+        (lambda: nvm_gpu.open("emu-gpu"), (nvm_gpu.UsageError, ValueError), (None, None)),
+        (
+            lambda: nvm_gpu.open(tmp_path / "missing"),
+            (nvm_gpu.SystemCallError, FileNotFoundError),
+            (errno.ENOENT, None),
+        ),
+    ]:
+        with pytest.raises(nvm_gpu.Error) as caught:
+            call()
+        for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+            assert all(isinstance(error, kind) for kind in classes)
+            assert (error.errno, error.nvme_status) == codes
+            assert (str(error), error.help) == (str(caught.value), caught.value.help)
+
+
+def test_an_unchecked_gather_returns_early_and_keeps_its_arrays(backend, kernels):
     table = blocks_of("late=3@1s")
     assert_works(backend, table)
     start = time.monotonic()
@@ -91,31 +110,6 @@ def test_an_unchecked_gather_returns_early_and_keeps_its_arrays(backend):
     table.check()
     assert time.monotonic() - start >= 1
     assert np.array_equal(backend.get(rows)[:, 0], np.arange(1000) * 512 + 1)
-
-
-def test_other_threads_run_and_ctrl_c_ends_a_long_gather(backend):
-    table = blocks_of("latency=10ms,iops=2000")
-    assert_works(backend, table)
-    indices = backend.put(np.arange(100_000))
-    # A background job starts with this signal ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    # The timer is a Python thread, so it fires only if the gather has let go of the GIL.
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-    start = time.monotonic()
-    with pytest.raises(KeyboardInterrupt):
-        table.gather(indices)
-    assert time.monotonic() - start < 25, "the whole gather takes 50 s"
-    assert_works(backend, table)
-
-
-def test_a_signal_handler_is_refused_the_drive_that_it_interrupted():
-    table = blocks_of("iops=2000")
-    previous = signal.signal(signal.SIGUSR1, lambda *_: table.gather([0]))
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()
-    with pytest.raises(RuntimeError, match="signal handler"):
-        table.gather(np.arange(100_000))
-    signal.signal(signal.SIGUSR1, previous)
-    assert table.gather([0])[0, 0] == 1
 
 
 def test_arrays_that_do_not_fit(backend, npy, data):

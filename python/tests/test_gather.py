@@ -155,3 +155,30 @@ def test_threads_share_a_table_and_each_hears_of_its_own_error(backend, npy, dat
     for thread in threads:
         thread.join()
     assert outcomes == [True] * 80
+
+
+def test_the_cpu_writes_and_flushes_any_range(tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(bytes(1001))
+    with nvm_gpu.open(path, writable=True) as drive:
+        drive.write_from(b"hello", 510)
+        drive.write_from(np.array([[1, 2]], "<u2"), 997)
+        drive.write_from(b"", 1001)
+        drive.flush()
+        assert path.read_bytes() == bytes(510) + b"hello" + bytes(482) + b"\1\0\2\0"
+        with pytest.raises(ValueError, match="past the end"):
+            drive.write_from(b"xx", 1000)
+        with pytest.raises(ValueError, match="not contiguous"):
+            drive.write_from(np.arange(4)[::2])
+    with pytest.raises(ValueError, match="reading only"):
+        nvm_gpu.open(path).write_from(b"x")
+
+
+def test_info_names_the_path_once_a_gpu_has_gathered(backend, npy, data):
+    table = Table.open(npy(data))
+    assert table.info().path is None
+    table.gather(backend.put(np.array([0])))
+    # The software controller can write the simulator's memory, but not a GPU's.
+    path = "staged" if backend.on_gpu else "direct" if backend.has_kernels else None
+    assert table.info().path == path
+    assert table.info().reason

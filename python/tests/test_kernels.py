@@ -1,4 +1,4 @@
-"""Lending a drive to a caller's kernels."""
+"""Queues and buffers for a caller's kernels."""
 
 import gc
 import os
@@ -22,8 +22,7 @@ def test_the_headers_are_in_the_package():
         assert os.path.isfile(os.path.join(nvm_gpu.include_dir(), "nvm", name))
 
 
-def test_launches_and_buffers_on_the_host_build(monkeypatch):
-    monkeypatch.setenv("NVM_TEST_HOST_BUILD", "1")
+def test_launches_and_buffers(simulator):
     drive = nvm_gpu.open("emu:size=1M")
     with pytest.raises(ValueError, match="path must be"):
         drive.queues(path="fast")
@@ -33,8 +32,8 @@ def test_launches_and_buffers_on_the_host_build(monkeypatch):
     buffer = queues.buffer(5000)
     view = np.from_dlpack(buffer)
     assert (queues.path, len(buffer)) == ("staged", 5000)
-    with queues.launch(buffer) as (lent, named):
-        assert lent["words"][0, 0] == 2048
+    with queues.launch(buffer) as (described, named):
+        assert described["words"][0, 0] == 2048
         assert list(named["words"][0, :2]) == [view.ctypes.data, 5000]
         with pytest.raises(ValueError, match="in a launch already"), queues.launch():
             pass
@@ -43,6 +42,40 @@ def test_launches_and_buffers_on_the_host_build(monkeypatch):
     del drive, queues, buffer
     gc.collect()
     assert view.tobytes() == bytes(5000)
+
+
+def test_closed_queues_and_buffers_give_up_their_file(simulator, tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(bytes(4096))
+    drive = nvm_gpu.open(path, writable=True)
+    with drive.queues(path="staged", requests=32) as queues, queues.buffer("1KiB") as buffer:
+        assert drive.info() == queues.info()
+        assert (queues.info().path, buffer.size) == ("staged", 1024)
+        drive.close()
+        with pytest.raises(ValueError, match="another writer"):
+            nvm_gpu.open(path, writable=True)
+        with queues.launch(), pytest.raises(ValueError, match="in a launch"):
+            queues.close()
+    nvm_gpu.open(path, writable=True).close()
+    with pytest.raises(ValueError, match="queues are closed"):
+        queues.buffer(1)
+    with pytest.raises(ValueError, match="buffer is closed"):
+        np.from_dlpack(buffer)
+
+
+def test_a_launch_waits_for_pytorch_s_stream_though_cupy_is_imported(cupy, torch):
+    move = cupy.RawKernel(SOURCE, "move", options=("-std=c++17", f"-I{nvm_gpu.include_dir()}"))
+    queues, stream = nvm_gpu.open("emu:error-lba=9").queues(), torch.cuda.Stream()
+    buffer = queues.buffer(32 * 512)
+    failure = pytest.raises(OSError, match="read at block 9 of emu failed")
+    with torch.cuda.stream(stream), failure, queues.launch(buffer) as arguments:  # noqa: SIM117
+        with cupy.cuda.ExternalStream(stream.cuda_stream):
+            move.compile()
+            torch.cuda._sleep(200_000_000)
+            move((1,), (32,), (*arguments, np.int64(0), np.bool_(False)))
+    assert stream.query()
+    with queues.launch():
+        pass
 
 
 def test_a_gpu_that_is_not_there():

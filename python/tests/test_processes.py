@@ -1,5 +1,7 @@
-"""Pickling, spawned and forked workers, and a process without privileges."""
+"""Pickling, spawned and forked workers, a process without privileges, leaks and logs."""
 
+import gc
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -18,7 +20,7 @@ from nvm_gpu import Table
 
 # Starting PyTorch takes seconds, and how arrays are borrowed has no part in these tests.
 one_of_each_way = pytest.mark.parametrize(
-    "backend", ["numpy", "host-build", "torch-gpu"], indirect=True
+    "backend", ["numpy", "simulator", "torch-gpu"], indirect=True
 )
 
 
@@ -61,6 +63,8 @@ def test_a_forked_child_is_refused_and_harms_nothing(backend, npy, data):
                 use()
         again = pickle.loads(pickle.dumps(tables[0]))
         tables.pop().close()
+        # The parent's GPU is of no use here, and the simulator is no exception.
+        os.environ.pop("NVM_TEST_SIMULATOR", None)
         assert np.array_equal(again.gather([5]), data[[5]])
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
@@ -97,3 +101,35 @@ def test_an_ordinary_user_without_io_uring_reads_a_cold_read_only_file(backend):
     if ended.returncode == 77:
         pytest.skip(ended.stdout)
     assert (ended.returncode, ended.stdout) == (0, "right\n"), ended.stderr
+
+
+@pytest.mark.parametrize("backend", ["simulator", "torch-gpu"], indirect=True)
+@pytest.mark.parametrize("cache", [None, "1MiB"])
+def test_cycles_of_open_gather_and_close_leave_memory_flat(backend, npy, data, cache):
+    path, indices = npy(data), backend.put(np.arange(32))
+    cycles, shared = (2000 if backend.on_gpu else 100), nvm_gpu.open(path)
+
+    def used_after(cycles):
+        for _ in range(cycles):
+            with Table.open(shared if cache else path, cache=cache) as table:
+                table.gather(indices)
+        gc.collect()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        return np.array([resident, -backend.module.cuda.mem_get_info()[0] if backend.on_gpu else 0])
+
+    # A leak shows in every round, and an allocator's own growth does not.
+    rounds = np.diff([used_after(cycles // 4) for _ in range(5)], axis=0)
+    print("growth of host and GPU memory in each round:", rounds.tolist())
+    assert (rounds.min(axis=0) < cycles // 4 * 2048).all(), rounds
+
+
+def test_nvm_log_shows_the_route(simulator, monkeypatch):
+    def log(level):
+        monkeypatch.setenv("NVM_LOG", level)
+        command = [sys.executable, "-c", "import nvm_gpu; nvm_gpu.open('emu').queues(requests=32)"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+
+    assert log("") == log("warn") == ""
+    assert "the direct path" in log("info")
+    assert "opening emu" in log("debug")
+    assert "is not off, warn, info or debug" in log("loud")

@@ -118,3 +118,15 @@ def test_a_capture_is_refused(torch, npy, data):
         with pytest.raises(RuntimeError, match="CUDA graph"):
             table.gather(indices, out)
     assert np.array_equal(table.gather(indices).cpu().numpy(), data[:3])
+
+
+@pytest.mark.parametrize("cache", [None, "1MiB"])
+def test_a_table_may_be_dropped_during_another_capture(torch, npy, data, cache):
+    tables, graph = [Table.open(npy(data), cache=cache)], torch.cuda.CUDAGraph()
+    out = tables[0].gather(torch.arange(3, device="cuda"), check=False)
+    out.add_(0)
+    with torch.cuda.graph(graph):
+        tables.clear()
+        out.add_(1)
+    graph.replay()
+    assert np.array_equal(out.cpu().numpy(), data[:3] + 1)

@@ -7,6 +7,7 @@ mod device;
 mod event;
 mod function;
 mod gpu;
+mod kernel;
 mod locate;
 mod memory;
 mod nvrtc;
@@ -15,9 +16,10 @@ mod registration;
 
 pub use device::{Device, DeviceInfo, Function, Grid, Launch, Shared, Stream};
 pub use gpu::{CudaDevice, count};
+pub use kernel::Kernel;
 pub use locate::search_packages;
 pub use memory::{DeviceMemory, PinnedMemory};
 pub use nvrtc::{Compiled, Nvrtc};
 #[cfg(not(feature = "internals"))]
 pub(crate) use program::program;
-pub use program::{HEADERS, Kernel, Program};
+pub use program::{HEADERS, Program};

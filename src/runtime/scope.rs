@@ -105,10 +105,10 @@ impl Buffer<()> {
 ///
 /// Nor can an argument be kept for a later kernel:
 ///
-/// ```compile_fail
+/// ```compile_fail,E0521
 /// # fn f(queues: &mut nvm_gpu::Queues) -> nvm_gpu::Result<()> {
-/// let kept = queues.scope(|scope| nvm_gpu::Result::Ok(scope.drive()))?;
-/// # Ok(())
+/// let mut kept = None;
+/// queues.scope(|scope| Ok(kept = Some(scope.drive())))
 /// # }
 /// ```
 pub struct Scope<'env> {

@@ -11,7 +11,6 @@ use zerocopy::IntoBytes;
 
 use super::{
     Backend, BusMap, QueueSpec, Shape,
-    front::VERSION,
     ring::{BadDoorbell, Rings},
     walk,
 };
@@ -22,6 +21,9 @@ use crate::{
         log,
     },
 };
+
+/// NVMe 1.4.
+pub(super) const VERSION: u32 = 0x1_0400;
 
 /// A ring that lies whole in one window.
 #[derive(Clone)]

@@ -7,7 +7,10 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Backend, BusMap, Condition, Shape, Window, admin::Admin};
+use super::{
+    Backend, BusMap, Condition, Shape, Window,
+    admin::{Admin, VERSION},
+};
 use crate::{
     Error, Result,
     dma::{Guard, Mapping},
@@ -15,8 +18,6 @@ use crate::{
     wait::Backoff,
 };
 
-/// NVMe 1.4.
-pub(super) const VERSION: u32 = 0x1_0400;
 /// How long `stop` waits. The driver has by then waited for a reset.
 const STOP_TIMEOUT: Duration = Duration::from_millis(250);
 

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Machine, PciAddress, PciDevice,
-    machine::{names, read},
+    sysfs::{names, read},
 };
 use crate::{Result, error};
 

@@ -7,11 +7,13 @@ mod machine;
 mod namespaces;
 mod pci;
 mod privilege;
+mod sysfs;
 
 pub use address::{PciAddress, PciId};
 pub use drives::{Disk, HELPER_DRIVER, PciDrive, VFIO_DRIVER};
 pub use host::{available_cpus, available_memory, check_memory, cpu_model, kernel_release};
-pub use machine::{Machine, names, read};
+pub use machine::Machine;
 pub use namespaces::NamespaceName;
 pub use pci::{IommuDomain, PciDevice};
 pub use privilege::Capability;
+pub use sysfs::{names, read};

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Machine,
-    machine::{names, read},
+    sysfs::{names, read},
 };
 use crate::spec::text;
 

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     PciAddress, PciId,
-    machine::{link_name, names, read},
+    sysfs::{link_name, names, read},
 };
 
 /// What an IOMMU does with a function's DMA.

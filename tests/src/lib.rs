@@ -33,6 +33,7 @@ mod device_queue;
 mod fences;
 mod files;
 mod interleavings;
+mod layers;
 mod qemu;
 mod races;
 mod recovery;

@@ -3,69 +3,15 @@
 mod managed;
 mod rates;
 pub mod search;
+mod setup;
 #[rustfmt::skip]
 mod sys;
 
-use std::{path::Path, time::Duration};
+use std::path::Path;
 
-use nvm_gpu::{
-    Error, Queues, Result,
-    internals::{
-        cuda::{Grid, Kernel, Program},
-        queue::QueueConfig,
-        volume::{Target, Volume},
-    },
-    program,
-};
-use tempfile::NamedTempFile;
-use zerocopy::{Immutable, IntoBytes};
+use nvm_gpu::Result;
 
 use crate::{load::Bench, results::Results};
-
-const SPANS: Program = program!(nvm_scan_spans, "", "spans.cu", ["scan.cuh", "params.h"]);
-const ITEMS: Program = program!(nvm_scan_items, "", "items.cu", ["scan.cuh", "params.h"]);
-const PLAIN: Program = program!(nvm_scan_plain, "", "plain.cu", ["scan.cuh", "params.h"]);
-const MISS: Program = program!(nvm_miss, "", "miss.cu", ["params.h"]);
-const SEARCH: Program = program!(
-    nvm_search_array,
-    "",
-    "search.cu",
-    ["search.cuh", "params.h", "../../../examples/bfs/search.cuh"]
-);
-const SEARCH_PLAIN: Program = program!(
-    nvm_search_plain,
-    "",
-    "search_plain.cu",
-    ["search.cuh", "params.h", "../../../examples/bfs/search.cuh"]
-);
-
-fn open_queues(bench: &Bench, ctrl: &Path, options: &QueueConfig) -> Result<Queues<()>> {
-    let drive = Volume::open(
-        &Target::parse(ctrl.as_os_str())?,
-        &nvm_gpu_sim::volume_options(Some(&bench.device)),
-    )?;
-    Queues::open(&bench.device, &drive, options)
-}
-
-/// The time that one kernel takes.
-///
-/// # Safety
-/// `params` must be the kernel's structure, and all that it names must be allocated.
-unsafe fn time<P: IntoBytes + Immutable>(
-    queues: &Queues<()>,
-    kernel: &Kernel<P>,
-    threads: u32,
-    params: &P,
-) -> Result<Duration> {
-    // SAFETY: the caller's promise.
-    unsafe { queues.run(kernel, Grid::covering(threads), params, None) }
-        .map(|outcome| outcome.elapsed)
-}
-
-fn temporary(directory: &Path) -> Result<NamedTempFile> {
-    NamedTempFile::new_in(directory)
-        .map_err(|cause| Error::os(format!("cannot make a file in {}", directory.display()), cause))
-}
 
 /// The arrays and the graph have about a quarter of `size`.
 pub fn measure(bench: &Bench, directory: &Path, size: u64, results: &mut Results) -> Result<()> {

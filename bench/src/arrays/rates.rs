@@ -13,7 +13,10 @@ use nvm_gpu::{
     },
 };
 
-use super::{ITEMS, MISS, PLAIN, SPANS, open_queues, sys, temporary, time};
+use super::{
+    setup::{ITEMS, MISS, PLAIN, SPANS, open_queues, temporary, time},
+    sys,
+};
 use crate::{
     load::{Bench, Shape, median},
     results::{

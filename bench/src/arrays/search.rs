@@ -19,7 +19,9 @@ use nvm_gpu::{
 
 use self::csr::Csr;
 use super::{
-    SEARCH, SEARCH_PLAIN, managed::Managed, open_queues, sys::search_params, temporary, time,
+    managed::Managed,
+    setup::{SEARCH, SEARCH_PLAIN, open_queues, temporary, time},
+    sys::search_params,
 };
 use crate::{
     load::{Bench, median},

@@ -8,7 +8,7 @@ use nvm_gpu::{
     internals::system::{HELPER_DRIVER, PciDrive, VFIO_DRIVER},
 };
 
-use super::{machine, print};
+use super::print::print;
 use crate::{
     machine::binding::{self, Move},
     process,
@@ -42,7 +42,7 @@ pub struct Unbind {
 
 /// All at once, since moving one drive can change what a node's name means.
 fn find(names: &[OsString]) -> Result<Vec<PciDrive>> {
-    names.iter().map(|name| machine().find_drive(name)).collect()
+    names.iter().map(|name| crate::machine::current().find_drive(name)).collect()
 }
 
 /// A signal takes effect between drives, so that none is left halfway.

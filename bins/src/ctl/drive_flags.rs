@@ -12,6 +12,7 @@ use nvm_gpu::{
 };
 use serde_json::Value;
 
+use super::print;
 use crate::{
     flags::{self, Gpu},
     process,
@@ -50,11 +51,11 @@ impl DriveFlags {
     /// Runs `work`, which returns its JSON object and its text, and prints one of them.
     pub fn report(&self, work: impl FnOnce() -> Result<(Value, String)>) -> Result<()> {
         match process::catch_signals().and_then(|()| work()) {
-            Ok((object, _)) if self.json => super::print_json(object),
+            Ok((object, _)) if self.json => print::print_json(object),
             Ok((_, text)) if text.is_empty() => Ok(()),
-            Ok((_, text)) => super::print(text),
+            Ok((_, text)) => print::print(text),
             Err(error) if self.json => {
-                super::print_json_error(&error);
+                print::print_json_error(&error);
                 Err(error)
             }
             Err(error) => Err(error),

@@ -8,7 +8,7 @@ use nvm_gpu::{
 use serde::Serialize;
 use serde_json::json;
 
-use super::{machine, print, print_json};
+use super::print::{print, print_json};
 use crate::machine::holders::holders;
 
 #[derive(Args)]
@@ -60,7 +60,7 @@ impl Entry {
 
 impl List {
     pub fn run(&self) -> Result<()> {
-        let entries: Vec<_> = machine().drives().iter().map(Entry::of).collect();
+        let entries: Vec<_> = crate::machine::current().drives().iter().map(Entry::of).collect();
         if self.json {
             return print_json(json!({ "drives": entries }));
         }

@@ -39,9 +39,8 @@ fn install(share: &Path, mut tool: Command) -> io::Result<()> {
 }
 
 impl Manuals {
-    pub fn run(&self) -> Result<()> {
-        let tools =
-            [cuda_bench::Cli::command(), latency_bench::Cli::command(), super::Cli::command()];
+    pub fn run(&self, ctl: Command) -> Result<()> {
+        let tools = [cuda_bench::Cli::command(), latency_bench::Cli::command(), ctl];
         let installed = tools.into_iter().try_for_each(|tool| install(&self.share, tool));
         installed.map_err(|cause| {
             Error::os(format!("cannot write under {}", self.share.display()), cause)

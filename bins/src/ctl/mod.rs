@@ -6,21 +6,15 @@ mod drive_flags;
 mod inspect;
 mod list;
 mod manuals;
+mod print;
 mod stripe;
 mod transfer;
 
-use std::{
-    env,
-    fmt::Display,
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use nvm_gpu::{Error, Result, internals::system::Machine};
-use serde_json::json;
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::{process, report};
+use crate::process;
 
 /// Lists, binds, checks, reads and writes NVMe drives.
 #[derive(Parser)]
@@ -74,32 +68,6 @@ pub fn main() -> ExitCode {
         Command::Fill(fill) => fill.run(),
         Command::Verify(verify) => verify.run(),
         Command::Stripe(stripe) => stripe.run(),
-        Command::Manuals(manuals) => manuals.run(),
+        Command::Manuals(manuals) => manuals.run(Cli::command()),
     })
-}
-
-/// This machine, or the tree that a test has built.
-fn machine() -> Machine {
-    env::var_os("NVM_TEST_ROOT").map_or_else(Machine::this, Machine::at)
-}
-
-/// Prints a line on stdout. A reader that has seen enough, such as `head`, is no failure.
-fn print(line: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{line}") {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::os("cannot print the result", cause))
-        }
-        _ => Ok(()),
-    }
-}
-
-/// The object of a run that has no result. The message on stderr follows in any case.
-fn print_json_error(error: &Error) {
-    let _ = print_json(json!({ "error": report::error_json(error) }));
-}
-
-/// Prints a JSON object, with the schema's number added.
-fn print_json(mut object: serde_json::Value) -> Result<()> {
-    object["schema"] = json!(report::SCHEMA);
-    print(format_args!("{object:#}"))
 }

@@ -11,7 +11,6 @@ use nvm_gpu::{
     },
 };
 
-use super::plan::Plan;
 use crate::{
     flags::{self, Gpu},
     output::Output,
@@ -239,7 +238,8 @@ impl Cli {
         self.verify.unwrap_or(self.ctrl.is_empty() && self.block_device.is_none())
     }
 
-    pub(super) fn queue_options(&self, plan: &Plan) -> QueueConfig {
+    /// The choices that need no drive to be worked out.
+    pub(super) fn queue_config(&self) -> QueueConfig {
         QueueConfig {
             leave_room: false,
             path: match self.path {
@@ -258,12 +258,8 @@ impl Cli {
             },
             queues: self.queues,
             depth: self.depth,
-            threads: plan.threads.into(),
-            requests_per_thread: plan.inflight.into(),
-            request_bytes: plan.chunk_bytes,
             timeout: self.timeout,
-            poison: plan.verify,
-            relay: false,
+            ..QueueConfig::default()
         }
     }
 }

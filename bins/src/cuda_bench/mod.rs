@@ -90,7 +90,7 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
         .then(|| guard::allow_writing(&drive, plan.range.clone(), cli.force, cli.timeout));
     let generation = generation.transpose()?.unwrap_or(0);
 
-    let options = pace::within_watchdog(cli.queue_options(&plan), device.info());
+    let options = pace::within_watchdog(plan.queue_config(cli), device.info());
     let queues = Queues::open(&device, &drive, &options)?;
     let mut runner = Runner::new(&queues, &device, &plan, generation, errors)?;
     summary::setup(device.info(), &plan);

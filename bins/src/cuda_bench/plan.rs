@@ -7,7 +7,7 @@ use nvm_gpu::{
     internals::{
         cuda::{Device, DeviceInfo},
         dma::Length,
-        queue::GpuQueues,
+        queue::{GpuQueues, QueueConfig},
         spec::PAGE,
         units::Bytes,
         volume::Volume,
@@ -102,6 +102,16 @@ fn chunk_bytes(cli: &Cli, medium: &Medium<'_>) -> Result<u64> {
 }
 
 impl Plan {
+    pub fn queue_config(&self, cli: &Cli) -> QueueConfig {
+        QueueConfig {
+            threads: self.threads.into(),
+            requests_per_thread: self.inflight.into(),
+            request_bytes: self.chunk_bytes,
+            poison: self.verify,
+            ..cli.queue_config()
+        }
+    }
+
     pub fn new(cli: &Cli, medium: &Medium<'_>) -> Result<Self> {
         if cli.threads > MOST_THREADS {
             return Err(error!(

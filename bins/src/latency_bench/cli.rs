@@ -8,7 +8,7 @@ use nvm_gpu::{
     internals::{soft::file::Engine, spec::PAGE},
 };
 
-use super::{pinning::Cpus, plan::Plan, queue_spec::QueueSpec, tables::StatsTo};
+use super::{pinning::Cpus, queue_spec::QueueSpec, tables::StatsTo};
 use crate::{
     flags::{self, Gpu},
     output::Output,
@@ -266,7 +266,10 @@ impl Cli {
     }
 
     /// A file for each copy of the range.
-    pub(super) fn create_outputs(&self, plan: &Plan) -> Result<Vec<Output>> {
+    pub(super) fn create_outputs(
+        &self,
+        queue_ids: impl Iterator<Item = u16>,
+    ) -> Result<Vec<Output>> {
         let Some(path) = &self.output else { return Ok(Vec::new()) };
         let create = |id: Option<u16>| {
             let mut path = path.clone().into_os_string();
@@ -274,7 +277,7 @@ impl Cli {
             Output::create(path.as_ref(), &self.inputs())
         };
         if self.parallel && !self.shared {
-            return plan.queues.iter().map(|queue| create(Some(queue.id))).collect();
+            return queue_ids.map(Some).map(create).collect();
         }
         Ok(vec![create(None)?])
     }

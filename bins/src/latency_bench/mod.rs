@@ -26,7 +26,7 @@ use nvm_gpu::{
     },
 };
 
-use self::{data::Data, phase::Phase, plan::Plan, steps::step};
+use self::{data::Data, plan::Plan, steps::step, worker::Phase};
 use crate::{
     flags::{self, Gpu},
     guard,
@@ -109,7 +109,11 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
     let (data, outputs, stats) = step("Preparing buffers and transfer lists", || {
         let data = Data::new(&drive, buffer_device, &plan, input.as_ref(), generation)?;
         data.buffer.prove_route(&drive, &mut pairs[0], plan.range.start)?;
-        Ok((data, cli.create_outputs(&plan)?, cli.create_stats_file()?))
+        Ok((
+            data,
+            cli.create_outputs(plan.queues.iter().map(|queue| queue.id))?,
+            cli.create_stats_file()?,
+        ))
     })?;
     let info = info::Info {
         cli,

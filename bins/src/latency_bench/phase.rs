@@ -6,18 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{
-    Error, Result,
-    internals::volume::{CpuQueue, Volume},
-};
+use nvm_gpu::{Error, Result, internals::volume::CpuQueue};
 
 use super::{
     barrier::Barrier,
-    data::Data,
-    plan::{Mode, Order, Plan},
+    plan::{Mode, Order},
     samples::Samples,
     steps::step,
-    worker::{Outcome, Worker},
+    worker::{Outcome, Phase, Worker},
 };
 use crate::{
     process,
@@ -31,15 +27,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(Default)]
 #[repr(align(128))]
 struct Counter(AtomicU64);
-
-pub struct Phase<'a> {
-    pub drive: &'a Volume,
-    pub plan: &'a Plan,
-    pub data: &'a Data<'a>,
-    pub rw: Rw,
-    /// How many commands each queue issued in the writes before, if there were any.
-    pub written: Option<&'a [u64]>,
-}
 
 impl Phase<'_> {
     fn title(&self) -> String {

@@ -8,14 +8,16 @@ use std::{
 
 use nvm_gpu::{
     Result, error,
-    internals::{spec::io, volume::Pipeline},
+    internals::{
+        spec::io,
+        volume::{Pipeline, Volume},
+    },
 };
 
 use super::{
     barrier::Barrier,
-    data::Scratch,
-    phase::Phase,
-    plan::{Buffers, Mode},
+    data::{Data, Scratch},
+    plan::{Buffers, Mode, Plan},
     samples::{Samples, Work},
     sequence::{Chunk, Sequence},
 };
@@ -25,6 +27,16 @@ use crate::report::{Latencies, Rw};
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// The most commands in a sample of a run that never pauses.
 const LONGEST_SAMPLE: u64 = 4096;
+
+/// What all workers share while they read, or while they write.
+pub struct Phase<'a> {
+    pub drive: &'a Volume,
+    pub plan: &'a Plan,
+    pub data: &'a Data<'a>,
+    pub rw: Rw,
+    /// How many commands each queue issued in the writes before, if there were any.
+    pub written: Option<&'a [u64]>,
+}
 
 /// What an id is doing.
 #[derive(Clone, Copy)]

@@ -156,7 +156,7 @@ impl Report {
             member_commands,
         } = measured;
         let seconds = elapsed.as_secs_f64().max(1e-9);
-        let host_build = "the CPU simulator ran on CPU threads; its rate says nothing about a GPU";
+        let simulated = "the CPU simulator ran on CPU threads; its rate says nothing about a GPU";
         Self {
             schema: SCHEMA,
             ctrl: String::new(),
@@ -168,7 +168,7 @@ impl Report {
             engine: None,
             warnings: device
                 .filter(|device| device.is_simulator())
-                .map(|_| host_build.into())
+                .map(|_| simulated.into())
                 .into_iter()
                 .collect(),
             commands,

@@ -18,9 +18,9 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 
 /// Makes two tests of each function that takes a `--gpu` flag: one on the CPU simulator, one on GPU 0.
-macro_rules! on_host_and_gpu {
+macro_rules! on_simulator_and_gpu {
     ($($name:ident),* $(,)?) => {
-        mod host {
+        mod simulator {
             $(#[test]
             fn $name() {
                 super::$name("--gpu=cpu");

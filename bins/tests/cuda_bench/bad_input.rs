@@ -4,7 +4,7 @@ use std::{os::unix::fs::symlink, process::Command};
 
 use crate::run::{Ended, TestFile, command, finish, run};
 
-on_host_and_gpu![what_does_not_fit_is_refused];
+on_simulator_and_gpu![what_does_not_fit_is_refused];
 
 #[track_caller]
 fn assert_refused(ended: Ended, code: i32, message: &str) {

@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use crate::run::{command, finish, signal, start, start_kernel, watch};
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     stopped_and_continued,
     beside_other_processes,
     under_a_displays_watchdog,

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::run::{command, finish, run, signal, start_kernel, verified, watch};
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     each_fault_is_named_on_emu,
     each_fault_is_named_on_emu_gpu,
     lazy_data_needs_the_ordering_read,

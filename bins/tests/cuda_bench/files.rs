@@ -9,7 +9,7 @@ use std::{
 
 use crate::run::{TestFile, command, finish, program, run, verified};
 
-on_host_and_gpu![the_output_equals_the_file, the_baseline_copies_the_same_bytes];
+on_simulator_and_gpu![the_output_equals_the_file, the_baseline_copies_the_same_bytes];
 
 fn the_output_equals_the_file(gpu: &str) {
     let output = TestFile::zeros(0);

@@ -2,7 +2,7 @@
 
 use crate::run::{run, verified};
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     libnvms_flags_labels_and_columns,
     the_json_object_adds_up,
     injected_timing_shows,

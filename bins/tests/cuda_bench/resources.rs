@@ -4,7 +4,7 @@ use std::{fs, process::Command};
 
 use crate::run::{TestFile, command, program, start, status, watch};
 
-on_host_and_gpu![memory_grows_with_neither_the_file_nor_the_run];
+on_simulator_and_gpu![memory_grows_with_neither_the_file_nor_the_run];
 
 fn memory_grows_with_neither_the_file_nor_the_run(gpu: &str) {
     let device = (gpu != "--gpu=cpu").then(|| nvm_gpu_sim::open_gpu(0).unwrap());

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::run::{TestFile, run, verified};
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     the_runs_that_break_libnvm,
     a_sweep_of_shapes,
     far_offsets,

@@ -6,7 +6,7 @@ use nvm_gpu::internals::pattern;
 
 use crate::run::{TestFile, run, verified};
 
-on_host_and_gpu![writes_are_read_back, a_file_gets_a_new_generation_and_keeps_its_length];
+on_simulator_and_gpu![writes_are_read_back, a_file_gets_a_new_generation_and_keeps_its_length];
 
 fn writes_are_read_back(gpu: &str) {
     let file = TestFile::zeros(6 << 20);

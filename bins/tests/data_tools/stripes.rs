@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::run::{Ended, command_of, finish};
 
-on_host_and_gpu![a_kernel_benchmarks_a_stripe, the_cpu_benchmarks_a_stripe];
+on_simulator_and_gpu![a_kernel_benchmarks_a_stripe, the_cpu_benchmarks_a_stripe];
 
 const ABC: &str = "-c a -c b -c c";
 

@@ -6,7 +6,7 @@ use nvm_gpu::internals::pattern;
 
 use crate::run::{TestFile, run, verified};
 
-on_host_and_gpu![
+on_simulator_and_gpu![
     data_and_queues_may_be_on_the_gpu,
     a_file_goes_through_the_gpu_to_a_drive_and_back,
     wrong_data_on_the_gpu_is_found,

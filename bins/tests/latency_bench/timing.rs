@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::run::{command, command_of, finish, run, start, status, verified, watch};
 
-on_host_and_gpu![injected_percentiles_show_from_gpu_threads];
+on_simulator_and_gpu![injected_percentiles_show_from_gpu_threads];
 
 const TAILED: &str = "--ctrl=emu:latency=80us,tail=5ms@0.001";
 

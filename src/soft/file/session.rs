@@ -4,6 +4,8 @@ use std::{
     cell::Cell,
     fs::File,
     sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+    time::Duration,
 };
 
 use crossbeam_channel::{Receiver, unbounded};
@@ -11,15 +13,16 @@ use nix::sys::resource::{UsageWho, getrusage};
 
 use super::{Engine, FileStore, job::Job, pool::Reply, residency::Presence, uring::Uring};
 use crate::{
+    Error, ErrorKind, error,
     log::log,
     soft::{
-        store::{Action, Operation, Session, Tag, Waker},
+        store::{Action, Operation, Session, Store, Tag, Waker},
         walk::Segment,
     },
     spec::{PAGE, Status},
 };
 
-/// Mapped reads between two looks at whether any had to wait for the disk.
+/// Mapped reads between two checks of whether any had to wait for the disk.
 const READS_PER_FAULT_CHECK: u32 = 256;
 
 pub struct FileSession {
@@ -203,5 +206,49 @@ impl Session for FileSession {
             }
         }
         done.extend(self.results.try_iter());
+    }
+}
+
+impl Store for FileStore {
+    fn session(self: Arc<Self>, waker: Arc<Waker>) -> Box<dyn Session> {
+        Box::new(FileSession::new(self, waker))
+    }
+
+    fn sync(&self, timeout: Duration) -> bool {
+        let (medium, (sender, result)) = (self.medium.clone(), crossbeam_channel::bounded(1));
+        let sync = move || {
+            let synced = medium.sync().is_ok();
+            // The file must be free by the time that the caller goes on.
+            drop(medium);
+            sender.send(synced)
+        };
+        match thread::Builder::new().name("nvm-file".into()).spawn(sync) {
+            Ok(_) => result.recv_timeout(timeout).unwrap_or(false),
+            Err(_) => self.medium.sync().is_ok(),
+        }
+    }
+
+    fn cause(&self, kind: ErrorKind) -> Option<Error> {
+        // Only jobs and syncs share the medium.
+        let stuck = (Arc::strong_count(&self.medium) > 1).then(|| {
+            error!(Timeout, "a call to the file system has not returned").with_help(
+                "if it is only slow, raise the timeout. Until the call returns it may still use its \
+                 buffer, the drive cannot be reset, and no other writer can open the file",
+            )
+        });
+        match kind {
+            ErrorKind::Command(status) => self.medium.cause(status),
+            ErrorKind::Timeout => stuck,
+            // A shutdown whose sync fails, or does not return, ends in a fatal status.
+            ErrorKind::Controller => self.medium.loss().or(stuck),
+            _ => None,
+        }
+    }
+
+    fn engine(&self) -> String {
+        let used =
+            Engine::ALL.into_iter().filter(|&engine| self.used[engine as usize].load(Relaxed));
+        let names: Vec<_> = used.map(|engine| engine.to_string()).collect();
+        if names.is_empty() { self.engine.to_string() } else { names.join("+") }
     }
 }

@@ -1,12 +1,13 @@
 //! The transport to a controller on the PCIe bus, through the helper module or VFIO.
 
+mod backend;
 mod helper;
 mod huge;
 mod vfio;
 
 use std::{
-    fs::{self, File},
-    io, mem,
+    fs::{self},
+    mem,
     path::Path,
     sync::{
         Arc,
@@ -14,54 +15,14 @@ use std::{
     },
 };
 
-use memmap2::{Advice, MmapOptions};
-
+use self::backend::{DmaBackend, OpenDevice, Pinned};
 use super::{Doorbells, DriveKind, Transport};
 use crate::{
-    Error, Result,
-    dma::{
-        self, BusAddr, Capacity, Contiguity, DmaMemory, Guard, HostMemory, Length, Mapping, Peer,
-    },
+    Result,
+    dma::{self, Capacity, Contiguity, DmaMemory, Guard, HostMemory, Length, Mapping, Peer},
     error,
-    spec::registers::DOORBELLS,
-    system::{self, HELPER_DRIVER, Machine, PciAddress, PciDevice, PciId, VFIO_DRIVER},
-    units::Bytes,
+    system::{self, HELPER_DRIVER, Machine, PciAddress, PciId, VFIO_DRIVER},
 };
-
-/// Room for every doorbell of any real drive. BAR0 may go on, with a memory buffer.
-const MOST_REGISTER_BYTES: u64 = 4 << 20;
-
-/// The kernel's side of an open drive: the helper module or VFIO.
-trait DmaBackend: Send + Sync {
-    /// Pins whole pages of this process, and maps them for the drive.
-    fn pin_host(&self, address: u64, capacity: Capacity) -> Result<Pinned>;
-
-    /// The same for memory in a GPU's BAR.
-    fn pin_gpu(&self, peer: &Peer) -> Result<Pinned>;
-
-    /// Whether an IOMMU makes every host pin contiguous on the bus.
-    fn translates(&self) -> bool;
-
-    fn stop_dma(&self) -> Result<()>;
-
-    fn allow_dma(&self) -> Result<()>;
-}
-
-/// Memory that a drive can reach until `release` is dropped.
-struct Pinned {
-    pages: Vec<BusAddr>,
-    page_shift: u32,
-    release: Guard,
-}
-
-/// A drive that has just been opened.
-struct OpenDevice {
-    device: PciDevice,
-    registers: HostMemory,
-    /// A mapping of their own, in the form that CUDA accepts.
-    doorbells: Option<HostMemory>,
-    backend: Box<dyn DmaBackend>,
-}
 
 /// A pin and then its memory, which are given up only if the drive is known to be under control.
 struct Hold {
@@ -91,28 +52,6 @@ pub struct PcieTransport {
 fn host_page() -> u64 {
     // SAFETY: it takes no pointer, and this name is always known.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
-}
-
-fn map_registers(file: &File, offset: u64, bytes: u64) -> io::Result<HostMemory> {
-    let map = MmapOptions::new().offset(offset).len(bytes as usize).map_raw(file)?;
-    // A child that had them would keep the drive open.
-    let _ = map.advise(Advice::DontFork);
-    Ok(HostMemory::from_map(map))
-}
-
-/// How much of a BAR0 of this size to map.
-fn register_bytes(bar_bytes: u64) -> Result<u64> {
-    if bar_bytes <= DOORBELLS {
-        return Err(error!(Controller, "its BAR0 of {} has no doorbells", Bytes(bar_bytes)));
-    }
-    Ok(bar_bytes.min(MOST_REGISTER_BYTES))
-}
-
-fn over_memlock() -> Error {
-    let limit = Machine::this().memlock_limit();
-    let limit = limit.map(|limit| format!(" of {}", Bytes(limit))).unwrap_or_default();
-    error!(OutOfMemory, "that would pass the memlock limit{limit}")
-        .with_help("raise it with `ulimit -l unlimited`, or grant CAP_IPC_LOCK")
 }
 
 impl PcieTransport {

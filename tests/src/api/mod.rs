@@ -1,8 +1,20 @@
 //! The stable interface, as a program uses it.
 
+mod gpu;
+pub mod tables;
+
 use std::{fs, time::Duration};
 
+use nix::{
+    libc,
+    sys::resource::{Resource, setrlimit},
+};
 use nvm_gpu::{Drive, ErrorKind, OpenOptions};
+
+use crate::{
+    files::sandbox::{Needs, isolated},
+    rig,
+};
 
 fn random_file(bytes: usize) -> (tempfile::NamedTempFile, Vec<u8>) {
     let (file, mut data) = (tempfile::NamedTempFile::new().unwrap(), vec![0; bytes]);
@@ -50,7 +62,7 @@ fn every_shape_of_controller_serves_a_long_read() {
 #[test]
 fn a_failure_has_its_kind_and_leaves_the_drive_usable() {
     assert_eq!(Drive::open("emu-gpu").unwrap_err().kind(), ErrorKind::Usage);
-    assert_eq!(Drive::open("/no/file").unwrap_err().raw_os_error(), Some(nix::libc::ENOENT));
+    assert_eq!(Drive::open("/no/file").unwrap_err().raw_os_error(), Some(libc::ENOENT));
     let mut options = OpenOptions::new();
     assert_eq!(options.timeout(Duration::MAX).open("emu").unwrap_err().kind(), ErrorKind::Usage);
 
@@ -64,157 +76,36 @@ fn a_failure_has_its_kind_and_leaves_the_drive_usable() {
     assert_eq!(u64::from_le_bytes(word), 17);
 }
 
+#[test]
+fn a_closed_drive_gives_up_its_file_and_refuses_every_clone() {
+    let (file, _) = random_file(4096);
+    let open = || OpenOptions::new().write(true).open(file.path());
+    let drive = open().unwrap();
+    let clone = drive.clone();
+    rig::assert_fails(open(), "another writer has locked it");
+    drive.close().unwrap();
+    rig::assert_fails(clone.read_at(&mut [0], 0), "the drive is closed");
+    clone.close().unwrap();
+    open().unwrap();
+}
+
+#[test]
+fn a_limit_on_threads_is_named_with_its_errno() {
+    isolated(Needs::Nothing, || {
+        // SAFETY: it takes no pointer. It fails for a user other than root, whom limits bind already.
+        unsafe { libc::setuid(65534) };
+        setrlimit(Resource::RLIMIT_NPROC, 1, 1).unwrap();
+        let error = Drive::open("/bin/sh").and_then(|drive| drive.read_at(&mut [0], 0));
+        let error = error.unwrap_err();
+        assert!(error.message().contains("cannot start a controller thread"), "{error}");
+        assert_eq!(error.raw_os_error(), Some(libc::EAGAIN));
+    });
+}
+
 /// Programs rely on these, so losing one must not compile.
 const _: fn() = || {
     fn is_shared<T: Send + Sync>() {}
     fn is_sent<T: Send>() {}
-    is_shared::<(Drive, nvm_gpu::Buffer, nvm_gpu::Error)>();
+    is_shared::<(Drive, nvm_gpu::Table, nvm_gpu::Buffer, nvm_gpu::Error)>();
     is_sent::<nvm_gpu::Queues>();
 };
-
-mod gpu {
-    use std::{error::Error, panic, sync::Arc};
-
-    use nvm_gpu::cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
-
-    use super::*;
-    use nvm_gpu::{Array, ArrayOptions, Buffer, Path, QueueOptions, Queues, compile};
-
-    /// Each thread moves one block, from `first` on.
-    const SOURCE: &str = r#"
-        #include <nvm/device.cuh>
-        extern "C" __global__ void move(nvm::Drive drive, nvm::Buffer buffer, nvm_u64 first, int write) {
-            const nvm_u64 i = blockIdx.x * blockDim.x + threadIdx.x;
-            if (write) nvm::write(drive, first + i, 1, buffer, i * 512);
-            else nvm::read(drive, first + i, 1, buffer, i * 512);
-        }"#;
-    const BYTES: usize = 1024 * 512;
-
-    fn transfer(
-        (stream, queues, buffer): (&Arc<CudaStream>, &mut Queues, &mut Buffer),
-        first: u64,
-        write: bool,
-        then: fn(),
-    ) -> Result<(), Box<dyn Error>> {
-        let kernel = compile(stream.context(), SOURCE)?.load_function("move")?;
-        queues.scope(|scope| {
-            let (drive, buffer, write) = (scope.drive(), scope.buffer(buffer), i32::from(write));
-            let mut launch = stream.launch_builder(&kernel);
-            launch.arg(&drive).arg(&buffer).arg(&first).arg(&write);
-            // SAFETY: these are the kernel's parameters.
-            unsafe {
-                launch.launch(LaunchConfig {
-                    block_dim: (64, 1, 1),
-                    grid_dim: (16, 1, 1),
-                    shared_mem_bytes: 0,
-                })
-            }?;
-            then();
-            Ok(())
-        })
-    }
-
-    #[test]
-    #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
-    fn a_kernel_copies_within_a_file_in_any_context_and_stream() {
-        let (primary, own) =
-            (CudaContext::new(0).unwrap(), CudaContext::new_non_primary(0, 0).unwrap());
-        for stream in
-            [primary.default_stream(), primary.new_stream().unwrap(), own.new_stream().unwrap()]
-        {
-            let (file, data) = random_file(3 * BYTES);
-            let drive = OpenOptions::new().write(true).open(file.path()).unwrap();
-            let mut queues = drive.queues(&stream).unwrap();
-            let mut buffer = queues.buffer(BYTES).unwrap();
-            transfer((&stream, &mut queues, &mut buffer), 3, false, || {}).unwrap();
-            let wanted = &data[3 * 512..][..BYTES];
-            assert!(stream.clone_dtoh(&buffer).unwrap() == wanted);
-            let other = stream.context().new_stream().unwrap();
-            other.memcpy_htod(&b"head"[..], &mut buffer).unwrap();
-            transfer((&stream, &mut queues, &mut buffer), 2048, true, || {}).unwrap();
-            // The buffer outlives the rest.
-            drop((drive, queues));
-            assert!(fs::read(&file).unwrap()[2 * BYTES..] == [b"head", &wanted[4..]].concat());
-            assert_eq!(stream.clone_dtoh(&buffer).unwrap()[..4], *b"head");
-        }
-    }
-
-    #[test]
-    #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
-    fn a_scope_reports_what_its_kernel_ignored_and_waits_through_a_panic() {
-        let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
-        let drive = Drive::open("emu:error-lba=5000,latency=100ms").unwrap();
-        let mut queues = QueueOptions::new().request_size(512).create(&drive, &stream).unwrap();
-        assert_eq!(queues.path(), Path::Staged);
-        let mut buffer = queues.buffer(BYTES).unwrap();
-        let error = transfer((&stream, &mut queues, &mut buffer), 4500, false, || {}).unwrap_err();
-        assert!(error.to_string().contains("read at block 5000 of emu failed"), "{error}");
-
-        let parts = (&stream, &mut queues, &mut buffer);
-        let panicking = || transfer(parts, 1, false, || panic!("in a scope")).is_ok();
-        assert!(panic::catch_unwind(panic::AssertUnwindSafe(panicking)).is_err());
-        assert_eq!(stream.clone_dtoh(&buffer).unwrap()[..8], 513u64.to_le_bytes());
-        transfer((&stream, &mut queues, &mut buffer), 0, false, || {}).unwrap();
-
-        let mut foreign = drive.queues(&stream).unwrap().buffer(BYTES).unwrap();
-        let error = transfer((&stream, &mut queues, &mut foreign), 0, false, || {}).unwrap_err();
-        assert!(error.to_string().contains("made for other queues"), "{error}");
-        let direct = QueueOptions::new().path(Path::Direct).create(&drive, &stream);
-        assert_eq!(direct.unwrap_err().kind(), ErrorKind::Unsupported);
-        let error = compile(stream.context(), "int x = undeclared;").unwrap_err();
-        assert!(error.message().contains("\"undeclared\" is undefined"), "{error}");
-    }
-
-    #[test]
-    #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
-    fn an_array_reaches_its_stripe_by_a_flush_a_close_and_a_drop() {
-        const ADD: &str = r#"
-            #include <nvm/array.cuh>
-            extern "C" __global__ void add(nvm::Array<unsigned char> bytes) {
-                const nvm_u64 i = blockIdx.x * blockDim.x + threadIdx.x;
-                bytes.set(i, bytes[i] + 1);
-            }"#;
-        let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
-        let kernel = compile(stream.context(), ADD).unwrap().load_function("add").unwrap();
-        let [(one, data), (other, _)] = [BYTES; 2].map(random_file);
-        let drive =
-            OpenOptions::new().write(true).open_stripe(&[one.path(), other.path()]).unwrap();
-        let mut queues = drive.queues(&stream).unwrap();
-        let add = |queues: &mut Queues, array: &Array| {
-            queues.scope(|scope| {
-                let (array, config) = (
-                    scope.array(array)?,
-                    LaunchConfig {
-                        block_dim: (128, 1, 1),
-                        grid_dim: (2 * BYTES as u32 / 128, 1, 1),
-                        shared_mem_bytes: 0,
-                    },
-                );
-                // SAFETY: this is the kernel's parameter.
-                unsafe { stream.launch_builder(&kernel).arg(&array).launch(config) }?;
-                Ok::<_, Box<dyn Error>>(())
-            })
-        };
-        let have_gained = |count: u8| {
-            let wanted: Vec<_> = data.iter().map(|byte| byte.wrapping_add(count)).collect();
-            [&one, &other].iter().all(|file| fs::read(file).unwrap() == wanted)
-        };
-        let mut options = ArrayOptions::new(64 << 10);
-        let mut array = options.write(true).create(&queues).unwrap();
-        add(&mut queues, &array).unwrap();
-        assert!(!have_gained(1));
-        array.flush().unwrap();
-        assert!(have_gained(1) && array.counts().unwrap().write_backs >= 256);
-        let error = add(&mut drive.queues(&stream).unwrap(), &array).unwrap_err();
-        assert!(error.to_string().contains("another's"), "{error}");
-        add(&mut queues, &array).unwrap();
-        array.close().unwrap();
-        assert!(have_gained(2));
-
-        // It outlives the rest.
-        let array = options.create(&queues).unwrap();
-        add(&mut queues, &array).unwrap();
-        drop((drive, queues, array));
-        assert!(have_gained(3));
-    }
-}

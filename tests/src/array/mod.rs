@@ -1,6 +1,7 @@
 //! `nvm::Array`: scripts of calls for each thread, on the CPU simulator and on a GPU.
 
 mod cases;
+mod drive;
 mod stress;
 #[rustfmt::skip]
 mod sys;
@@ -8,7 +9,7 @@ mod sys;
 use std::sync::Arc;
 
 use nvm_gpu::{
-    Array, ArrayCounts, Queues, Result,
+    Array, ArrayCounts, ArrayOptions, Queues, Result,
     internals::{
         cuda::{Device, DeviceMemory, Grid, Kernel, Program},
         queue::QueueConfig,
@@ -65,9 +66,11 @@ impl Player {
         options: &QueueConfig,
         shape: &ArrayShape,
     ) -> Self {
-        let queues = Queues::open(device, drive, options).unwrap();
-        let (kernel, array) =
-            (queues.load(&KERNEL, &[]).unwrap(), queues.array(&(*shape).into()).unwrap());
+        Self::on(device, Queues::open(device, drive, options).unwrap(), &(*shape).into())
+    }
+
+    fn on(device: &Arc<dyn Device>, queues: Queues<()>, options: &ArrayOptions) -> Self {
+        let (kernel, array) = (queues.load(&KERNEL, &[]).unwrap(), queues.array(options).unwrap());
         Self { queues, device: device.clone(), kernel, array }
     }
 

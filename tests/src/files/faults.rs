@@ -138,7 +138,9 @@ fn fills_up_and_recovers(mount: &Mount, engine: Engine) {
     let drive = open(mount.sparse_file(1 << 20), engine, true);
     let ballast = mount.fill();
     let data = rig::random_bytes(1, 1 << 20);
-    assert_fails(rig::write(&drive, 0, &data), "No space left on device");
+    let full = rig::write(&drive, 0, &data);
+    assert_eq!(full.as_ref().unwrap_err().raw_os_error(), Some(Errno::ENOSPC as i32));
+    assert_fails(full, "No space left on device");
     // On tmpfs, even a mapped read of a hole needs space.
     assert!(rig::read(&drive, 2000, 8).unwrap() == [0; 4096], "{engine}");
     fs::remove_file(ballast).unwrap();
@@ -253,7 +255,9 @@ fn a_failed_call_fails_its_own_command() {
             true => Err(io::Error::from(Errno::ESTALE)),
             false => Ok(usize::MAX),
         });
-        assert_fails(rig::read(&drive, 0, 8), "the file cannot be read: Stale file handle");
+        let stale = rig::read(&drive, 0, 8);
+        assert_eq!(stale.as_ref().unwrap_err().raw_os_error(), Some(Errno::ESTALE as i32));
+        assert_fails(stale, "the file cannot be read: Stale file handle");
         assert_fails(rig::write(&drive, 0, &[2; 512]), "cannot be written: Stale file handle");
         failing.store(false, Relaxed);
         rig::write(&drive, 0, &[2; 512]).unwrap();

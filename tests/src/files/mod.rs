@@ -2,7 +2,7 @@
 
 mod durability;
 mod faults;
-mod sandbox;
+pub mod sandbox;
 mod stalls;
 
 use std::{

@@ -1,5 +1,6 @@
 //! `nvm-ctl doctor`: whether this machine can do it, and if not, what to change.
 
+mod findings;
 mod inventory;
 pub mod p2p;
 mod reads;
@@ -13,12 +14,11 @@ use nvm_gpu::{
     Result, error,
     internals::{queue::Path, volume::Target},
 };
-use serde_json::json;
 
-use super::{machine, print, print_json, print_json_error};
+use self::findings::Findings;
+use super::print::{print, print_json, print_json_error};
 use crate::{
     flags::{self, Gpu},
-    machine::preflight::{Check, Status},
     process,
 };
 
@@ -26,7 +26,7 @@ use crate::{
 #[command(after_help = "\
 It writes no data. It exits with 1 if something that it tried failed; warnings do not count.")]
 pub struct Doctor {
-    /// Also reset this drive, and try each leg of the direct path on it
+    /// Also reset this drive, and check each transfer of the direct path on it
     #[arg(short, long, value_name = "DRIVE")]
     ctrl: Option<OsString>,
 
@@ -41,41 +41,6 @@ pub struct Doctor {
     /// Print one JSON object on stdout
     #[arg(long)]
     json: bool,
-}
-
-/// The checks so far. As text each is printed at once, so that a slow drive shows where it is slow.
-struct Findings {
-    checks: Vec<Check>,
-    quiet: bool,
-}
-
-impl Findings {
-    fn add(&mut self, checks: impl IntoIterator<Item = Check>) -> Result<()> {
-        for check in checks {
-            if !self.quiet {
-                let Check { name, subject, status, message, help } = &check;
-                let subject = subject.as_ref().map(|it| format!("{it}: ")).unwrap_or_default();
-                print(format_args!("{status:<4}  {name:<18}  {subject}{message}"))?;
-                help.iter().try_for_each(|help| print(format_args!("{:26}help: {help}", "")))?;
-            }
-            self.checks.push(check);
-        }
-        process::check_interrupt()
-    }
-
-    fn failed(&self) -> Vec<&'static str> {
-        let failed = self.checks.iter().filter(|check| check.status == Status::Fail);
-        failed.map(|check| check.name).collect()
-    }
-
-    /// The keys are an interface.
-    fn to_json(&self, path: Option<Path>) -> serde_json::Value {
-        let checks = self.checks.iter().map(|Check { name, subject, status, message, help }| {
-            let status = status.to_string();
-            json!({ "name": name, "subject": subject, "status": status, "message": message, "help": help })
-        });
-        json!({ "path": path.map(|path| path.to_string()), "checks": checks.collect::<Vec<_>>() })
-    }
 }
 
 impl Doctor {
@@ -101,7 +66,12 @@ impl Doctor {
         }
         let mut findings = Findings { checks: Vec::new(), quiet: self.json };
         let gpu = Gpu::open(self.gpu, false).map(|(device, _)| device);
-        findings.add(inventory::checks(&machine(), &gpu, self.gpu.is_some(), target.as_ref()))?;
+        findings.add(inventory::checks(
+            &crate::machine::current(),
+            &gpu,
+            self.gpu.is_some(),
+            target.as_ref(),
+        ))?;
 
         process::catch_signals()?;
         let gpu = gpu.ok();

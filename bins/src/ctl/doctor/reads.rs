@@ -12,7 +12,7 @@ use nvm_gpu::{
 };
 
 use super::{
-    Findings,
+    findings::Findings,
     p2p::{P2pChecks, Transfer},
 };
 use crate::machine::preflight::{Check, Status};

@@ -4,7 +4,7 @@ use std::{io, path::Path};
 
 use nix::errno::Errno;
 
-use crate::{Error, error, system::Machine, transport::pcie::over_memlock, units::Bytes};
+use crate::{Error, error, system::Machine, transport::pcie::backend::over_memlock, units::Bytes};
 
 pub const REBUILD: &str =
     "build the module of this version with `make -C kmod`, and load it with scripts/insmod.sh";

@@ -17,7 +17,7 @@ use std::{
 
 use nix::errno::Errno;
 
-use super::{DmaBackend, OpenDevice, Pinned, map_registers, register_bytes};
+use super::backend::{DmaBackend, OpenDevice, Pinned, map_registers, register_bytes};
 use crate::{
     Result,
     dma::{BusAddr, Capacity, GPU_PAGE, Peer},

@@ -24,7 +24,7 @@ use super::{iova::IovaSpace, request};
 use crate::{
     Error, Result, error,
     system::{Machine, PciAddress, PciDrive, VFIO_DRIVER},
-    transport::pcie::over_memlock,
+    transport::pcie::backend::over_memlock,
 };
 
 /// The kernel lets a group be open only once.

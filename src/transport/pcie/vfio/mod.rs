@@ -14,7 +14,7 @@ use std::{
 use vfio_bindings::bindings::vfio as sys;
 
 use self::group::Group;
-use super::{DmaBackend, OpenDevice, Pinned, map_registers, register_bytes};
+use super::backend::{DmaBackend, OpenDevice, Pinned, map_registers, register_bytes};
 use crate::{
     Error, Result,
     dma::{BusAddr, Capacity, HostMemory, Peer},

@@ -1,0 +1,159 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/*
+ * The calls of <nvm/nvm.h> that need a GPU, on a library that was built with the feature
+ * `simulator`. Host memory is that GPU's memory.
+ */
+#define _POSIX_C_SOURCE 200809L
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "check.h"
+
+static void no_buffer_is_freed_during_a_launch(void) {
+    const nvm_queue_options staged = {.path = NVM_PATH_STAGED, .requests = 64};
+    nvm_handle* handle;
+    nvm_queues* queues;
+    enum nvm_path path;
+    nvm_info info = {.size = sizeof info};
+    struct nvm_buffer buffer, copy;
+    struct nvm_drive drive;
+    /* The CPU's queue has one of its two. */
+    SUCCEEDS(nvm_open("emu:size=1M,block=4K,queues=2", NULL, &handle));
+    SUCCEEDS(nvm_queues_create(handle, &staged, &queues));
+    SUCCEEDS(nvm_close(handle));
+    SUCCEEDS(nvm_queues_path(queues, &path));
+    SUCCEEDS(nvm_queues_info(queues, &info));
+    CHECK(path == NVM_PATH_STAGED && info.path == NVM_PATH_STAGED);
+    FAILS(nvm_buffer_alloc(queues, ~0ull, &buffer), NVM_ERROR_MEMORY, "memory");
+    SUCCEEDS(nvm_buffer_alloc(queues, 5000, &buffer));
+    CHECK(buffer.bytes == 5000 && buffer.data % 65536 == 0);
+    copy = buffer;
+
+    FAILS(nvm_end(queues), NVM_ERROR_USAGE, "without nvm_begin");
+    SUCCEEDS(nvm_begin(queues, NULL, &drive));
+    CHECK(drive.blocks == 256 && drive.block_shift == 12);
+    FAILS(nvm_begin(queues, NULL, &drive), NVM_ERROR_USAGE, "without nvm_end");
+    FAILS(nvm_buffer_free(queues, &buffer), NVM_ERROR_USAGE, "in flight");
+    SUCCEEDS(nvm_end(queues));
+    SUCCEEDS(nvm_buffer_free(queues, &buffer));
+    CHECK(!buffer.data);
+    FAILS(nvm_buffer_free(queues, &copy), NVM_ERROR_USAGE, "it is freed");
+    SUCCEEDS(nvm_begin(queues, NULL, &drive));
+    SUCCEEDS(nvm_queues_destroy(queues));
+}
+
+static void an_array_lasts_until_it_is_closed(void) {
+    const nvm_open_options writing = {NVM_OPEN_WRITE, 0, 0};
+    nvm_array_options options = {1 << 16, 4096, 0, 0, NVM_ARRAY_WRITE};
+    nvm_handle* handle;
+    nvm_queues* queues;
+    struct nvm_array array, other;
+    struct nvm_array_counts counts = {1, 1, 1, 1};
+    struct nvm_drive drive;
+    SUCCEEDS(nvm_open("emu:size=1M", &writing, &handle));
+    SUCCEEDS(nvm_queues_create(handle, NULL, &queues));
+    FAILS(nvm_array_create(queues, NULL, &array), NVM_ERROR_USAGE, "`options` is a null");
+    SUCCEEDS(nvm_array_create(queues, &options, &array));
+    CHECK(array.bytes == (1 << 20) - 4096);
+    FAILS(nvm_array_create(queues, &options, &other), NVM_ERROR_INVALID, "would share blocks");
+    FAILS(nvm_write(handle, "x", 1, 5000), NVM_ERROR_INVALID, "an array caches them");
+    options.flags = 2;
+    FAILS(nvm_array_create(queues, &options, &other), NVM_ERROR_USAGE, "no nvm_array_flag");
+    SUCCEEDS(nvm_begin(queues, NULL, &drive));
+    FAILS(nvm_array_flush(queues, &array), NVM_ERROR_USAGE, "in a launch");
+    FAILS(nvm_array_close(queues, &array), NVM_ERROR_USAGE, "in a launch");
+    SUCCEEDS(nvm_end(queues));
+    SUCCEEDS(nvm_array_flush(queues, &array));
+    SUCCEEDS(nvm_array_count(queues, &array, &counts));
+    CHECK(!counts.hits && !counts.misses && !counts.evictions && !counts.write_backs);
+    other = array;
+    SUCCEEDS(nvm_array_close(queues, &array));
+    CHECK(!array.bytes);
+    FAILS(nvm_array_close(queues, &other), NVM_ERROR_USAGE, "it is closed");
+    SUCCEEDS(nvm_write(handle, "x", 1, 5000));
+    SUCCEEDS(nvm_queues_destroy(queues));
+    SUCCEEDS(nvm_close(handle));
+}
+
+static void a_forked_child_is_refused_and_harms_nothing(void) {
+    nvm_handle* handle;
+    nvm_queues* queues;
+    struct nvm_drive drive;
+    nvm_u64 word;
+    int status;
+    SUCCEEDS(nvm_open("emu", NULL, &handle));
+    SUCCEEDS(nvm_queues_create(handle, NULL, &queues));
+    if (!fork()) {
+        FAILS(nvm_read(handle, &word, 8, 0), NVM_ERROR_UNSUPPORTED, "after fork");
+        FAILS(nvm_begin(queues, NULL, &drive), NVM_ERROR_UNSUPPORTED, "after fork");
+        FAILS(nvm_queues_destroy(queues), NVM_ERROR_UNSUPPORTED, "after fork");
+        FAILS(nvm_close(handle), NVM_ERROR_UNSUPPORTED, "after fork");
+        exit(0);
+    }
+    CHECK(wait(&status) > 0 && status == 0);
+    SUCCEEDS(nvm_read(handle, &word, 8, 64));
+    CHECK(word == 65);
+    SUCCEEDS(nvm_queues_destroy(queues));
+    SUCCEEDS(nvm_close(handle));
+}
+
+static void a_stale_copy_names_nothing_that_is_made_later(void) {
+    const nvm_array_options options = {.cache_bytes = 1 << 16};
+    nvm_handle* handle;
+    nvm_queues* queues;
+    struct nvm_array array, old_array;
+    struct nvm_buffer buffer, old_buffer;
+    SUCCEEDS(nvm_open("emu:size=1M", NULL, &handle));
+    SUCCEEDS(nvm_queues_create(handle, NULL, &queues));
+    SUCCEEDS(nvm_array_create(queues, &options, &array));
+    SUCCEEDS(nvm_buffer_alloc(queues, 4096, &buffer));
+    for (int round = 0; round < 20; ++round) {
+        old_array = array;
+        old_buffer = buffer;
+        SUCCEEDS(nvm_array_close(queues, &array));
+        SUCCEEDS(nvm_array_create(queues, &options, &array));
+        FAILS(nvm_array_close(queues, &old_array), NVM_ERROR_USAGE, "it is closed");
+        SUCCEEDS(nvm_buffer_free(queues, &buffer));
+        SUCCEEDS(nvm_buffer_alloc(queues, 4096, &buffer));
+        FAILS(nvm_buffer_free(queues, &old_buffer), NVM_ERROR_USAGE, "it is freed");
+    }
+    SUCCEEDS(nvm_queues_destroy(queues));
+    SUCCEEDS(nvm_close(handle));
+}
+
+static void a_kernel_gathers_rows_and_reads_a_range(void) {
+    const char* names[] = {"emu:size=1M", "emu:size=1M"};
+    const nvm_table_options options = {sizeof options, 8, 0, 0, 1 << 16};
+    const nvm_gather_options async = {.size = sizeof async, .flags = NVM_GATHER_ASYNC};
+    const long long indices[] = {20000, 0, -1};
+    nvm_u64 words[3];
+    nvm_info info = {.size = sizeof info};
+    struct nvm_array_counts counts;
+    nvm_handle* handle;
+    nvm_table* table;
+    SUCCEEDS(nvm_open_stripe(names, 2, NULL, &handle));
+    SUCCEEDS(nvm_read_device(handle, words, sizeof words, 131064, NULL));
+    CHECK(words[0] == 131065 && words[2] == 131081);
+    SUCCEEDS(nvm_drive_info(handle, &info));
+    CHECK(info.path == NVM_PATH_DIRECT && *info.reason);
+
+    SUCCEEDS(nvm_table_open(handle, &options, &table));
+    SUCCEEDS(nvm_gather(table, indices, 2, words, NULL, NULL));
+    SUCCEEDS(nvm_table_count(table, &counts));
+    CHECK(words[0] == 160001 && words[1] == 1 && counts.misses == 2);
+    SUCCEEDS(nvm_gather(table, indices, 3, words, &async, NULL));
+    FAILS(nvm_table_check(table), NVM_ERROR_INDEX, "index -1, at position 2");
+    SUCCEEDS(nvm_gather(table, indices, 3, words, &async, NULL));
+    FAILS(nvm_table_close(table), NVM_ERROR_INDEX, "index -1, at position 2");
+    SUCCEEDS(nvm_close(handle));
+}
+
+int main(void) {
+    no_buffer_is_freed_during_a_launch();
+    an_array_lasts_until_it_is_closed();
+    a_forked_child_is_refused_and_harms_nothing();
+    a_stale_copy_names_nothing_that_is_made_later();
+    a_kernel_gathers_rows_and_reads_a_range();
+    return 0;
+}

@@ -1,0 +1,129 @@
+//! An array beside the other users of its drive, and in a scope.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    panic::{self, AssertUnwindSafe},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use nvm_gpu::{
+    ArrayOptions, Drive, OpenOptions, Result, TableOptions,
+    internals::cuda::{Device, DeviceMemory, Grid},
+    raw::Stream,
+};
+use nvm_gpu_sim::Simulator;
+use zerocopy::FromBytes;
+
+use super::{Player, Scripts, sys::*};
+use crate::{
+    api::tables::Batch,
+    files::sandbox::{Needs, isolated},
+    rig,
+};
+
+on_simulator_and_gpu![
+    a_read_beside_a_writable_array_finds_its_writes,
+    a_slow_flush_is_no_timeout,
+    a_file_keeps_the_times_that_its_writes_gave_it,
+    a_scope_reports_what_its_kernel_ignored_and_ends_in_a_panic,
+];
+
+fn player(device: &Arc<dyn Device>, drive: &Drive, writable: bool) -> Player {
+    let mut options = ArrayOptions::new(4096);
+    Player::on(device, rig::queues(drive, device), options.line_size(512).write(writable))
+}
+
+/// Sets the first word of the drive.
+fn set(player: &mut Player, value: u32) {
+    let mut scripts = Scripts::new(1);
+    scripts.push(0, ARRAY_WRITE, 0, &[value, 0]);
+    player.play(&mut scripts).unwrap();
+}
+
+fn a_read_beside_a_writable_array_finds_its_writes(device: &Arc<dyn Device>) {
+    let drive = OpenOptions::new().write(true).open("emu:size=1M").unwrap();
+    let (mut player, batch) = (player(device, &drive, true), Batch::new(device, &[0]));
+    let (table, mut row) = (TableOptions::new(512).open(&drive).unwrap(), [0u64; 64]);
+    set(&mut player, 7);
+    batch.gather(&table, Stream(0), true).unwrap();
+    assert_eq!(batch.first_words(), [7]);
+    set(&mut player, 8);
+    table.gather_host(&[0], &mut row).unwrap();
+    assert_eq!(row[0], 8);
+    set(&mut player, 9);
+    let in_launch = player.queues.scope(|_| drive.read_at(&mut [0], 0));
+    rig::assert_fails(in_launch, "end the launch first");
+}
+
+fn a_slow_flush_is_no_timeout(device: &Arc<dyn Device>) {
+    // The first command proves the path, and the second is the flush.
+    let mut options = OpenOptions::new();
+    let drive = options.write(true).timeout(Duration::from_secs(1)).open("emu:late=2@3s").unwrap();
+    let (mut player, start) = (player(device, &drive, true), Instant::now());
+    player.close().unwrap();
+    assert!(start.elapsed() >= Duration::from_secs(3));
+}
+
+fn a_file_keeps_the_times_that_its_writes_gave_it(device: &Arc<dyn Device>) {
+    let file = rig::file_with(&[0; 8192]);
+    let times = || {
+        let file = fs::metadata(&file).unwrap();
+        [(file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec())]
+    };
+    let (before, drive) = (times(), OpenOptions::new().write(true).open(file.path()).unwrap());
+    let mut player = player(device, &drive, true);
+    player.flush().unwrap();
+    assert_eq!(times(), before);
+    set(&mut player, 7);
+    player.flush().unwrap();
+    // A write sets both times at once. Setting one afterwards would part them.
+    let [modified, changed] = times();
+    assert!(modified > before[0] && modified == changed);
+}
+
+/// There a flush is several short kernels, each for a share of the cache.
+#[test]
+fn a_flush_on_a_gpu_with_a_display_leaves_out_no_line() {
+    isolated(Needs::Nothing, || {
+        // SAFETY: this process runs no other test.
+        unsafe { std::env::set_var("NVM_TEST_GPU_IS", "display") };
+        let device = Simulator::with_threads(2);
+        let drive = OpenOptions::new().write(true).open("emu:size=40M").unwrap();
+        let mut options = ArrayOptions::new(40 << 20);
+        options.line_size(65536).write(true);
+        let mut player = Player::on(&device, rig::queues(&drive, &device), &options);
+        let mut scripts = Scripts::new(40);
+        (0..40).for_each(|mib| _ = scripts.push(mib, ARRAY_SET, (mib as u64) << 18, &[7]));
+        player.play(&mut scripts).unwrap();
+        player.flush().unwrap();
+        assert_eq!(player.counts().write_backs, 40);
+    });
+}
+
+fn a_scope_reports_what_its_kernel_ignored_and_ends_in_a_panic(device: &Arc<dyn Device>) {
+    let drive = Drive::open("emu:error-lba=9,latency=20ms").unwrap();
+    let Player { mut queues, kernel, array, .. } = player(device, &drive, false);
+    let memory = DeviceMemory::with(device, &[0u32]).unwrap();
+    let mut get = |first: u64, array: &nvm_gpu::Array, then: fn()| -> Result<u32> {
+        let mut steps = [array_step::default(); 32];
+        steps[0] = array_step { first, count: 1, call: ARRAY_GET, ..steps[0] };
+        let steps = DeviceMemory::with(device, &steps)?;
+        let mut launch = None;
+        queues.scope(|scope| {
+            let array = FromBytes::read_from_bytes(scope.array(array)?.as_bytes()).unwrap();
+            let (steps, memory) = (steps.address(), memory.address());
+            let params = array_params { array, steps, memory, threads: 32, length: 1 };
+            // SAFETY: this is the kernel's structure, and all that it names outlives the scope.
+            launch = Some(unsafe { kernel.launch(Stream(0), Grid::covering(32), &params) }?);
+            then();
+            Result::Ok(())
+        })?;
+        Ok(memory.to_vec(0, 1)?[0])
+    };
+    rig::assert_fails(get(9 * 128, &array, || {}), "read at block 9 of emu failed");
+    assert!(panic::catch_unwind(AssertUnwindSafe(|| get(0, &array, || panic!()))).is_err());
+    assert_eq!(get(128, &array, || {}).unwrap(), 513);
+    rig::assert_fails(get(0, &player(device, &drive, false).array, || {}), "another's");
+}

@@ -57,7 +57,7 @@ struct nvm_drive {
  * @mapping: finds the mappings
  * @mm: the one address space that has them
  * @revoked: they now lead to @scratch
- * @scratch: stand-ins for the register page and for the doorbell pages
+ * @scratch: dummy pages that replace the register page and the doorbell pages
  */
 struct nvm_bar {
 	struct mutex lock;

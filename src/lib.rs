@@ -13,7 +13,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! [`Queues`] lend it to your own kernels, in your [`cudarc`] context and on your stream. This
+//! [`Queues`] let your own kernels use it, in your [`cudarc`] context and on your stream. This
 //! program needs a GPU:
 //!
 //! ```no_run

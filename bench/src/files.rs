@@ -80,15 +80,13 @@ fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 4]> {
     }
     Ok([
         Row::new("Cached, random 4 KiB", BytesPerSecond(4096.0 * random(16384, 4096)?))
-            .beside(PINNED, pinned, 0.85)
-            .beside(PREAD, BytesPerSecond(pread(4096)?), 1.8),
+            .beside(PINNED, pinned)
+            .beside(PREAD, BytesPerSecond(pread(4096)?)),
         Row::new("Cached, random 512 B", PerSecond(random(16384, 512)?))
-            .beside(PREAD, PerSecond(pread(512)? / 512.0), None)
-            .at_least(PerSecond(70e6)),
+            .beside(PREAD, PerSecond(pread(512)? / 512.0)),
         Row::new("Cached, whole file in order, just opened", BytesPerSecond(middle(first)))
-            .beside(PINNED, pinned, 0.85),
-        Row::new("The same, read again", BytesPerSecond(middle(again)))
-            .beside(PINNED, pinned, 0.85),
+            .beside(PINNED, pinned),
+        Row::new("The same, read again", BytesPerSecond(middle(again))).beside(PINNED, pinned),
     ])
 }
 
@@ -125,7 +123,7 @@ fn uncached(bench: &Bench, file: &TestFile, fio: &Path) -> Result<Row> {
         theirs.push(baselines::fio(fio, file.file.path(), jobs, depth, bench.duration)?);
     }
     let row = Row::new("Not cached, random 4 KiB, 8 queues of 32", PerSecond(middle(ours)));
-    Ok(row.beside("fio", PerSecond(middle(theirs)), 0.95))
+    Ok(row.beside("fio", PerSecond(middle(theirs))))
 }
 
 fn footprints(bench: &Bench, large: &TestFile, small: &TestFile) -> Result<[Row; 3]> {
@@ -136,18 +134,11 @@ fn footprints(bench: &Bench, large: &TestFile, small: &TestFile) -> Result<[Row;
     let (small, large, bytes) = (small?, large?, Quantity::Bytes);
     Ok([
         Row::new("Start-up to the first read, beyond CUDA's own", Seconds(large.start_seconds))
-            .beside("CUDA's own", Seconds(large.cuda_seconds), None)
-            .at_most(Seconds(1.0)),
-        Row::new("Host memory: anonymous and pinned", bytes(large.host_bytes)).beside(
-            SMALLER,
-            bytes(small.host_bytes),
-            None,
-        ),
-        Row::new("GPU memory, with a 64 MiB buffer", bytes(large.gpu_bytes)).beside(
-            SMALLER,
-            bytes(small.gpu_bytes),
-            None,
-        ),
+            .beside("CUDA's own", Seconds(large.cuda_seconds)),
+        Row::new("Host memory: anonymous and pinned", bytes(large.host_bytes))
+            .beside(SMALLER, bytes(small.host_bytes)),
+        Row::new("GPU memory, with a 64 MiB buffer", bytes(large.gpu_bytes))
+            .beside(SMALLER, bytes(small.gpu_bytes)),
     ])
 }
 

@@ -25,11 +25,11 @@ fn heads(queues: u32, threads: u32) -> Shape {
     Shape::reader(HEADS, Some(queues), threads, 512)
 }
 
-fn against_lock_step(bench: &Bench, what: &str, shape: &Shape, factor: Option<f64>) -> Result<Row> {
+fn against_lock_step(bench: &Bench, what: &str, shape: &Shape) -> Result<Row> {
     let row = Row::new(what, PerSecond(bench.rate(shape)?));
-    let row = row.beside(STEP, PerSecond(bench.rate(&shape.by(LOCK_STEP))?), factor);
+    let row = row.beside(STEP, PerSecond(bench.rate(&shape.by(LOCK_STEP))?));
     let mut load = bench.open(&shape.by(LOCK_STEP), &["LOAD_WIDE_STORES"])?;
-    Ok(row.beside("with wide stores", PerSecond(median(|| load.rate())?), None))
+    Ok(row.beside("with wide stores", PerSecond(median(|| load.rate())?)))
 }
 
 fn round_trip(bench: &Bench, shape: &Shape) -> Result<Quantity> {
@@ -48,8 +48,8 @@ fn tails(bench: &Bench) -> Result<Row> {
     shape.options.threads = (QUEUES * IDS).into();
     let what = "`latency=80us,tail=5ms@0.001`, 32 queues of 256 ids";
     Ok(Row::new(what, PerSecond(ours))
-        .beside("ids over mean latency", PerSecond(f64::from(QUEUES * IDS) / MEAN_LATENCY), 0.8)
-        .beside(STEP, PerSecond(bench.rate(&shape.by(LOCK_STEP))?), 10.0))
+        .beside("ids over mean latency", PerSecond(f64::from(QUEUES * IDS) / MEAN_LATENCY))
+        .beside(STEP, PerSecond(bench.rate(&shape.by(LOCK_STEP))?)))
 }
 
 /// Drives that are each capped well below the queue's ceiling, so that only the stripe can fall short.
@@ -58,7 +58,7 @@ pub fn stripe(bench: &Bench) -> Result<Row> {
     let one = Shape::reader(&ctrl, Some(16), 65536, 512);
     let what = "Eight drives striped, each with `iops=1500000,latency=80us`";
     let row = Row::new(what, PerSecond(bench.rate(&Shape { drives: 8, ..one.clone() })?));
-    Ok(row.beside("one such drive", PerSecond(bench.rate(&one)?), 7.5))
+    Ok(row.beside("one such drive", PerSecond(bench.rate(&one)?)))
 }
 
 fn seconds(load: &mut Load, form: sys::load_form, work: u32) -> Result<f64> {
@@ -67,7 +67,7 @@ fn seconds(load: &mut Load, form: sys::load_form, work: u32) -> Result<f64> {
 }
 
 /// Finds the work that takes as long as the reads, and then does both.
-fn overlap(bench: &Bench, what: &str, threads: u32, factor: Option<f64>) -> Result<Row> {
+fn overlap(bench: &Bench, what: &str, threads: u32) -> Result<Row> {
     let shape = Shape::reader(&format!("{HEADS},latency=80us"), None, threads, 512);
     let mut load = bench.open(&shape.by(OVERLAP), &[])?;
     load.params.rounds = (bench.duration.as_micros() as u32 / 400).max(2);
@@ -78,7 +78,7 @@ fn overlap(bench: &Bench, what: &str, threads: u32, factor: Option<f64>) -> Resu
     }
     let reads = f64::from(load.params.threads) * f64::from(load.params.rounds);
     let mut rate = |form| seconds(&mut load, form, work).map(|time| PerSecond(reads / time));
-    Ok(Row::new(what, rate(sys::LOAD_ASYNC)?).beside("blocking", rate(sys::LOAD_BLOCKING)?, factor))
+    Ok(Row::new(what, rate(sys::LOAD_ASYNC)?).beside("blocking", rate(sys::LOAD_BLOCKING)?))
 }
 
 /// What a choice costs, at the peak and for one thread.
@@ -90,16 +90,10 @@ fn costs(bench: &Bench, what: &str, choose: impl Fn(&mut Shape)) -> Result<[Row;
         shape
     };
     Ok([
-        Row::new(format!("{what}: peak"), PerSecond(bench.rate(&chosen(&peak))?)).beside(
-            "default",
-            PerSecond(bench.rate(&peak)?),
-            None,
-        ),
-        Row::new(format!("{what}: round trip"), round_trip(bench, &chosen(&alone))?).beside(
-            "default",
-            round_trip(bench, &alone)?,
-            None,
-        ),
+        Row::new(format!("{what}: peak"), PerSecond(bench.rate(&chosen(&peak))?))
+            .beside("default", PerSecond(bench.rate(&peak)?)),
+        Row::new(format!("{what}: round trip"), round_trip(bench, &chosen(&alone))?)
+            .beside("default", round_trip(bench, &alone)?),
     ])
 }
 
@@ -119,32 +113,22 @@ pub fn measure(bench: &Bench, results: &mut Results) -> Result<()> {
     // Hopper has 2048 on each multiprocessor. Elsewhere this is only about one warp for each.
     let resident = bench.device.info().resident_threads;
     results.queue.extend([
-        against_lock_step(bench, "Peak: 128 queues, 122,880 threads", &peak, Some(1.0))?
-            .at_least(PerSecond(1.5e9)),
-        against_lock_step(bench, "One queue, 960 threads", &heads(1, WIDTH), Some(1.3))?
-            .at_least(PerSecond(30e6)),
-        against_lock_step(bench, "32 queues, 4096 threads", &heads(32, 4096), Some(0.9))?,
+        against_lock_step(bench, "Peak: 128 queues, 122,880 threads", &peak)?,
+        against_lock_step(bench, "One queue, 960 threads", &heads(1, WIDTH))?,
+        against_lock_step(bench, "32 queues, 4096 threads", &heads(32, 4096))?,
         Row::new("One thread's round trip", round_trip(bench, &alone)?)
-            .beside(STEP, round_trip(bench, &alone.by(LOCK_STEP))?, None)
-            .at_most(Seconds(6e-6)),
+            .beside(STEP, round_trip(bench, &alone.by(LOCK_STEP))?),
         tails(bench)?,
-        overlap(
-            bench,
-            "Async reads under equal compute, one warp an SM",
-            resident / 64,
-            Some(1.8),
-        )?,
-        overlap(bench, "The same at full occupancy", resident, None)?,
+        overlap(bench, "Async reads under equal compute, one warp an SM", resident / 64)?,
+        overlap(bench, "The same at full occupancy", resident)?,
     ]);
     let registers = |shape| bench.open(shape, &[]).map(|load| load.registers());
     if let (Some(ours), Some(theirs)) = (registers(&alone)?, registers(&alone.by(LOCK_STEP))?) {
         let row = Row::new("Registers in the plain read kernel", Registers(ours.into()));
-        results
-            .queue
-            .push(row.beside(STEP, Registers(theirs.into()), None).at_most(Registers(40.0)));
+        results.queue.push(row.beside(STEP, Registers(theirs.into())));
     }
     let whole = Shape { ctrl: WHOLE.into(), ..peak };
-    results.queue.push(against_lock_step(bench, "Peak with whole 512 B blocks", &whole, None)?);
+    results.queue.push(against_lock_step(bench, "Peak with whole 512 B blocks", &whole)?);
     results.queue.extend(costs(bench, "`--ordering=read`", |shape| {
         shape.options.ordering = Some(Ordering::Read);
     })?);

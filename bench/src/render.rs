@@ -13,13 +13,10 @@ pub fn table(rows: &[Row]) -> String {
             let (name, value) = (&baseline.name, baseline.value);
             format!("{name} {value} ({:.2} x)", row.ours.value() / value.value())
         });
-        let targets = (row.targets().into_iter())
-            .map(|(target, met)| format!("{target}: {}", if met { "met" } else { "**missed**" }));
-        let [baselines, targets] =
-            [baselines.collect::<Vec<_>>(), targets.collect()].map(|parts| parts.join("; "));
-        format!("| {} | **{}** | {baselines} | {targets} |\n", row.what, row.ours)
+        let baselines = baselines.collect::<Vec<_>>().join("; ");
+        format!("| {} | **{}** | {baselines} |\n", row.what, row.ours)
     });
-    format!("| | Ours | Beside | Target |\n|---|---|---|---|\n{}", lines.collect::<String>())
+    format!("| | Ours | Beside |\n|---|---|---|\n{}", lines.collect::<String>())
 }
 
 fn svg(plot: &Plot) -> std::result::Result<String, Box<dyn std::error::Error>> {

@@ -51,8 +51,6 @@ impl fmt::Display for Quantity {
 pub struct Baseline {
     pub name: String,
     pub value: Quantity,
-    /// The target: ours is at least this many times the baseline.
-    pub factor: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,40 +58,17 @@ pub struct Row {
     pub what: String,
     pub ours: Quantity,
     pub baselines: Vec<Baseline>,
-    pub at_least: Option<Quantity>,
-    pub at_most: Option<Quantity>,
 }
 
 impl Row {
     pub fn new(what: impl Into<String>, ours: Quantity) -> Self {
-        Self { what: what.into(), ours, baselines: Vec::new(), at_least: None, at_most: None }
+        Self { what: what.into(), ours, baselines: Vec::new() }
     }
 
     #[must_use]
-    pub fn beside(mut self, name: &str, value: Quantity, factor: impl Into<Option<f64>>) -> Self {
-        self.baselines.push(Baseline { name: name.into(), value, factor: factor.into() });
+    pub fn beside(mut self, name: &str, value: Quantity) -> Self {
+        self.baselines.push(Baseline { name: name.into(), value });
         self
-    }
-
-    #[must_use]
-    pub fn at_least(self, bound: Quantity) -> Self {
-        Self { at_least: Some(bound), ..self }
-    }
-
-    #[must_use]
-    pub fn at_most(self, bound: Quantity) -> Self {
-        Self { at_most: Some(bound), ..self }
-    }
-
-    /// Each target in words, and whether it is met.
-    pub fn targets(&self) -> Vec<(String, bool)> {
-        let ours = self.ours.value();
-        let relative = self.baselines.iter().filter_map(|Baseline { name, value, factor }| {
-            factor.map(|factor| (format!("{factor} x {name}"), ours >= factor * value.value()))
-        });
-        let least = self.at_least.map(|bound| (bound.to_string(), ours >= bound.value()));
-        let most = self.at_most.map(|bound| (bound.to_string(), ours <= bound.value()));
-        relative.chain(least).chain(most).collect()
     }
 }
 

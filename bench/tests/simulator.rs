@@ -5,7 +5,7 @@ use std::{fs, path::Path, process::Command, time::Duration};
 use nvm_gpu_bench::{
     kernels::{IN_ORDER, LOCK_STEP, OVERLAP, READER},
     load::{Bench, Shape},
-    results::{Quantity::PerSecond, Results, Row},
+    results::Results,
 };
 use nvm_gpu_sim::Simulator;
 
@@ -56,16 +56,4 @@ fn every_kernel_notices_wrong_bytes_and_failed_commands() {
             assert!(error.message().contains(message), "{}: {error}", program.entry);
         }
     }
-}
-
-#[test]
-fn a_target_is_met_only_from_its_bound_on() {
-    let met = |ours| {
-        let row = Row::new("", PerSecond(ours)).beside("peer", PerSecond(10.0), 1.5);
-        let row = row.at_least(PerSecond(20.0)).at_most(PerSecond(30.0));
-        row.targets().into_iter().map(|(_, met)| met).collect::<Vec<_>>()
-    };
-    assert_eq!(met(14.9), [false, false, true]);
-    assert_eq!(met(15.0), [true, false, true]);
-    assert_eq!(met(30.1), [true, true, false]);
 }

@@ -160,8 +160,8 @@ impl Tree {
 
 fn trial_statuses(report: &Value) -> String {
     let checks = report["checks"].as_array().unwrap();
-    let trials = checks.iter().skip_while(|check| check["name"] != "host-read");
-    trials.map(|check| check["status"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
+    let reads = checks.iter().skip_while(|check| check["name"] != "host-read");
+    reads.map(|check| check["status"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
 }
 
 #[test]
@@ -365,7 +365,7 @@ fn doctor_tries_each_leg_of_a_software_controller() {
     }
 }
 
-/// The CPU's read is two commands, and each leg is one more.
+/// The CPU's read is two commands, and each transfer is one more.
 #[test]
 fn doctor_blames_the_leg_whose_command_was_lost() {
     for (fault, statuses) in [

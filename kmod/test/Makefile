@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 #
-# Builds the stand-in for NVIDIA's driver. It is for test guests only.
+# Builds the mock of NVIDIA's driver. It is for test guests only.
 #
 #   KDIR=DIR          the kernel's build tree
 #   NV_P2P_DIR=DIR    the folder with NVIDIA's nv-p2p.h

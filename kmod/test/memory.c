@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-/* The stand-in's GPU memory: each mmap() of /dev/nv-p2p-standin is one allocation. */
+/* The mock's GPU memory: each mmap() of /dev/nv-p2p-mock is one allocation. */
 
 #include <linux/bitmap.h>
 #include <linux/io.h>
@@ -11,13 +11,13 @@
 #include <linux/slab.h>
 
 #include "../compat.h"
-#include "standin.h"
+#include "mock.h"
 
 #define IVSHMEM_DEVICE_ID	0x1110
 #define IVSHMEM_BAR		2
 
 /* Odd, so that stepping by it visits every page of a BAR, whose size is a power of two. */
-#define STANDIN_STRIDE		37
+#define MOCK_STRIDE		37
 
 static DEFINE_MUTEX(pool_lock);
 static struct {
@@ -28,19 +28,19 @@ static struct {
 	unsigned long cursor;
 } pool;
 
-static phys_addr_t standin_take_page(void)
+static phys_addr_t mock_take_page(void)
 {
 	do {
-		pool.cursor = (pool.cursor + STANDIN_STRIDE) % pool.pages;
+		pool.cursor = (pool.cursor + MOCK_STRIDE) % pool.pages;
 	} while (__test_and_set_bit(pool.cursor, pool.used));
 
-	memset(pool.memory + pool.cursor * STANDIN_PAGE_SIZE, 0, STANDIN_PAGE_SIZE);
-	return pool.start + pool.cursor * STANDIN_PAGE_SIZE;
+	memset(pool.memory + pool.cursor * MOCK_PAGE_SIZE, 0, MOCK_PAGE_SIZE);
+	return pool.start + pool.cursor * MOCK_PAGE_SIZE;
 }
 
-struct standin_allocation *standin_allocate(unsigned long pages)
+struct mock_allocation *mock_allocate(unsigned long pages)
 {
-	struct standin_allocation *allocation = NULL;
+	struct mock_allocation *allocation = NULL;
 	unsigned long i;
 
 	mutex_lock(&pool_lock);
@@ -50,7 +50,7 @@ struct standin_allocation *standin_allocate(unsigned long pages)
 		kref_init(&allocation->ref);
 		allocation->pages = pages;
 		for (i = 0; i < pages; i++) {
-			allocation->physical[i] = standin_take_page();
+			allocation->physical[i] = mock_take_page();
 			cond_resched();
 		}
 	}
@@ -58,54 +58,54 @@ struct standin_allocation *standin_allocate(unsigned long pages)
 	return allocation;
 }
 
-static void standin_free(struct kref *ref)
+static void mock_free(struct kref *ref)
 {
-	struct standin_allocation *allocation = container_of(ref, struct standin_allocation, ref);
+	struct mock_allocation *allocation = container_of(ref, struct mock_allocation, ref);
 	unsigned long i;
 
 	mutex_lock(&pool_lock);
 	for (i = 0; i < allocation->pages; i++)
-		__clear_bit((allocation->physical[i] - pool.start) / STANDIN_PAGE_SIZE, pool.used);
+		__clear_bit((allocation->physical[i] - pool.start) / MOCK_PAGE_SIZE, pool.used);
 	mutex_unlock(&pool_lock);
 	kvfree(allocation);
 }
 
-void standin_put(struct standin_allocation *allocation)
+void mock_put(struct mock_allocation *allocation)
 {
-	kref_put(&allocation->ref, standin_free);
+	kref_put(&allocation->ref, mock_free);
 }
 
-static void standin_vm_open(struct vm_area_struct *vma)
+static void mock_vm_open(struct vm_area_struct *vma)
 {
-	struct standin_allocation *allocation = vma->vm_private_data;
+	struct mock_allocation *allocation = vma->vm_private_data;
 
 	kref_get(&allocation->ref);
 }
 
-static void standin_vm_close(struct vm_area_struct *vma)
+static void mock_vm_close(struct vm_area_struct *vma)
 {
-	standin_put(vma->vm_private_data);
+	mock_put(vma->vm_private_data);
 }
 
-static vm_fault_t standin_vm_fault(struct vm_fault *vmf)
+static vm_fault_t mock_vm_fault(struct vm_fault *vmf)
 {
-	struct standin_allocation *allocation = vmf->vma->vm_private_data;
+	struct mock_allocation *allocation = vmf->vma->vm_private_data;
 	unsigned long offset = vmf->pgoff << PAGE_SHIFT;
-	phys_addr_t page = allocation->physical[offset / STANDIN_PAGE_SIZE];
+	phys_addr_t page = allocation->physical[offset / MOCK_PAGE_SIZE];
 
-	return vmf_insert_pfn(vmf->vma, vmf->address, PHYS_PFN(page + offset % STANDIN_PAGE_SIZE));
+	return vmf_insert_pfn(vmf->vma, vmf->address, PHYS_PFN(page + offset % MOCK_PAGE_SIZE));
 }
 
-static const struct vm_operations_struct standin_vm_operations = {
-	.open = standin_vm_open,
-	.close = standin_vm_close,
-	.fault = standin_vm_fault,
+static const struct vm_operations_struct mock_vm_operations = {
+	.open = mock_vm_open,
+	.close = mock_vm_close,
+	.fault = mock_vm_fault,
 };
 
 /* Takes a reference to the calling process's allocation that holds the whole range, if any. */
-struct standin_allocation *standin_find(u64 address, u64 length, unsigned long *first_page)
+struct mock_allocation *mock_find(u64 address, u64 length, unsigned long *first_page)
 {
-	struct standin_allocation *allocation = NULL;
+	struct mock_allocation *allocation = NULL;
 	struct mm_struct *mm = current->mm;
 	struct vm_area_struct *vma;
 
@@ -113,55 +113,55 @@ struct standin_allocation *standin_find(u64 address, u64 length, unsigned long *
 		return NULL;
 	mmap_read_lock(mm);
 	vma = vma_lookup(mm, address);
-	if (vma && vma->vm_ops == &standin_vm_operations && length <= vma->vm_end - address) {
+	if (vma && vma->vm_ops == &mock_vm_operations && length <= vma->vm_end - address) {
 		allocation = vma->vm_private_data;
 		kref_get(&allocation->ref);
 		*first_page = (address - vma->vm_start + (vma->vm_pgoff << PAGE_SHIFT)) /
-			      STANDIN_PAGE_SIZE;
+			      MOCK_PAGE_SIZE;
 	}
 	mmap_read_unlock(mm);
 	return allocation;
 }
 
-static unsigned long standin_place(struct file *filp, unsigned long address, unsigned long length,
+static unsigned long mock_place(struct file *filp, unsigned long address, unsigned long length,
 				   unsigned long pgoff, unsigned long flags)
 {
 	if (flags & MAP_FIXED)
 		return address;
 	/* Of the searches that modules may call, this one is the same in every kernel. */
-	address = thp_get_unmapped_area(filp, 0, length + STANDIN_PAGE_SIZE, 0, flags);
-	return IS_ERR_VALUE(address) ? address : ALIGN(address, STANDIN_PAGE_SIZE);
+	address = thp_get_unmapped_area(filp, 0, length + MOCK_PAGE_SIZE, 0, flags);
+	return IS_ERR_VALUE(address) ? address : ALIGN(address, MOCK_PAGE_SIZE);
 }
 
-static int standin_mmap(struct file *filp, struct vm_area_struct *vma)
+static int mock_mmap(struct file *filp, struct vm_area_struct *vma)
 {
 	if (!(vma->vm_flags & VM_SHARED) || vma->vm_pgoff ||
-	    !IS_ALIGNED(vma->vm_start, STANDIN_PAGE_SIZE))
+	    !IS_ALIGNED(vma->vm_start, MOCK_PAGE_SIZE))
 		return -EINVAL;
 
 	vma->vm_private_data =
-		standin_allocate(DIV_ROUND_UP(vma->vm_end - vma->vm_start, STANDIN_PAGE_SIZE));
+		mock_allocate(DIV_ROUND_UP(vma->vm_end - vma->vm_start, MOCK_PAGE_SIZE));
 	if (!vma->vm_private_data)
 		return -ENOMEM;
-	vma->vm_ops = &standin_vm_operations;
+	vma->vm_ops = &mock_vm_operations;
 	vm_flags_set(vma, VM_IO | VM_PFNMAP | VM_DONTCOPY | VM_DONTEXPAND | VM_DONTDUMP);
 	return 0;
 }
 
-static const struct file_operations standin_file_operations = {
+static const struct file_operations mock_file_operations = {
 	.owner = THIS_MODULE,
-	.get_unmapped_area = standin_place,
-	.mmap = standin_mmap,
+	.get_unmapped_area = mock_place,
+	.mmap = mock_mmap,
 };
 
-static struct miscdevice standin_node = {
+static struct miscdevice mock_node = {
 	.minor = MISC_DYNAMIC_MINOR,
-	.name = "nv-p2p-standin",
-	.fops = &standin_file_operations,
+	.name = "nv-p2p-mock",
+	.fops = &mock_file_operations,
 	.mode = 0666,
 };
 
-static int standin_probe(struct pci_dev *pdev, const struct pci_device_id *id)
+static int mock_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 {
 	resource_size_t size = pci_resource_len(pdev, IVSHMEM_BAR);
 	int err;
@@ -177,34 +177,34 @@ static int standin_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	pool.memory = devm_memremap(&pdev->dev, pool.start, size, MEMREMAP_WB);
 	if (IS_ERR(pool.memory))
 		return PTR_ERR(pool.memory);
-	pool.used = devm_bitmap_zalloc(&pdev->dev, size / STANDIN_PAGE_SIZE, GFP_KERNEL);
+	pool.used = devm_bitmap_zalloc(&pdev->dev, size / MOCK_PAGE_SIZE, GFP_KERNEL);
 	if (!pool.used)
 		return -ENOMEM;
-	pool.pages = size / STANDIN_PAGE_SIZE;
+	pool.pages = size / MOCK_PAGE_SIZE;
 
-	standin_node.parent = &pdev->dev;
-	return misc_register(&standin_node);
+	mock_node.parent = &pdev->dev;
+	return misc_register(&mock_node);
 }
 
-static void standin_remove(struct pci_dev *pdev)
+static void mock_remove(struct pci_dev *pdev)
 {
-	misc_deregister(&standin_node);
+	misc_deregister(&mock_node);
 	WARN(!bitmap_empty(pool.used, pool.pages), "GPU memory is still pinned\n");
 }
 
-static const struct pci_device_id standin_ids[] = {
+static const struct pci_device_id mock_ids[] = {
 	{ PCI_DEVICE(PCI_VENDOR_ID_REDHAT_QUMRANET, IVSHMEM_DEVICE_ID) },
 	{ }
 };
 
-static struct pci_driver standin_driver = {
+static struct pci_driver mock_driver = {
 	.name = KBUILD_MODNAME,
-	.id_table = standin_ids,
-	.probe = standin_probe,
-	.remove = standin_remove,
+	.id_table = mock_ids,
+	.probe = mock_probe,
+	.remove = mock_remove,
 	.driver.suppress_bind_attrs = true,
 };
-module_pci_driver(standin_driver);
+module_pci_driver(mock_driver);
 
-MODULE_DESCRIPTION("Stand-in for NVIDIA's nv-p2p calls, for test guests");
+MODULE_DESCRIPTION("Mock of NVIDIA's nv-p2p calls, for test guests");
 MODULE_LICENSE("Dual BSD/GPL");

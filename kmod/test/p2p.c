@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
- * The stand-in's nv-p2p calls. They refuse what NVIDIA's refuse, and warn
+ * The mock's nv-p2p calls. They refuse what NVIDIA's refuse, and warn
  * where NVIDIA's would corrupt memory, since a warning fails a test.
  */
 
@@ -10,7 +10,7 @@
 #include <linux/pci.h>
 #include <linux/slab.h>
 
-#include "standin.h"
+#include "mock.h"
 
 #include <nv-p2p.h>
 
@@ -46,17 +46,17 @@ static unsigned int live_unmaps;
 module_param(live_unmaps, uint, 0444);
 MODULE_PARM_DESC(live_unmaps, "Counter: mappings removed while their device was a bus master");
 
-struct standin_pin {
+struct mock_pin {
 	struct list_head link;
 	struct list_head mappings;
-	struct standin_allocation *allocation;
+	struct mock_allocation *allocation;
 	u64 address;
 	u8 uuid[NVIDIA_P2P_GPU_UUID_LEN];
 	struct nvidia_p2p_page_table table;
 	struct nvidia_p2p_page pages[];
 };
 
-struct standin_mapping {
+struct mock_mapping {
 	struct list_head link;
 	u32 mapped;	/* how many of the addresses came from the DMA API */
 	struct nvidia_p2p_dma_mapping public;
@@ -67,9 +67,9 @@ struct standin_mapping {
 static DEFINE_MUTEX(pin_lock);
 static LIST_HEAD(pin_list);
 
-static struct standin_pin *standin_pin_of(struct nvidia_p2p_page_table *table)
+static struct mock_pin *mock_pin_of(struct nvidia_p2p_page_table *table)
 {
-	struct standin_pin *pin;
+	struct mock_pin *pin;
 
 	list_for_each_entry(pin, &pin_list, link)
 		if (&pin->table == table)
@@ -78,7 +78,7 @@ static struct standin_pin *standin_pin_of(struct nvidia_p2p_page_table *table)
 	return NULL;
 }
 
-static void standin_unmap(struct standin_mapping *mapping)
+static void mock_unmap(struct mock_mapping *mapping)
 {
 	struct pci_dev *peer = mapping->public.pci_dev;
 	u16 command;
@@ -89,17 +89,17 @@ static void standin_unmap(struct standin_mapping *mapping)
 		live_unmaps++;
 
 	for (i = 0; i < mapping->mapped; i++)
-		dma_unmap_resource(&peer->dev, mapping->addresses[i], STANDIN_PAGE_SIZE,
+		dma_unmap_resource(&peer->dev, mapping->addresses[i], MOCK_PAGE_SIZE,
 				   DMA_BIDIRECTIONAL, 0);
 	list_del(&mapping->link);
 	kvfree(mapping);
 }
 
-static int standin_map(struct standin_pin *pin, struct pci_dev *peer,
+static int mock_map(struct mock_pin *pin, struct pci_dev *peer,
 		       struct nvidia_p2p_dma_mapping **result)
 {
 	bool translate = !READ_ONCE(untranslated);
-	struct standin_mapping *mapping;
+	struct mock_mapping *mapping;
 	u32 i;
 
 	mapping = kvzalloc(struct_size(mapping, addresses, pin->table.entries), GFP_KERNEL);
@@ -119,9 +119,9 @@ static int standin_map(struct standin_pin *pin, struct pci_dev *peer,
 		if (!translate)
 			continue;
 		mapping->addresses[i] = dma_map_resource(&peer->dev, mapping->addresses[i],
-							 STANDIN_PAGE_SIZE, DMA_BIDIRECTIONAL, 0);
+							 MOCK_PAGE_SIZE, DMA_BIDIRECTIONAL, 0);
 		if (dma_mapping_error(&peer->dev, mapping->addresses[i])) {
-			standin_unmap(mapping);
+			mock_unmap(mapping);
 			return -EIO;
 		}
 		mapping->mapped++;
@@ -133,7 +133,7 @@ static int standin_map(struct standin_pin *pin, struct pci_dev *peer,
 int nvidia_p2p_dma_map_pages(struct pci_dev *peer, struct nvidia_p2p_page_table *table,
 			     struct nvidia_p2p_dma_mapping **result)
 {
-	struct standin_pin *pin;
+	struct mock_pin *pin;
 	int err;
 
 	if (!peer || !table || !result)
@@ -142,17 +142,17 @@ int nvidia_p2p_dma_map_pages(struct pci_dev *peer, struct nvidia_p2p_page_table 
 		return -ENOTSUPP;
 
 	mutex_lock(&pin_lock);
-	pin = standin_pin_of(table);
-	err = pin ? standin_map(pin, peer, result) : -EINVAL;
+	pin = mock_pin_of(table);
+	err = pin ? mock_map(pin, peer, result) : -EINVAL;
 	mutex_unlock(&pin_lock);
 	return err;
 }
 EXPORT_SYMBOL_GPL(nvidia_p2p_dma_map_pages);
 
-static struct standin_mapping *standin_mapping_of(struct standin_pin *pin, struct pci_dev *peer,
+static struct mock_mapping *mock_mapping_of(struct mock_pin *pin, struct pci_dev *peer,
 						  struct nvidia_p2p_dma_mapping *public)
 {
-	struct standin_mapping *mapping;
+	struct mock_mapping *mapping;
 
 	list_for_each_entry(mapping, &pin->mappings, link)
 		if (&mapping->public == public && public->pci_dev == peer)
@@ -164,18 +164,18 @@ static struct standin_mapping *standin_mapping_of(struct standin_pin *pin, struc
 int nvidia_p2p_dma_unmap_pages(struct pci_dev *peer, struct nvidia_p2p_page_table *table,
 			       struct nvidia_p2p_dma_mapping *public)
 {
-	struct standin_mapping *mapping = NULL;
-	struct standin_pin *pin;
+	struct mock_mapping *mapping = NULL;
+	struct mock_pin *pin;
 
 	if (!peer || !table || !public)
 		return -EINVAL;
 
 	mutex_lock(&pin_lock);
-	pin = standin_pin_of(table);
+	pin = mock_pin_of(table);
 	if (pin)
-		mapping = standin_mapping_of(pin, peer, public);
+		mapping = mock_mapping_of(pin, peer, public);
 	if (mapping)
-		standin_unmap(mapping);
+		mock_unmap(mapping);
 	mutex_unlock(&pin_lock);
 	return mapping ? 0 : -EINVAL;
 }
@@ -184,10 +184,10 @@ EXPORT_SYMBOL_GPL(nvidia_p2p_dma_unmap_pages);
 #ifndef NO_PERSISTENT
 static u64 pinned_bytes;
 
-static struct standin_pin *standin_new_pin(const phys_addr_t *physical, u32 entries)
+static struct mock_pin *mock_new_pin(const phys_addr_t *physical, u32 entries)
 {
 	struct nvidia_p2p_page **pages;
-	struct standin_pin *pin;
+	struct mock_pin *pin;
 	u32 i;
 
 	pin = kvzalloc(struct_size(pin, pages, entries), GFP_KERNEL);
@@ -214,23 +214,23 @@ int nvidia_p2p_get_pages_persistent(u64 address, u64 length, struct nvidia_p2p_p
 				    u32 flags)
 {
 	unsigned long limit = READ_ONCE(bar_limit);
-	struct standin_allocation *allocation;
-	struct standin_pin *pin = NULL;
+	struct mock_allocation *allocation;
+	struct mock_pin *pin = NULL;
 	unsigned long first;
 
 	might_sleep();
 	/* After a failure NVIDIA's result can point to freed memory. */
 	*result = LIST_POISON1;
-	if (flags || !length || !IS_ALIGNED(address | length, STANDIN_PAGE_SIZE))
+	if (flags || !length || !IS_ALIGNED(address | length, MOCK_PAGE_SIZE))
 		return -EINVAL;
 	if (READ_ONCE(refuse_pin))
 		return -ENOTSUPP;
-	allocation = standin_find(address, length, &first);
+	allocation = mock_find(address, length, &first);
 	if (!allocation)
 		return -EINVAL;
 	if (READ_ONCE(misroute)) {
-		standin_put(allocation);
-		allocation = standin_allocate(length / STANDIN_PAGE_SIZE);
+		mock_put(allocation);
+		allocation = mock_allocate(length / MOCK_PAGE_SIZE);
 		if (!allocation)
 			return -ENOMEM;
 		first = 0;
@@ -238,7 +238,7 @@ int nvidia_p2p_get_pages_persistent(u64 address, u64 length, struct nvidia_p2p_p
 
 	mutex_lock(&pin_lock);
 	if (!limit || pinned_bytes + length <= limit)
-		pin = standin_new_pin(&allocation->physical[first], length / STANDIN_PAGE_SIZE);
+		pin = mock_new_pin(&allocation->physical[first], length / MOCK_PAGE_SIZE);
 	if (pin) {
 		pin->allocation = allocation;
 		pin->address = address;
@@ -250,7 +250,7 @@ int nvidia_p2p_get_pages_persistent(u64 address, u64 length, struct nvidia_p2p_p
 	mutex_unlock(&pin_lock);
 
 	if (!pin) {
-		standin_put(allocation);
+		mock_put(allocation);
 		return -ENOMEM;
 	}
 	return 0;
@@ -259,8 +259,8 @@ EXPORT_SYMBOL_GPL(nvidia_p2p_get_pages_persistent);
 
 int nvidia_p2p_put_pages_persistent(u64 address, struct nvidia_p2p_page_table *table, u32 flags)
 {
-	struct standin_mapping *mapping, *next;
-	struct standin_pin *pin;
+	struct mock_mapping *mapping, *next;
+	struct mock_pin *pin;
 
 	if (flags)
 		return -EINVAL;
@@ -268,19 +268,19 @@ int nvidia_p2p_put_pages_persistent(u64 address, struct nvidia_p2p_page_table *t
 		return 0;
 
 	mutex_lock(&pin_lock);
-	pin = standin_pin_of(table);
+	pin = mock_pin_of(table);
 	if (!pin || WARN(pin->address != address, "not the address that was pinned\n")) {
 		mutex_unlock(&pin_lock);
 		return -EINVAL;
 	}
 	list_for_each_entry_safe(mapping, next, &pin->mappings, link)
-		standin_unmap(mapping);
+		mock_unmap(mapping);
 	list_del(&pin->link);
-	pinned_bytes -= (u64)table->entries * STANDIN_PAGE_SIZE;
+	pinned_bytes -= (u64)table->entries * MOCK_PAGE_SIZE;
 	pins--;
 	mutex_unlock(&pin_lock);
 
-	standin_put(pin->allocation);
+	mock_put(pin->allocation);
 	kvfree(table->pages);
 	kvfree(pin);
 	return 0;

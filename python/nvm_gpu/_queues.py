@@ -105,7 +105,7 @@ class Queues:
 
     @contextmanager
     def launch(self, *memory: Buffer | Array, stream: Any = None) -> Iterator[tuple[Argument, ...]]:
-        """Lends the drive to the kernels that the `with` block puts on `stream`.
+        """Lets the kernels that the `with` block puts on `stream` use the drive.
 
         It gives a `cupy.RawKernel`'s arguments: an `nvm::Drive`, then an `nvm::Buffer` or an
         `nvm::Array` for each of `memory`. They are valid only in the block. Its end waits for the

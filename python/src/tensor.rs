@@ -29,7 +29,7 @@ fn flatten(dimensions: &[Dimension], usual: i64) -> Option<Dimension> {
     })
 }
 
-/// An array that another library has lent us.
+/// An array that is borrowed from another library.
 #[pyclass(frozen, module = "nvm_gpu._native")]
 pub struct Tensor {
     pub memory: Arc<Imported>,

@@ -41,7 +41,7 @@ impl Doorbell {
         if self.needs_call.load(Ordering::Relaxed) != 0 {
             return false;
         }
-        // Entries must be in memory, and completions read, before the drive is told so.
+        // Entries must be in memory, and completions read, before the doorbell announces them.
         dma::barrier();
         // SAFETY: `needs_call` is never zero without a word, which is aligned and mapped.
         unsafe { self.word.write_volatile(value) };

@@ -6,7 +6,7 @@ use super::{Namespace, QueueSet, RingShape, ring::Rings};
 use crate::{
     Result,
     dma::{BusAddr, Contiguity, DmaMemory, Length, Mapping, Memory, prp},
-    spec::{Command, Completion, PAGE},
+    spec::{Command, Completion, PAGE, Prps},
 };
 
 /// A page of CQEs. The room beyond the depth saves that many doorbells.
@@ -80,25 +80,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// As for [`QueuePair::push`], and the command must move just those bytes.
-    #[inline(always)]
     pub unsafe fn push_transfer(
-        &mut self,
-        (cid, opcode, lba, blocks): (u16, u8, u64, u32),
-        data: &Mapping,
-        offset: u64,
-        bytes: u64,
-    ) {
-        match prp::one_page(data, offset, bytes) {
-            Some(prps) => self
-                .rings
-                .push(Command { cid, ..Command::transfer(opcode, self.nsid, lba, blocks, prps) }),
-            None => self.push_long((cid, opcode, lba, blocks), data, offset, bytes),
-        }
-    }
-
-    /// Out of line, since it would cost the one-page command its registers.
-    #[inline(never)]
-    fn push_long(
         &mut self,
         (cid, opcode, lba, blocks): (u16, u8, u64, u32),
         data: &Mapping,
@@ -109,6 +91,19 @@ impl QueuePair {
         let store = |at, entry: BusAddr| memory.as_ref().write(at, entry.as_bytes());
         let prps =
             prp::build(data, offset, bytes, &mappings[0], u64::from(cid) * self.list_bytes, store);
+        self.rings.push(Command { cid, ..Command::transfer(opcode, self.nsid, lba, blocks, prps) });
+    }
+
+    /// The same for a transfer within one page, whose PRPs need no list.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::push_transfer`].
+    #[inline(always)]
+    pub unsafe fn push_page(
+        &mut self,
+        (cid, opcode, lba, blocks): (u16, u8, u64, u32),
+        prps: Prps,
+    ) {
         self.rings.push(Command { cid, ..Command::transfer(opcode, self.nsid, lba, blocks, prps) });
     }
 

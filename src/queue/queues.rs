@@ -1,4 +1,4 @@
-//! Queue pairs that a GPU's kernels drive: making them, and what kernels are told of them.
+//! Queue pairs that a GPU's kernels drive: making them, and their descriptor for kernels.
 
 use std::sync::{
     Arc,

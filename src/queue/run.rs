@@ -16,7 +16,7 @@ use crate::{
     wait::{self, Backoff},
 };
 
-/// Is told now and then how many commands have completed.
+/// Is called now and then with the number of completed commands.
 pub type Progress<'a> = Option<&'a mut dyn FnMut(u64)>;
 
 /// What a launch did. The counts come from the completion queues, not from its kernels.

@@ -71,7 +71,7 @@ pub trait Backend: Send + Sync {
     /// The CPU has written one of this pair's doorbells.
     fn rung(&self, _id: u16) {}
 
-    /// How many of its threads are sleeping, and would like to be told with `rung`.
+    /// How many of its threads are sleeping, which a call of `rung` would wake.
     fn sleepers(&self) -> Arc<AtomicU32> {
         Arc::default()
     }

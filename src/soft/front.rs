@@ -184,7 +184,7 @@ impl Controller {
     }
 
     /// While file I/O is stuck the controller stays ready and takes no command. So the host keeps its
-    /// memory, and no later write can be overtaken. Each read of CSTS looks again.
+    /// memory, and no later write can be overtaken. Each read of CSTS checks again.
     fn disable(&self, state: &mut State) -> bool {
         let stopped = state.admin.as_mut().is_none_or(|admin| admin.detach_all(&*self.backend));
         state.resetting = !stopped;

@@ -25,7 +25,7 @@ pub struct Rings {
     /// Commands that a doorbell has announced and we have not fetched.
     announced: u32,
     cq_tail: u32,
-    /// Completions that we can post without another look at the doorbell.
+    /// Completions that we can post without reading the doorbell again.
     room: u32,
     phase: bool,
 }

@@ -23,7 +23,7 @@ use crate::spec::{Command, Completion, Status, io};
 const BATCH: usize = 32;
 /// Completions are posted together, but wait for no more than this much copying.
 const BYTES_BETWEEN_POSTS: u64 = 128 << 10;
-/// How many commands ahead the store is told of a read.
+/// The prefetch distance, in commands.
 const PREFETCH_DISTANCE: usize = 3;
 /// No driver uses this CID.
 const STRAY_CID: u16 = 0xffff;
@@ -152,7 +152,7 @@ pub struct Worker {
     delayed: BTreeMap<(u64, u64), (u16, Command, Fault)>,
     arrivals: u64,
     random: fastrand::Rng,
-    /// Whether commands need no look at the timing or the faults.
+    /// Whether commands can skip the timing model and the fault injection.
     plain: bool,
     segments: Vec<Segment>,
     finished: Vec<(Tag, Status)>,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{MOST_MEMBERS, Volume};
 use crate::{
     Error, ErrorKind, Result,
-    dma::Mapping,
+    dma::{Mapping, prp},
     driver::{self, QueuePair},
     error,
     spec::{Command, Completion, FLUSH_TIMEOUTS, Status, io},
@@ -46,7 +46,8 @@ pub struct Pipeline<'a> {
     max_blocks: u32,
     block_shift: u32,
     writable: bool,
-    is_identity: bool,
+    /// The buffer's mapping, if each LBA of the volume is the same LBA of its one member.
+    only_mapping: Option<&'a Mapping>,
     timeout: Duration,
     /// One bit for each member that has not answered as a drive should.
     unsound: u32,
@@ -82,7 +83,7 @@ impl<'a> Pipeline<'a> {
             max_blocks: (max_bytes >> volume.block_shift()) as u32,
             block_shift: volume.block_shift(),
             writable: volume.is_writable(),
-            is_identity: volume.is_identity(),
+            only_mapping: data.first().filter(|_| volume.is_identity()),
             timeout,
             unsound: 0,
             polled: 0,
@@ -114,20 +115,12 @@ impl<'a> Pipeline<'a> {
         let Some(cid) = self.next_cid().filter(|_| fits) else {
             return Err(self.refusal(opcode, lba, blocks.into(), offset));
         };
-        let is_identity = self.is_identity;
-        let request = self.take(cid, opcode, lba, blocks);
-        if is_identity {
-            request.busy = 1;
+        if let Some(prps) = self.only_mapping.and_then(|data| prp::one_page(data, offset, bytes)) {
+            self.take(cid, opcode, lba, blocks).busy = 1;
             // SAFETY: the CID was free and the range fits `data`, which we borrow until `drop`.
-            unsafe {
-                self.pairs[0].push_transfer(
-                    (cid, opcode, lba, blocks),
-                    &self.data[0],
-                    offset,
-                    bytes,
-                )
-            };
+            unsafe { self.pairs[0].push_page((cid, opcode, lba, blocks), prps) };
         } else {
+            let request = self.take(cid, opcode, lba, blocks);
             (request.remaining, request.offset) = (blocks, offset);
             self.issue(cid);
         }
@@ -189,7 +182,7 @@ impl<'a> Pipeline<'a> {
     /// The CID of a request that has ended, if one has. A command's failure is an error.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<u16>> {
-        if !self.is_identity {
+        if self.only_mapping.is_none() {
             return self.poll_members();
         }
         self.pairs[0].pop().map_or(Ok(None), |completion| self.retire(0, completion))
@@ -234,23 +227,41 @@ impl<'a> Pipeline<'a> {
         Completion { cid, status, .. }: Completion,
     ) -> Result<Option<u16>> {
         let request = self.requests.get_mut(usize::from(cid));
+        match request {
+            // The usual case: a request's last command has succeeded.
+            Some(request)
+                if request.busy == 1 << member && request.remaining == 0 && status.is_success() =>
+            {
+                request.busy = 0;
+                self.release(cid);
+                Ok(Some(cid))
+            }
+            _ => self.retire_part(member, cid, status),
+        }
+    }
+
+    #[inline(never)]
+    fn retire_part(&mut self, member: usize, cid: u16, status: Status) -> Result<Option<u16>> {
+        let request = self.requests.get_mut(usize::from(cid));
         let Some(request) = request.filter(|request| request.busy & 1 << member != 0) else {
             return Err(self.stray(member, cid));
         };
         request.busy &= !(1 << member);
-        if !status.is_success() {
-            request.remaining = 0;
-        }
-        let ended = request.busy | request.remaining == 0;
-        if ended {
-            request.next_free = std::mem::replace(&mut self.first_free, cid);
-            self.in_flight -= 1;
-        }
         if status.is_success() {
-            Ok(ended.then_some(cid))
-        } else {
-            Err(self.failure(member, cid, status))
+            return Ok(None);
         }
+        request.remaining = 0;
+        if request.busy == 0 {
+            self.release(cid);
+        }
+        Err(self.failure(member, cid, status))
+    }
+
+    /// Puts `cid` back on the stack.
+    #[inline(always)]
+    fn release(&mut self, cid: u16) {
+        self.requests[usize::from(cid)].next_free = std::mem::replace(&mut self.first_free, cid);
+        self.in_flight -= 1;
     }
 
     /// Names a request's command on one member, and gives its first LBA and its length there.

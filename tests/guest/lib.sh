@@ -17,12 +17,12 @@ DRIVES=("$DRIVE_PLAIN" "$DRIVE_4K" "$DRIVE_SMALL" "$DRIVE_SPARSE" "$DRIVE_WIDE" 
     "$DRIVE_FAULTY" "$DRIVE_HOTPLUG")
 
 HOTPLUG_PORT=0000:00:0a.0
-STANDIN_GPU=0000:00:0b.0 # 256 MiB in BAR2
+MOCK_GPU=0000:00:0b.0 # 256 MiB in BAR2
 DECOY=0000:00:0c.0       # BAR2 reads like a controller that stays ready
 
 LIBNVM_KO=$MODULES/kmod/libnvm.ko
-STANDIN_KO=$MODULES/kmod/test/nv_p2p_standin.ko
-STANDIN=/sys/module/nv_p2p_standin/parameters
+MOCK_KO=$MODULES/kmod/test/nv_p2p_mock.ko
+MOCK=/sys/module/nv_p2p_mock/parameters
 
 # Assertions
 
@@ -74,25 +74,25 @@ kernel_logged() {
     [[ $(dmesg) =~ $1 ]]
 }
 
-# Whether no page is pinned, by the counts of the kernel and of the stand-in.
+# Whether no page is pinned, by the counts of the kernel and of the mock.
 nothing_is_pinned() {
     local counts
     echo 1 >/proc/sys/vm/stat_refresh
     counts=$(</proc/vmstat)
     [[ $counts =~ nr_foll_pin_acquired\ ([0-9]+).nr_foll_pin_released\ ([0-9]+) ]] &&
         ((BASH_REMATCH[1] == BASH_REMATCH[2])) &&
-        { [[ ! -d $STANDIN ]] || holds "$STANDIN/pins" 0; }
+        { [[ ! -d $MOCK ]] || holds "$MOCK/pins" 0; }
 }
 
 expect_no_pins() {
-    nothing_is_pinned || fail "pins are left: $(grep -s . "$STANDIN/pins"; grep foll_pin /proc/vmstat)"
+    nothing_is_pinned || fail "pins are left: $(grep -s . "$MOCK/pins"; grep foll_pin /proc/vmstat)"
 }
 
 # Modules and drives
 
 load_modules() {
     insmod "$LIBNVM_KO"
-    insmod "$STANDIN_KO"
+    insmod "$MOCK_KO"
 }
 
 # The scripts look for the module beside themselves, and the guest's is built elsewhere.
@@ -185,7 +185,7 @@ compare_with_linux() {
     expect_no_pins
 }
 
-# bench ARGUMENT...: runs the host build on a drive. Its JSON goes to the file "result".
+# bench ARGUMENT...: runs the CPU simulator on a drive. Its JSON goes to the file "result".
 bench() {
     nvm-cuda-bench --gpu=cpu --json "$@" >result 2>summary || fail "nvm-cuda-bench $*: $(<summary)"
 }
@@ -200,9 +200,9 @@ result_is() {
     jq -e "$1" result >/dev/null || fail "not $1: $(jq -c . result)"
 }
 
-# From here on, the host build's "GPU memory" is the stand-in's BAR.
+# From here on, the CPU simulator's "GPU memory" is the mock's BAR.
 use_peer_bar() {
-    export NVM_TEST_GPU_MEMORY=/dev/nv-p2p-standin
+    export NVM_TEST_GPU_MEMORY=/dev/nv-p2p-mock
 }
 
 # exchange_with_linux DRIVE NSID DRIVER [ARGUMENT...]: compare_with_linux for our own driver. The

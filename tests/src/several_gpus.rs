@@ -94,7 +94,7 @@ fn a_reset_for_one_ends_the_kernel_of_the_other(devices: Two) {
     let read = |player: &mut Player| player.play_alone(&mut [vec![step(SCRIPT_READ, 8, 1, 0)]]);
     let start = Instant::now();
     thread::scope(|scope| {
-        let (running, looks) = mpsc::channel();
+        let (running, reports) = mpsc::channel();
         let patient = &mut patient;
         let waiting = scope.spawn(move || {
             let buffer = patient.queues.buffer(512).unwrap();
@@ -105,7 +105,7 @@ fn a_reset_for_one_ends_the_kernel_of_the_other(devices: Two) {
             )
         });
         // The host has now looked twice at the first kernel, which is waiting.
-        assert_eq!(looks.iter().take(2).count(), 2);
+        assert_eq!(reports.iter().take(2).count(), 2);
         rig::assert_fails(read(&mut hasty), "did not complete within 300ms");
         rig::assert_fails(waiting.join().unwrap(), "was reset while a kernel used it");
     });

@@ -80,15 +80,15 @@ pub fn hits(bench: &Bench, bytes: u64) -> Result<[Row; 4]> {
     let programs = [(SPANS, None), (ITEMS, None), (ITEMS, Some("BOUNDED")), (PLAIN, None)];
     let [spans, items, bounded, plain] = scan(bench, "emu", bytes, programs)?;
     let [direct] = scan(bench, "emu-gpu", bytes, [(SPANS, None)])?;
-    let row = |what: &str, rate, factor| {
+    let row = |what: &str, rate| {
         Row::new(format!("Every line a hit, {}: {what}", Bytes(bytes)), BytesPerSecond(rate))
-            .beside("plain kernel", BytesPerSecond(plain), factor)
+            .beside("plain kernel", BytesPerSecond(plain))
     };
     Ok([
-        row("`for_each`, on `emu`", spans, Some(0.6)),
-        row("`for_each` with `NVM_DIRECT_ONLY`, on `emu-gpu`", direct, Some(0.6)),
-        row("`array[i]` of 16 B, on `emu`", items, None),
-        row("the same with `__launch_bounds__(256, 6)`", bounded, None),
+        row("`for_each`, on `emu`", spans),
+        row("`for_each` with `NVM_DIRECT_ONLY`, on `emu-gpu`", direct),
+        row("`array[i]` of 16 B, on `emu`", items),
+        row("the same with `__launch_bounds__(256, 6)`", bounded),
     ])
 }
 
@@ -124,7 +124,7 @@ fn miss_row(bench: &Bench, what: &str, mut shape: Shape) -> Result<Row> {
         return Err(error!(Mismatch, "an array on {} had wrong bytes", shape.ctrl));
     }
     let row = Row::new(format!("Every line a miss: {what}"), PerSecond(ours));
-    Ok(row.beside("raw queue", PerSecond(raw), 0.85))
+    Ok(row.beside("raw queue", PerSecond(raw)))
 }
 
 pub fn misses(bench: &Bench, directory: &Path, bytes: u64) -> Result<[Row; 3]> {

@@ -154,8 +154,7 @@ pub fn row(bench: &Bench, directory: &Path, bytes: u64) -> Result<Row> {
     if let Some(managed) = Managed::new(&*bench.device, &edges)? {
         let slices = slices(&search.graph);
         let run = || seconds(search.over_memory(managed.address, &slices, || managed.evict())?);
-        row = row.beside("managed memory", Seconds(median(run)?), None);
-        row.at_most = Some(row.baselines[0].value);
+        row = row.beside("managed memory", Seconds(median(run)?));
     }
-    Ok(row.beside("all edges in pinned host memory", Seconds(in_host), None))
+    Ok(row.beside("all edges in pinned host memory", Seconds(in_host)))
 }

@@ -239,7 +239,7 @@ impl<'a> Runner<'a> {
         self.plan.chunk_blocks().div_ceil(1 << self.params.drive.command_shift)
     }
 
-    /// One launch. `progress` is told now and then how many commands it has completed.
+    /// One launch. `progress` is called now and then with the number of completed commands.
     fn launch(
         &mut self,
         params: &bench_params,

@@ -86,7 +86,7 @@ pub struct Worker<'a> {
     reaped: Vec<u16>,
     scratch: Scratch,
     next_watch: Instant,
-    /// The command that the last look found overdue.
+    /// The command that the last check found overdue.
     suspect: Option<(usize, Instant)>,
     completed: &'a AtomicU64,
     outcome: Outcome,
@@ -139,7 +139,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// A failure is told to the other threads at once, before this one waits for its own commands.
+    /// The other threads learn of a failure at once, before this one waits for its own commands.
     pub fn run(mut self) -> Option<Outcome> {
         match self.measure() {
             Ok(()) => Some(Outcome {
@@ -376,7 +376,7 @@ impl<'a> Worker<'a> {
         Ok(work)
     }
 
-    /// Finds a lost command among others that complete. It must be overdue at two looks, since at the
+    /// Finds a lost command among others that complete. It must be overdue at two checks, since at the
     /// first, this whole process may just have been stopped.
     #[cold]
     fn watch(&mut self, now: Instant) -> Result<()> {

@@ -82,15 +82,15 @@ pub struct Ended {
     pub stderr: String,
 }
 
-/// Waits for a run, calling `look` now and then. One that hangs fails the test.
-pub fn watch(mut child: Child, what: String, mut look: impl FnMut(u32)) -> Ended {
+/// Waits for a run, calling `sample` now and then. One that hangs fails the test.
+pub fn watch(mut child: Child, what: String, mut sample: impl FnMut(u32)) -> Ended {
     let start = Instant::now();
     while child.try_wait().unwrap().is_none() {
         if start.elapsed() > Duration::from_secs(180) {
             child.kill().unwrap();
             panic!("{what} hangs");
         }
-        look(child.id());
+        sample(child.id());
         thread::sleep(Duration::from_millis(5));
     }
     let output = child.wait_with_output().unwrap();

@@ -14,11 +14,11 @@ fn memory_grows_with_neither_the_file_nor_the_run(gpu: &str) {
         let file = TestFile::zeros(length);
         let flags = format!("{gpu} --ctrl={file} --threads=512 --io-size=64K --verify {flags}");
         let (before, mut host, mut gpu) = (free(), 0, 0);
-        let look = |process| {
+        let sample = |process| {
             host = host.max(status(process, "RssAnon") >> 10);
             gpu = gpu.max(before.saturating_sub(free()) >> 20);
         };
-        watch(start(&mut command(&flags)), flags, look).succeeded();
+        watch(start(&mut command(&flags)), flags, sample).succeeded();
         (host, gpu)
     };
     // The first run may have to compile.
@@ -54,14 +54,14 @@ fn controller_threads_respect_the_affinity_and_sleep_when_idle() {
     let child =
         start(Command::new("taskset").args(["-c", cpu]).arg(program()).args(flags.split(' ')));
     let (mut threads, mut busy_ns) = (0, 0);
-    let look = |process| {
+    let sample = |process| {
         let found = controller_threads(process);
         threads = threads.max(found.len());
         let times = found.iter().filter_map(|task| fs::read_to_string(task.join("schedstat")).ok());
         busy_ns =
             busy_ns.max(times.filter_map(|text| text.split(' ').next()?.parse::<u64>().ok()).sum());
     };
-    watch(child, flags.into(), look).succeeded();
+    watch(child, flags.into(), sample).succeeded();
     assert_eq!(threads, 1);
     assert!((1..200_000_000).contains(&busy_ns), "{busy_ns} ns of CPU in two idle seconds");
 }

@@ -111,8 +111,8 @@ fn memory_does_not_grow_with_the_length() {
         "fill -c emu:size=512M,block=64K".into(),
     ] {
         let mut most = 0;
-        let look = |process| most = most.max(status(process, "RssAnon") >> 10);
-        watch(start(&mut command(&job)), job.clone(), look).succeeded();
+        let sample = |process| most = most.max(status(process, "RssAnon") >> 10);
+        watch(start(&mut command(&job)), job.clone(), sample).succeeded();
         assert!((1..64).contains(&most), "{job}: {most} MiB");
     }
 }
@@ -122,12 +122,12 @@ fn a_signal_stops_a_transfer_and_leaves_no_output() {
     let directory = tempfile::tempdir().unwrap();
     let child = start(command("read -c emu:latency=20ms -o copy").current_dir(&directory));
     let mut sent = false;
-    let look = |process| {
+    let sample = |process| {
         if !sent && directory.path().read_dir().unwrap().count() > 0 {
             // SAFETY: it takes no pointer, and the child has not been waited for, so the id is its.
             sent = unsafe { libc::kill(process as i32, libc::SIGINT) } == 0;
         }
     };
-    watch(child, "read".into(), look).failed(1, "interrupted");
+    watch(child, "read".into(), sample).failed(1, "interrupted");
     assert_eq!(directory.path().read_dir().unwrap().count(), 0);
 }

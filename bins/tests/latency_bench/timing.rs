@@ -89,8 +89,8 @@ fn one_lost_command_among_many_times_out() {
 fn memory_grows_with_neither_the_range_nor_the_run() {
     let peak = |flags: &str| {
         let (flags, mut most) = (format!("-q no=1,cmds=1,prps=1 --stats=/dev/null {flags}"), 0);
-        let look = |process| most = most.max(status(process, "RssAnon"));
-        watch(start(&mut command(&flags)), flags, look).succeeded();
+        let sample = |process| most = most.max(status(process, "RssAnon"));
+        watch(start(&mut command(&flags)), flags, sample).succeeded();
         most
     };
     // An idle machine takes a million samples in the longer run, from a list of 2^28 commands.
@@ -109,11 +109,11 @@ fn threads_are_pinned_as_asked() {
     let cpu = own.rsplit([',', '-']).next().unwrap();
     let (flags, mut seen) =
         (format!("-d emu:late=1@1s --pages=1 -i 1 --cpus={cpu}"), BTreeSet::new());
-    let look = |process| {
+    let sample = |process| {
         let tasks = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
         let statuses = tasks.filter_map(|task| fs::read_to_string(task.path().join("status")).ok());
         seen.extend(statuses.filter(|text| text.contains("nvm-queue\n")).filter_map(allowed));
     };
-    watch(start(&mut command(&flags)), flags, look).succeeded();
+    watch(start(&mut command(&flags)), flags, sample).succeeded();
     assert!(seen.contains(cpu), "{seen:?}");
 }

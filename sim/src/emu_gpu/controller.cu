@@ -179,7 +179,7 @@ NVM_FN void run(const nvm_emu& emu) {
     Server server = {emu, saved, warp, saved.sq_head, wrap(saved.cq_tail + 1, saved.cq_entries)};
     if (!stand_by(emu, warp)) return;
     for (u32 turn = 1; turn % 32 || read_order(emu, warp) == NVM_EMU_SERVE; ++turn) {
-        // Doorbells are in host memory, so each look is a round trip over PCIe.
+        // Doorbells are in host memory, so each poll is a round trip over PCIe.
         if ((!server.waiting() || !server.room()) && !server.read_doorbells()) {
             fail(emu, NVM_AT(emu.control, nvm_emu_control, fatal));
             break;

@@ -18,7 +18,7 @@ pub enum Event {
     SyncWarp { warp: u32, lanes: u32 },
 }
 
-/// Is told events in the order in which they happened, and whether they are the resident kernel's.
+/// Receives events in the order in which they happened, and whether they are the resident kernel's.
 /// One warp runs at a time, under this lock.
 pub type Observer = Mutex<Box<dyn FnMut(bool, &[Event]) + Send>>;
 

@@ -27,7 +27,7 @@ const LEAST_QUEUES: u32 = 16;
 /// With longer lines, more of a cache would hold the neighbours of the rows that are wanted.
 const LARGEST_LINE: u64 = 4096;
 
-/// A table's rows, and the failure that nobody has been told of yet.
+/// A table's rows, and the failure that no call has returned yet.
 pub struct TableState {
     /// It is never reused.
     pub id: u64,

@@ -5,20 +5,18 @@
 //! a writer's descriptors locks a byte of its own. The bytes lie past any end of file, where they
 //! hinder no I/O even if locks are mandatory, as on SMB.
 
-use std::{
-    fs::File,
-    process, thread,
-    time::{Duration, Instant},
-};
+use std::{fs::File, process, time::Duration};
 
 use nix::{
     errno::Errno,
     fcntl::{FcntlArg, fcntl},
 };
 
+use crate::wait::Backoff;
+
 const FIRST_BYTE: i64 = 1 << 62;
 /// The kernel closes a dead writer's io_uring a moment after the process has gone.
-const PATIENCE: Duration = Duration::from_millis(500);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 fn set(file: &File, byte: i64, kind: i32) -> nix::Result<()> {
     let (l_type, l_whence) = (kind as _, libc::SEEK_SET as _);
@@ -33,16 +31,12 @@ pub struct Lock(u32);
 impl Lock {
     /// Returns nothing if another writer has the file. A file system without locks refuses nobody.
     pub fn take<'a>(files: impl Iterator<Item = &'a File>) -> Option<Self> {
-        let start = Instant::now();
-        for (byte, file) in (0..).zip(files) {
-            while let Err(Errno::EAGAIN | Errno::EACCES) = set(file, byte, libc::F_WRLCK) {
-                if start.elapsed() > PATIENCE {
-                    return None;
-                }
-                thread::sleep(PATIENCE / 50);
-            }
-        }
-        Some(Self(process::id()))
+        let mut locks = (0..).zip(files).map(|(byte, file)| {
+            let is_free =
+                || !matches!(set(file, byte, libc::F_WRLCK), Err(Errno::EAGAIN | Errno::EACCES));
+            Backoff::SLEEP.until(LOCK_TIMEOUT, is_free)
+        });
+        locks.all(|is_taken| is_taken).then(|| Self(process::id()))
     }
 
     /// Closing would not do, since a forked child shares the descriptors. For the same reason, only

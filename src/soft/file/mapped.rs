@@ -57,7 +57,7 @@ impl Mapped {
     #[inline]
     pub(super) fn confirm(&self, end: u64) -> bool {
         // A truncation removes whole pages before it zeroes the partial one. So if the copy's loads
-        // saw those zeros, this later look sees the truncation.
+        // saw those zeros, this later check sees the truncation.
         fence(Ordering::Acquire);
         if end > self.last_page {
             return self.reaches(end) && self.is_intact();

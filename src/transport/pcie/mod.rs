@@ -121,7 +121,7 @@ impl Transport for PcieTransport {
     }
 
     unsafe fn write32(&self, offset: u64, value: u32) {
-        // Entries must be in memory, and completions read, before the drive is told so.
+        // Entries must be in memory, and completions read, before the doorbell announces them.
         dma::barrier();
         // SAFETY: as in `read32`.
         unsafe { self.register(offset).write_volatile(value.to_le()) }

@@ -1,13 +1,13 @@
 # shellcheck shell=bash
-# doctor finds the leg that is broken and no other, and writes nothing.
+# doctor finds the transfer that is broken and no other, and writes nothing.
 # guests: 6.12-iommu
 
-# doctor EXIT PATH STATUSES: the statuses of the host's read and of the four legs.
+# doctor EXIT PATH STATUSES: the statuses of the host's read and of the four transfers.
 doctor() {
-    local status=0 legs='"host-read", "doorbell", "command-fetch", "data-write", "completion-write"'
+    local status=0 transfers='"host-read", "doorbell", "command-fetch", "data-write", "completion-write"'
     nvm-ctl doctor --gpu=cpu --ctrl="$DRIVE_4K" --json >result || status=$?
     ((status == $1)) || fail "doctor exited with $status: $(<result)"
-    result_is "\"\(.path)\" == \"$2\" and ([.checks[] | select(.name | IN($legs)).status] | join(\" \")) == \"$3\""
+    result_is "\"\(.path)\" == \"$2\" and ([.checks[] | select(.name | IN($transfers)).status] | join(\" \")) == \"$3\""
     expect_no_pins
 }
 
@@ -28,8 +28,8 @@ nvm-ctl bind "$DRIVE_4K"
 doctor 0 direct "ok ok skip skip skip"
 use_peer_bar
 doctor 0 direct "ok ok ok ok ok"
-says bar1 "$STANDIN_GPU 256 MiB"
-says route "to GPU $STANDIN_GPU through their host bridge"
+says bar1 "$MOCK_GPU 256 MiB"
+says route "to GPU $MOCK_GPU through their host bridge"
 says iommu "$DRIVE_4K $([[ $IOMMU == on ]] && echo translated || echo behind no IOMMU)"
 nvm-ctl doctor --gpu=cpu --ctrl=/dev/libnvm0
 
@@ -37,12 +37,12 @@ NVM_TEST_GPU_DOORBELLS=lost doctor 1 staged "ok fail ok ok ok"
 says doorbell "no completion.*iommu=pt"
 NVM_TEST_GPU_DOORBELLS=refused doctor 0 staged "ok warn ok ok ok"
 
-echo 1 >"$STANDIN/misroute"
+echo 1 >"$MOCK/misroute"
 doctor 1 staged "ok ok fail fail fail"
 says command-fetch "a command that we did not write"
 says data-write "did not arrive"
 says completion-write "no completion"
-echo 1 >"$STANDIN/refuse_peer"
+echo 1 >"$MOCK/refuse_peer"
 doctor 0 staged "ok ok warn warn warn"
 
 nvm-ctl unbind "$DRIVE_4K"

@@ -5,7 +5,7 @@
 
 copy_scripts
 ln -s "$MODULES/kmod" kmod
-insmod "$STANDIN_KO"
+insmod "$MOCK_KO"
 use_peer_bar
 for _ in {1..20}; do
     scripts/insmod.sh "$DRIVE_PLAIN"
@@ -14,7 +14,7 @@ for _ in {1..20}; do
     bound_to "$DRIVE_PLAIN" nvme
 done
 # Each run maps and unmaps two rings and three buffers in the BAR.
-(($(<"$STANDIN/live_unmaps") >= 100))
+(($(<"$MOCK/live_unmaps") >= 100))
 expect_no_pins
 scripts/insmod.sh
 exchange_with_linux "$DRIVE_PLAIN" 1 libnvm --path=direct

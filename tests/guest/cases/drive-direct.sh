@@ -11,10 +11,10 @@ use_peer_bar
 give_to_libnvm "$DRIVE_WIDE"
 direct --rw=write --force --io-size=16K
 
-# The stand-in counts the pins that a run gives back.
-before=$(<"$STANDIN/live_unmaps")
+# The mock counts the pins that a run gives back.
+before=$(<"$MOCK/live_unmaps")
 direct
-(($(<"$STANDIN/live_unmaps") - before >= 3)) || fail "the rings and the data were not in the BAR"
+(($(<"$MOCK/live_unmaps") - before >= 3)) || fail "the rings and the data were not in the BAR"
 result_is '.commands == 256 and .ordering_commands == 0'
 
 direct --ordering=read
@@ -25,7 +25,7 @@ direct --threads=2 --chunks=2 --io-size=1M
 result_is '.commands == 8'
 
 if [[ $IOMMU == on ]]; then
-    echo 1 >"$STANDIN/untranslated"
+    echo 1 >"$MOCK/untranslated"
     direct --rw=mixed
 fi
 

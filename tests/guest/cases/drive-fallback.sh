@@ -15,10 +15,10 @@ falls_back() {
 # with SWITCH VALUE COMMAND...
 with() {
     local before
-    before=$(<"$STANDIN/$1")
-    echo "$2" >"$STANDIN/$1"
+    before=$(<"$MOCK/$1")
+    echo "$2" >"$MOCK/$1"
     "${@:3}"
-    echo "$before" >"$STANDIN/$1"
+    echo "$before" >"$MOCK/$1"
 }
 
 load_modules
@@ -35,7 +35,7 @@ NVM_TEST_GPU_DOORBELLS=refused falls_back relayed "may not write the drive's doo
 NVM_TEST_GPU_DOORBELLS=lost falls_back relayed "did not complete"
 
 # The queues fit BAR1, and then the buffer does not.
-with bar_limit $((1 << 20)) expect_failure "cannot pin 2 MiB of GPU $STANDIN_GPU for $DRIVE_PLAIN: BAR1" \
+with bar_limit $((1 << 20)) expect_failure "cannot pin 2 MiB of GPU $MOCK_GPU for $DRIVE_PLAIN: BAR1" \
     nvm-cuda-bench --gpu=cpu --ctrl="$DRIVE_PLAIN" --path=direct --io-size=64K
 
 rmmod libnvm

@@ -9,11 +9,11 @@ has_features() {
 # pin_with SWITCH VALUE ERRNO
 pin_with() {
     local before
-    before=$(<"$STANDIN/$1")
-    echo "$2" >"$STANDIN/$1"
+    before=$(<"$MOCK/$1")
+    echo "$2" >"$MOCK/$1"
     expect "$3" kmod-check pin "$NODE" gpu 256
     expect_no_pins
-    echo "$before" >"$STANDIN/$1"
+    echo "$before" >"$MOCK/$1"
 }
 
 insmod "$MODULES/libnvm-no-gpu.ko"
@@ -28,12 +28,12 @@ has_features "gpu=1 gpu-driver=0"
 expect ENXIO kmod-check pin "$NODE" gpu 64
 kmod-check round-trip "$NODE" host
 
-insmod "$MODULES/nv_p2p_standin-no-persistent.ko"
+insmod "$MODULES/nv_p2p_mock-no-persistent.ko"
 has_features "gpu=1 gpu-driver=0"
 expect EOPNOTSUPP kmod-check pin "$NODE" gpu 64
-rmmod nv_p2p_standin
+rmmod nv_p2p_mock
 
-insmod "$STANDIN_KO"
+insmod "$MOCK_KO"
 has_features "gpu=1 gpu-driver=1"
 pin_with bar_limit $((192 * 1024)) ENOSPC
 pin_with bar_limit $((256 * 1024)) OK
@@ -42,7 +42,7 @@ pin_with refuse_peer 1 EOPNOTSUPP
 pin_with table_version 0x10001 EPROTO
 pin_with table_version 0x30000 EPROTO
 for version in 0x10002 0x20000; do
-    echo "$version" >"$STANDIN/table_version"
+    echo "$version" >"$MOCK/table_version"
     kmod-check round-trip "$NODE" gpu
 done
 expect_no_pins

@@ -6,7 +6,7 @@ give_to_libnvm "$DRIVE_SLOW"
 for _ in 1 2 3; do
     start_holder keep-reading
     holds "/sys/class/misc/${NODE##*/}/holder" "$HOLDER"
-    holds "$STANDIN/pins" 2
+    holds "$MOCK/pins" 2
     is_bus_master "$DRIVE_SLOW"
 
     kill_holder
@@ -14,5 +14,5 @@ for _ in 1 2 3; do
     if is_bus_master "$DRIVE_SLOW"; then fail "the drive is still a bus master"; fi
     expect_no_pins
 done
-holds "$STANDIN/live_unmaps" 0
+holds "$MOCK/live_unmaps" 0
 compare_with_linux "$DRIVE_SLOW" 1 gpu

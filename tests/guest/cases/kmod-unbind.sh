@@ -13,7 +13,7 @@ wait_until 10 kernel_logged "waiting for process $HOLDER"
 expect ENODEV kmod-check open "$NODE"
 sleep 1
 kill -0 "$unbinder"
-holds "$STANDIN/pins" 2
+holds "$MOCK/pins" 2
 
 kill_holder
 wait "$unbinder"

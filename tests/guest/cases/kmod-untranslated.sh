@@ -3,5 +3,5 @@
 # needs: iommu
 
 load_modules
-echo 1 >"$STANDIN/untranslated"
+echo 1 >"$MOCK/untranslated"
 compare_with_linux "$DRIVE_PLAIN" 1 gpu

@@ -18,16 +18,16 @@ result_is '.drive == "pcie" and .model == "QEMU NVMe Ctrl" and .timeline[0].cels
 result_is 'any(.warnings[]; test("100% of the range seems never to have been written"))'
 
 use_peer_bar
-echo 1 >"$STANDIN/refuse_peer"
+echo 1 >"$MOCK/refuse_peer"
 cpu_bench --ctrl="$NODE" --gpu=cpu --bytes=1M --iterations=1 --bw --write --force --verify
 result_is '.path == "staged" and .verified'
 expect_failure "cannot put a queue in GPU memory" \
     nvm-latency-bench --ctrl="$NODE" --gpu=cpu --queue=no=1,location=gpu
-echo 0 >"$STANDIN/refuse_peer"
+echo 0 >"$MOCK/refuse_peer"
 
-echo 1 >"$STANDIN/misroute"
+echo 1 >"$MOCK/misroute"
 expect_failure "its data did not arrive" nvm-latency-bench --ctrl="$NODE" --gpu=cpu --iterations=1
-echo 0 >"$STANDIN/misroute"
+echo 0 >"$MOCK/misroute"
 
 cpu_bench --ctrl="$NODE" --gpu=cpu --bytes=1M --iterations=2 --write --force --verify \
     --queue=no=1,prps=3,location=gpu --queue=no=77,cmds=5

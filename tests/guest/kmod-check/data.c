@@ -144,7 +144,7 @@ void check_legacy(const char* node, char**) {
         drive_round_trip(&drive, &buffer);
         EXPECT(0, request(drive.fd, unmap, &fields[0]));
         EXPECT(EINVAL, request(drive.fd, unmap, &fields[0]));
-        CHECK(host_pages_pinned() == pinned && standin_counter("pins") == 0);
+        CHECK(host_pages_pinned() == pinned && mock_counter("pins") == 0);
 
         // This one is left for close.
         EXPECT(0, request(drive.fd, map[memory], fields));

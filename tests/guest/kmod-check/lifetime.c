@@ -88,12 +88,12 @@ static void close_in_order(const char* node, const enum step* order) {
         take_step(&reader, order[i]);
         references -= order[i] == CLOSE_NODE || order[i] == UNMAP_BAR;
         EXPECT(references ? EBUSY : 0, try_open(node));
-        CHECK(standin_counter("pins") == (references ? 2 : 0));
+        CHECK(mock_counter("pins") == (references ? 2 : 0));
         CHECK(bytes_charged() == (references ? GPU_PAGE : 0));
         // A pin keeps the GPU's driver loaded, even after the process has freed its memory.
-        CHECK(!references || standin_counter("../refcnt") > 0);
+        CHECK(!references || mock_counter("../refcnt") > 0);
     }
-    CHECK(standin_counter("../refcnt") == 0);
+    CHECK(mock_counter("../refcnt") == 0);
     check_nothing_is_pinned();
 }
 
@@ -111,7 +111,7 @@ void check_close_orders(const char* node, char**) {
         orders++;
     }
     CHECK(orders == 24);
-    CHECK(standin_counter("live_unmaps") == 0);
+    CHECK(mock_counter("live_unmaps") == 0);
 }
 
 static bool is_bus_master(int fd) {
@@ -183,7 +183,7 @@ void check_pin_rounds(const char* node, char**) {
         }
     }
     EXPECT(0, pthread_join(other, NULL));
-    CHECK(host_pages_pinned() == pinned && standin_counter("pins") == 0);
+    CHECK(host_pages_pinned() == pinned && mock_counter("pins") == 0);
     drive_close(&drive);
     check_nothing_is_pinned();
 }

@@ -36,7 +36,7 @@ int try_mmap(int fd, size_t length, int flags, size_t offset) {
 size_t page_size(uint32_t memory) { return memory == NVM_MEMORY_GPU ? GPU_PAGE : HOST_PAGE; }
 
 struct buffer buffer_allocate(uint32_t memory, size_t size) {
-    int fd = memory == NVM_MEMORY_GPU ? open_node("/dev/nv-p2p-standin") : -1;
+    int fd = memory == NVM_MEMORY_GPU ? open_node("/dev/nv-p2p-mock") : -1;
     int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
     struct buffer buffer = {
         .data = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, fd, 0),
@@ -107,14 +107,14 @@ long host_pages_pinned(void) {
 
 long bytes_charged(void) { return number_in("/proc/self/status", "VmPin:") * KIB; }
 
-long standin_counter(const char* name) {
+long mock_counter(const char* name) {
     char path[128];
-    snprintf(path, sizeof(path), "/sys/module/nv_p2p_standin/parameters/%s", name);
+    snprintf(path, sizeof(path), "/sys/module/nv_p2p_mock/parameters/%s", name);
     return number_in(path, "");
 }
 
 void check_nothing_is_pinned(void) {
     CHECK(host_pages_pinned() == 0);
     CHECK(bytes_charged() == 0);
-    CHECK(standin_counter("pins") == 0);
+    CHECK(mock_counter("pins") == 0);
 }

@@ -29,8 +29,8 @@ int buffer_unpin(int fd, const struct buffer* buffer);
 void buffer_free(struct buffer* buffer);
 uint64_t buffer_bus(const struct buffer* buffer, size_t offset);
 
-// Counts kept by others than the module: the kernel's and the stand-in's.
+// Counts kept by others than the module: the kernel's and the mock's.
 long host_pages_pinned(void);
 long bytes_charged(void);
-long standin_counter(const char* name);
+long mock_counter(const char* name);
 void check_nothing_is_pinned(void);

@@ -21,9 +21,9 @@ void print_open(const char* node, char**) { puts(errno_name(try_open(node))); }
 
 void print_pin(const char* node, char** arguments) {
     uint32_t memory = parse_memory(arguments[0]);
-    // Without the stand-in there is no GPU memory, and the module must say why it cannot pin any.
+    // Without the mock there is no GPU memory, and the module must say why it cannot pin any.
     struct buffer buffer = buffer_allocate(
-        access("/dev/nv-p2p-standin", F_OK) ? NVM_MEMORY_HOST : memory, atol(arguments[1]) * KIB);
+        access("/dev/nv-p2p-mock", F_OK) ? NVM_MEMORY_HOST : memory, atol(arguments[1]) * KIB);
     buffer.memory = memory;
     buffer.data -= (uintptr_t)buffer.data % page_size(memory);
     puts(errno_name(buffer_pin(open_node(node), &buffer)));

@@ -31,7 +31,7 @@ build_modules() {
     cp "$dir/kmod/libnvm.ko" "$dir/libnvm-no-gpu.ko"
     kernel_make "$series" "$dir/kmod"
     kernel_make "$series" "$dir/kmod/test" NO_PERSISTENT=1
-    cp "$dir/kmod/test/nv_p2p_standin.ko" "$dir/nv_p2p_standin-no-persistent.ko"
+    cp "$dir/kmod/test/nv_p2p_mock.ko" "$dir/nv_p2p_mock-no-persistent.ko"
     kernel_make "$series" "$dir/kmod/test"
     echo "$stamp" >"$dir/stamp"
 }

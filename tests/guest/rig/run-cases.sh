@@ -11,7 +11,7 @@ restore() {
         [[ $mount != "$TMPDIR"/* ]] || umount "$mount"
     done </proc/mounts
     [[ ! -d /sys/module/libnvm ]] || rmmod libnvm
-    [[ ! -d /sys/module/nv_p2p_standin ]] || rmmod nv_p2p_standin
+    [[ ! -d /sys/module/nv_p2p_mock ]] || rmmod nv_p2p_mock
     [[ -d /sys/module/nvme ]] || modprobe nvme
     [[ -d $PCI/$DRIVE_HOTPLUG ]] || restore_power
     for drive in "${DRIVES[@]}"; do

@@ -1,4 +1,4 @@
-//! The checks that only look.
+//! The checks that open no drive.
 
 use std::sync::Arc;
 

@@ -92,15 +92,15 @@ impl Doctor {
             print_json(findings.to_json(path))?;
         } else {
             let on_host = gpu.as_ref().map(|gpu| gpu.info().is_simulator());
-            let verdict = verdict(target.is_some(), on_host, path, failed.is_empty());
-            print(format_args!("\n{verdict}"))?;
+            let summary = summary(target.is_some(), on_host, path, failed.is_empty());
+            print(format_args!("\n{summary}"))?;
         }
         Ok(failed)
     }
 }
 
 /// `on_host` is whether the GPU is the CPU simulator, if there is either.
-fn verdict(named: bool, on_host: Option<bool>, path: Option<Path>, sound: bool) -> String {
+fn summary(named: bool, on_host: Option<bool>, path: Option<Path>, sound: bool) -> String {
     let who = if on_host == Some(true) { "The CPU simulator" } else { "The GPU" };
     match path {
         Some(path) => format!("{who} reads this drive on the {path} path."),

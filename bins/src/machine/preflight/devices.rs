@@ -36,7 +36,7 @@ fn iommu(machine: &Machine, device: &PciDevice, is_gpu: bool) -> Check {
         IommuDomain::Translated(kind) if is_gpu => Check::warn(
             NAME,
             format!("translated ({kind}), which may drop the GPU's doorbell writes"),
-            "if the doorbell leg fails, boot with iommu=pt",
+            "if the doorbell check fails, boot with iommu=pt",
         ),
         IommuDomain::Translated(kind) => Check::ok(NAME, say(&format!("translated ({kind})"))),
     }

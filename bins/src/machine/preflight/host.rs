@@ -63,7 +63,7 @@ fn drive_privilege(machine: &Machine) -> Check {
         return Check::ok(NAME, "the helper module has unprivileged=1");
     }
     let help = "run as root, or load the module with unprivileged=1";
-    Check::warn(NAME, "without CAP_SYS_RAWIO, the helper module lends no drive", help)
+    Check::warn(NAME, "without CAP_SYS_RAWIO, the helper module opens no drive", help)
 }
 
 fn doorbell_privilege(machine: &Machine) -> Check {

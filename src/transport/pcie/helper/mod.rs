@@ -1,4 +1,4 @@
-//! A drive that the helper module lends: `/dev/libnvmN`, as `include/nvm/ioctl.h` defines it.
+//! A drive that is bound to the helper module: `/dev/libnvmN`, as `include/nvm/ioctl.h` defines it.
 
 mod errors;
 #[rustfmt::skip]

@@ -1,4 +1,4 @@
-//! A drive that `vfio-pci` lends. It needs no module of ours, and cannot reach a GPU's memory.
+//! A drive that is bound to `vfio-pci`. It needs no module of ours, and cannot reach a GPU's memory.
 
 mod group;
 mod iova;

@@ -37,7 +37,7 @@ mod rate {
             let bench = nvm_gpu_bench::load::Bench { device, duration };
             let row = nvm_gpu_bench::queues::stripe(&bench).unwrap();
             println!("{}: {row:?}", bench.device.info().name);
-            assert!(matches!(row.targets()[..], [(_, true)]));
+            assert!(row.ours.value() >= 7.5 * row.baselines[0].value.value(), "{row:?}");
         }
     }
 }

@@ -31,7 +31,7 @@ pub fn check(result: CUresult, call: &str) -> Result<()> {
 }
 
 /// What we make once for a context, and leave for CUDA to free with it. Making these again for each
-/// drive would be slow, and the driver keeps some memory of every module that is unloaded.
+/// drive would be slow.
 #[derive(Default)]
 pub struct Resources {
     /// The device, and its compute capability as in `sm_90`.

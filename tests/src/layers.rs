@@ -77,7 +77,7 @@ impl Crate {
                 files.iter().find_map(|file| fs::read_to_string(file).ok()).unwrap_or_default();
             let mut module = Module::default();
             module.visit_file(&syn::parse_file(&text).unwrap());
-            left.extend(module.children.iter().map(|child| [&name[..], &[child.clone()]].concat()));
+            left.extend(module.children.chunks(1).map(|child| [&name, child].concat()));
             modules.insert(name, module);
         }
         Self(modules)

@@ -124,7 +124,7 @@ struct mock_allocation *mock_find(u64 address, u64 length, unsigned long *first_
 }
 
 static unsigned long mock_place(struct file *filp, unsigned long address, unsigned long length,
-				   unsigned long pgoff, unsigned long flags)
+				unsigned long pgoff, unsigned long flags)
 {
 	if (flags & MAP_FIXED)
 		return address;

@@ -96,7 +96,7 @@ static void mock_unmap(struct mock_mapping *mapping)
 }
 
 static int mock_map(struct mock_pin *pin, struct pci_dev *peer,
-		       struct nvidia_p2p_dma_mapping **result)
+		    struct nvidia_p2p_dma_mapping **result)
 {
 	bool translate = !READ_ONCE(untranslated);
 	struct mock_mapping *mapping;
@@ -150,7 +150,7 @@ int nvidia_p2p_dma_map_pages(struct pci_dev *peer, struct nvidia_p2p_page_table 
 EXPORT_SYMBOL_GPL(nvidia_p2p_dma_map_pages);
 
 static struct mock_mapping *mock_mapping_of(struct mock_pin *pin, struct pci_dev *peer,
-						  struct nvidia_p2p_dma_mapping *public)
+					    struct nvidia_p2p_dma_mapping *public)
 {
 	struct mock_mapping *mapping;
 

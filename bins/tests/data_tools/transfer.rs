@@ -58,8 +58,8 @@ fn a_drives_faults_are_errors_and_leave_the_old_output() {
             "error-lba=3000",
             "unrecovered read error (NVMe status 0x281), in blocks 2944 to 3071",
         ),
-        (&read, "drop=2", "read at block 2048 of emu: no completion within 2s"),
-        ("verify --length=4M", "lose=2", "block 2048, from its byte 0, is not the test pattern"),
+        (&read, "drop=2", "read at block 128 of emu: no completion within 2s"),
+        ("verify --length=4M", "lose=2", "block 128, from its byte 0, is not the test pattern"),
         (
             "fill --length=20M",
             "error-lba=20000",

@@ -1,175 +1,282 @@
 #!/usr/bin/env python3
-"""Measures Table.gather against PyTorch and read_into against KvikIO, on one cached file.
+"""Measures Table.gather and read_into on a file, beside the strongest other ways to do each.
 
-It needs nvm_gpu, PyTorch and a GPU. Without KvikIO that comparison is left out, with a warning.
-Each call is timed until its data is in GPU memory, and each result is
-compared with the file. It prints one JSON object.
+It needs nvm_gpu, PyTorch, CuPy and a GPU; KvikIO is used if it is there. Each call is timed until
+its data is in GPU memory, and each result is compared with the file. It prints a line for each row
+on stderr, and then one JSON object.
 """
 
 import argparse
+import functools
+import importlib.util
 import json
 import os
 import platform
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-import numpy as np
+import bench_rivals as rivals
+import cupy
 import torch
 
 import nvm_gpu
 
-Results = dict[str, Any]
-Contenders = dict[str, Callable[[], object]]
-
-# The bytes of a row, the rows in a batch, and where the first row starts: 128 is as in .npy.
-GATHERS = [
-    (512, 1 << 20, 0),
-    (4096, 1 << 17, 0),
-    (512, 1 << 14, 0),
-    (4096, 1 << 14, 0),
-    (512, 1 << 20, 128),
-    (400, 1 << 20, 128),
-    (3072, 1 << 17, 128),
-]
-# These run again with a cache in GPU memory that holds the whole table.
-CACHED_GATHERS = GATHERS[:2]
+# Where the first row starts, as in an .npy file.
+OFFSET = 128
+# The bytes of a row, and the rows in a batch.
+BATCHES = [(64, 1 << 20), (160, 1 << 20), (512, 1 << 20), (4096, 1 << 17)]
 WARM_UPS = 2
+OURS = "nvm_gpu"
 
 
-def race(
-    contenders: Contenders, out: torch.Tensor, prepare: Callable[[], torch.Tensor], rounds: int
-) -> Results:
-    """The rate at which each fills `out`. `prepare` sets a call up, and returns the right data."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for name, call in contenders.items():
-        # Each has its rounds in a row, since the threads of another may still be spinning.
-        for _ in range(WARM_UPS + rounds):
-            wanted = prepare()
-            out.zero_()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            call()
-            torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
-            if not torch.equal(out, wanted):
-                sys.exit(f"error: {name} gave wrong data")
-    rates = {name: [out.nbytes / t for t in times[WARM_UPS:]] for name, times in seconds.items()}
-    return {
-        name: {"median": statistics.median(rate), "least": min(rate), "most": max(rate)}
-        for name, rate in rates.items()
-    }
+class Cost(NamedTuple):
+    """The median time of a call, and the CPU cores that this process kept busy meanwhile."""
+
+    seconds: float
+    cores: float
 
 
-def judged(rates: Results) -> Results:
-    """Adds our median over the best of the others'."""
-    others = [rate["median"] for name, rate in rates.items() if name != "nvm_gpu"]
-    ratio = rates["nvm_gpu"]["median"] / max(others) if others else None
-    return {"bytes_per_second": rates, "ratio": ratio}
+class Batch:
+    """Random indices, the place for their rows, and the rows that they should give."""
+
+    def __init__(self, content: torch.Tensor, size: int, count: int) -> None:
+        self.shape = ((len(content) - OFFSET) // size, size // 4)
+        self.indices = torch.zeros(count, dtype=torch.int64, device="cuda")
+        self.cpu_indices = self.indices.cpu()
+        self.out = torch.empty(count, size // 4, dtype=torch.int32, device="cuda")
+        self.rows = self.rows_of(content)
+
+    def rows_of(self, content: torch.Tensor) -> torch.Tensor:
+        return (
+            content[OFFSET:][: 4 * self.shape[0] * self.shape[1]].view(torch.int32).view(self.shape)
+        )
+
+    def table(self, drive: nvm_gpu.Drive, cache: int | None = None) -> nvm_gpu.Table:
+        return nvm_gpu.Table.open(
+            drive, dtype="int32", shape=self.shape, offset=OFFSET, cache=cache
+        )
+
+    def draw(self) -> torch.Tensor:
+        self.cpu_indices.copy_(self.indices.random_(self.shape[0]))
+        return torch.index_select(self.rows, 0, self.indices)
+
+    def cost(self, call: rivals.Gather, rounds: int, idle: float = 0) -> Cost:
+        return cost(call, self.out, self.draw, rounds, idle)
 
 
-def gather(
-    drive: nvm_gpu.Drive,
-    mapped: torch.Tensor,
-    copy: torch.Tensor,
-    case: tuple[int, ...],
+def timed(call: rivals.Gather) -> tuple[float, float]:
+    torch.cuda.synchronize()
+    cpu, start = time.process_time(), time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start, time.process_time() - cpu
+
+
+def cost(
+    call: rivals.Gather,
+    out: torch.Tensor,
+    prepare: Callable[[], torch.Tensor],
     rounds: int,
-    cache: int | None = None,
-) -> Results:
-    size, batch, offset = case
-    shape = ((drive.size - offset) // size, size // 4)
-    table = nvm_gpu.Table.open(drive, dtype="int32", shape=shape, offset=offset, cache=cache)
-    on_cpu, on_gpu = (
-        whole[offset:][: shape[0] * size].view(torch.int32).view(shape) for whole in (mapped, copy)
-    )
-    indices = torch.empty(batch, dtype=torch.int64, device="cuda")
-    out = torch.empty(batch, shape[1], dtype=torch.int32, device="cuda")
-    # PyTorch is given its indices on the CPU, outside the time.
-    cpu_indices = torch.empty_like(indices, device="cpu")
-    pinned = torch.empty_like(out, device="cpu", pin_memory=True)
-
-    def prepare() -> torch.Tensor:
-        cpu_indices.copy_(indices.random_(shape[0]))
-        return torch.index_select(on_gpu, 0, indices)
-
-    def pytorch() -> None:
-        out.copy_(torch.index_select(on_cpu, 0, cpu_indices, out=pinned), non_blocking=True)
-
-    contenders: Contenders = {"nvm_gpu": lambda: table.gather(indices, out), "pytorch": pytorch}
-    with table:
-        if cache:
-            for part in torch.arange(shape[0], device="cuda").split(batch):
-                table.gather(part)
-        rates = race(contenders, out, prepare, rounds)
-    return {"row_bytes": size, "batch": batch, "offset": offset, **judged(rates)}
+    idle: float = 0,
+    warm_ups: int = WARM_UPS,
+) -> Cost:
+    """`prepare` sets a call up, and returns what it should leave in `out`."""
+    # The threads of the last contender may still be spinning.
+    time.sleep(0.2)
+    times = []
+    for _ in range(warm_ups + rounds):
+        wanted = prepare()
+        out.zero_()
+        if idle:
+            time.sleep(idle)
+        times.append(timed(call))
+        if not torch.equal(out, wanted):
+            sys.exit("error: a call gave wrong data")
+    walls, cpus = zip(*times[warm_ups:], strict=True)
+    return Cost(statistics.median(walls), sum(cpus) / sum(walls))
 
 
-def read_into(drive: nvm_gpu.Drive, copy: torch.Tensor, rounds: int, report: Results) -> Results:
-    out = torch.empty_like(copy)
-    rates = race({"nvm_gpu": lambda: drive.read_into(out)}, out, lambda: copy, rounds)
+@contextmanager
+def on_two_cpus() -> Iterator[None]:
+    def hold(cpus: set[int]) -> None:
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), cpus)
+
+    cpus = os.sched_getaffinity(0)
+    hold(set(sorted(cpus)[:2]))
+    yield
+    hold(cpus)
+
+
+@contextmanager
+def beside_busy_loops() -> Iterator[None]:
+    loops = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
     try:
-        import kvikio
-        import kvikio.defaults
-    except ImportError as error:
-        report["warnings"].append(f"KvikIO was left out: {error}")
-        return judged(rates)
-    report["versions"]["kvikio"] = kvikio.__version__
-    cpus = len(os.sched_getaffinity(0))
-    # Its default is one thread. It is judged by the best of these settings. cuFile does not use the
-    # page cache, so compatibility mode is its fast way to a cached file.
-    for threads in sorted({max(1, cpus // 2), max(1, cpus - 2), cpus}):
-        for task in (1 << 20, 4 << 20):
-            settings = {
-                "compat_mode": kvikio.CompatMode.ON,
-                "num_threads": threads,
-                "task_size": task,
-            }
-            with kvikio.defaults.set(settings), kvikio.CuFile(drive.name) as file:
-                name = f"kvikio, {threads} threads, tasks of {task >> 20} MiB"
-                rates |= race({name: lambda: file.read(out)}, out, lambda: copy, rounds)
-    return judged(rates)
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
 
 
-def measure(path: str, rounds: int) -> Results:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        mapped = torch.from_numpy(np.memmap(path, mode="r"))
-    # This also brings all of the file into the page cache, and into PyTorch's mapping.
-    copy = mapped.cuda()
-    report: Results = {
-        "schema": 1,
-        "drive": "file",
-        "file_bytes": len(copy),
-        "rounds": rounds,
-        "machine": {
-            "gpu": torch.cuda.get_device_name(),
-            "cpus": len(os.sched_getaffinity(0)),
-            "pytorch_threads": torch.get_num_threads(),
-            "kernel": platform.release(),
-        },
-        "versions": {"nvm_gpu": nvm_gpu.__version__, "pytorch": torch.__version__},
-        "warnings": [],
-    }
-    with nvm_gpu.open(path) as drive:
-        report["gather"] = [gather(drive, mapped, copy, case, rounds) for case in GATHERS]
-        report["cached_gather"] = [
-            gather(drive, mapped, copy, case, rounds, 2 * drive.size) for case in CACHED_GATHERS
+class Bench:
+    def __init__(self, path: str, rounds: int) -> None:
+        self.path, self.rounds = path, rounds
+        # This also brings all of the file into the page cache.
+        self.content = rivals.mapping(path).cuda()
+        self.rows: list[dict[str, Any]] = []
+
+    def report(self, what: str, size: int | None, costs: dict[str, Cost]) -> None:
+        """A row shows a rate if it moves `size` bytes, and otherwise a time."""
+        named = {name: one._asdict() for name, one in costs.items()}
+        self.rows.append({"what": what, "bytes": size, "costs": named})
+        cells = [
+            f"{name} {f'{size / seconds / 1e9:.1f} GB/s' if size else f'{seconds * 1e6:.1f} µs'}"
+            f" on {cores:.1f} cores"
+            for name, (seconds, cores) in costs.items()
         ]
-        report["read_into"] = read_into(drive, copy, rounds, report)
-    return report
+        print(f"{what}: {'; '.join(cells)}", file=sys.stderr)
+
+    def large(self) -> None:
+        with nvm_gpu.open(self.path) as drive, rivals.registered(self.path) as mapped:
+            for size, count in BATCHES:
+                self.large_batch(drive, mapped, Batch(self.content, size, count))
+
+    def large_batch(self, drive: nvm_gpu.Drive, mapped: torch.Tensor, batch: Batch) -> None:
+        table, rows = batch.table(drive), batch.rows_of(mapped)
+
+        def ours() -> None:
+            table.gather(batch.indices, batch.out)
+
+        what = f"{len(batch.out)} rows of {batch.out[0].nbytes} B"
+        if not table.stats().pinned:
+            first = cost(ours, batch.out, batch.draw, 1, warm_ups=0)
+            self.report(f"The first call, {what}", None, {OURS: first})
+            table.warm()
+        zero_copy = rivals.zero_copy(rows, batch.indices, batch.out)
+        calls = {OURS: ours, "zero-copy kernel": zero_copy}
+        costs = {name: batch.cost(call, self.rounds) for name, call in calls.items()}
+        select = rivals.index_select(rows, batch.cpu_indices, batch.out)
+        self.report(
+            what, batch.out.nbytes, {**costs, "index_select": batch.cost(select, self.rounds)}
+        )
+        for where, load in [("two CPUs", on_two_cpus), ("every core busy", beside_busy_loops)]:
+            with load():
+                costs = {name: batch.cost(call, self.rounds) for name, call in calls.items()}
+            self.report(f"{what}, {where}", batch.out.nbytes, costs)
+
+    def small(self) -> None:
+        batch, stream = Batch(self.content, 4096, 16), torch.cuda.Stream()
+        with nvm_gpu.open(self.path) as drive, rivals.registered(self.path) as mapped:
+            table = batch.table(drive)
+            table.warm(torch.cuda.current_device())
+            zero_copy = rivals.zero_copy(batch.rows_of(mapped), batch.indices, batch.out)
+            calls = {
+                OURS: lambda: table.gather(batch.indices, batch.out),
+                "zero-copy kernel": zero_copy,
+            }
+            for what, idle in [("checked", 0), ("after 20 ms idle", 0.02)]:
+                costs = {
+                    name: batch.cost(call, 5 * self.rounds, idle) for name, call in calls.items()
+                }
+                self.report(f"16 rows of 4096 B, {what}", None, costs)
+            calls[OURS] = lambda: table.gather(batch.indices, batch.out, check=False)
+            for name, call in calls.items():
+                graph = torch.cuda.CUDAGraph()
+                with (
+                    torch.cuda.graph(graph, stream=stream),
+                    cupy.cuda.Stream.from_external(stream),
+                ):
+                    call()
+                costs[name] = batch.cost(graph.replay, 5 * self.rounds)
+            self.report("16 rows of 4096 B, a graph's replay", None, costs)
+
+    def whole(self) -> None:
+        out = torch.empty_like(self.content)
+
+        def of(call: rivals.Gather, rounds: int = self.rounds) -> Cost:
+            return cost(call, out, lambda: self.content, rounds)
+
+        with nvm_gpu.open(self.path) as drive:
+            first = cost(lambda: drive.read_into(out), out, lambda: self.content, 1, warm_ups=0)
+            self.report("The first read_into of the whole file", len(out), {OURS: first})
+            nvm_gpu.Table.open(drive, dtype="uint8", shape=(-1,)).warm(out.device.index)
+            costs = {OURS: of(lambda: drive.read_into(out))}
+        pinned = torch.empty_like(out, device="cpu", pin_memory=True).copy_(self.content)
+        costs["pinned copy"] = of(lambda: out.copy_(pinned, non_blocking=True))
+        if importlib.util.find_spec("kvikio"):
+            reads = ((of(call, 3), name) for name, call in rivals.kvikio_reads(self.path, out))
+            best, name = min(reads)
+            costs[name] = best
+        self.report("read_into of the whole file", len(out), costs)
+
+    def budget(self) -> None:
+        """Rows that are cached, but not all pinned; and rows in a cache on the GPU."""
+        size = len(self.content)
+        for what, pin, cache in [
+            ("half pinned", size // 2, None),
+            ("none pinned", 0, None),
+            ("all in cache=", None, 2 * size),
+        ]:
+            with nvm_gpu.open(self.path, pin=pin) as drive:
+                for row, count in BATCHES:
+                    batch = Batch(self.content, row, count)
+                    with batch.table(drive, cache) as table:
+                        table.warm(torch.cuda.current_device())
+                        for part in torch.arange(len(table) if cache else 0).split(1 << 20):
+                            table.gather(part.cuda())
+                        call = functools.partial(table.gather, batch.indices, batch.out)
+                        ours = batch.cost(call, self.rounds)
+                    self.report(f"{count} rows of {row} B, {what}", batch.out.nbytes, {OURS: ours})
+
+    def cold(self) -> None:
+        batch, costs = Batch(self.content[: 1 << 30], 512, 50_000), {}
+        with tempfile.NamedTemporaryFile(dir=os.path.dirname(self.path)) as file:
+            file.write(self.content[: 1 << 30].cpu().numpy().data)
+            file.flush()
+            os.fsync(file.fileno())
+
+            def ours() -> rivals.Gather:
+                table = batch.table(nvm_gpu.open(file.name))
+                return lambda: table.gather(batch.indices, batch.out)
+
+            def memmap() -> rivals.Gather:
+                rows = batch.rows_of(rivals.mapping(file.name))
+                return rivals.index_select(rows, batch.cpu_indices, batch.out)
+
+            for name, start in [(OURS, ours), ("memmap", memmap)] * 2:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                call, times = start(), []
+                for _ in range(10):
+                    wanted = batch.draw()
+                    times.append(timed(call))
+                    if not torch.equal(batch.out, wanted):
+                        sys.exit("error: a call gave wrong data")
+                del call
+                wall, cpu = map(sum, zip(*times, strict=True))
+                # The second round counts, for which the disk is in the same state for both.
+                costs[name] = Cost(wall, cpu / wall)
+        self.report("A cold 1 GiB file, ten batches of 50,000 rows of 512 B", None, costs)
+
+
+PARTS = ["large", "small", "whole", "budget", "cold"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", help="read this, and not 4 GiB of new random bytes")
+    parser.add_argument("file", nargs="?", help="read this, and not new random bytes")
+    parser.add_argument("--gib", type=int, default=4, help="how many of those (default: 4)")
     parser.add_argument("--rounds", type=int, default=7, help="timed calls of each (default: 7)")
+    parser.add_argument("--only", choices=PARTS, action="append", help="measure only this part")
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if arguments.rounds < 1 or arguments.gib < 1:
+        parser.error("--rounds and --gib must be at least 1")
     if arguments.file and not (
         os.path.isfile(arguments.file) and os.path.getsize(arguments.file) >> 20
     ):
@@ -179,12 +286,31 @@ def main() -> None:
     torch.manual_seed(0)
     with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:
         if not arguments.file:
-            for _ in range(16):
+            for _ in range(4 * arguments.gib):
                 part = torch.randint(256, (256 << 20,), dtype=torch.uint8, device="cuda")
                 file.write(part.cpu().numpy())
             file.flush()
             os.fsync(file.fileno())
-        print(json.dumps(measure(arguments.file or file.name, arguments.rounds), indent=2))
+        bench = Bench(os.path.abspath(arguments.file or file.name), arguments.rounds)
+        for name in arguments.only or PARTS:
+            getattr(bench, name)()
+    machine = {
+        "gpu": torch.cuda.get_device_name(),
+        "cpus": len(os.sched_getaffinity(0)),
+        "kernel": platform.release(),
+    }
+    versions = {"nvm_gpu": nvm_gpu.__version__, "pytorch": torch.__version__}
+    report = {
+        "schema": 2,
+        "drive": "file",
+        "file_bytes": len(bench.content),
+        "rounds": bench.rounds,
+    }
+    print(
+        json.dumps(
+            {**report, "machine": machine, "versions": versions, "rows": bench.rows}, indent=2
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -65,8 +65,9 @@ pub use queue::Path;
 pub use queue::Path as DataPath;
 pub use runtime::{
     Array, ArrayArg, ArrayCounts, ArrayOptions, Buffer, BufferArg, Drive, DriveArg, Info, Item,
-    OpenOptions, QueueOptions, Queues, RowIndex, Scope, Table, TableOptions, compile, raw,
+    OpenOptions, QueueOptions, Queues, RowIndex, Scope, Stats, Table, TableOptions, compile, raw,
 };
+pub use soft::file::PageCache;
 pub use wait::interruptible;
 #[cfg(not(feature = "internals"))]
 use {cuda::program, error::error};

@@ -128,7 +128,7 @@ pub fn check_flags(flags: u32, known: u32, name: &str) -> Result<()> {
 ///
 /// # Safety
 /// `pointer` must lead to such a structure.
-pub unsafe fn size_field<T>(name: &str, pointer: NonNull<T>) -> Result<usize> {
+unsafe fn size_field<T>(name: &str, pointer: NonNull<T>) -> Result<usize> {
     // SAFETY: the caller's promise, and that field comes first.
     match unsafe { pointer.cast::<u64>().read() } {
         size @ 16..=LARGEST_OPTIONS => Ok(size as usize),
@@ -155,6 +155,25 @@ pub unsafe fn growable<T: FromBytes + IntoBytes>(pointer: NonNull<T>) -> Result<
     }
     options.as_mut_bytes()[..known.len()].copy_from_slice(known);
     Ok(options)
+}
+
+/// Fills as much of `place` as the caller's version of the structure has. `make` gets that size.
+///
+/// # Safety
+/// `place` must be null, or a structure whose first field is its size.
+pub unsafe fn hand_over<T>(
+    name: &str,
+    place: Option<NonNull<T>>,
+    make: impl FnOnce(u64) -> T,
+) -> Result<()> {
+    let place = required(name, place)?;
+    // SAFETY: the caller's promise, and the copy fits both structures.
+    unsafe {
+        let size = size_field(name, place)?;
+        let value = make(size as u64);
+        place.cast::<u8>().copy_from(NonNull::from(&value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
 }
 
 /// Makes an object for the caller to own. If that fails, its place is left null.

@@ -10,13 +10,14 @@ use std::{
 };
 
 use nvm_gpu::{
-    Drive, Error, ErrorKind, OpenOptions, Result,
+    Drive, Error, ErrorKind, OpenOptions, PageCache, Result,
     raw::{Output, Stream},
 };
 
 use crate::{
-    boundary::{address, check_flags, current_gpu, give, guarded, required, usage},
-    sys::{self, nvm_open_options, nvm_result},
+    boundary::{address, check_flags, current_gpu, give, growable, guarded, required, usage},
+    queues::parse_path,
+    sys::{self, nvm_drive_options, nvm_open_options, nvm_result},
 };
 
 fn parse(given: Option<&nvm_open_options>) -> Result<OpenOptions> {
@@ -29,6 +30,26 @@ fn parse(given: Option<&nvm_open_options>) -> Result<OpenOptions> {
     }
     if timeout_ms != 0 {
         options.timeout(Duration::from_millis(timeout_ms));
+    }
+    Ok(options)
+}
+
+fn parse_all(given: nvm_drive_options) -> Result<OpenOptions> {
+    let mut options = parse(Some(&given.open))?;
+    options.page_cache(match given.page_cache {
+        sys::NVM_PAGE_CACHE_AUTO => PageCache::Auto,
+        sys::NVM_PAGE_CACHE_FILL => PageCache::Fill,
+        sys::NVM_PAGE_CACHE_BYPASS => PageCache::Bypass,
+        other => return Err(usage(format!("{other} is no nvm_page_cache"))),
+    });
+    if let Some(path) = parse_path(given.path)? {
+        options.path(path);
+    }
+    if given.threads != 0 {
+        options.threads(given.threads as usize);
+    }
+    if given.pin_bytes != 0 {
+        options.pin(if given.pin_bytes == 1 { 0 } else { given.pin_bytes });
     }
     Ok(options)
 }
@@ -51,25 +72,46 @@ unsafe extern "C" fn nvm_open(
     guarded(|| give(required("handle", handle)?, open))
 }
 
+type Names = Option<NonNull<Option<NonNull<c_char>>>>;
+
+/// # Safety
+/// `names` must be null or `count` pointers, of which each that is not null is a string.
+unsafe fn open_all(names: Names, count: u32, options: &OpenOptions) -> Result<Drive> {
+    let (names, most) = (required("names", names)?, OpenOptions::MOST_MEMBERS);
+    // First, so that a wild count reads nothing.
+    if count as usize > most {
+        return Err(usage(format!("a stripe has 2 to {most} members, not {count}")));
+    }
+    // SAFETY: the caller's promise.
+    let name = |index| unsafe { text("a name", names.add(index).read()) };
+    options.open_stripe(&(0..count as usize).map(name).collect::<Result<Vec<_>>>()?)
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvm_open_stripe(
-    names: Option<NonNull<Option<NonNull<c_char>>>>,
+    names: Names,
     count: u32,
     options: Option<&nvm_open_options>,
     handle: Option<&mut MaybeUninit<*mut Drive>>,
 ) -> nvm_result {
-    guarded(|| {
-        give(required("handle", handle)?, || {
-            let (names, most) = (required("names", names)?, OpenOptions::MOST_MEMBERS);
-            // First, so that a wild count reads nothing.
-            if count as usize > most {
-                return Err(usage(format!("a stripe has 2 to {most} members, not {count}")));
-            }
-            // SAFETY: the caller passes `count` pointers, and each that is not null is a string.
-            let name = |index| unsafe { text("a name", names.add(index).read()) };
-            parse(options)?.open_stripe(&(0..count as usize).map(name).collect::<Result<Vec<_>>>()?)
-        })
-    })
+    // SAFETY: the caller passes that many names.
+    let open = || unsafe { open_all(names, count, &parse(options)?) };
+    guarded(|| give(required("handle", handle)?, open))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_open_with(
+    names: Names,
+    count: u32,
+    options: Option<NonNull<nvm_drive_options>>,
+    handle: Option<&mut MaybeUninit<*mut Drive>>,
+) -> nvm_result {
+    // SAFETY: the caller passes that many names, and an `nvm_drive_options`.
+    let open = || unsafe {
+        let given = options.map(|options| growable(options)).transpose()?;
+        open_all(names, count, &parse_all(given.unwrap_or_default())?)
+    };
+    guarded(|| give(required("handle", handle)?, open))
 }
 
 #[unsafe(no_mangle)]

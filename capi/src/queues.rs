@@ -39,16 +39,22 @@ pub fn path_of(path: Path) -> nvm_path {
     }
 }
 
+pub fn parse_path(path: nvm_path) -> Result<Option<Path>> {
+    match path {
+        sys::NVM_PATH_AUTO => Ok(None),
+        sys::NVM_PATH_DIRECT => Ok(Some(Path::Direct)),
+        sys::NVM_PATH_STAGED => Ok(Some(Path::Staged)),
+        _ => Err(usage(format!("{path} is no nvm_path"))),
+    }
+}
+
 fn parse(
     nvm_queue_options { path, requests, request_bytes }: nvm_queue_options,
 ) -> Result<QueueOptions> {
     let mut options = QueueOptions::new();
-    match path {
-        sys::NVM_PATH_AUTO => &mut options,
-        sys::NVM_PATH_DIRECT => options.path(Path::Direct),
-        sys::NVM_PATH_STAGED => options.path(Path::Staged),
-        _ => return Err(usage(format!("{path} is no nvm_path"))),
-    };
+    if let Some(path) = parse_path(path)? {
+        options.path(path);
+    }
     if requests != 0 {
         options.requests(requests);
     }

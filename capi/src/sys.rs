@@ -21,6 +21,7 @@ pub const NVM_INTERNAL: nvm_code = 13;
 pub type nvm_code = ::std::os::raw::c_uint;
 pub const NVM_PAGE_BYTES: _bindgen_ty_1 = 4096;
 pub const NVM_ALIGNMENT: _bindgen_ty_1 = 16;
+pub const NVM_ZONE_SHIFT: _bindgen_ty_1 = 21;
 pub const NVM_FLUSH_TIMEOUTS: _bindgen_ty_1 = 30;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub const NVM_FLAG_WRITABLE: nvm_drive_flag = 1;
@@ -28,6 +29,7 @@ pub const NVM_FLAG_STAGED: nvm_drive_flag = 2;
 pub const NVM_FLAG_ORDERING_READ: nvm_drive_flag = 4;
 pub const NVM_FLAG_POISON: nvm_drive_flag = 8;
 pub const NVM_FLAG_STRIPED: nvm_drive_flag = 16;
+pub const NVM_FLAG_IN_PLACE: nvm_drive_flag = 32;
 pub type nvm_drive_flag = ::std::os::raw::c_uint;
 pub const NVM_TIMEOUT_ACK_NONE: nvm_timeout_ack = 0;
 pub const NVM_TIMEOUT_ACK_REQUESTED: nvm_timeout_ack = 1;
@@ -120,6 +122,41 @@ pub struct nvm_failure {
     pub queue: nvm_u32,
     pub cid: nvm_u32,
     pub opcode: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_byte_access {
+    pub bytes: nvm_u64,
+    pub file: nvm_u64,
+    pub zones: nvm_u64,
+    pub locks: nvm_u64,
+    pub slots: nvm_buffer,
+    pub slot_bytes: nvm_u32,
+    pub slot_mask: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_drive_state {
+    pub failure: nvm_failure,
+    pub not_unpinned_start: nvm_u64,
+    pub unpinned_end: nvm_u64,
+    pub access: nvm_byte_access,
 }
 #[repr(C)]
 #[derive(
@@ -355,6 +392,28 @@ pub struct nvm_array_options {
     pub line_bytes: nvm_u32,
     pub flags: nvm_u32,
 }
+pub const NVM_PAGE_CACHE_AUTO: nvm_page_cache = 0;
+pub const NVM_PAGE_CACHE_FILL: nvm_page_cache = 1;
+pub const NVM_PAGE_CACHE_BYPASS: nvm_page_cache = 2;
+pub type nvm_page_cache = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_drive_options {
+    pub size: nvm_u64,
+    pub open: nvm_open_options,
+    pub path: nvm_u32,
+    pub page_cache: nvm_u32,
+    pub threads: nvm_u64,
+    pub pin_bytes: nvm_u64,
+}
 #[repr(C)]
 #[derive(
     Debug,
@@ -375,6 +434,7 @@ pub struct nvm_table_options {
 pub const NVM_GATHER_HOST: nvm_gather_flag = 1;
 pub const NVM_GATHER_ASYNC: nvm_gather_flag = 2;
 pub const NVM_GATHER_UNSIGNED: nvm_gather_flag = 4;
+pub const NVM_GATHER_PADDING: nvm_gather_flag = 8;
 pub type nvm_gather_flag = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
@@ -391,6 +451,24 @@ pub struct nvm_gather_options {
     pub flags: nvm_u32,
     pub index_bytes: nvm_u32,
     pub out_stride: nvm_u64,
+    pub padding_index: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_stats {
+    pub size: nvm_u64,
+    pub gpu_cache: nvm_u64,
+    pub page_cache: nvm_u64,
+    pub drive: nvm_u64,
+    pub pinned: nvm_u64,
 }
 #[repr(C)]
 #[derive(

@@ -3,14 +3,14 @@
 use std::{ffi::c_void, mem::MaybeUninit, ptr::NonNull};
 
 use nvm_gpu::{
-    Drive, Table, TableOptions,
+    Drive, Stats, Table, TableOptions,
     raw::{Indices, Output, Stream},
 };
 
 use crate::{
     arrays::counts_of,
-    boundary::{address, check_flags, current_gpu, give, growable, guarded, required},
-    sys::{self, nvm_array_counts, nvm_gather_options, nvm_result, nvm_table_options},
+    boundary::{address, check_flags, current_gpu, give, growable, guarded, hand_over, required},
+    sys::{self, nvm_array_counts, nvm_gather_options, nvm_result, nvm_stats, nvm_table_options},
 };
 
 #[unsafe(no_mangle)]
@@ -58,14 +58,20 @@ unsafe extern "C" fn nvm_gather(
         let table = required("table", table)?;
         // SAFETY: the caller passes an `nvm_gather_options`.
         let given = options.map(|options| unsafe { growable(options) }).transpose()?;
-        let nvm_gather_options { flags, index_bytes, out_stride, .. } = given.unwrap_or_default();
-        let known = sys::NVM_GATHER_HOST | sys::NVM_GATHER_ASYNC | sys::NVM_GATHER_UNSIGNED;
+        let nvm_gather_options { flags, index_bytes, out_stride, padding_index, .. } =
+            given.unwrap_or_default();
+        let known = sys::NVM_GATHER_HOST
+            | sys::NVM_GATHER_ASYNC
+            | sys::NVM_GATHER_UNSIGNED
+            | sys::NVM_GATHER_PADDING;
         check_flags(flags, known, "nvm_gather_flag")?;
         let (first, out) =
             (address("indices", indices, count == 0)?, address("out", out, count == 0)?);
         let (bytes, signed) =
             (if index_bytes == 0 { 8 } else { index_bytes }, flags & sys::NVM_GATHER_UNSIGNED == 0);
-        let indices = Indices { address: first, count, stride: bytes.into(), bytes, signed };
+        let padding = (flags & sys::NVM_GATHER_PADDING != 0).then_some(padding_index as i64);
+        let indices =
+            Indices { address: first, count, stride: bytes.into(), bytes, signed, padding };
         // A forked child must not get as far as CUDA.
         table.ensure_open()?;
         let out = match flags & sys::NVM_GATHER_HOST {
@@ -91,5 +97,36 @@ extern "C" fn nvm_table_count(
     guarded(|| {
         required("counts", counts)?.write(counts_of(required("table", table)?.cache_counts()?));
         Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_table_stats(
+    table: Option<&Table>,
+    stats: Option<NonNull<nvm_stats>>,
+) -> nvm_result {
+    guarded(|| {
+        let Stats { gpu_cache, page_cache, drive, pinned, .. } =
+            required("table", table)?.stats()?;
+        // SAFETY: the caller passes an `nvm_stats`.
+        unsafe {
+            hand_over("stats", stats, |size| nvm_stats {
+                size,
+                gpu_cache,
+                page_cache,
+                drive,
+                pinned,
+            })
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_table_warm(table: Option<&Table>, pins: std::ffi::c_int) -> nvm_result {
+    guarded(|| {
+        let table = required("table", table)?;
+        // A forked child must not get as far as CUDA.
+        table.ensure_open()?;
+        table.warm((pins != 0).then(current_gpu).transpose()?.as_ref())
     })
 }

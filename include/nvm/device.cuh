@@ -14,7 +14,7 @@
 // registers.
 #pragma once
 
-#include "nvm/detail/wait.cuh"
+#include "nvm/detail/bytes.cuh"
 
 namespace nvm {
 
@@ -99,6 +99,12 @@ NVM_FN Status write(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buf
 
 NVM_FN Status flush(const Drive& drive) {
     return Status(detail::run_blocking(drive, {detail::kFlush, 0, 0, 0, drive.bounce}));
+}
+
+// Reads `bytes` from byte `offset` of the drive into any global memory, with any alignment. Bytes
+// that are pinned in the page cache are copied from there, with no command.
+NVM_FN Status pread(const Drive& drive, void* to, nvm_u64 bytes, nvm_u64 offset) {
+    return Status(detail::read_bytes(drive, reinterpret_cast<nvm_u64>(to), bytes, offset));
 }
 
 }  // namespace nvm

@@ -39,6 +39,7 @@ enum nvm_code {
 enum {
     NVM_PAGE_BYTES = 4096,   /* the controller's memory page */
     NVM_ALIGNMENT = 16,      /* of a buffer offset */
+    NVM_ZONE_SHIFT = 21,     /* a file is pinned in zones of 2 MiB */
     NVM_FLUSH_TIMEOUTS = 30, /* a flush may take this many timeouts */
 };
 
@@ -48,6 +49,7 @@ enum nvm_drive_flag {
     NVM_FLAG_ORDERING_READ = 4, /* the GPU does not order peer writes */
     NVM_FLAG_POISON = 8,        /* spoil bounce space before a read, so stale data cannot pass */
     NVM_FLAG_STRIPED = 16,      /* its blocks are spread over several drives, its members */
+    NVM_FLAG_IN_PLACE = 32,     /* a file may be pinned in the page cache */
 };
 
 /* The handshake in which the host's timeout monitor confirms that a command has timed out. */
@@ -109,6 +111,26 @@ struct nvm_failure {
     nvm_u32 opcode;
 };
 
+/* How kernels read bytes with no buffer of their own. */
+struct nvm_byte_access {
+    nvm_u64 bytes; /* of the drive, whose last block may be only partly among them */
+    nvm_u64 file;  /* with NVM_FLAG_IN_PLACE, the address of byte 0 in the page cache, */
+    nvm_u64 zones; /* and a byte for each zone, not zero if it is pinned there */
+    nvm_u64 locks; /* a 32-bit word for each slot, not zero while it is in use */
+    struct nvm_buffer slots;
+    nvm_u32 slot_bytes;
+    nvm_u32 slot_mask; /* their number, a power of two, minus one */
+};
+
+/* What is at an nvm_drive's `failure`. */
+struct nvm_drive_state {
+    struct nvm_failure failure;
+    /* A range that covers the bytes that were not pinned when a kernel wanted them. */
+    nvm_u64 not_unpinned_start; /* inverted, so that zeros are no range and both only grow */
+    nvm_u64 unpinned_end;
+    struct nvm_byte_access access;
+};
+
 /* The member drive that one queue of a stripe belongs to. */
 struct nvm_queue_route {
     nvm_u64 doorbells[2]; /* submission, then completion */
@@ -131,8 +153,8 @@ struct nvm_drive {
     nvm_u64 cq;
     nvm_u64 doorbells;       /* queue 0's submission doorbell */
     nvm_u64 completion_pool; /* nvm_completion[pool_mask + 1], for blocking calls */
-    nvm_u64 failure;
-    nvm_u64 timeout_ack; /* an nvm_timeout_ack in host memory, or 0 if no CPU thread serves */
+    nvm_u64 failure;         /* an nvm_drive_state */
+    nvm_u64 timeout_ack;     /* an nvm_timeout_ack in host memory, or 0 if no CPU thread serves */
     nvm_u64 routes; /* of a stripe: an nvm_queue_route per queue, replacing doorbells and nsid */
     nvm_u64 reciprocal;       /* of a stripe: 2^64 / members, rounded up */
     struct nvm_buffer lists;  /* per CID, list_bytes of PRP list */

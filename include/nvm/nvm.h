@@ -64,6 +64,10 @@ nvm_result nvm_open(const char* name, const nvm_open_options* options, nvm_handl
 nvm_result nvm_open_stripe(const char* const* names, nvm_u32 count, const nvm_open_options* options,
                            nvm_handle** handle);
 
+/* The same with further options, which may be null. */
+nvm_result nvm_open_with(const char* const* names, nvm_u32 count, const nvm_drive_options* options,
+                         nvm_handle** handle);
+
 /*
  * Waits for its tables' gathers, flushes a writable drive, and frees the handle even if that fails.
  * Null is allowed. Its tables can then only be closed. Queues that were made from it keep the drive
@@ -105,12 +109,26 @@ nvm_u64 nvm_table_rows(const nvm_table* table);
 /*
  * Copies the rows that `count` indices name to `out`, by a kernel on `stream`, and waits for it.
  * Both are GPU memory of this thread's CUDA context. `options` may be null, for indices of int64_t.
+ * With NVM_GATHER_ASYNC it may be captured in a CUDA graph, which then keeps the drive open.
  */
 nvm_result nvm_gather(nvm_table* table, const void* indices, nvm_u64 count, void* out,
                       const nvm_gather_options* options, struct CUstream_st* stream);
 
-/* Waits for the gathers of all tables on its drive, and returns this table's first failure. */
+/*
+ * Waits for the gathers of all tables on its drive, and returns this table's first failure. If any
+ * is in a CUDA graph, it waits for all work on that GPU, and readies the graph for more replays.
+ */
 nvm_result nvm_table_check(nvm_table* table);
+
+/* Where its rows have come from, in the gathers on GPUs that have ended. */
+nvm_result nvm_table_stats(nvm_table* table, nvm_stats* stats);
+
+/*
+ * Reads it into the page cache now, if it is in a file. It also pins it, as far as the budget
+ * allows, for this thread's CUDA context if `pins` is not zero, or else for one that has gathered
+ * from it.
+ */
+nvm_result nvm_table_warm(nvm_table* table, int pins);
 
 /* What its cache has done so far, on all GPUs together. */
 nvm_result nvm_table_count(nvm_table* table, struct nvm_array_counts* counts);

@@ -68,6 +68,23 @@ typedef struct nvm_array_options {
  * which that lacks.
  */
 
+/* What reading a file adds to the page cache. What is there already is used in any case. */
+enum nvm_page_cache {
+    NVM_PAGE_CACHE_AUTO = 0,  /* all of what fits once that pays; otherwise what is read twice */
+    NVM_PAGE_CACHE_FILL = 1,  /* all of what fits at its first use; otherwise whatever is read */
+    NVM_PAGE_CACHE_BYPASS = 2 /* nothing, where the file system allows that */
+};
+
+/* A field that is zero has its default, but for the first. */
+typedef struct nvm_drive_options {
+    nvm_u64 size;
+    nvm_open_options open;
+    nvm_u32 path;       /* an nvm_path, for gathers and for queues that name none */
+    nvm_u32 page_cache; /* an nvm_page_cache */
+    nvm_u64 threads;    /* the most that serve a file's commands: NVM_THREADS, or CPUs - 1 */
+    nvm_u64 pin_bytes;  /* the most of a file to pin: NVM_PIN, or the shared budget; 1 pins none */
+} nvm_drive_options;
+
 /* A field that is zero has its default, but for the first two. */
 typedef struct nvm_table_options {
     nvm_u64 size;
@@ -78,18 +95,29 @@ typedef struct nvm_table_options {
 } nvm_table_options;
 
 enum nvm_gather_flag {
-    NVM_GATHER_HOST = 1,    /* the indices and the output are host memory, and the CPU gathers */
-    NVM_GATHER_ASYNC = 2,   /* do not wait for the GPU; nvm_table_check returns any failure */
-    NVM_GATHER_UNSIGNED = 4 /* the indices are unsigned */
+    NVM_GATHER_HOST = 1,     /* the indices and the output are host memory, and the CPU gathers */
+    NVM_GATHER_ASYNC = 2,    /* do not wait for the GPU; nvm_table_check returns any failure */
+    NVM_GATHER_UNSIGNED = 4, /* the indices are unsigned */
+    NVM_GATHER_PADDING = 8   /* padding_index, which need not name a row, gives zeros */
 };
 
 /* A field that is zero has its default, but for the first. */
 typedef struct nvm_gather_options {
     nvm_u64 size;
-    nvm_u32 flags;       /* of nvm_gather_flag */
-    nvm_u32 index_bytes; /* the size of an index, which is 1, 2, 4 or 8: 8 */
-    nvm_u64 out_stride;  /* the bytes from each row's place to the next: a row's */
+    nvm_u32 flags;         /* of nvm_gather_flag */
+    nvm_u32 index_bytes;   /* the size of an index, which is 1, 2, 4 or 8: 8 */
+    nvm_u64 out_stride;    /* the bytes from each row's place to the next: a row's */
+    nvm_u64 padding_index; /* a negative one is converted to this type */
 } nvm_gather_options;
+
+/* Bytes of a table's rows, by where a GPU got them. In a large batch, a row counts once. */
+typedef struct nvm_stats {
+    nvm_u64 size;
+    nvm_u64 gpu_cache;  /* through the table's cache */
+    nvm_u64 page_cache; /* from the page cache, in place */
+    nvm_u64 drive;      /* by NVMe commands */
+    nvm_u64 pinned;     /* no count of rows: the bytes of its file that are pinned now */
+} nvm_stats;
 
 /* How a drive's data reaches a GPU. The texts are cut short if need be, and always terminated. */
 typedef struct nvm_info {

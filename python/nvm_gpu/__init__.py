@@ -25,7 +25,7 @@ from ._errors import (
     UnsupportedError,
     UsageError,
 )
-from ._info import Info
+from ._info import Info, Stats
 from ._queues import Buffer, Queues
 from ._table import Table
 
@@ -45,6 +45,7 @@ __all__ = [
     "OutOfMemoryError",
     "Queues",
     "RowIndexError",
+    "Stats",
     "SystemCallError",
     "Table",
     "UnsupportedError",

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, cast
 import numpy as np
 
 from . import _native, _tensors
+from ._array import size_of
 from ._info import Info
 from ._numbers import unsigned
 from ._queues import Queues
@@ -17,7 +18,14 @@ OneName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Name = OneName | Sequence[OneName]
 Tensor = TypeVar("Tensor")
 
-_IS_DIRECT = {"auto": None, "direct": True, "staged": False}
+DataPath = Literal["auto", "direct", "staged"]
+PageCache = Literal["auto", "fill", "bypass"]
+
+
+def _is_direct(name: str, path: DataPath) -> bool | None:
+    if path not in ("auto", "direct", "staged"):
+        raise ValueError(f"{name} must be 'auto', 'direct' or 'staged', not {path!r}")
+    return None if path == "auto" else path == "direct"
 
 
 def _text(path: OneName) -> str:
@@ -34,12 +42,35 @@ class Drive:
     """
 
     def __init__(
-        self, path: Name, *, writable: bool = False, namespace: int = 1, timeout: float = 30.0
+        self,
+        path: Name,
+        *,
+        writable: bool = False,
+        namespace: int = 1,
+        timeout: float = 30.0,
+        threads: int | None = None,
+        data_path: DataPath = "auto",
+        page_cache: PageCache = "auto",
+        pin: int | str | None = None,
     ) -> None:
         is_list = isinstance(path, Sequence) and not isinstance(path, (str, bytes))
         names = [_text(one) for one in cast("Sequence[OneName]", path if is_list else [path])]
-        self._native = _native.Drive(names, writable, unsigned("namespace", namespace, 32), timeout)
-        self._options = {"namespace": namespace, "timeout": timeout}
+        tuning = (
+            None if threads is None else unsigned("threads", threads, 32),
+            _is_direct("data_path", data_path),
+            str(page_cache),
+            None if pin is None else size_of("pin", pin),
+        )
+        namespace = unsigned("namespace", namespace, 32)
+        self._native = _native.Drive(names, writable, namespace, timeout, tuning)
+        self._options = {
+            "namespace": namespace,
+            "timeout": timeout,
+            "threads": threads,
+            "data_path": data_path,
+            "page_cache": page_cache,
+            "pin": pin,
+        }
 
     @property
     def name(self) -> str:
@@ -94,7 +125,7 @@ class Drive:
         self,
         device: int = 0,
         *,
-        path: Literal["auto", "direct", "staged"] = "auto",
+        path: DataPath = "auto",
         requests: int = 16384,
         request_size: int = 4096,
     ) -> Queues:
@@ -103,11 +134,9 @@ class Drive:
         They are sized for `requests` of `request_size` bytes in flight. Further requests wait for
         room, and larger ones are split. A `path` that is named never degrades to another.
         """
-        if path not in _IS_DIRECT:
-            raise ValueError(f"path must be 'auto', 'direct' or 'staged', not {path!r}")
         sizes = unsigned("requests", requests, 32), unsigned("request_size", request_size)
         device = unsigned("device", device, 32)
-        return Queues(_native.Queues(self._native, device, _IS_DIRECT[path], *sizes))
+        return Queues(_native.Queues(self._native, device, _is_direct("path", path), *sizes))
 
     def close(self) -> None:
         """Waits for unchecked gathers, flushes a writable drive, and raises what either met.
@@ -132,12 +161,35 @@ class Drive:
         return f"<nvm_gpu.Drive {self.name!r}, {self.size} bytes>"
 
 
-def open(path: Name, *, writable: bool = False, namespace: int = 1, timeout: float = 30.0) -> Drive:
+def open(
+    path: Name,
+    *,
+    writable: bool = False,
+    namespace: int = 1,
+    timeout: float = 30.0,
+    threads: int | None = None,
+    data_path: DataPath = "auto",
+    page_cache: PageCache = "auto",
+    pin: int | str | None = None,
+) -> Drive:
     """Opens a file, a block device, a PCIe drive ("/dev/libnvm0", "0000:05:00.0") or "emu".
 
     A list of them is a stripe, which gives each 128 KiB in turn; so is "stripe:FILE", by the
     manifest that `nvm-ctl stripe` saved there.
 
-    `writable` allows writes. `timeout` is the seconds that one command may take.
+    `writable` allows writes. `timeout` is the seconds that one command may take. `threads` is the
+    most CPU threads that serve a file's commands. A `data_path` that is named never degrades.
+
+    `page_cache` says what reading a file adds to the page cache. `pin` is the most bytes of it, as
+    in "16GiB", that are pinned for GPUs to read in place.
     """
-    return Drive(path, writable=writable, namespace=namespace, timeout=timeout)
+    return Drive(
+        path,
+        writable=writable,
+        namespace=namespace,
+        timeout=timeout,
+        threads=threads,
+        data_path=data_path,
+        page_cache=page_cache,
+        pin=pin,
+    )

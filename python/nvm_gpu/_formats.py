@@ -26,6 +26,8 @@ class Layout(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: DType
+    header_end: int = 0
+    """Where the header that describes it ends, if there is one."""
 
     @property
     def row_size(self) -> int:
@@ -88,7 +90,8 @@ def _npy(drive: Drive, offset: int) -> Layout:
             "help: save numpy.ascontiguousarray(array) instead"
         )
     known = _dtypes.parse(dtype, f"the array in {drive.name}")
-    return _layout(drive, offset + len(header), shape, known)
+    offset += len(header)
+    return _layout(drive, offset, shape, known)._replace(header_end=offset)
 
 
 def _safetensors(drive: Drive, offset: int, name: str | None) -> Layout:
@@ -115,7 +118,8 @@ def _safetensors(drive: Drive, offset: int, name: str | None) -> Layout:
             dtype = _dtypes.BY_SAFETENSORS[kind]
             if end - start != math.prod(shape) * dtype.size:
                 raise InvalidError(f"{damaged}: {name!r} is {kind} {shape} in {end - start} bytes")
-            return _layout(drive, offset + 8 + length + start, shape, dtype)
+            offset += 8 + length
+            return _layout(drive, offset + start, shape, dtype)._replace(header_end=offset)
     raise InvalidError(f"{damaged}: {name!r} lacks a valid dtype, shape or data_offsets")
 
 

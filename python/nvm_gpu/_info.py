@@ -1,4 +1,4 @@
-"""Which path is in use, and why."""
+"""Which path is in use and why, and where rows have come from."""
 
 from typing import NamedTuple
 
@@ -12,3 +12,16 @@ class Info(NamedTuple):
     """Why it is that path."""
     warnings: list[str]
     """What makes it slower than it could be."""
+
+
+class Stats(NamedTuple):
+    """Bytes of a table's rows, by where a GPU got them. In a large batch, a row counts once."""
+
+    gpu_cache: int
+    """Through the table's cache, whose misses `cache_counts` counts."""
+    page_cache: int
+    """From the page cache, in place."""
+    drive: int
+    """By NVMe commands, which for a file may also be served from the page cache."""
+    pinned: int
+    """No count of rows: the bytes of its file that are pinned now."""

@@ -32,7 +32,12 @@ class Tensor:
 @final
 class Drive:
     def __new__(
-        cls, names: Sequence[str], writable: bool, namespace: int, timeout: float
+        cls,
+        names: Sequence[str],
+        writable: bool,
+        namespace: int,
+        timeout: float,
+        tuning: tuple[int | None, bool | None, str, int | None],
     ) -> Drive: ...
     @property
     def size(self) -> int: ...
@@ -51,10 +56,27 @@ class Drive:
 @final
 class Table:
     def __new__(
-        cls, drive: Drive, offset: int, row_size: int, rows: int, cache: int | None
+        cls,
+        drive: Drive,
+        offset: int,
+        row_size: int,
+        rows: int,
+        cache: int | None,
+        header: tuple[int, int] | None,
     ) -> Table: ...
     def ensure_open(self) -> None: ...
-    def gather(self, indices: Tensor, out: Tensor, stream: int, check: bool) -> None: ...
+    def gather(
+        self, indices: Tensor, out: Tensor, stream: int, check: bool, padding: int | None
+    ) -> None: ...
+    def gather_dense(
+        self,
+        indices: tuple[int, int, int, int | None],
+        out: tuple[int, int, int],
+        check: bool,
+        owner: object,
+    ) -> None: ...
+    def stats(self) -> tuple[int, int, int, int]: ...
+    def warm(self, device: int | None) -> None: ...
     def check(self) -> None: ...
     def cache_counts(self) -> tuple[int, int, int, int]: ...
     def info(self) -> tuple[str | None, str, list[str]]: ...

@@ -118,6 +118,25 @@ def empty_beside(indices: Any, shape: tuple[int, ...], dtype: DType) -> Any:
     raise TypeError(f"cannot make an array like a {type(indices).__name__}; pass out=")
 
 
+def indices_for(indices: Any, out: Any) -> Any:
+    """The indices, or a contiguous copy on the GPU of `out`, if their library can make one."""
+    if out is not None and place_of(indices, "the index array").device is None:
+        if (torch := _library(out, "torch", "Tensor")) and out.is_cuda:
+            own = indices if torch.is_tensor(indices) else np.array(indices, order="C")
+            indices = torch.as_tensor(own).to(out.device)
+        elif cupy := _library(out, "cupy", "ndarray"):
+            with out.device:
+                indices = cupy.asarray(np.asarray(indices))
+    if _library(indices, "torch", "Tensor"):
+        return indices.contiguous() if indices.ndim > 1 else indices
+    if _library(indices, "cupy", "ndarray") and indices.ndim > 1:
+        with indices.device:
+            return indices.astype(indices.dtype, order="C", copy=False)
+    if isinstance(indices, np.ndarray):
+        return np.require(indices, requirements=["C", "ALIGNED"])
+    return indices
+
+
 def current_streams(device: int) -> list[Any]:
     """CuPy's and PyTorch's current streams on a GPU, since a kernel may come from either."""
     streams = []

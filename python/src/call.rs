@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvm_gpu::{ArrayCounts, Error, ErrorKind, Info, Result, raw::Gpu};
+use nvm_gpu::{ArrayCounts, Error, ErrorKind, Info, Path, Result, raw::Gpu};
 use pyo3::{
     exceptions::{PyKeyboardInterrupt, PyRuntimeError},
     prelude::*,
@@ -139,6 +139,10 @@ pub fn gpu(index: Option<u32>) -> Result<Option<Gpu>> {
         return Ok(Some(nvm_gpu_sim::shared_gpu()));
     }
     index.map(Gpu::open).transpose()
+}
+
+pub fn path(is_direct: bool) -> Path {
+    if is_direct { Path::Direct } else { Path::Staged }
 }
 
 /// Hits, misses, evictions and write-backs.

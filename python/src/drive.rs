@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, slice, time::Duration};
 
-use nvm_gpu::OpenOptions;
+use nvm_gpu::{OpenOptions, PageCache};
 use pyo3::{prelude::*, types::PyBytes};
 
 use crate::{
@@ -23,17 +23,27 @@ impl Drive {
         writable: bool,
         namespace: u32,
         timeout: f64,
+        tuning: (Option<usize>, Option<bool>, String, Option<u64>),
     ) -> PyResult<Self> {
         // What is no duration becomes zero, which is refused with the range that is allowed.
         let timeout = Duration::try_from_secs_f64(timeout).unwrap_or_default();
-        let open = || {
-            OpenOptions::new()
-                .write(writable)
-                .namespace(namespace)
-                .timeout(timeout)
-                .open_stripe(&names)
-        };
-        Ok(Self(released(py, open)?.into()))
+        let ((threads, direct, page_cache, pin), mut options) = (tuning, OpenOptions::new());
+        options.write(writable).namespace(namespace).timeout(timeout).page_cache(
+            match &*page_cache {
+                "auto" => PageCache::Auto,
+                "fill" => PageCache::Fill,
+                "bypass" => PageCache::Bypass,
+                other => {
+                    let text =
+                        format!("page_cache must be 'auto', 'fill' or 'bypass', not '{other}'");
+                    return Err(exception(usage(text)));
+                }
+            },
+        );
+        threads.map(|threads| options.threads(threads));
+        direct.map(|direct| options.path(call::path(direct)));
+        pin.map(|bytes| options.pin(bytes));
+        Ok(Self(released(py, || options.open_stripe(&names))?.into()))
     }
 
     #[getter]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nvm_gpu::{ArrayOptions, Path, QueueOptions, Result, raw::Stream};
+use nvm_gpu::{ArrayOptions, QueueOptions, Result, raw::Stream};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -34,7 +34,7 @@ impl Queues {
     ) -> PyResult<Self> {
         let mut options = QueueOptions::new();
         if let Some(direct) = direct {
-            options.path(if direct { Path::Direct } else { Path::Staged });
+            options.path(call::path(direct));
         }
         released(py, || {
             // A forked child must not get as far as CUDA.

@@ -1,6 +1,9 @@
 //! Rows on a drive, gathered into a caller's arrays.
 
-use nvm_gpu::TableOptions;
+use nvm_gpu::{
+    Stats, TableOptions,
+    raw::{Indices, Output, Stream},
+};
 use pyo3::prelude::*;
 
 use crate::{
@@ -23,11 +26,13 @@ impl Table {
         row_size: u64,
         rows: u64,
         cache: Option<u64>,
+        header: Option<(u64, u64)>,
     ) -> PyResult<Self> {
         let mut options = TableOptions::new(row_size);
         if let Some(bytes) = cache {
             options.cache(bytes);
         }
+        header.map(|(start, end)| options.header(start..end));
         Ok(Self(released(py, || options.offset(offset).rows(rows).open(&drive.0))?.into()))
     }
 
@@ -43,9 +48,10 @@ impl Table {
         out: &Tensor,
         stream: usize,
         check: bool,
+        padding: Option<i64>,
     ) -> PyResult<()> {
         released(py, || {
-            let list = indices.as_indices()?;
+            let list = indices.as_indices(padding)?;
             let (places, place_bytes, stride) = out.as_rows(indices.rank(), "the output")?;
             if (places, place_bytes, out.device) != (list.count, self.0.row_size(), indices.device)
             {
@@ -58,6 +64,38 @@ impl Table {
             // SAFETY: the output has a row's place for each index, and both are on one device. The
             // package's own code passes a stream that the array's library has just named.
             unsafe { self.0.gather_raw(list, output, check) }
+        })
+    }
+
+    /// The same for contiguous arrays on one GPU, by their addresses. `owner` keeps them allocated.
+    fn gather_dense(
+        &self,
+        py: Python<'_>,
+        indices: (u64, u64, u32, Option<i64>),
+        out: (u32, usize, u64),
+        check: bool,
+        owner: Py<PyAny>,
+    ) -> PyResult<()> {
+        let ((address, count, bytes, padding), (device, stream, out)) = (indices, out);
+        let list = Indices { address, count, stride: bytes.into(), bytes, signed: true, padding };
+        released(py, || {
+            let gpu = call::gpu(Some(device))?.expect("an index names a GPU");
+            let output = Output::device(gpu, Stream(stream), out).owned_by(owner);
+            // SAFETY: the package's own code passes PyTorch's current stream, and two of its tensors
+            // whose shapes it has checked.
+            unsafe { self.0.gather_raw(list, output, check) }
+        })
+    }
+
+    fn stats(&self, py: Python<'_>) -> PyResult<(u64, u64, u64, u64)> {
+        let Stats { gpu_cache, page_cache, drive, pinned, .. } = released(py, || self.0.stats())?;
+        Ok((gpu_cache, page_cache, drive, pinned))
+    }
+
+    fn warm(&self, py: Python<'_>, device: Option<u32>) -> PyResult<()> {
+        // A forked child must not get as far as CUDA.
+        released(py, || {
+            self.0.ensure_open().and_then(|()| self.0.warm(call::gpu(device)?.as_ref()))
         })
     }
 

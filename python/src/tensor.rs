@@ -93,7 +93,7 @@ impl Tensor {
         self.dimensions.len()
     }
 
-    pub fn as_indices(&self) -> Result<Indices> {
+    pub fn as_indices(&self, padding: Option<i64>) -> Result<Indices> {
         let (address, bytes, (code, _, lanes)) = (self.address, self.item_bytes, self.dtype());
         if !matches!((code, bytes, lanes), (dlpack::INT | dlpack::UINT, 1 | 2 | 4 | 8, 1)) {
             return Err(usage("the indices are not integers"));
@@ -102,7 +102,14 @@ impl Tensor {
             usage(format!("the indices are {}", self.disorder()))
                 .with_help("pass a contiguous copy")
         })?;
-        Ok(Indices { address, count, stride, bytes: bytes as u32, signed: code == dlpack::INT })
+        Ok(Indices {
+            address,
+            count,
+            stride,
+            bytes: bytes as u32,
+            signed: code == dlpack::INT,
+            padding,
+        })
     }
 
     /// The array as an output, which on a GPU is filled on `stream`.

@@ -130,7 +130,6 @@ def test_arrays_that_do_not_fit(backend, npy, data):
     for bad, error, words in [
         (zeros(4, dtype=np.float32), TypeError, "integers, not float32"),
         (zeros(4, dtype=bool), TypeError, "integers, not bool"),
-        (zeros(4, 4)[:, :2], ValueError, "indices are not contiguous"),
     ]:
         with pytest.raises(error, match=words):
             table.gather(bad)
@@ -154,7 +153,6 @@ def test_what_only_numpy_can_get_wrong(npy, data):
         ([1, 2], np.zeros((2, 100), ">i4"), "output is big-endian"),
         ([1, 2], frozen, "read-only"),
         ([1, 2], overlapping, "not contiguous"),
-        (np.zeros(17, np.uint8)[1:].view(np.int64), None, "not aligned"),
     ]:
         with pytest.raises(ValueError, match=words):
             table.gather(indices, out)

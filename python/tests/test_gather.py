@@ -1,5 +1,6 @@
 """What a gather returns, and what it leaves alone."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -178,7 +179,34 @@ def test_info_names_the_path_once_a_gpu_has_gathered(backend, npy, data):
     table = Table.open(npy(data))
     assert table.info().path is None
     table.gather(backend.put(np.array([0])))
-    # The software controller can write the simulator's memory, but not a GPU's.
-    path = "staged" if backend.on_gpu else "direct" if backend.has_kernels else None
-    assert table.info().path == path
-    assert table.info().reason
+    assert table.info().path == ("staged" if backend.has_kernels else None)
+    assert ("in place" in table.info().reason) == backend.has_kernels
+
+
+@pytest.mark.parametrize("cache", [None, "64KiB"])
+def test_indices_of_any_strides_and_a_padding_index(backend, npy, data, random, cache):
+    table, indices = Table.open(npy(data), cache=cache), random.integers(4, size=(6, 8))
+    for padding in (2, -1, 1 << 40):
+        wanted = np.where((indices == 2)[..., None], 0, data[indices])
+        given = backend.put(np.where(indices == 2, padding, indices))
+        found = table.gather(given.T[::2, 1:], padding_index=padding)
+        assert np.array_equal(backend.get(found), wanted.transpose(1, 0, 2)[::2, 1:])
+
+
+def test_options_are_checked_and_survive_a_pickle(npy, data, monkeypatch):
+    path = npy(data)
+    for options, words in [
+        ({"threads": 0}, "threads must not be zero"),
+        ({"pin": "much"}, "pin: 'much' is not"),
+        ({"page_cache": "yes"}, "page_cache must be"),
+        ({"data_path": "fast"}, "data_path must be"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            Table.open(path, **options)
+    with pytest.raises(ValueError, match="the open Drive's own"):
+        Table.open(nvm_gpu.open(path), pin=0)
+    monkeypatch.setenv("NVM_PIN", "half")
+    with pytest.raises(ValueError, match="NVM_PIN: 'half' is not"):
+        Table.open(path)
+    again = pickle.loads(pickle.dumps(Table.open(path, pin=0)))
+    assert np.array_equal(again.gather([1]), data[[1]])

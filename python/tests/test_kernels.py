@@ -69,7 +69,7 @@ def test_a_launch_waits_for_pytorch_s_stream_though_cupy_is_imported(cupy, torch
     buffer = queues.buffer(32 * 512)
     failure = pytest.raises(OSError, match="read at block 9 of emu failed")
     with torch.cuda.stream(stream), failure, queues.launch(buffer) as arguments:  # noqa: SIM117
-        with cupy.cuda.ExternalStream(stream.cuda_stream):
+        with cupy.cuda.Stream.from_external(stream):
             move.compile()
             torch.cuda._sleep(200_000_000)
             move((1,), (32,), (*arguments, np.int64(0), np.bool_(False)))

@@ -89,13 +89,16 @@ def test_unchecked_gathers_on_two_streams(torch, npy, data):
     assert torch.equal(torch.stack(results), wanted[batches])
 
 
-def test_libraries_mix_but_devices_do_not(torch, cupy, npy, data):
+def test_libraries_mix_and_indices_may_be_on_the_cpu(torch, cupy, npy, data):
     table, out = Table.open(npy(data)), torch.empty(3, 100, dtype=torch.int32, device="cuda")
     with cupy.cuda.Stream(non_blocking=True):
         table.gather(cupy.arange(3), out)
     assert np.array_equal(out.cpu().numpy(), data[:3])
-    with pytest.raises(ValueError, match="index array is on the CPU, but the output is on GPU 0"):
-        table.gather(torch.arange(3), out)
+    for indices in (torch.tensor([5, 4, 3]), np.arange(3, 6)[::-1], [5, 4, 3]):
+        for place in (out.zero_(), cupy.zeros((3, 100), np.int32)):
+            assert np.array_equal(cupy.asarray(table.gather(indices, place)).get(), data[[5, 4, 3]])
+    with pytest.raises(ValueError, match="index array is on GPU 0, but the output is on the CPU"):
+        table.gather(cupy.arange(3), np.empty((3, 100), np.int32))
     pinned = torch.empty(3, 100, dtype=torch.int32).pin_memory()
     assert np.array_equal(table.gather(torch.arange(3), pinned).numpy(), data[:3])
 
@@ -110,7 +113,7 @@ def test_a_buffer_is_viewed_and_outlives_its_queues(torch):
     assert view.add_(1).sum() == 1000
 
 
-def test_a_capture_is_refused(torch, npy, data):
+def test_a_gather_that_waits_is_refused_in_a_capture(torch, npy, data):
     table, indices = Table.open(npy(data)), torch.arange(3, device="cuda")
     out = table.gather(indices)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

@@ -2,25 +2,18 @@
 
 import ctypes
 import errno
-import mmap
 import os
 import struct
 import sys
 
 import numpy as np
+from residency import cached_pages
 
 import nvm_gpu
 
 NOBODY = 65534
 IO_URING_SETUP = 425
 libc = ctypes.CDLL(None, use_errno=True)
-
-
-def cached_pages(path):
-    data = np.memmap(path, mode="r")
-    states = np.zeros(-(-len(data) // mmap.PAGESIZE), np.uint8)
-    assert libc.mincore(data.ctypes, ctypes.c_size_t(len(data)), states.ctypes) == 0
-    return int((states & 1).sum())
 
 
 def forbid_io_uring():

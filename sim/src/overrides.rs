@@ -4,10 +4,13 @@ use std::env;
 
 use nvm_gpu::internals::cuda::DeviceInfo;
 
-/// Applies the words in `NVM_TEST_GPU_IS`.
+/// Whether `NVM_TEST_GPU_IS` has this word.
+pub fn is(wanted: &str) -> bool {
+    env::var("NVM_TEST_GPU_IS").is_ok_and(|words| words.split(',').any(|word| word == wanted))
+}
+
+/// Applies those that describe a device.
 pub fn apply(info: &mut DeviceInfo) {
-    let words = env::var("NVM_TEST_GPU_IS").unwrap_or_default();
-    let is = |wanted| words.split(',').any(|word| word == wanted);
     info.peer_dma &= !is("geforce");
     info.orders_peer_writes &= !is("unordered");
     info.watchdog |= is("display");

@@ -42,6 +42,8 @@ pub struct Resources {
     /// Streams that are not leased. They are used again, since a new one may be given the hardware
     /// connection of a resident kernel.
     pub idle_streams: Mutex<Vec<Stream>>,
+    /// Each `CUevent` without timing that is not in use.
+    pub idle_events: Mutex<Vec<usize>>,
     /// Each loaded kernel's `CUfunction`, by its name and macros.
     pub functions: Mutex<BTreeMap<String, usize>>,
 }
@@ -108,16 +110,22 @@ impl Context {
     /// that someone is capturing meanwhile is not disturbed.
     pub fn call(&self, name: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
         let mut mode = cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: we hold a reference to the context, and the exchange swaps one value.
+        let mut current = ptr::null_mut();
+        // SAFETY: we hold a reference to the context, and the other two calls each store one value.
         unsafe {
-            check(cu::cuCtxPushCurrent_v2(self.handle), name)?;
+            let _ = cu::cuCtxGetCurrent(&mut current);
+            if current != self.handle {
+                check(cu::cuCtxPushCurrent_v2(self.handle), name)?;
+            }
             let _ = cu::cuThreadExchangeStreamCaptureMode(&mut mode);
         }
         let result = call();
-        // SAFETY: they undo the two calls above, and each stores one value.
+        // SAFETY: they undo the calls above, and each stores one value.
         unsafe {
             let _ = cu::cuThreadExchangeStreamCaptureMode(&mut mode);
-            let _ = cu::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            if current != self.handle {
+                let _ = cu::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            }
         }
         check(result, name)
     }

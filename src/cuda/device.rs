@@ -1,6 +1,6 @@
 //! What we need from a GPU, so that the CPU simulator can take the place of one.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::Program;
 use crate::{
@@ -100,6 +100,18 @@ pub trait Launch: Send {
     unsafe fn precede(&mut self, stream: Stream) -> Result<()>;
 }
 
+/// What a [`Launch`] can tell of its kernel.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Watch {
+    /// Perhaps nothing: it may say that the kernel has ended at once. A [`Device::mark`] must follow,
+    /// unless the stream is being captured.
+    Nothing,
+    /// When it has ended.
+    End,
+    /// That, and how long it ran.
+    Time,
+}
+
 /// A loaded kernel.
 pub trait Function: Send + Sync {
     /// Puts it on `stream`, with `params` as its one parameter.
@@ -112,7 +124,7 @@ pub trait Function: Send + Sync {
         stream: Stream,
         grid: Grid,
         params: &[u8],
-        timed: bool,
+        watch: Watch,
     ) -> Result<Box<dyn Launch>>;
 
     /// Registers per thread, on a GPU.
@@ -136,6 +148,10 @@ pub trait Device: Send + Sync {
 
     /// Lets it address another device's registers.
     fn share_registers(&self, registers: &Arc<HostMemory>) -> Result<Shared>;
+
+    /// Pins a range of a read-only mapping, which every device can then read at the host's own
+    /// addresses. Dropping the result waits for the kernels that are running.
+    fn pin_in_place(&self, memory: &Arc<HostMemory>, range: Range<u64>) -> Result<Guard>;
 
     /// Copies to it. This works while a kernel runs.
     ///
@@ -161,11 +177,25 @@ pub trait Device: Send + Sync {
     /// A stream that waits for no other, and is the caller's alone until the guard is dropped.
     fn lease_stream(&self) -> Result<(Stream, Guard)>;
 
-    /// An error unless kernels that use a drive may be put on a caller's stream.
+    /// Whether a caller's stream is being captured into a CUDA graph. It is an error if the stream is
+    /// another context's.
     ///
     /// # Safety
     /// `stream` must be a live stream.
-    unsafe fn check_stream(&self, _stream: Stream) -> Result<()> {
+    unsafe fn check_stream(&self, _stream: Stream) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Keeps `owner` for as long as the graph lives into which `stream` is being captured.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    unsafe fn keep_with_graph(&self, _stream: Stream, _owner: Guard) -> Result<()> {
+        Err(error!(Unsupported, "{} has no graphs", self.info().name))
+    }
+
+    /// Waits for all of its work, and so for every replay of a graph.
+    fn wait_for_replays(&self) -> Result<()> {
         Ok(())
     }
 

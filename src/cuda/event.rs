@@ -18,6 +18,7 @@ pub struct Event {
     end: cu::CUevent,
     /// What a failure is blamed on.
     name: &'static str,
+    has_ended: bool,
 }
 
 // SAFETY: the driver API's handles may be used from any thread.
@@ -36,7 +37,8 @@ impl Event {
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<Box<dyn Launch>> {
         let null = ptr::null_mut();
-        let mut event = Self { context: context.clone(), start: null, end: null, name };
+        let mut event =
+            Self { context: context.clone(), start: null, end: null, name, has_ended: false };
         let flags = if timed { 0 } else { cu::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
         // SAFETY: it stores one handle.
         let create =
@@ -45,7 +47,10 @@ impl Event {
             // SAFETY: the event is live, and the caller vouches for the stream.
             context.call("cuEventRecord", || unsafe { cu::cuEventRecord(event, stream.0 as _) })
         };
-        create(&raw mut event.end)?;
+        match context.resources.idle_events.lock().pop_if(|_| !timed) {
+            Some(idle) => event.end = idle as _,
+            None => create(&raw mut event.end)?,
+        }
         if timed {
             create(&raw mut event.start)?;
             record(event.start)?;
@@ -74,6 +79,7 @@ impl Launch for Event {
             milliseconds = time.ok();
             time.map_or_else(|failure| failure.0, |_| CUresult::CUDA_SUCCESS)
         })?;
+        self.has_ended = milliseconds.is_some();
         Ok(milliseconds.map(|time| Duration::from_secs_f64(f64::from(time.max(0.0)) / 1e3)))
     }
 
@@ -87,6 +93,9 @@ impl Launch for Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
+        if self.has_ended && self.start.is_null() {
+            return self.context.resources.idle_events.lock().push(self.end as usize);
+        }
         for event in [self.end, self.start].into_iter().filter(|event| !event.is_null()) {
             // SAFETY: it is ours, and this is its one release.
             let _ = self.context.call("cuEventDestroy", || unsafe {

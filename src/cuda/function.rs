@@ -1,10 +1,10 @@
 //! Loading and launching a kernel. Every launch is checked, when it starts and when it ends.
 
-use std::{ffi::CString, ptr, sync::Arc};
+use std::{ffi::CString, ptr, sync::Arc, time::Duration};
 
 use cudarc::driver::sys as cu;
 
-use super::{Function, Grid, Launch, Stream, context::Context, event::Event};
+use super::{Function, Grid, Launch, Stream, Watch, context::Context, event::Event};
 use crate::Result;
 
 pub struct CudaFunction {
@@ -49,13 +49,25 @@ impl CudaFunction {
     }
 }
 
+struct Unwatched;
+
+impl Launch for Unwatched {
+    fn poll(&mut self) -> Result<Option<Duration>> {
+        Ok(Some(Duration::ZERO))
+    }
+
+    unsafe fn precede(&mut self, _: Stream) -> Result<()> {
+        Ok(())
+    }
+}
+
 impl Function for CudaFunction {
     unsafe fn launch(
         &self,
         stream: Stream,
         grid: Grid,
         params: &[u8],
-        timed: bool,
+        watch: Watch,
     ) -> Result<Box<dyn Launch>> {
         let mut arguments = [params.as_ptr().cast_mut().cast()];
         let (function, on, list, none) =
@@ -67,7 +79,10 @@ impl Function for CudaFunction {
                 cu::cuLaunchKernel(function, blocks, 1, 1, block_threads, 1, 1, 0, on, list, none)
             };
             let enqueue = || self.context.call(self.entry, launch);
-            Event::after(&self.context, stream, self.entry, timed, enqueue)
+            if watch == Watch::Nothing {
+                return enqueue().map(|()| Box::new(Unwatched) as _);
+            }
+            Event::after(&self.context, stream, self.entry, watch == Watch::Time, enqueue)
         }
     }
 

@@ -1,6 +1,11 @@
 //! A CUDA GPU, through the driver API.
 
-use std::{ffi::CStr, ptr, sync::Arc};
+use std::{
+    ffi::CStr,
+    ops::Range,
+    ptr,
+    sync::{Arc, LazyLock},
+};
 
 use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute, CUresult};
 
@@ -9,9 +14,9 @@ use super::{
     context::{Context, check},
     event::Event,
     function::CudaFunction,
-    locate,
+    graph, locate,
     nvrtc::Source,
-    registration::register,
+    registration::{pin_in_place, register},
 };
 use crate::{
     Result,
@@ -23,7 +28,8 @@ use crate::{
 /// How many GPUs there are, or why CUDA does not work here.
 pub fn count() -> Result<u32> {
     // SAFETY: it loads NVIDIA's driver library, whose initialisers are fit to run.
-    if !unsafe { cu::is_culib_present() } {
+    static IS_INSTALLED: LazyLock<bool> = LazyLock::new(|| unsafe { cu::is_culib_present() });
+    if !*IS_INSTALLED {
         return Err(error!(Unsupported, "NVIDIA's driver (libcuda.so.1) is not installed"));
     }
     // SAFETY: the library is there, and the call takes no pointer.
@@ -235,10 +241,14 @@ impl Device for CudaDevice {
     }
 
     fn share_registers(&self, registers: &Arc<HostMemory>) -> Result<Shared> {
-        register(&self.context,registers, cu::CU_MEMHOSTREGISTER_IOMEMORY).map_err(|error| {
+        register(&self.context, registers, cu::CU_MEMHOSTREGISTER_IOMEMORY).map_err(|error| {
             error!(Unsupported, "the GPU may not write the drive's doorbells: {}", error.message())
                 .with_help("run with CAP_SYS_ADMIN, or load nvidia.ko with NVreg_RegistryDwords=\"PeerMappingOverride=1;\"")
         })
+    }
+
+    fn pin_in_place(&self, memory: &Arc<HostMemory>, range: Range<u64>) -> Result<Guard> {
+        pin_in_place(&self.context, memory, range)
     }
 
     unsafe fn upload(&self, address: u64, from: &[u8]) -> Result<()> {
@@ -273,17 +283,15 @@ impl Device for CudaDevice {
         Ok((stream, Box::new(StreamLease(self.context.clone(), stream))))
     }
 
-    unsafe fn check_stream(&self, stream: Stream) -> Result<()> {
+    unsafe fn check_stream(&self, stream: Stream) -> Result<bool> {
         let (stream, mut owner) = (stream.0 as cu::CUstream, ptr::null_mut());
         let mut capture = cu::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the caller vouches for the stream, and the call stores one status.
         let ask = || unsafe { cu::cuStreamIsCapturing(stream, &mut capture) };
         self.context.call("cuStreamIsCapturing", ask)?;
         if capture != cu::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
-            return Err(error!(Unsupported, "a drive cannot be used in a CUDA graph's capture")
-                .with_help(
-                    "the host prepares each launch and checks it, which a replay would not",
-                ));
+            // Its context cannot be asked for now. A launch in the wrong one fails by itself.
+            return Ok(true);
         }
         // SAFETY: likewise, and it stores one handle.
         let ask = || unsafe { cu::cuStreamGetCtx(stream, &mut owner) };
@@ -294,7 +302,17 @@ impl Device for CudaDevice {
                 "the stream is in another CUDA context than the drive's queues"
             ));
         }
-        Ok(())
+        Ok(false)
+    }
+
+    unsafe fn keep_with_graph(&self, stream: Stream, owner: Guard) -> Result<()> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { graph::keep(&self.context, stream, owner) }
+    }
+
+    fn wait_for_replays(&self) -> Result<()> {
+        // SAFETY: it takes no argument.
+        self.context.call("cuCtxSynchronize", || unsafe { cu::cuCtxSynchronize() })
     }
 
     unsafe fn mark(&self, stream: Stream) -> Result<Box<dyn Launch>> {

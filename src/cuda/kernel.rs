@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{Device, Function, Grid, Launch, Program, Stream};
+use super::{Device, Function, Grid, Launch, Program, Stream, Watch};
 use crate::Result;
 
 /// A loaded kernel whose parameter is a `P`.
@@ -25,7 +25,21 @@ impl<P: IntoBytes + Immutable> Kernel<P> {
     /// As for [`Function::launch`].
     pub unsafe fn launch(&self, stream: Stream, grid: Grid, params: &P) -> Result<Box<dyn Launch>> {
         // SAFETY: the caller's promise.
-        unsafe { self.function.launch(stream, grid, params.as_bytes(), false) }
+        unsafe { self.function.launch(stream, grid, params.as_bytes(), Watch::End) }
+    }
+
+    /// The same, but see [`Watch::Nothing`].
+    ///
+    /// # Safety
+    /// As for [`Function::launch`].
+    pub unsafe fn enqueue(
+        &self,
+        stream: Stream,
+        grid: Grid,
+        params: &P,
+    ) -> Result<Box<dyn Launch>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.function.launch(stream, grid, params.as_bytes(), Watch::Nothing) }
     }
 
     /// The same, and the launch is timed.
@@ -39,7 +53,7 @@ impl<P: IntoBytes + Immutable> Kernel<P> {
         params: &P,
     ) -> Result<Box<dyn Launch>> {
         // SAFETY: the caller's promise.
-        unsafe { self.function.launch(stream, grid, params.as_bytes(), true) }
+        unsafe { self.function.launch(stream, grid, params.as_bytes(), Watch::Time) }
     }
 
     /// Registers per thread, on a GPU.

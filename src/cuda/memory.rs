@@ -36,6 +36,15 @@ impl DeviceMemory {
         Ok(memory)
     }
 
+    /// The same for a few words that no drive is given, and that so need no GPU page to themselves.
+    pub fn small(device: &Arc<dyn Device>, length: Length) -> Result<Self> {
+        let capacity = length.padded(PAGE)?;
+        let Shared { address, guard } = device.allocate(capacity)?;
+        let memory =
+            Self { device: device.clone(), allocation: Arc::new(guard), address, length, capacity };
+        memory.fill(0, length.0, 0).map(|()| memory)
+    }
+
     /// Allocates a copy of `items`.
     pub fn with<T: IntoBytes + Immutable>(device: &Arc<dyn Device>, items: &[T]) -> Result<Self> {
         let memory = Self::new(device, Length(size_of_val(items) as u64))?;

@@ -7,6 +7,7 @@ mod device;
 mod event;
 mod function;
 mod gpu;
+mod graph;
 mod kernel;
 mod locate;
 mod memory;
@@ -14,7 +15,7 @@ mod nvrtc;
 mod program;
 mod registration;
 
-pub use device::{Device, DeviceInfo, Function, Grid, Launch, Shared, Stream};
+pub use device::{Device, DeviceInfo, Function, Grid, Launch, Shared, Stream, Watch};
 pub use gpu::{CudaDevice, count};
 pub use kernel::Kernel;
 pub use locate::search_packages;

@@ -3,6 +3,7 @@
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
+    ops::Range,
     sync::Arc,
 };
 
@@ -10,7 +11,11 @@ use cudarc::driver::sys as cu;
 use parking_lot::Mutex;
 
 use super::{Shared, context::Context};
-use crate::{Result, dma::HostMemory};
+use crate::{
+    Result,
+    dma::{Guard, HostMemory},
+    error,
+};
 
 /// By address: the context that registered each range, and its number of users. Registering and
 /// unregistering both happen under this lock, so neither can overtake the other.
@@ -51,4 +56,48 @@ pub fn register(context: &Arc<Context>, memory: &Arc<HostMemory>, flags: u32) ->
         cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0)
     })?;
     Ok(Shared { address, guard })
+}
+
+/// A part of a file's mapping. It has one user, and so needs no place in `REGISTERED`, whose lock it
+/// would hold while it waits for kernels.
+struct PinnedRange {
+    context: Arc<Context>,
+    start: u64,
+    _memory: Arc<HostMemory>,
+}
+
+impl Drop for PinnedRange {
+    fn drop(&mut self) {
+        // SAFETY: it was registered at this address, and is still mapped.
+        let release = || unsafe { cu::cuMemHostUnregister(self.start as _) };
+        let _ = self.context.call("cuMemHostUnregister", release);
+    }
+}
+
+pub fn pin_in_place(
+    context: &Arc<Context>,
+    memory: &Arc<HostMemory>,
+    range: Range<u64>,
+) -> Result<Guard> {
+    let (bytes, mut address) = (range.end - range.start, 0);
+    let start = memory.pointer(range.start, bytes).cast();
+    let flags = cu::CU_MEMHOSTREGISTER_DEVICEMAP
+        | cu::CU_MEMHOSTREGISTER_PORTABLE
+        | cu::CU_MEMHOSTREGISTER_READ_ONLY;
+    // SAFETY: the range is mapped, and the guard keeps it so.
+    context.call("cuMemHostRegister", || unsafe {
+        cu::cuMemHostRegister_v2(start, bytes as usize, flags)
+    })?;
+    let guard =
+        PinnedRange { context: context.clone(), start: start as u64, _memory: memory.clone() };
+    // SAFETY: it stores one address.
+    let ask = || unsafe { cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0) };
+    context.call("cuMemHostGetDevicePointer", ask)?;
+    if address != guard.start {
+        return Err(error!(
+            Unsupported,
+            "the GPU has other addresses for registered memory than the host"
+        ));
+    }
+    Ok(Box::new(guard))
 }

@@ -66,7 +66,7 @@ impl HostMemory {
         Ok(Self { map, start, bytes })
     }
 
-    /// Takes over a writable, page-aligned mapping.
+    /// Takes over a page-aligned mapping. If that is read-only, nothing may write through this.
     pub fn from_map(map: MmapRaw) -> Self {
         Self { start: 0, bytes: map.len() as u64, map }
     }

@@ -52,6 +52,8 @@ pub struct QueueConfig {
     pub queues: Option<u32>,
     /// Whether to leave half of a drive's free queue pairs to others, unless `queues` is set.
     pub leave_room: bool,
+    /// Whether kernels may call `nvm::pread`, whose slots take GPU memory.
+    pub has_pread: bool,
     /// Commands in flight on each.
     pub depth: Option<u32>,
     /// How many threads will submit. With the next two, it sizes what was left open.
@@ -76,6 +78,7 @@ impl Default for QueueConfig {
             ordering: None,
             queues: None,
             leave_room: false,
+            has_pread: false,
             depth: None,
             threads: 16384,
             requests_per_thread: 1,

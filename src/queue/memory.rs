@@ -73,7 +73,7 @@ impl Tables {
     ) -> Result<Self> {
         let mut layout = Layout::default();
         Ok(Self {
-            failure: layout.array::<sys::nvm_failure>(1)?,
+            failure: layout.array::<sys::nvm_drive_state>(1)?,
             states: layout.array::<sys::nvm_queue_state>(pairs)?,
             free_cids: layout.array::<u64>(queues * u64::from(geometry.sq_entries))?,
             marks: layout.carve(queues, u64::from(geometry.mark_bits() / 8), 128)?,

@@ -1,8 +1,11 @@
 //! Queue pairs that a GPU's kernels drive: making them, and their descriptor for kernels.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering::Relaxed},
+use std::{
+    mem::offset_of,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use super::{
@@ -27,6 +30,7 @@ pub struct GpuQueues {
     monitor: Option<TimeoutMonitor>,
     route: Route,
     pub(super) descriptor: sys::nvm_drive,
+    access: sys::nvm_byte_access,
     /// Each queue's completions before the current launch.
     pub(super) reaped: Vec<u64>,
     /// The doorbell relays, from `begin` to `end`.
@@ -71,6 +75,7 @@ impl GpuQueues {
             warnings: memory.geometry.shortfall(config, &limits).into_iter().collect(),
             reason: String::new(),
             active: None,
+            access: sys::nvm_byte_access::default(),
             sets,
             doorbells,
             memory,
@@ -130,6 +135,7 @@ impl GpuQueues {
             }
         });
         let origin = self.memory.reset(&self.volume, &Vec::from_iter(routes))?;
+        self.upload_access()?;
         self.reaped.fill(0);
         self.reaped[..drive.queues as usize].fill(origin.into());
         self.doorbells.iter().for_each(GpuDoorbells::clear);
@@ -144,6 +150,18 @@ impl GpuQueues {
             unsafe { set.create(drive.sq_entries, drive.cq_entries, rings) }?;
         }
         Ok(())
+    }
+
+    /// Sets how kernels read bytes. It must come before anyone takes the descriptor.
+    pub fn set_access(&mut self, access: sys::nvm_byte_access) -> Result<()> {
+        self.access = access;
+        self.descriptor.flags |= if access.file == 0 { 0 } else { sys::NVM_FLAG_IN_PLACE };
+        self.upload_access()
+    }
+
+    fn upload_access(&self) -> Result<()> {
+        let (tables, field) = (&self.memory.tables, offset_of!(sys::nvm_drive_state, access));
+        tables.memory.upload(tables.failure.offset + field as u64, &self.access)
     }
 
     /// Allocates a zeroed buffer that requests on these queues may name.
@@ -161,7 +179,8 @@ impl GpuQueues {
     pub fn defines(&self) -> &'static [&'static str] {
         let plain = !self.route.is_staged()
             && !self.route.has_ordering_queue()
-            && self.volume.is_identity();
+            && self.volume.is_identity()
+            && self.access.file == 0;
         if plain { &["NVM_DIRECT_ONLY"] } else { &[] }
     }
 

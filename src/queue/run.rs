@@ -30,6 +30,9 @@ pub struct Outcome {
     pub ordering_commands: u64,
     /// `commands`, by member.
     pub member_commands: [u64; MOST_MEMBERS],
+    /// The start and the end of a range that covers what kernels would have read in place, had it been
+    /// pinned. The end is zero if there was nothing.
+    pub unpinned: (u64, u64),
 }
 
 impl GpuQueues {
@@ -67,6 +70,17 @@ impl GpuQueues {
         Ok(())
     }
 
+    /// Whether `begin` has been called, and neither `end` nor `pause` since.
+    pub fn is_active(&self) -> bool {
+        self.active.is_some()
+    }
+
+    /// The same as `end`, for kernels that are known to have ended with no failure. It costs no copy
+    /// from the GPU.
+    pub fn pause(&mut self) -> Result<()> {
+        self.active.take().map(drop).map_or(Ok(()), |()| self.volume.end_io())
+    }
+
     /// Waits for `launches`, which must cover every kernel since `begin`. It is an error if any
     /// request failed, whatever the kernels made of that. On return the drive touches no memory, and
     /// the queues serve the next launch.
@@ -80,7 +94,7 @@ impl GpuQueues {
             launch.map_err(|error| refused = refused.clone().and(Err(error))).ok()
         });
         let ran = self.supervise(launches.collect(), progress);
-        let ended = self.active.take().map(drop).map_or(Ok(()), |()| self.volume.end_io());
+        let ended = self.pause();
         let ran = refused.and(ran).and_then(|elapsed| ended.map(|()| elapsed));
         let (result, is_idle) = ran
             .and_then(|elapsed| self.collect(elapsed))
@@ -175,16 +189,19 @@ impl GpuQueues {
         self.reaped = counts.chain(ordering.iter().map(|state| state.doorbell_shadow)).collect();
 
         let (memory, span) = (&self.memory.tables.memory, self.memory.tables.failure);
-        let mut first = sys::nvm_failure::default();
-        memory.download(span.offset, &mut first)?;
+        let mut state = sys::nvm_drive_state::default();
+        memory.download(span.offset, &mut state)?;
+        let (first, unpinned) = (state.failure, (!state.not_unpinned_start, state.unpinned_end));
+        if first.count > 0 || state.unpinned_end > 0 {
+            memory.fill(span.offset, offset_of!(sys::nvm_drive_state, access) as u64, 0)?;
+        }
         let result = if first.count > 0 {
-            memory.fill(span.offset, span.length.0, 0)?;
             Err(failure::explain(self, &first))
         } else if in_flight > 0 {
             Err(error!(Invalid, "the kernel ended with {in_flight} commands in flight")
                 .with_help("wait for every request before its thread returns"))
         } else {
-            Ok(Outcome { elapsed, commands, ordering_commands, member_commands })
+            Ok(Outcome { elapsed, commands, ordering_commands, member_commands, unpinned })
         };
         Ok((result, in_flight == 0 && !is_stopped))
     }

@@ -21,6 +21,7 @@ pub const NVM_INTERNAL: nvm_code = 13;
 pub type nvm_code = ::std::os::raw::c_uint;
 pub const NVM_PAGE_BYTES: _bindgen_ty_1 = 4096;
 pub const NVM_ALIGNMENT: _bindgen_ty_1 = 16;
+pub const NVM_ZONE_SHIFT: _bindgen_ty_1 = 21;
 pub const NVM_FLUSH_TIMEOUTS: _bindgen_ty_1 = 30;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub const NVM_FLAG_WRITABLE: nvm_drive_flag = 1;
@@ -28,6 +29,7 @@ pub const NVM_FLAG_STAGED: nvm_drive_flag = 2;
 pub const NVM_FLAG_ORDERING_READ: nvm_drive_flag = 4;
 pub const NVM_FLAG_POISON: nvm_drive_flag = 8;
 pub const NVM_FLAG_STRIPED: nvm_drive_flag = 16;
+pub const NVM_FLAG_IN_PLACE: nvm_drive_flag = 32;
 pub type nvm_drive_flag = ::std::os::raw::c_uint;
 pub const NVM_TIMEOUT_ACK_NONE: nvm_timeout_ack = 0;
 pub const NVM_TIMEOUT_ACK_REQUESTED: nvm_timeout_ack = 1;
@@ -120,6 +122,41 @@ pub struct nvm_failure {
     pub queue: nvm_u32,
     pub cid: nvm_u32,
     pub opcode: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_byte_access {
+    pub bytes: nvm_u64,
+    pub file: nvm_u64,
+    pub zones: nvm_u64,
+    pub locks: nvm_u64,
+    pub slots: nvm_buffer,
+    pub slot_bytes: nvm_u32,
+    pub slot_mask: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_drive_state {
+    pub failure: nvm_failure,
+    pub not_unpinned_start: nvm_u64,
+    pub unpinned_end: nvm_u64,
+    pub access: nvm_byte_access,
 }
 #[repr(C)]
 #[derive(

@@ -1,6 +1,7 @@
 //! Opening a drive, and using it from the CPU.
 
 use std::{
+    env,
     ffi::{OsStr, OsString},
     fmt,
     sync::Arc,
@@ -15,9 +16,13 @@ use super::{
     gpu::{Gpu, Output},
     handle::Handle,
     open_drive::OpenDrive,
+    source::Source,
 };
 use crate::{
     Result, error,
+    queue::Path,
+    soft::file::PageCache,
+    units,
     volume::{Selection, Target, Volume, VolumeOptions},
     wait,
 };
@@ -36,12 +41,25 @@ pub struct OpenOptions {
     writable: bool,
     namespace: u32,
     timeout: Duration,
+    threads: Option<usize>,
+    path: Option<Path>,
+    page_cache: PageCache,
+    pin: Option<u64>,
 }
 
 impl Default for OpenOptions {
     /// The timeout is Linux's own for NVMe.
     fn default() -> Self {
-        Self { writable: false, namespace: 1, timeout: Duration::from_secs(30) }
+        let (writable, threads, path, page_cache, pin) = Default::default();
+        Self {
+            writable,
+            namespace: 1,
+            timeout: Duration::from_secs(30),
+            threads,
+            path,
+            page_cache,
+            pin,
+        }
     }
 }
 
@@ -72,6 +90,32 @@ impl OpenOptions {
         self
     }
 
+    /// The most CPU threads that serve a file's or `emu`'s commands. Otherwise `NVM_THREADS` says, or
+    /// it is one fewer than the CPUs.
+    pub fn threads(&mut self, threads: usize) -> &mut Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// Has GPUs use this path or fail, in gathers, and in queues that name none of their own.
+    pub fn path(&mut self, path: Path) -> &mut Self {
+        self.path = Some(path);
+        self
+    }
+
+    /// What reading a file adds to the page cache.
+    pub fn page_cache(&mut self, policy: PageCache) -> &mut Self {
+        self.page_cache = policy;
+        self
+    }
+
+    /// The most bytes of a file's page cache to pin for GPUs, which then read them with no command.
+    /// Otherwise `NVM_PIN` says, or all processes together pin at most half of the free memory.
+    pub fn pin(&mut self, bytes: u64) -> &mut Self {
+        self.pin = Some(bytes);
+        self
+    }
+
     /// Opens a drive, named as for [`Drive::open`].
     pub fn open(&self, name: impl AsRef<OsStr>) -> Result<Drive> {
         self.open_stripe(&[name])
@@ -86,22 +130,41 @@ impl OpenOptions {
     /// # Ok::<(), nvm_gpu::Error>(())
     /// ```
     pub fn open_stripe(&self, names: &[impl AsRef<OsStr>]) -> Result<Drive> {
-        let Self { writable, namespace, timeout } = *self;
+        let Self { writable, namespace, timeout, path, page_cache, .. } = *self;
         if timeout.is_zero() || timeout > Duration::from_secs(u32::MAX.into()) {
             return Err(error!(Usage, "the timeout must be above 0 and below 2^32 seconds"));
         }
         let target = Target::parse_all(names)?;
-        let volume =
-            Volume::open(&target, &VolumeOptions { namespace, writable, ..Default::default() })?;
+        let usual = VolumeOptions::default();
+        let threads = or_variable(self.threads.map(|it| it as u64), "NVM_THREADS")?;
+        let threads = threads.map_or(usual.threads, |threads| threads as usize);
+        if threads == 0 {
+            return Err(error!(Usage, "the number of threads must not be zero"));
+        }
+        let pin = or_variable(self.pin, "NVM_PIN")?;
+        let volume = Volume::open(
+            &target,
+            &VolumeOptions { namespace, writable, page_cache, threads, ..usual },
+        )?;
         let names =
             target.members().iter().zip(names).map(|(one, name)| one.lasting_name(name.as_ref()));
         Ok(Drive {
             names: names.collect(),
             size: volume.bytes(),
             block_size: volume.block_bytes(),
-            shared: Arc::new(Handle::new(OpenDrive::new(volume, timeout)?, "the drive is closed")),
+            shared: Arc::new(Handle::new(
+                OpenDrive::new(Source::new(volume, timeout, path, pin))?,
+                "the drive is closed",
+            )),
         })
     }
+}
+
+/// `given`, or else the size that an environment variable holds.
+fn or_variable(given: Option<u64>, name: &str) -> Result<Option<u64>> {
+    let text = env::var_os(name).filter(|text| given.is_none() && !text.is_empty());
+    let size = text.map(|text| units::parse_size(text.to_string_lossy().trim()));
+    Ok(given.or(size.transpose().map_err(|error| error.context(name))?))
 }
 
 /// An NVMe drive, a file, a block device, or a stripe of them. It never changes size.
@@ -151,7 +214,7 @@ impl Drive {
 
     /// The path of the queues that were last made on it, why it was chosen, and any warnings.
     pub fn info(&self) -> Result<Info> {
-        Ok(self.shared.get()?.info.lock().clone())
+        Ok(self.shared.get()?.source.info(None))
     }
 
     /// An error if it is closed, or if this process is a fork of the one that opened it.
@@ -196,7 +259,7 @@ impl Drive {
     /// The output must have room for them, and its stream must be live. If the call is interrupted,
     /// GPU memory may be written until the output's owner is dropped.
     pub unsafe fn read_raw(&self, out: Output, bytes: u64, offset: u64) -> Result<()> {
-        let table = TableState::new(Selection::range(offset, bytes, 0).rows, None);
+        let table = TableState::of_range(Selection::range(offset, bytes, 0).rows);
         // SAFETY: the caller's promise.
         unsafe { self.shared.get()?.gather(&table, None, out, true) }
     }
@@ -215,9 +278,9 @@ impl Drive {
     /// ```
     pub fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
         let drive = self.shared.get()?;
-        drive.volume.check_bytes(offset, data.len() as u64)?;
-        drive.locks.check_write(offset..offset + data.len() as u64)?;
-        let _writing = drive.locks.writing();
+        drive.source.volume.check_bytes(offset, data.len() as u64)?;
+        drive.source.locks.check_write(offset..offset + data.len() as u64)?;
+        let _writing = drive.source.locks.writing();
         wait::lock(&drive.cpu)?.write(offset, data)
     }
 

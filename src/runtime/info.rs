@@ -23,6 +23,11 @@ impl Info {
         Self { path: None, reason: "no GPU has used it yet".into(), warnings }
     }
 
+    pub(super) fn in_place(volume: &Volume) -> Self {
+        let reason = "the GPU reads the page cache in place, and has needed no command".into();
+        Self { path: Some(Path::Staged), reason, ..Self::unused(volume) }
+    }
+
     pub(super) fn of(queues: &GpuQueues) -> Self {
         let mut warnings = Self::unused(queues.volume()).warnings;
         warnings.extend_from_slice(queues.warnings());

@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{Array, Buffer, Queues, array, gpu::Gpu, queues::with, range_lock::RangeLocks};
+use super::{
+    Array, Buffer, Queues, array, gpu::Gpu, launch::LaunchState, queues::with,
+    range_lock::RangeLocks,
+};
 use crate::{
     Result,
     cuda::{Device, DeviceMemory, Grid, Kernel, Program},
@@ -24,7 +27,11 @@ impl Gpu {
 impl Queues<()> {
     /// Queues with every choice open.
     pub fn open(device: &Arc<dyn Device>, volume: &Volume, config: &QueueConfig) -> Result<Self> {
-        Ok(Self::new(GpuQueues::open(device, volume, config)?, RangeLocks::new(volume), ()))
+        let queues = GpuQueues::open(device, volume, config)?;
+        Ok(Self::new(
+            LaunchState::new(queues, RangeLocks::new(volume), None, config.has_pread)?,
+            (),
+        ))
     }
 
     /// Asks the queues about themselves.

@@ -9,10 +9,12 @@ use std::{
 };
 
 use super::{
+    access::ByteAccess,
     array::{
         cache::{ArrayShape, Cache},
         sys,
     },
+    pins::{Demand, PageTier, View},
     range_lock::{RangeLocks, WriteBack, Writing},
 };
 use crate::{
@@ -42,10 +44,13 @@ struct OpenLaunch {
     /// Arrays that were dropped during the launch, and are closed after it.
     dropped: Vec<u32>,
     _writing: Option<Writing>,
+    _view: Option<View>,
 }
 
 pub struct LaunchState {
     pub queues: GpuQueues,
+    _access: ByteAccess,
+    tier: Option<Arc<PageTier>>,
     locks: Arc<RangeLocks>,
     sweep: Option<Kernel<sys::nvm_sweep_params>>,
     /// By their serial numbers, which are never reused.
@@ -56,9 +61,15 @@ pub struct LaunchState {
 }
 
 impl LaunchState {
-    pub fn new(queues: GpuQueues, locks: Arc<RangeLocks>) -> Self {
+    pub fn new(
+        mut queues: GpuQueues,
+        locks: Arc<RangeLocks>,
+        tier: Option<Arc<PageTier>>,
+        has_pread: bool,
+    ) -> Result<Self> {
+        let _access = ByteAccess::new(&mut queues, tier.as_ref(), has_pread)?;
         let (sweep, arrays, last_serial, buffers, launch) = Default::default();
-        Self { queues, locks, sweep, arrays, last_serial, buffers, launch }
+        Ok(Self { queues, _access, tier, locks, sweep, arrays, last_serial, buffers, launch })
     }
 
     pub fn in_launch(&self) -> bool {
@@ -86,7 +97,12 @@ impl LaunchState {
         self.arrays.values().try_for_each(Cache::check_current)?;
         for &stream in streams {
             // SAFETY: the caller's promise.
-            unsafe { self.queues.device().check_stream(stream) }?;
+            if unsafe { self.queues.device().check_stream(stream) }? {
+                return Err(error!(
+                    Unsupported,
+                    "a launch that waits cannot be captured in a CUDA graph"
+                ));
+            }
         }
         self.open_launch(streams)?;
         self.arrays.values_mut().for_each(|cache| cache.may_be_dirty = cache.is_writable());
@@ -95,10 +111,16 @@ impl LaunchState {
 
     fn open_launch(&mut self, streams: &[Stream]) -> Result<()> {
         let _writing = self.queues.volume().is_writable().then(|| self.locks.writing());
+        let _view = self.tier.as_ref().map(|tier| tier.current()).transpose()?;
         self.queues.begin()?;
         let buffers = self.buffers.iter().filter_map(Weak::upgrade).collect();
-        self.launch =
-            Some(OpenLaunch { streams: streams.into(), buffers, dropped: Vec::new(), _writing });
+        self.launch = Some(OpenLaunch {
+            streams: streams.into(),
+            buffers,
+            dropped: Vec::new(),
+            _writing,
+            _view,
+        });
         Ok(())
     }
 
@@ -143,7 +165,15 @@ impl LaunchState {
         let dropped = std::mem::take(&mut launch.dropped);
         drop(launch);
         dropped.into_iter().for_each(|serial| self.drop_array(serial));
-        started.and(ended).and_then(|outcome| faults.map(|()| outcome))
+        let outcome = started.and(ended).and_then(|outcome| faults.map(|()| outcome))?;
+        if let (Some(tier), (start, end @ 1..)) = (&self.tier, outcome.unpinned) {
+            let range = start..end.min(self.queues.volume().bytes());
+            tier.prepare(
+                Some(&device),
+                &Demand { range, rows: Some((outcome.commands, 0)), waits: false },
+            )?;
+        }
+        Ok(outcome)
     }
 
     /// # Safety

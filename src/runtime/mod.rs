@@ -1,20 +1,24 @@
 //! The public API, and the only implementation of each of its objects. The C and Python interfaces
 //! convert arguments and errors, and call this.
 
+mod access;
 mod array;
 mod buffer;
 mod drive;
 mod gather;
 mod gpu;
 mod handle;
+mod header;
 mod info;
 #[cfg(feature = "internals")]
 mod internals;
 mod launch;
 mod open_drive;
+mod pins;
 mod queues;
 mod range_lock;
 mod scope;
+mod source;
 mod table;
 
 pub use array::{Array, ArrayCounts, ArrayOptions};
@@ -26,10 +30,10 @@ pub use gpu::{Item, RowIndex, compile};
 pub use info::Info;
 pub use queues::{QueueOptions, Queues};
 pub use scope::{ArrayArg, BufferArg, DriveArg, Scope};
-pub use table::{Table, TableOptions};
+pub use table::{Stats, Table, TableOptions};
 #[cfg(feature = "internals")]
 pub use {
-    gather::{CACHED_GATHER, GATHER},
+    gather::{CACHED_GATHER, GATHER, IN_PLACE, SORT},
     launch::SWEEP,
 };
 

@@ -5,14 +5,12 @@ use std::{fmt, sync::Arc};
 use cudarc::driver::CudaStream;
 use parking_lot::Mutex;
 
-use super::{
-    Buffer, Drive, Info, gpu::Gpu, handle::Handle, launch::LaunchState, range_lock::RangeLocks,
-};
+use super::{Buffer, Drive, Info, gpu::Gpu, handle::Handle, launch::LaunchState};
 use crate::{
     Result,
     dma::Length,
     error,
-    queue::{GpuQueues, Path, QueueConfig, sys},
+    queue::{Path, QueueConfig, sys},
     wait,
 };
 
@@ -79,8 +77,12 @@ impl QueueOptions {
         if self.0.threads == 0 || self.0.request_bytes == 0 {
             return Err(error!(Usage, "the number of requests and their size must not be zero"));
         }
-        let drive = drive.shared.get()?;
-        Ok(Queues::new(drive.open_queues(&gpu.0, self.0.clone())?, drive.locks.clone(), stream))
+        let source = &drive.shared.get()?.source;
+        // Each write would end the pins, and a path that is named never degrades.
+        let may_pin = !source.volume.is_writable() && self.0.path != Some(Path::Direct);
+        let (queues, tier) =
+            (source.open_queues(&gpu.0, self.0.clone())?, source.tier.clone().filter(|_| may_pin));
+        Ok(Queues::new(LaunchState::new(queues, source.locks.clone(), tier, true)?, stream))
     }
 }
 
@@ -101,10 +103,10 @@ pub struct Queues<S = Arc<CudaStream>> {
 }
 
 impl<S> Queues<S> {
-    pub(super) fn new(queues: GpuQueues, locks: Arc<RangeLocks>, stream: S) -> Self {
-        let (descriptor, path, info) = (queues.descriptor(), queues.path(), Info::of(&queues));
-        let state =
-            Handle::new(Mutex::new(LaunchState::new(queues, locks)), "the queues are closed");
+    pub(super) fn new(state: LaunchState, stream: S) -> Self {
+        let queues = &state.queues;
+        let (descriptor, path, info) = (queues.descriptor(), queues.path(), Info::of(queues));
+        let state = Handle::new(Mutex::new(state), "the queues are closed");
         Self { state: Arc::new(state), descriptor, stream, path, info }
     }
 

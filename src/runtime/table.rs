@@ -1,6 +1,6 @@
 //! Rows on a drive, gathered by indices that may stay on the GPU.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
@@ -9,6 +9,7 @@ use super::{
     gather::TableState,
     gpu::{Gpu, Output},
     handle::Handle,
+    header::Header,
 };
 use crate::{
     Result, error,
@@ -32,12 +33,14 @@ pub struct TableOptions {
     offset: u64,
     rows: Option<u64>,
     cache_bytes: Option<u64>,
+    header: Option<Range<u64>>,
+    padding: Option<i64>,
 }
 
 impl TableOptions {
     /// As many rows of `row_size` bytes as the drive holds, with no cache.
     pub fn new(row_size: u64) -> Self {
-        Self { row_size, offset: 0, rows: None, cache_bytes: None }
+        Self { row_size, offset: 0, rows: None, cache_bytes: None, header: None, padding: None }
     }
 
     /// The byte of the drive at which the first row starts. It needs no alignment.
@@ -58,24 +61,54 @@ impl TableOptions {
         self
     }
 
+    /// The bytes of the drive that describe the rows. If a file is saved again with others there,
+    /// gathers fail, where they would otherwise give rows of the wrong shape.
+    pub fn header(&mut self, bytes: Range<u64>) -> &mut Self {
+        self.header = Some(bytes);
+        self
+    }
+
+    /// The index that gives a row of zeros. It need not name a row.
+    pub fn padding_index(&mut self, index: i64) -> &mut Self {
+        self.padding = Some(index);
+        self
+    }
+
     /// Opens the table. Several can share a drive.
     pub fn open(&self, drive: &Drive) -> Result<Table> {
-        let (open, Self { row_size, offset, rows, cache_bytes }) =
+        let (open, Self { row_size, offset, rows, cache_bytes, header, padding }) =
             (drive.shared.get()?, self.clone());
         let count = rows.or(drive.size().saturating_sub(offset).checked_div(row_size));
         let count = count.ok_or_else(|| error!(Usage, "rows of no bytes need a number of rows"))?;
         let rows = Rows { offset, row_bytes: row_size, count };
-        rows.check(&open.volume)?;
-        let state = TableState::new(rows, cache_bytes);
-        state.cache_shape(&open.volume).map(|shape| shape.check(&open.volume)).transpose()?;
+        let volume = &open.source.volume;
+        rows.check(volume)?;
+        let header = header.map(|range| Header::new(volume, &open.cpu, range)).transpose()?;
+        let state = TableState::new(rows, cache_bytes, header);
+        state.cache_shape(volume).map(|shape| shape.check(volume)).transpose()?;
         let mut tables = open.tables.lock();
         tables.retain(|table| table.strong_count() > 0);
         tables.push(Arc::downgrade(&state));
         Ok(Table {
             open: Handle::new(OpenTable { drive: drive.clone(), state }, "the table is closed"),
             rows,
+            padding,
         })
     }
+}
+
+/// Bytes of a [`Table`]'s rows, by where a GPU got them. In a large batch, a row counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Through the table's cache, whose misses [`Table::cache_counts`] counts.
+    pub gpu_cache: u64,
+    /// From the page cache, in place.
+    pub page_cache: u64,
+    /// By NVMe commands, which for a file may also be served from the page cache.
+    pub drive: u64,
+    /// No count of rows: the bytes of its file that are pinned now.
+    pub pinned: u64,
 }
 
 struct OpenTable {
@@ -99,6 +132,7 @@ impl Drop for OpenTable {
 pub struct Table {
     open: Handle<OpenTable>,
     rows: Rows,
+    padding: Option<i64>,
 }
 
 impl Table {
@@ -135,7 +169,8 @@ impl Table {
         self.gather_on(stream, indices, out, true)
     }
 
-    /// The same without the wait. A failure is left for [`Table::check`].
+    /// The same without the wait. A failure is left for [`Table::check`]. It may be captured in a CUDA
+    /// graph, which then keeps the drive open.
     pub fn gather_async<I: RowIndex, T: Item>(
         &self,
         stream: &CudaStream,
@@ -170,7 +205,14 @@ impl Table {
                 "the output has {out_bytes} bytes, not {count} rows of {row}"
             ));
         }
-        Ok(Indices { address, count, stride: bytes.into(), bytes, signed: I::SIGNED })
+        Ok(Indices {
+            address,
+            count,
+            stride: bytes.into(),
+            bytes,
+            signed: I::SIGNED,
+            padding: self.padding,
+        })
     }
 
     /// Gathers into any memory. The indices are where the output is: in the host, or on its GPU. On a
@@ -185,10 +227,12 @@ impl Table {
         unsafe { table.drive.shared.get()?.gather(&table.state, Some(indices), out, check) }
     }
 
-    /// Waits for the gathers of all tables on its drive, and returns this table's first failure.
+    /// Waits for the gathers of all tables on its drive, and returns this table's first failure. If any
+    /// is in a CUDA graph, it waits for all work on that GPU, and readies the graph for more replays.
     pub fn check(&self) -> Result<()> {
         let table = self.open.get()?;
-        table.drive.shared.get()?.wait().and(table.state.take_failure())
+        let drive = table.drive.shared.get()?;
+        drive.wait().and(table.state.take_failure()).and_then(|()| drive.check_header(&table.state))
     }
 
     /// What its cache has done so far, on all GPUs together. It is an error if it has none.
@@ -211,7 +255,32 @@ impl Table {
         let table = self.open.get()?;
         let drive = table.drive.shared.get()?;
         let latest = drive.gatherers_of(&table.state)?.pop();
-        Ok(latest.map_or_else(|| Info::unused(&drive.volume), |gatherer| gatherer.info.clone()))
+        let unused = || Ok(drive.source.info(Some(Info::unused(&drive.source.volume))));
+        latest.map_or_else(unused, |gatherer| gatherer.info())
+    }
+
+    /// Where its rows have come from, in the gathers on GPUs that have ended.
+    pub fn stats(&self) -> Result<Stats> {
+        let (table, mut stats) = (self.open.get()?, Stats::default());
+        let drive = table.drive.shared.get()?;
+        stats.pinned = drive.source.tier.as_ref().map_or(0, |tier| tier.pinned_bytes());
+        for gatherer in drive.gatherers_of(&table.state)? {
+            let [gpu_cache, page_cache, drive] = gatherer.served(&table.state)?;
+            stats.gpu_cache += gpu_cache;
+            stats.page_cache += page_cache;
+            stats.drive += drive;
+        }
+        Ok(stats)
+    }
+
+    /// Reads it into the page cache now, if it is in a file. It also pins it, as far as the budget
+    /// allows, for `gpu` or else for one that has gathered from it. It fails if it does not fit.
+    pub fn warm(&self, gpu: Option<&Gpu>) -> Result<()> {
+        let table = self.open.get()?;
+        let drive = table.drive.shared.get()?;
+        let used = drive.gatherers_of(&table.state)?.pop().map(|it| it.device()).transpose()?;
+        let device = gpu.map(|gpu| &gpu.0).or(used.as_ref());
+        drive.source.tier.iter().try_for_each(|tier| tier.warm(device, &self.rows.range()))
     }
 
     /// Waits for its gathers, frees its cache, and returns its first failure. Closing again does
@@ -220,8 +289,7 @@ impl Table {
         self.open.close(|OpenTable { drive, state }| {
             let Some(drive) = drive.shared.get_if_open()? else { return Ok(()) };
             let gatherers = drive.gatherers_of(state)?.into_iter();
-            let waits =
-                gatherers.map(|one| one.wait_for_started(|gather| gather.table.id == state.id));
+            let waits = gatherers.map(|one| one.check(|table| table.id == state.id));
             waits.fold(Ok(()), Result::and).and(state.take_failure())
         })
     }

@@ -1,6 +1,10 @@
 //! The processors and memory that this process may use.
 
-use std::{fs, path::Path, thread};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    thread,
+};
 
 use crate::{Result, dma::Capacity, error, units::Bytes};
 
@@ -26,33 +30,44 @@ pub fn kernel_release() -> Option<String> {
     field("/proc/sys/kernel/osrelease", "")
 }
 
-/// The least room under the memory limit of this process's cgroup or of one above it. The page
-/// cache does not count as used, since it gives way.
-fn cgroup_room() -> Option<u64> {
-    let number = |path: &Path, key| field(path, key)?.parse::<u64>().ok();
-    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let rooms = groups.lines().filter_map(|line| {
-        let (root, limit, used) = match line.split(':').nth(1)? {
-            "" => ("/sys/fs/cgroup", "memory.max", "anon "),
-            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "),
-            _ => return None,
+/// A limit on this process's memory: the machine's, or a cgroup's.
+pub struct MemoryLimit {
+    /// The file that states it, which is the same file for all processes under the limit.
+    pub file: PathBuf,
+    /// The bytes left under it. The page cache does not count as used, since it gives way.
+    pub room: u64,
+}
+
+/// The limits of the machine, of this process's cgroup, and of those above that.
+pub fn memory_limits() -> Vec<MemoryLimit> {
+    let number = |path: &Path, key| field(path, key)?.trim_end_matches(" kB").parse::<u64>().ok();
+    let file = PathBuf::from("/proc/meminfo");
+    let machine = number(&file, "MemAvailable").map(|kib| MemoryLimit { file, room: kib << 10 });
+    let mut limits = Vec::from_iter(machine);
+    for line in fs::read_to_string("/proc/self/cgroup").unwrap_or_default().lines() {
+        let (root, limit, used, own) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", own] => ("/sys/fs/cgroup", "memory.max", "anon ", own),
+            [_, "memory", own] => {
+                ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss ", own)
+            }
+            _ => continue,
         };
-        let group = Path::new(root).join(line.splitn(3, ':').nth(2)?.trim_start_matches('/'));
-        let room = |group: &Path| {
-            let used = number(&group.join("memory.stat"), used).unwrap_or(0);
-            Some(number(&group.join(limit), "")?.saturating_sub(used))
-        };
-        group.ancestors().take_while(|group| group.starts_with(root)).filter_map(room).min()
-    });
-    rooms.min()
+        let own = Path::new(root).join(own.trim_start_matches('/'));
+        for group in own.ancestors().take_while(|group| group.starts_with(root)) {
+            let file = group.join(limit);
+            // Version 1 writes "no limit" as a huge number.
+            if let Some(limit) = number(&file, "").filter(|&limit| limit < 1 << 62) {
+                let used = number(&group.join("memory.stat"), used).unwrap_or(0);
+                limits.push(MemoryLimit { file, room: limit.saturating_sub(used) });
+            }
+        }
+    }
+    limits
 }
 
 /// The bytes that can be allocated and touched without swapping or being killed.
 pub fn available_memory() -> u64 {
-    let machine = field("/proc/meminfo", "MemAvailable")
-        .and_then(|value| value.trim_end_matches(" kB").parse::<u64>().ok())
-        .map(|kib| kib << 10);
-    machine.into_iter().chain(cgroup_room()).min().unwrap_or(u64::MAX)
+    memory_limits().iter().map(|limit| limit.room).min().unwrap_or(u64::MAX)
 }
 
 /// Refuses an allocation that the kernel would grant now and kill us for later.

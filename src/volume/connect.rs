@@ -10,7 +10,7 @@ use crate::{
     log::log,
     soft::{
         Backend, EmuConfig, Shape, Workers,
-        file::{Engine, FileStore},
+        file::{Engine, FileStore, PageCache},
     },
     system,
     transport::{DriveKind, PcieTransport, SoftTransport, Transport},
@@ -28,6 +28,8 @@ pub struct VolumeOptions {
     pub writable: bool,
     /// How a file is read.
     pub engine: Engine,
+    /// What reading a file adds to the page cache.
+    pub page_cache: PageCache,
     /// The most threads of the software controller, which a stripe's members share.
     pub threads: usize,
     /// Without it, `emu-gpu` is refused.
@@ -38,8 +40,15 @@ impl Default for VolumeOptions {
     fn default() -> Self {
         // The software controller's threads poll, so they leave some CPUs to the program.
         let cpus = system::available_cpus();
-        let threads = cpus - 1 - cpus / 32;
-        Self { namespace: 1, writable: false, engine: Engine::Auto, threads, emu_gpu: None }
+        let threads = (cpus - 1 - cpus / 32).max(1);
+        Self {
+            namespace: 1,
+            writable: false,
+            engine: Engine::Auto,
+            page_cache: PageCache::Bypass,
+            threads,
+            emu_gpu: None,
+        }
     }
 }
 
@@ -90,7 +99,7 @@ fn connect(target: &Target, options: &VolumeOptions, members: usize) -> Result<C
             Ok((node.display().to_string(), PcieTransport::open_node(node)?, None))
         }
         (Target::Path(path), _) => {
-            let file = FileStore::open(path, options.writable, options.engine)?;
+            let file = FileStore::open(path, options.writable, options.engine, options.page_cache)?;
             let workers = Box::new(Workers::new(file.shape(), file.clone(), threads)?);
             let transport = SoftTransport::new(DriveKind::File, file.shape(), workers);
             Ok((path.display().to_string(), transport, Some(file)))

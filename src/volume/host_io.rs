@@ -51,14 +51,17 @@ impl HostIo {
         let rows = (0..selection.count()).map_while(|position| {
             // SAFETY: the caller vouches for the indices.
             let row = unsafe { selection.row(position) }.map_err(|error| indices = Err(error));
-            Some(selection.rows.pieces(
-                row.ok()?,
-                position * selection.out_stride,
-                shift,
-                slot_bytes,
-            ))
+            let (row, place) = (row.ok()?, position * selection.out_stride);
+            if row.is_none() {
+                // SAFETY: the caller vouches for the place.
+                unsafe {
+                    ((selection.out + place) as *mut u8)
+                        .write_bytes(0, selection.rows.row_bytes as usize)
+                };
+            }
+            Some(row.map(|row| selection.rows.pieces(row, place, shift, slot_bytes)))
         });
-        let mut pieces = rows.flatten().fuse();
+        let mut pieces = rows.flatten().flatten().fuse();
         let mut pipeline = self.queue.pipeline(&self.buffer.mappings)?;
         let mut in_slot = [Piece::default(); DEPTH];
         loop {

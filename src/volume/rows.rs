@@ -29,6 +29,8 @@ pub struct Indices {
     pub bytes: u32,
     /// Whether they may be negative.
     pub signed: bool,
+    /// The index that gives a row of zeros. It need not name a row.
+    pub padding: Option<i64>,
 }
 
 /// Which rows go where.
@@ -148,15 +150,18 @@ impl Selection {
         self.indices.map_or(1, |indices| indices.count)
     }
 
-    /// The number of the row that is wanted at `position`.
+    /// The number of the row that is wanted at `position`, or none for the padding index.
     ///
     /// # Safety
     /// The indices must be in host memory, and `position` must be below their count.
-    pub(super) unsafe fn row(&self, position: u64) -> Result<u64> {
+    pub(super) unsafe fn row(&self, position: u64) -> Result<Option<u64>> {
         // SAFETY: the caller's promise.
         let index = self.indices.map_or(0, |indices| unsafe { indices.load(position) });
+        if self.indices.is_some_and(|indices| indices.padding == Some(index as i64)) {
+            return Ok(None);
+        }
         let row = u64::try_from(index).ok().filter(|&row| row < self.rows.count);
-        row.ok_or_else(|| bad_index(index, position, self.rows.count))
+        row.map(Some).ok_or_else(|| bad_index(index, position, self.rows.count))
     }
 }
 

@@ -29,7 +29,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let device = Simulator::with_threads(1);
     let list = DeviceMemory::with(&device, &INDICES)?;
     let count = INDICES.len() as u64;
-    let indices = Indices { address: list.address(), count, stride: 8, bytes: 8, signed: false };
+    let indices = Indices {
+        address: list.address(),
+        count,
+        stride: 8,
+        bytes: 8,
+        signed: false,
+        padding: None,
+    };
     for size in sizes {
         let size: u64 = size.parse()?;
         let out = DeviceMemory::new(&device, Length(count * size))?;

@@ -10,7 +10,7 @@ use std::{
 use nvm_gpu::internals::{
     cuda::{HEADERS, Nvrtc, Program},
     queue::PROBE,
-    runtime::{CACHED_GATHER, GATHER, SWEEP},
+    runtime::{CACHED_GATHER, GATHER, IN_PLACE, SORT, SWEEP},
 };
 use nvm_gpu_sim::emu_gpu::CONTROLLER;
 
@@ -48,7 +48,9 @@ fn builds(supported: &[u32]) -> Vec<(Program, &'static str, &'static [&'static s
     let kernels = USERS.into_iter().chain([
         (CONTROLLER, "sim/src/emu_gpu/controller.cu"),
         (nvm_gpu_tools::ctl::doctor::p2p::RING, "bins/src/ctl/doctor/ring.cu"),
-        (GATHER, "src/runtime/gather/kernel.cu"),
+        (GATHER, "src/runtime/gather/commands.cu"),
+        (IN_PLACE, "src/runtime/gather/in_place.cu"),
+        (SORT, "src/runtime/gather/sort.cu"),
     ]);
     let plain = kernels.flat_map(|(program, file)| {
         targets.iter().map(move |&target| (program, file, &[][..], target))

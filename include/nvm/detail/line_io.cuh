@@ -88,10 +88,13 @@ private:
         // A drive that has stopped may yet write the slots of its reads, so none is used again.
         u32 status = kind && kind != kAdopt ? load32(cache.stop_flag()) : 0;
         RequestWords request = recast<RequestWords>(Request());
-        if (kind && kind != kBlank && !status) request = begin(cache);
-        if (kind == kPrefetch && !status) detach(cache, request);
+        const bool is_copied =
+            copy_in_place(cache, all, (kind == kFill || kind == kPrefetch) && !status);
+        const bool has_command = kind && kind != kBlank && !status && !is_copied;
+        if (has_command) request = begin(cache);
+        if (has_command && kind == kPrefetch) detach(cache, request);
 
-        const bool waits = kind && kind != kBlank && kind != kPrefetch && !status;
+        const bool waits = has_command && kind != kPrefetch;
         if (const u32 waiting = all.ballot(waits)) {
             // The idle lanes wait for another's request, since those who wait share the copying.
             const u32 source = waits ? lane() : lowest_one(waiting);
@@ -105,7 +108,7 @@ private:
             all.sync();
             if (waits) status = result;
         }
-        if (waits || status) end(cache, status);
+        if (waits || status || is_copied) end(cache, status);
         return status;
     }
 
@@ -116,6 +119,37 @@ private:
         kind = wanted;
         slot = at;
         return true;
+    }
+
+    // The line's blocks, and their offset among the slots.
+    struct Extent {
+        u64 block;
+        u32 blocks;
+        u64 offset;
+    };
+
+    NVM_FN Extent extent(Cache cache) const {
+        const nvm_array& array = cache.array;
+        // The first and last lines may reach past the array, into what is not ours to write.
+        const u32 block_shift = array.drive.block_shift;
+        const u32 shift = array.line_shift - block_shift;
+        const u64 start =
+            array.base_block + (load64(cache.tag(no_hoist(slot))) >> kLineShift << shift);
+        const u64 block = start < array.first_block ? array.first_block : start;
+        const u32 blocks = min(start + (1u << shift), array.end_block) - block;
+        return {block, blocks, (u64{slot} << array.line_shift) + ((block - start) << block_shift)};
+    }
+
+    // Fills the lines that are pinned in the page cache, and returns whether this lane's was.
+    NVM_FN bool copy_in_place(Cache cache, Group all, bool reads) const {
+        const nvm_drive& drive = cache.array.drive;
+        if (kCompiledOut || !(drive.flags & NVM_FLAG_IN_PLACE)) return false;
+        const Extent line = reads ? extent(cache) : Extent{};
+        const u64 start = line.block << drive.block_shift;
+        const u32 bytes = line.blocks << drive.block_shift;
+        const u64 from = reads ? find_in_place(drive, start, start + bytes) : 0;
+        copy_each(all, from, cache.array.slots.data + line.offset, from, bytes);
+        return from;
     }
 
     NVM_FN RequestWords begin(Cache cache) const {
@@ -129,14 +163,7 @@ private:
             }
             return request;
         }
-        // The first and last lines may reach past the array, into what is not ours to write.
-        const u32 block_shift = array.drive.block_shift;
-        const u32 shift = array.line_shift - block_shift;
-        const u64 start =
-            array.base_block + (load64(cache.tag(no_hoist(slot))) >> kLineShift << shift);
-        const u64 block = start < array.first_block ? array.first_block : start;
-        const u32 blocks = min(start + (1u << shift), array.end_block) - block;
-        const u64 offset = (u64{slot} << array.line_shift) + ((block - start) << block_shift);
+        const auto [block, blocks, offset] = extent(cache);
         Completion* completion = reinterpret_cast<Completion*>(cache.line_io(slot));
         return recast<RequestWords>(
             writes() ? submit_write(array.drive, block, blocks, array.slots, offset, completion)

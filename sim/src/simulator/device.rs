@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -13,7 +14,7 @@ use std::{
 use nvm_gpu::{
     Result, error,
     internals::{
-        cuda::{Device, DeviceInfo, Function, Grid, Launch, Program, Shared, Stream},
+        cuda::{Device, DeviceInfo, Function, Grid, Launch, Program, Shared, Stream, Watch},
         dma::{Capacity, Guard, HostMemory, Length},
         spec::PAGE,
         system,
@@ -26,6 +27,7 @@ use super::{
     lane::Entry,
     registry,
     schedule::{self, RESIDENT_WARPS},
+    snapshot::Snapshot,
     stream::{self, Streams},
     trace::Observer,
     warp::Job,
@@ -117,6 +119,16 @@ impl Device for Simulator {
 
     fn share(&self, memory: &Arc<HostMemory>) -> Result<Shared> {
         Ok(Shared { address: memory.address(), guard: Box::new(memory.clone()) })
+    }
+
+    fn pin_in_place(&self, memory: &Arc<HostMemory>, range: Range<u64>) -> Result<Guard> {
+        if overrides::is("unpinnable") {
+            return Err(error!(Unsupported, "this GPU cannot register read-only memory"));
+        }
+        if overrides::is("stale") {
+            return Ok(Box::new(Snapshot::over(memory, range)));
+        }
+        Ok(Box::new(memory.clone()))
     }
 
     /// For tests, it can play a GPU that may not write registers, or whose writes are dropped.
@@ -225,10 +237,10 @@ impl Function for SimFunction {
         stream: Stream,
         grid: Grid,
         params: &[u8],
-        timed: bool,
+        watch: Watch,
     ) -> Result<Box<dyn Launch>> {
         let (function, job) = (self.clone(), Job::new(self.entry, grid, params));
-        Ok(Box::new(self.streams.launch(stream, timed, move || function.run(&job))?))
+        Ok(Box::new(self.streams.launch(stream, watch == Watch::Time, move || function.run(&job))?))
     }
 
     fn registers(&self) -> Option<u32> {

@@ -6,6 +6,7 @@ mod device;
 mod lane;
 mod registry;
 mod schedule;
+mod snapshot;
 mod stream;
 mod trace;
 mod warp;

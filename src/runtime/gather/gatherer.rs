@@ -1,26 +1,36 @@
-//! Gathers in flight on one set of queues, from any number of tables, streams and threads.
+//! Gathers in flight on one GPU and drive, from any number of tables, streams, threads and graphs.
 //!
-//! Each gather has a fault record of its own, so one that succeeds is done with as soon as its kernel
-//! has ended. Only the queues can say why a read failed, and only once all their kernels have ended.
+//! Queues are made when a gather first needs them, which one from a pinned table never does.
 
-use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
+use std::{
+    collections::VecDeque,
+    hint,
+    sync::{Arc, Weak},
+    time::Instant,
+};
 
 use parking_lot::Mutex;
-use zerocopy::IntoBytes;
 
 use super::{
     Key, TableState,
-    kernel::{GatherKernel, Scratch},
-    sys::nvm_gather_fault,
+    faults::{Faults, Owner, RECORD_BYTES},
+    kernels::{self, Kernels, Scratch},
+    reader::Reader,
+    sys::{nvm_gather_batch, nvm_gather_counts},
 };
 use crate::{
-    Error, ErrorKind, Result,
-    cuda::{Launch, PinnedMemory, Stream},
+    Result,
+    cuda::{Device, DeviceMemory, Launch, PinnedMemory, Stream},
     dma::{Guard, Length},
+    error,
     queue::GpuQueues,
-    runtime::{ArrayCounts, Info, array::cache::Cache, range_lock::RangeLocks},
-    spec::{Status, io},
-    volume::{Selection, bad_index},
+    runtime::{
+        ArrayCounts, Info,
+        array::cache::Cache,
+        pins::{Demand, View},
+        source::Source,
+    },
+    volume::Selection,
     wait::{self, Backoff},
 };
 
@@ -28,154 +38,184 @@ use crate::{
 const MOST_LANES: usize = 8;
 /// This many gathers may be in flight. The next waits for them.
 const FAULT_RECORDS: u64 = 1024;
-const RECORD_BYTES: u64 = size_of::<nvm_gather_fault>() as u64;
 
 /// One call's work.
-pub struct Gather {
+struct Gather {
     /// Counts the gatherer's gathers from 1.
     serial: u64,
-    pub table: Arc<TableState>,
+    owner: Owner,
+    /// The last ends after the others.
     launches: Vec<Box<dyn Launch>>,
     /// The offset of its fault record.
     record: u64,
-    signed: bool,
+    _view: Option<View>,
     _memory: Guard,
 }
 
 /// Gathers that run one after another, and so share their scratch memory.
+#[derive(Default)]
 struct Lane {
-    scratch: Option<Scratch>,
-    stream: Stream,
     running: VecDeque<Gather>,
+    stream: Stream,
+    scratch: Scratch,
+}
+
+/// A gather in a CUDA graph, which may run at any time.
+struct Captured {
+    graph: Weak<()>,
+    owner: Owner,
+    record: PinnedMemory,
+    view: Option<View>,
+    scratch: Scratch,
 }
 
 struct State {
-    queues: GpuQueues,
-    kernel: GatherKernel,
     lanes: Vec<Lane>,
+    captured: Vec<Captured>,
+    reader: Option<Reader>,
+    kernels: Kernels,
+    faults: Faults,
     records: PinnedMemory,
     free_records: Vec<u64>,
     last_serial: u64,
-    /// The tables that have gathered since the queues' `begin`.
-    tables: Vec<Arc<TableState>>,
-    /// Gathers that have ended with a failed read, and wait for the queues' explanation.
-    failed: Vec<(Gather, nvm_gather_fault)>,
+    /// Each table's `nvm_gather_counts`. Those of a table that has gone serve the next.
+    counts: Vec<(Weak<()>, DeviceMemory)>,
+    device: Arc<dyn Device>,
+    source: Arc<Source>,
 }
 
 pub struct Gatherer {
     pub key: Key,
-    pub info: Info,
     state: Mutex<State>,
 }
 
 impl Gatherer {
-    pub fn new(
-        key: Key,
-        queues: GpuQueues,
-        locks: &Arc<RangeLocks>,
-        table: &TableState,
-    ) -> Result<Self> {
-        let (info, kernel) = (Info::of(&queues), GatherKernel::load(key, &queues, locks, table)?);
-        let records = PinnedMemory::new(&**queues.device(), Length(FAULT_RECORDS * RECORD_BYTES))?;
-        let free_records = (0..FAULT_RECORDS).map(|index| index * RECORD_BYTES).collect();
-        let (lanes, last_serial, tables, failed) = Default::default();
-        let state =
-            State { queues, kernel, lanes, records, free_records, last_serial, tables, failed };
-        Ok(Self { key, info, state: Mutex::new(state) })
+    pub fn new(key: Key, source: &Arc<Source>, device: &Arc<dyn Device>) -> Result<Self> {
+        let (lanes, captured, reader, faults, last_serial, counts) = Default::default();
+        let state = State {
+            kernels: Kernels::load(device)?,
+            records: PinnedMemory::new(&**device, Length(FAULT_RECORDS * RECORD_BYTES))?,
+            free_records: (0..FAULT_RECORDS).map(|index| index * RECORD_BYTES).collect(),
+            device: device.clone(),
+            source: source.clone(),
+            lanes,
+            captured,
+            reader,
+            faults,
+            last_serial,
+            counts,
+        };
+        source.note_in_place();
+        Ok(Self { key, state: Mutex::new(state) })
+    }
+
+    pub fn device(&self) -> Result<Arc<dyn Device>> {
+        Ok(wait::lock(&self.state)?.device.clone())
+    }
+
+    pub fn info(&self) -> Result<Info> {
+        let state = wait::lock(&self.state)?;
+        Ok(state.source.info(state.reader.as_ref().map(|reader| Info::of(&reader.queues))))
     }
 
     pub fn cache_counts(&self) -> Result<ArrayCounts> {
-        wait::lock(&self.state)?.kernel.cache().map_or(Ok(ArrayCounts::default()), Cache::counts)
+        wait::lock(&self.state)?.cache().map_or(Ok(ArrayCounts::default()), Cache::counts)
     }
 
-    /// Puts a gather on `stream`.
+    /// The bytes that the cache, the page cache and the drive have served to `table`.
+    pub fn served(&self, table: &TableState) -> Result<[u64; 3]> {
+        let (state, mut counts) = (wait::lock(&self.state)?, nvm_gather_counts::default());
+        let own = state.counts.iter().find(|(owner, _)| table.is(owner));
+        own.map(|(_, memory)| memory.download(0, &mut counts)).transpose()?;
+        Ok([counts.gpu_cache, counts.page_cache, counts.drive])
+    }
+
+    /// Puts a gather on `stream`, or into the graph that it is capturing. `view` is what the gather may
+    /// read in place.
     ///
     /// # Safety
     /// `stream` must be a live stream of the device. The indices and the output must be the device's
-    /// memory for as long as `memory` lives.
+    /// memory for as long as `memory` lives, or in a graph whenever that runs.
     pub unsafe fn start(
-        &self,
+        self: &Arc<Self>,
         table: &Arc<TableState>,
         selection: &Selection,
-        stream: Stream,
+        view: Option<View>,
+        (stream, is_captured): (Stream, bool),
         memory: Guard,
     ) -> Result<()> {
         let state = &mut *wait::lock(&self.state)?;
-        // SAFETY: the caller vouches for the stream.
-        unsafe { state.queues.device().check_stream(stream) }?;
-        state.kernel.cache().map_or(Ok(()), Cache::check_current)?;
         state.retire();
-        // An earlier failure may have stopped or removed the queues.
-        let is_spoilt = !state.failed.is_empty() || !state.queues.is_live();
-        if is_spoilt && state.running().next().is_none() || state.free_records.is_empty() {
+        let is_pinned = view.as_ref().is_some_and(|view| view.has_all);
+        let needs_queues = !is_pinned || is_captured || self.key.cache_of.is_some();
+        if state.free_records.is_empty() {
             state.end()?;
         }
-        let lane = state.lane_for(stream)?;
-        state.queues.begin()?;
-        state.tables.retain(|known| Arc::strong_count(known) > 1 && !Arc::ptr_eq(known, table));
-        state.tables.push(table.clone());
-        let (lane, mut launches) = (&mut state.lanes[lane], Vec::new());
-        if let Some(last) = lane.running.back_mut().and_then(|last| last.launches.last_mut()) {
-            // SAFETY: the caller vouches for the stream.
-            unsafe { last.precede(stream) }?;
+        let mut batch = kernels::batch_of(selection);
+        (batch.file, batch.counts) =
+            (view.as_ref().map_or(0, |view| view.address), state.counts_of(table)?);
+        if needs_queues {
+            batch.zones = state.ready_queues(self.key, table)?;
         }
-        let record = state.free_records.pop().expect("`end` has freed them all");
-        let own = (lane.scratch.as_ref(), state.records.device_address() + record);
-        // SAFETY: it runs after the lane's other gathers, and is kept with `memory` until it has ended.
-        let started =
-            unsafe { state.kernel.launch(&state.queues, own, selection, stream, &mut launches) };
-        state.last_serial += 1;
-        let (serial, signed) = (state.last_serial, selection.indices.is_some_and(|it| it.signed));
-        if launches.is_empty() {
-            state.free_records.push(record);
-        } else {
-            lane.stream = stream;
-            lane.running.push_back(Gather {
-                serial,
-                table: table.clone(),
-                launches,
-                record,
-                signed,
-                _memory: memory,
-            });
+        let signed = selection.indices.is_some_and(|indices| indices.signed);
+        let owner = Owner { table: table.clone(), signed };
+        // SAFETY: the caller's promise.
+        unsafe {
+            if is_captured {
+                let graph = Arc::new(());
+                let alive = Arc::downgrade(&graph);
+                state.device.keep_with_graph(stream, Box::new((graph, self.clone())))?;
+                return state.capture(batch, stream, (alive, owner, view));
+            }
+            state.launch(batch, stream, needs_queues, (owner, view, memory))
         }
-        started
     }
 
-    /// Waits for the gathers that `is_wanted` picks, and leaves their failures with their tables. It
-    /// fails only if it is interrupted, which stops all gathers on these queues.
-    pub fn wait(&self, is_wanted: impl Fn(&Gather) -> bool) -> Result<()> {
-        let (start, mut next_check) = (Instant::now(), GpuQueues::HEALTH_INTERVAL);
+    /// Waits for the gathers so far of the tables that `is_wanted` picks, and leaves their failures
+    /// with those tables. It fails only if it is interrupted, which stops all gathers on these queues.
+    pub fn wait(&self, is_wanted: impl Fn(&Arc<TableState>) -> bool) -> Result<()> {
+        let (start, mut next_check, mut last) = (Instant::now(), GpuQueues::HEALTH_INTERVAL, None);
         loop {
             let mut state = wait::lock(&self.state)?;
+            let last = *last.get_or_insert(state.last_serial);
             state.retire();
-            if !state.running().any(&is_wanted) {
-                let has_failed = state.failed.iter().any(|(gather, _)| is_wanted(gather));
-                return if has_failed || state.running().next().is_none() {
-                    state.end()
-                } else {
-                    Ok(())
-                };
+            if !state
+                .running()
+                .any(|gather| gather.serial <= last && is_wanted(&gather.owner.table))
+            {
+                let has_failed = state.faults.waiting().any(&is_wanted);
+                return if has_failed { state.end() } else { state.rest() };
             }
+            let queues =
+                state.reader.as_ref().map(|reader| &reader.queues).filter(|it| it.is_active());
             if start.elapsed() >= next_check {
                 next_check = start.elapsed() + GpuQueues::HEALTH_INTERVAL;
-                if state.queues.check_health().is_err() {
+                if queues.is_some_and(|queues| queues.check_health().is_err()) {
                     return state.end();
                 }
             }
+            // Where no thread of ours needs the CPU, yielding would only give a busy one a time slice.
+            let keeps_cpu = queues.is_none() && !state.device.info().is_simulator();
             drop(state);
             if let Err(error) = wait::check_interrupt() {
                 let stop = || wait::lock(&self.state).and_then(|mut state| state.end());
                 return wait::interruptible(|| true, stop).and(Err(error));
             }
-            Backoff::SPIN.pause(start.elapsed());
+            match start.elapsed() {
+                waited if keeps_cpu && waited < Backoff::SPIN.spin => hint::spin_loop(),
+                waited => Backoff::SPIN.pause(waited),
+            }
         }
     }
 
-    /// The same, but not for gathers that other threads start meanwhile.
-    pub fn wait_for_started(&self, is_wanted: impl Fn(&Gather) -> bool) -> Result<()> {
-        let last = wait::lock(&self.state)?.last_serial;
-        self.wait(|gather| gather.serial <= last && is_wanted(gather))
+    /// The same, and for the replays of their graphs.
+    pub fn check(&self, is_wanted: impl Fn(&Arc<TableState>) -> bool) -> Result<()> {
+        self.wait(&is_wanted)?;
+        let mut state = wait::lock(&self.state)?;
+        if state.captured.iter().any(|captured| is_wanted(&captured.owner.table)) {
+            state.check_graphs()?;
+        }
+        Ok(())
     }
 }
 
@@ -184,92 +224,226 @@ impl State {
         self.lanes.iter().flat_map(|lane| &lane.running)
     }
 
+    fn cache(&self) -> Option<&Cache> {
+        self.reader.as_ref()?.cache()
+    }
+
+    /// The address of a table's counts, or 0 if it keeps none.
+    fn counts_of(&mut self, table: &TableState) -> Result<u64> {
+        let Some(life) = &table.life else { return Ok(0) };
+        if let Some((_, memory)) = self.counts.iter().find(|(owner, _)| table.is(owner)) {
+            return Ok(memory.address());
+        }
+        let length = Length(size_of::<nvm_gather_counts>() as u64);
+        let unused = self.counts.extract_if(.., |(owner, _)| owner.strong_count() == 0).next();
+        let memory = match unused {
+            Some((_, memory)) => memory.fill(0, length.0, 0).map(|()| memory),
+            None => DeviceMemory::small(&self.device, length),
+        }?;
+        let address = memory.address();
+        self.counts.push((Arc::downgrade(life), memory));
+        Ok(address)
+    }
+
+    /// Readies the queues for a gather of `table`, and returns the address of their zone map.
+    fn ready_queues(&mut self, key: Key, table: &Arc<TableState>) -> Result<u64> {
+        // An earlier failure may have stopped or removed them.
+        let is_removed = self.reader.as_ref().is_some_and(|reader| !reader.queues.is_live());
+        if (is_removed || self.faults.waiting().next().is_some()) && self.running().next().is_none()
+        {
+            self.end()?;
+        }
+        let open = || Reader::open(&self.source, &self.device, key, table);
+        let reader = self.reader.take().map_or_else(open, Ok)?;
+        let reader = self.reader.insert(reader);
+        reader.cache().map_or(Ok(()), Cache::check_current)?;
+        reader.queues.begin()?;
+        self.faults.add_user(table);
+        Ok(reader.access.zone_map.as_ref().map_or(0, |map| map.address()))
+    }
+
     /// The lane that is busy with `stream`, or else an idle or a new one, or else the least busy.
-    fn lane_for(&mut self, stream: Stream) -> Result<usize> {
+    fn lane_for(&mut self, stream: Stream) -> usize {
         let cost = |lane: &Lane| match lane.running.len() {
             1.. if lane.stream == stream => 0,
             gathers => 1 + gathers,
         };
-        let best = self.lanes.iter().map(cost).zip(0..).min();
-        if best.is_some_and(|(cost, _)| cost <= 1) || self.lanes.len() == MOST_LANES {
-            return Ok(best.map_or(0, |(_, lane)| lane));
-        }
-        match self.kernel.scratch(&self.queues) {
-            Ok(scratch) => self.lanes.push(Lane { scratch, stream, running: VecDeque::new() }),
-            Err(error) => return best.map(|(_, lane)| lane).ok_or(error),
-        }
-        Ok(self.lanes.len() - 1)
-    }
-
-    /// Lets go of the gathers that have ended.
-    fn retire(&mut self) {
-        for lane in 0..self.lanes.len() {
-            while let Some(gather) = self.lanes[lane].running.front_mut() {
-                match gather.launches.last_mut().map(|launch| launch.poll()) {
-                    Some(Ok(None)) => break,
-                    Some(Err(error)) => gather.table.fail(error),
-                    _ => {}
-                }
-                let gather = self.lanes[lane].running.pop_front().expect("it was just looked at");
-                self.read_record(gather);
+        match self.lanes.iter().map(cost).zip(0..).min() {
+            Some((cost, lane)) if cost <= 1 || self.lanes.len() == MOST_LANES => lane,
+            _ => {
+                self.lanes.push(Lane::default());
+                self.lanes.len() - 1
             }
         }
     }
 
-    fn read_record(&mut self, gather: Gather) {
-        let mut fault = nvm_gather_fault::default();
-        self.records.read(gather.record, fault.as_mut_bytes());
-        self.records.fill(gather.record, RECORD_BYTES, 0);
-        self.free_records.push(gather.record);
-        if fault.failed_reads != 0 {
-            self.failed.push((gather, fault));
-        } else if fault.bad_indices != 0 {
-            let index =
-                if gather.signed { (fault.index as i64).into() } else { fault.index.into() };
-            gather.table.fail(bad_index(index, fault.position, gather.table.rows.count));
+    /// # Safety
+    /// As for [`Gatherer::start`].
+    unsafe fn launch(
+        &mut self,
+        mut batch: nvm_gather_batch,
+        stream: Stream,
+        needs_queues: bool,
+        (owner, _view, _memory): (Owner, Option<View>, Guard),
+    ) -> Result<()> {
+        let lane = self.lane_for(stream);
+        let (lane, mut launches) = (&mut self.lanes[lane], Vec::new());
+        if let Some(last) = lane.running.back_mut().and_then(|last| last.launches.last_mut()) {
+            // SAFETY: the caller vouches for the stream.
+            unsafe { last.precede(stream) }?;
         }
+        let record = self.free_records.pop().expect("`end` has freed them all");
+        batch.fault = self.records.device_address() + record;
+        let reader = self.reader.as_ref().filter(|_| needs_queues);
+        // SAFETY: it runs after the lane's other gathers, and is kept with its memory until it has
+        // ended. A mark that fails has waited for the stream.
+        let (started, mark) = unsafe {
+            (
+                self.kernels.launch(&batch, reader, &mut lane.scratch, stream, &mut launches),
+                self.device.mark(stream),
+            )
+        };
+        let marked = mark.map(|mark| launches.push(mark));
+        self.last_serial += 1;
+        lane.stream = stream;
+        lane.running.push_back(Gather {
+            serial: self.last_serial,
+            owner,
+            launches,
+            record,
+            _view,
+            _memory,
+        });
+        started.and(marked)
+    }
+
+    /// # Safety
+    /// As for [`Gatherer::start`], and the graph must keep this gatherer.
+    unsafe fn capture(
+        &mut self,
+        mut batch: nvm_gather_batch,
+        stream: Stream,
+        (graph, owner, view): (Weak<()>, Owner, Option<View>),
+    ) -> Result<()> {
+        self.source.tier.iter().try_for_each(|tier| tier.watch())?;
+        let (record, mut scratch) =
+            (PinnedMemory::new(&*self.device, Length(RECORD_BYTES))?, Scratch::default());
+        (batch.fault, scratch.slots.is_exact) = (record.device_address(), true);
+        let mut captured = Captured { graph, owner, record, view, scratch };
+        // SAFETY: the caller's promise, and what it has to itself is kept until the graph has gone.
+        let started = unsafe {
+            self.kernels.launch(
+                &batch,
+                self.reader.as_ref(),
+                &mut captured.scratch,
+                stream,
+                &mut Vec::new(),
+            )
+        };
+        self.captured.push(captured);
+        started
+    }
+
+    /// Lets go of the gathers that have ended.
+    fn retire(&mut self) {
+        for lane in &mut self.lanes {
+            while let Some(gather) = lane.running.front_mut() {
+                match gather.launches.last_mut().map(|launch| launch.poll()) {
+                    Some(Ok(None)) => break,
+                    Some(Err(error)) => gather.owner.table.fail(error),
+                    _ => {}
+                }
+                self.faults.read(&self.records, gather.record, &gather.owner);
+                self.free_records.push(gather.record);
+                lane.running.pop_front();
+            }
+        }
+    }
+
+    /// Lets the drive's threads sleep, if no kernel can need them.
+    fn rest(&mut self) -> Result<()> {
+        if self.running().next().is_some() || !self.captured.is_empty() {
+            return Ok(());
+        }
+        if self.faults.waiting().next().is_some() {
+            return self.end();
+        }
+        let paused = self.reader.as_mut().map_or(Ok(()), |reader| reader.queues.pause());
+        self.faults.settle(&self.source.volume, paused)
+    }
+
+    /// Waits for every replay, and gives the graphs' failures to their tables.
+    fn read_graphs(&mut self) {
+        let waited = if self.captured.is_empty() { Ok(()) } else { self.device.wait_for_replays() };
+        for Captured { owner, record, .. } in &self.captured {
+            waited.clone().unwrap_or_else(|error| owner.table.fail(error));
+            self.faults.read(record, 0, owner);
+        }
+    }
+
+    /// The same, and readies the queues and the pins for further replays.
+    fn check_graphs(&mut self) -> Result<()> {
+        let (tier, name) = (self.source.tier.clone(), self.source.volume.name().to_owned());
+        // Once this has withdrawn stale pins, the wait below makes sure that no replay reads them.
+        tier.iter().try_for_each(|tier| tier.current().map(drop))?;
+        let dead: Vec<_> = self.captured.iter().map(|it| it.graph.strong_count() == 0).collect();
+        self.read_graphs();
+        let cached = self.cache().map_or(Ok(()), Cache::check_current);
+        for Captured { owner: Owner { table, .. }, view, .. } in &mut self.captured {
+            cached.clone().unwrap_or_else(|error| table.fail(error));
+            let Some((tier, view)) = tier.as_ref().zip(view.as_mut()) else { continue };
+            if std::mem::replace(view, tier.current()?).changes != view.changes {
+                table.fail(
+                    error!(
+                        Invalid,
+                        "{name} has changed, so replays just after that may have given its old rows"
+                    )
+                    .with_help("further replays give the new ones"),
+                );
+            }
+            let demand = Demand { range: table.rows.range(), rows: Some((0, 0)), waits: false };
+            tier.prepare(Some(&self.device), &demand)?;
+        }
+        let mut dead = dead.into_iter();
+        self.captured.retain(|_| dead.next() == Some(false));
+        let is_removed = self.reader.as_ref().is_some_and(|reader| !reader.queues.is_live());
+        if is_removed || self.faults.waiting().next().is_some() { self.end() } else { self.rest() }
     }
 
     /// Waits for all gathers, ends the queues' launch, and gives its failure to the tables that it
     /// hit. It fails only if it is interrupted.
     fn end(&mut self) -> Result<()> {
-        if self.tables.is_empty() {
-            return Ok(());
-        }
+        self.read_graphs();
         let mut gathers: Vec<_> =
             self.lanes.iter_mut().flat_map(|lane| lane.running.drain(..)).collect();
-        let launches = gathers.iter_mut().flat_map(|gather| gather.launches.drain(..)).map(Ok);
-        let ended = self.queues.end(launches.collect(), None).map(drop);
-        let ended = ended.and(self.kernel.cache().map_or(Ok(()), Cache::take_fault));
-        gathers.into_iter().for_each(|gather| self.read_record(gather));
-        let (tables, failed) = (mem::take(&mut self.tables), mem::take(&mut self.failed));
-        let Err(error) = ended else { return Ok(()) };
-        // The queues describe only their first failure, which may be another table's.
-        let is_shared = failed.windows(2).any(|two| !Arc::ptr_eq(&two[0].0.table, &two[1].0.table));
-        for (gather, fault) in &failed {
-            let own = (is_shared && fault.nvme_status != 0).then(|| self.describe(fault));
-            gather.table.fail(own.unwrap_or_else(|| error.clone()));
+        let launches = gathers.iter_mut().flat_map(|gather| gather.launches.drain(..));
+        let ended = match self.reader.as_mut().filter(|reader| reader.queues.is_active()) {
+            Some(reader) => {
+                let ended = reader.queues.end(launches.map(Ok).collect(), None).map(drop);
+                ended.and(reader.cache().map_or(Ok(()), Cache::take_fault))
+            }
+            None => launches.map(|mut launch| launch.wait().map(drop)).fold(Ok(()), Result::and),
+        };
+        for gather in &gathers {
+            self.faults.add_user(&gather.owner.table);
+            self.faults.read(&self.records, gather.record, &gather.owner);
+            self.free_records.push(gather.record);
         }
-        let is_interrupt = error.kind() == ErrorKind::Aborted;
-        if failed.is_empty() && !is_interrupt {
-            tables.iter().for_each(|table| table.fail(error.clone()));
+        let settled = self.faults.settle(&self.source.volume, ended);
+        // The queues come back at the same addresses, so the graphs can be replayed.
+        if let Some(reader) = self.reader.as_mut().filter(|_| !self.captured.is_empty())
+            && let Err(error) = wait::uninterrupted(|| reader.queues.begin())
+        {
+            self.captured.iter().for_each(|it| it.owner.table.fail(error.clone()));
         }
-        if is_interrupt { Err(error) } else { Ok(()) }
-    }
-
-    fn describe(&self, fault: &nvm_gather_fault) -> Error {
-        let (volume, status) = (self.queues.volume(), Status::from_field(fault.nvme_status as u16));
-        let what = io::describe(io::READ, fault.lba, volume.name());
-        let member = &volume.members()[volume.locate(fault.lba << volume.block_shift()).member];
-        member
-            .transport()
-            .explain(Error::new(ErrorKind::Command(status), format!("{what} failed: {status}")))
+        settled
     }
 }
 
 impl Drop for State {
-    /// No kernel may outlive its queues or its memory.
+    /// No kernel may outlive its queues or its memory. The graphs have gone, since each kept this.
     fn drop(&mut self) {
+        self.captured.clear();
         let _ = self.end();
     }
 }

@@ -1,20 +1,65 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* The parameters of the kernel that gathers rows into a caller's memory. */
+/* The parameters of the kernels that gather rows into a caller's memory. */
 #ifndef NVM_GATHER_H
 #define NVM_GATHER_H
 
 #include "nvm/array_layout.h"
 
-/* What went wrong in one gather. It is in host memory, which a gather that succeeds never touches.
- */
+enum {
+    NVM_SORT_SEGMENT = 1024 /* the buckets that one warp adds up */
+};
+
+/* What went wrong in one gather. It is in host memory, which only a failure touches. */
 struct nvm_gather_fault {
     nvm_u64 bad_indices; /* not zero if any index named no row; the next two describe one */
     nvm_u64 position;
     nvm_u64 index;
-    nvm_u64
-        failed_reads; /* not zero if any read failed; without a cache, the next two describe one */
+    nvm_u64 failed_reads; /* not zero if any read failed; the next two may describe one */
     nvm_u64 lba;
     nvm_u64 nvme_status; /* or 0, if it was not the drive that failed it */
+};
+
+/* The bytes of rows that each tier has served, for one table. */
+struct nvm_gather_counts {
+    nvm_u64 gpu_cache;
+    nvm_u64 page_cache;
+    nvm_u64 drive;
+};
+
+/* Which rows go where. */
+struct nvm_gather_batch {
+    nvm_u64 offset; /* of the first row on the drive */
+    nvm_u64 row_bytes;
+    nvm_u64 rows;
+    nvm_u64 indices; /* 0 stands for one index, of the first row */
+    nvm_u64 index_stride;
+    nvm_u32 index_bytes;
+    nvm_u32 index_signed;
+    nvm_u64 count;
+    nvm_u64 first_position; /* of these indices among the caller's, for errors */
+    nvm_u64 has_padding;
+    nvm_u64 padding; /* the index that gives zeros */
+    nvm_u64 out;
+    nvm_u64 out_stride;
+    nvm_u64 file;  /* the address of the drive's byte 0 in the page cache, or 0 */
+    nvm_u64 zones; /* a byte for each zone, not zero if it is there; 0 stands for all */
+    /*
+     * After a sort, the 32-bit positions of the distinct rows, and where two counts of them are.
+     * Those before `*split` are read in place, and the others before `*end` from the drive.
+     */
+    nvm_u64 order;
+    nvm_u64 split;
+    nvm_u64 end;
+    nvm_u64 fault;
+    nvm_u64 counts; /* or 0 */
+};
+
+/* A thread takes 16 bytes of the file. */
+struct nvm_gather_in_place_params {
+    struct nvm_gather_batch batch;
+    nvm_u64 alignment;  /* a row's first chunk starts at a multiple of this */
+    nvm_u64 row_chunks; /* the most that a row has from there */
+    nvm_u64 threads;
 };
 
 /* How far a launch has come. Its last warp sets both to zero again. */
@@ -25,30 +70,47 @@ struct nvm_gather_progress {
 
 /* A piece is one read: as much of a row's blocks as fits a slot. */
 struct nvm_gather_params {
+    struct nvm_gather_batch batch;
     struct nvm_drive drive;
-    struct nvm_buffer slots; /* one for each thread */
+    struct nvm_buffer slots; /* one for each piece in progress */
     nvm_u64 slot_bytes;      /* a whole number of blocks */
-    nvm_u64 offset;          /* of the first row on the drive */
-    nvm_u64 row_bytes;
-    nvm_u64 rows;
-    nvm_u64 row_pieces;  /* the most that a row has */
-    nvm_u64 first_piece; /* the launch's share of them: each index has that many */
+    nvm_u64 row_pieces;      /* the most that a row has */
+    nvm_u64 first_piece;     /* the launch's share of them: each index has that many */
     nvm_u64 end_piece;
-    nvm_u64 indices; /* 0 stands for one index, of the first row */
-    nvm_u64 index_stride;
-    nvm_u32 index_bytes;
-    nvm_u32 index_signed;
-    nvm_u64 out;
-    nvm_u64 out_stride;
     nvm_u64 warps;
-    nvm_u64 progress;
-    nvm_u64 fault;
+    nvm_u64 warp_pieces; /* that a warp takes at a time: at most 32 */
+    nvm_u64 progress;    /* or 0, if one turn of each warp covers them all */
 };
 
 /* With a cache a piece is a row's part of one line, and the drive and the slots are the array's. */
 struct nvm_gather_cached_params {
     struct nvm_gather_params gather;
     struct nvm_array array;
+};
+
+/* The steps of a sort, each a launch. sort.cu describes them. */
+enum nvm_sort_step {
+    NVM_SORT_CLEAR = 0,
+    NVM_SORT_COUNT = 1,
+    NVM_SORT_SCAN = 2,
+    NVM_SORT_SCAN_SEGMENTS = 3,
+    NVM_SORT_SCATTER = 4,
+    NVM_SORT_REPEAT = 5
+};
+
+/* The arrays have 32-bit items. */
+struct nvm_sort_params {
+    struct nvm_gather_batch batch;
+    nvm_u64 owners;   /* a hash table of 2^owner_bits rows, each as its first position plus 1 */
+    nvm_u64 sizes;    /* `buckets` for rows that are read in place, and as many for the others */
+    nvm_u64 segments; /* one for each NVM_SORT_SEGMENT of those, and one more */
+    nvm_u64 keys;     /* for each position, its bucket, or that it has none */
+    nvm_u64 ranks;    /* and its place there, or for a repeat its row's first position */
+    nvm_u32 owner_bits;
+    nvm_u32 buckets;
+    nvm_u32 row_shift; /* a row's bucket is its number without this many bits */
+    nvm_u32 step;
+    nvm_u64 threads;
 };
 
 #endif /* NVM_GATHER_H */

@@ -1,7 +1,7 @@
 //! What a gather needs to know of its table, and the sizes of the queues and caches that suit it.
 
 use std::sync::{
-    Arc,
+    Arc, Weak,
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
@@ -11,13 +11,18 @@ use crate::{
     Error, Result,
     cuda::DeviceInfo,
     queue::QueueConfig,
-    runtime::array::cache::{ArrayShape, SMALLEST_LINE},
+    runtime::{
+        array::cache::{ArrayShape, SMALLEST_LINE},
+        header::Header,
+    },
     volume::{Rows, Volume},
 };
 
 /// Longer rows are read in pieces. A warp copies its lanes' pieces one by one, so larger ones
 /// would leave too few warps to fill the link.
 const LARGEST_SLOT: u64 = 8 << 10;
+/// Room for neighbouring small rows to share a command.
+const LEAST_COMMAND: u64 = 4096;
 /// What each queue has in flight. With more, the bounce pool outgrows the caches of a software
 /// controller's threads, and the rate falls.
 const BYTES_PER_QUEUE: u64 = 512 << 10;
@@ -31,25 +36,42 @@ const LARGEST_LINE: u64 = 4096;
 pub struct TableState {
     /// It is never reused.
     pub id: u64,
+    /// Lives for as long as a table does. A read of a range has none.
+    pub life: Option<Arc<()>>,
+    pub header: Option<Arc<Header>>,
     pub rows: Rows,
     pub cache_bytes: Option<u64>,
     failure: Mutex<Option<Error>>,
 }
 
 impl TableState {
-    pub fn new(rows: Rows, cache_bytes: Option<u64>) -> Arc<Self> {
+    pub fn new(rows: Rows, cache_bytes: Option<u64>, header: Option<Header>) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
             id: IDS.fetch_add(1, Relaxed),
+            life: Some(Arc::new(())),
+            header: header.map(Arc::new),
             rows,
             cache_bytes,
             failure: Mutex::default(),
         })
     }
 
+    /// For one read of a range.
+    pub fn of_range(rows: Rows) -> Arc<Self> {
+        let (life, header, cache_bytes, failure) = Default::default();
+        Arc::new(Self { id: u64::MAX, life, header, rows, cache_bytes, failure })
+    }
+
+    /// Whether `life` is this table's.
+    pub fn is(&self, life: &Weak<()>) -> bool {
+        self.life.as_ref().is_some_and(|own| Arc::as_ptr(own) == life.as_ptr())
+    }
+
     /// The same table with no failure, for a call whose failure no other thread may take.
     pub fn for_one_call(&self) -> Arc<Self> {
-        Arc::new(Self { failure: Mutex::default(), ..*self })
+        let (life, header) = (self.life.clone(), self.header.clone());
+        Arc::new(Self { life, header, failure: Mutex::default(), ..*self })
     }
 
     /// Keeps `error`, unless an earlier one is still pending.
@@ -74,12 +96,18 @@ impl TableState {
     }
 }
 
+/// The most bytes that one lane reads for a row.
+pub fn slot_bytes(rows: &Rows, volume: &Volume) -> u64 {
+    let block = volume.block_bytes();
+    rows.widest_span(block).min(LARGEST_SLOT).next_power_of_two().max(block)
+}
+
 /// Gathers with the same key share their queues.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Key {
     /// The id of the CUDA context.
     pub context: u64,
-    /// The most bytes in one read: a slot's, or a cache line's.
+    /// The most bytes in one command: at least a slot's, or a cache line's.
     pub(super) read_bytes: u64,
     /// The table whose cache the reads fill.
     pub cache_of: Option<u64>,
@@ -87,8 +115,7 @@ pub struct Key {
 
 impl Key {
     pub fn of(context: u64, table: &TableState, volume: &Volume) -> Self {
-        let block = volume.block_bytes();
-        let slot = table.rows.widest_span(block).min(LARGEST_SLOT).next_power_of_two().max(block);
+        let slot = slot_bytes(&table.rows, volume).max(LEAST_COMMAND);
         let line = table.cache_shape(volume).and_then(|shape| shape.line_bytes);
         Self { context, read_bytes: line.unwrap_or(slot), cache_of: line.map(|_| table.id) }
     }

@@ -3,6 +3,8 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 use crate::{queue::sys::*, runtime::array::sys::*};
 
+pub const NVM_SORT_SEGMENT: _bindgen_ty_3 = 1024;
+pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
     Debug,
@@ -31,6 +33,69 @@ pub struct nvm_gather_fault {
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
+pub struct nvm_gather_counts {
+    pub gpu_cache: nvm_u64,
+    pub page_cache: nvm_u64,
+    pub drive: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_gather_batch {
+    pub offset: nvm_u64,
+    pub row_bytes: nvm_u64,
+    pub rows: nvm_u64,
+    pub indices: nvm_u64,
+    pub index_stride: nvm_u64,
+    pub index_bytes: nvm_u32,
+    pub index_signed: nvm_u32,
+    pub count: nvm_u64,
+    pub first_position: nvm_u64,
+    pub has_padding: nvm_u64,
+    pub padding: nvm_u64,
+    pub out: nvm_u64,
+    pub out_stride: nvm_u64,
+    pub file: nvm_u64,
+    pub zones: nvm_u64,
+    pub order: nvm_u64,
+    pub split: nvm_u64,
+    pub end: nvm_u64,
+    pub fault: nvm_u64,
+    pub counts: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_gather_in_place_params {
+    pub batch: nvm_gather_batch,
+    pub alignment: nvm_u64,
+    pub row_chunks: nvm_u64,
+    pub threads: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
 pub struct nvm_gather_progress {
     pub pieces: nvm_u64,
     pub warps: nvm_u64,
@@ -46,24 +111,16 @@ pub struct nvm_gather_progress {
     zerocopy::Immutable
 )]
 pub struct nvm_gather_params {
+    pub batch: nvm_gather_batch,
     pub drive: nvm_drive,
     pub slots: nvm_buffer,
     pub slot_bytes: nvm_u64,
-    pub offset: nvm_u64,
-    pub row_bytes: nvm_u64,
-    pub rows: nvm_u64,
     pub row_pieces: nvm_u64,
     pub first_piece: nvm_u64,
     pub end_piece: nvm_u64,
-    pub indices: nvm_u64,
-    pub index_stride: nvm_u64,
-    pub index_bytes: nvm_u32,
-    pub index_signed: nvm_u32,
-    pub out: nvm_u64,
-    pub out_stride: nvm_u64,
     pub warps: nvm_u64,
+    pub warp_pieces: nvm_u64,
     pub progress: nvm_u64,
-    pub fault: nvm_u64,
 }
 #[repr(C)]
 #[derive(
@@ -78,4 +135,34 @@ pub struct nvm_gather_params {
 pub struct nvm_gather_cached_params {
     pub gather: nvm_gather_params,
     pub array: nvm_array,
+}
+pub const NVM_SORT_CLEAR: nvm_sort_step = 0;
+pub const NVM_SORT_COUNT: nvm_sort_step = 1;
+pub const NVM_SORT_SCAN: nvm_sort_step = 2;
+pub const NVM_SORT_SCAN_SEGMENTS: nvm_sort_step = 3;
+pub const NVM_SORT_SCATTER: nvm_sort_step = 4;
+pub const NVM_SORT_REPEAT: nvm_sort_step = 5;
+pub type nvm_sort_step = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_sort_params {
+    pub batch: nvm_gather_batch,
+    pub owners: nvm_u64,
+    pub sizes: nvm_u64,
+    pub segments: nvm_u64,
+    pub keys: nvm_u64,
+    pub ranks: nvm_u64,
+    pub owner_bits: nvm_u32,
+    pub buckets: nvm_u32,
+    pub row_shift: nvm_u32,
+    pub step: nvm_u32,
+    pub threads: nvm_u64,
 }

@@ -42,3 +42,17 @@ impl FromStr for Engine {
         found.ok_or_else(|| error!(Usage, "the engines are auto, mmap, io_uring and pread"))
     }
 }
+
+/// What reading a file adds to the page cache. What is there already is used in any case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PageCache {
+    /// All of a table or a range that fits in memory, once that is cheaper than more small reads. Of
+    /// one that does not fit, what is read a second time.
+    #[default]
+    Auto,
+    /// All of what fits at its first use, and otherwise whatever is read.
+    Fill,
+    /// Nothing, where the file system allows that.
+    Bypass,
+}

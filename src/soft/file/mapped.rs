@@ -1,18 +1,24 @@
 //! A read-only mapping that survives its file failing or shrinking.
 //!
-//! A page that has gone raises SIGBUS, which `sigbus.rs` handles. The page in which a truncated file now ends raises nothing: its rest reads as zeros. So every copy
-//! also touches the mapping's last page, which such a truncation has removed. Only a copy from that
-//! page itself has to ask the kernel for the length.
+//! A page that has gone raises SIGBUS, which `sigbus.rs` handles. The page in which a truncated file
+//! now ends raises nothing: its rest reads as zeros. So every copy also touches the mapping's last
+//! page, which such a truncation has removed. Only a copy from that page itself has to ask the kernel
+//! for the length.
 
 use std::{
     fs::File,
-    io, ptr,
+    ptr,
     sync::atomic::{Ordering, fence},
 };
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::{Backing, open::Extent, sigbus::SigbusGuard};
+use super::{
+    Backing,
+    open::Extent,
+    probe::{all_cached, page_bytes},
+    sigbus::SigbusGuard,
+};
 use crate::{Error, Result, error};
 
 /// The whole of a file, mapped.
@@ -114,25 +120,5 @@ impl Mapped {
     /// Whether the kernel says that all of a range of up to 2 MiB is in the page cache.
     pub(super) fn is_cached(&self, offset: u64, length: u64) -> bool {
         all_cached(self.pointer(offset, length as usize), length as usize).unwrap_or(false)
-    }
-}
-
-fn page_bytes() -> usize {
-    // SAFETY: it only reads a constant.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-/// Asks `mincore` about a mapped range of up to 2 MiB.
-pub(super) fn all_cached(start: *const u8, length: usize) -> io::Result<bool> {
-    let page = page_bytes();
-    let before = start as usize % page;
-    let mut states = [0u8; 513];
-    let states = &mut states[..(before + length).div_ceil(page)];
-    // SAFETY: `states` has a byte for each page, and the call checks the range itself.
-    match unsafe {
-        libc::mincore(start.wrapping_sub(before) as _, before + length, states.as_mut_ptr())
-    } {
-        0 => Ok(states.iter().all(|state| state & 1 == 1)),
-        _ => Err(io::Error::last_os_error()),
     }
 }

@@ -42,22 +42,25 @@ impl Extent {
         // Asking for times, as `fstat` does, would have NFS write its cache back first, and have
         // local file systems log new times with the next write.
         let wanted = libc::STATX_TYPE | libc::STATX_SIZE | libc::STATX_NLINK;
-        // SAFETY: all zeros is a valid `statx`, and the call writes nothing else.
-        let (result, found) = unsafe {
-            let mut found: libc::statx = mem::zeroed();
-            let flags = libc::AT_EMPTY_PATH;
-            (libc::statx(file.as_raw_fd(), c"".as_ptr(), flags, wanted, &mut found), found)
-        };
-        if result != 0 {
+        let Some(found) = statx(file, wanted) else {
             // Old container profiles forbid `statx`.
             let has_name = file.metadata()?.nlink() > 0;
             return Ok(Self { bytes: file.seek(SeekFrom::End(0))?, has_name });
-        }
+        };
         if u32::from(found.stx_mode) & libc::S_IFMT == libc::S_IFBLK {
             // A device outlives its node. Every call names its own offset, so the seek disturbs none.
             return Ok(Self { bytes: file.seek(SeekFrom::End(0))?, has_name: true });
         }
         Ok(Self { bytes: found.stx_size, has_name: found.stx_nlink > 0 })
+    }
+}
+
+fn statx(file: &File, wanted: u32) -> Option<libc::statx> {
+    // SAFETY: all zeros is a valid `statx`, and the call writes nothing else.
+    unsafe {
+        let (mut found, flags) = (mem::zeroed(), libc::AT_EMPTY_PATH);
+        (libc::statx(file.as_raw_fd(), c"".as_ptr(), flags, wanted, &mut found) == 0)
+            .then_some(found)
     }
 }
 
@@ -131,6 +134,12 @@ impl Backing {
 
     pub(super) fn extent(&self) -> io::Result<Extent> {
         Extent::of(&self.file)
+    }
+
+    /// What `O_DIRECT` needs offsets and lengths to be multiples of. Linux says so from 6.1.
+    pub(super) fn direct_alignment(&self) -> u64 {
+        let found = statx(&self.file, libc::STATX_DIOALIGN);
+        u64::from(found.map_or(0, |found| found.stx_dio_offset_align)).max(1 << self.block_shift)
     }
 
     /// Another descriptor of the same file, with flags and read-ahead state of its own.

@@ -6,21 +6,20 @@
 
 use std::{
     fs::File,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
-use memmap2::MmapOptions;
-use nix::{
-    fcntl::{PosixFadviseAdvice, posix_fadvise},
-    sys::statfs::{TMPFS_MAGIC, fstatfs},
-};
+use super::{Mapped, ZONE, probe::Probe};
+use crate::spec::PAGE;
 
-use super::{Backing, Mapped, mapped::all_cached};
-
-const ZONE: u64 = 2 << 20;
 /// Enough for 128 GiB of cached zones, in 512 KiB.
-const ENTRIES: u64 = 1 << 16;
+const MOST_ENTRIES: u64 = 1 << 16;
+/// About this many of the latest misses are remembered.
+const RECENT_MISSES: u64 = 1 << 18;
 const DETAIL_BITS: u32 = 20;
 /// Without `mincore`, a zone counts as cached after this many reads in a row were.
 const HITS_TO_TRUST: u64 = 8;
@@ -44,54 +43,46 @@ pub enum Presence<'a> {
     Missing,
     /// Try this descriptor without waiting, and tell [`Residency::note`] how that went.
     Unknown(&'a File),
-}
-
-enum Probe {
-    /// The file lives in memory.
-    Always,
-    Mincore,
-    /// `mincore` calls every page cached for a process that may not write the file.
-    NoWait(File),
+    /// The kernel will not say. A plain read finds it if it is cached.
+    Hidden,
 }
 
 pub struct Residency {
-    probe: Probe,
     table: Box<[AtomicU64]>,
+    /// A hash of each page that has lately missed, made at the first miss.
+    missed: OnceLock<Box<[AtomicU32]>>,
     bytes: u64,
     epoch: AtomicU64,
     opened: Instant,
 }
 
-/// No page past the end of a file is cached, so a kernel that says one is tells us nothing.
-fn mincore_is_truthful(backing: &Backing) -> bool {
-    let past_the_end = (backing.bytes() + (1 << 30)).next_multiple_of(ZONE);
-    let map = MmapOptions::new().offset(past_the_end).len(1).map_raw_read_only(backing.file());
-    map.and_then(|map| all_cached(map.as_ptr(), 1)).is_ok_and(|cached| !cached)
-}
-
 impl Residency {
-    pub fn new(backing: &Backing) -> Self {
-        let is_file = backing.file().metadata().is_ok_and(|metadata| metadata.is_file());
-        let on_tmpfs = fstatfs(backing.file()).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC);
-        let probe = if is_file && on_tmpfs {
-            Probe::Always
-        } else if !mincore_is_truthful(backing)
-            && let Ok(file) = backing.reopen(0)
-        {
-            // A miss starts a read of its pages. This keeps it from reading ahead too.
-            let _ = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
-            Probe::NoWait(file)
-        } else {
-            Probe::Mincore
-        };
-        let table = (0..ENTRIES).map(|_| AtomicU64::new(0)).collect();
-        let (bytes, epoch, opened) = (backing.bytes(), AtomicU64::new(0), Instant::now());
-        Self { probe, table, bytes, epoch, opened }
+    /// For a file of `bytes`.
+    pub fn new(bytes: u64) -> Self {
+        let entries = bytes.div_ceil(ZONE).next_power_of_two().min(MOST_ENTRIES);
+        let table = (0..entries).map(|_| AtomicU64::new(0)).collect();
+        let (missed, epoch) = Default::default();
+        Self { table, missed, bytes, epoch, opened: Instant::now() }
+    }
+
+    /// Records a miss at `offset`, and returns whether its page has missed lately.
+    pub fn misses_again(&self, offset: u64) -> bool {
+        let new = || (0..RECENT_MISSES).map(|_| AtomicU32::new(0)).collect();
+        // Fibonacci hashing. The top bits choose the entry, and it holds the bottom ones.
+        let hash = (offset / PAGE + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let entry = &self.missed.get_or_init(new)[(hash >> (64 - RECENT_MISSES.ilog2())) as usize];
+        entry.swap(hash as u32, Relaxed) == hash as u32
     }
 
     /// For a range inside the file, of 1 byte to 2 MiB.
     #[inline]
-    pub fn classify(&self, map: &Mapped, offset: u64, length: u64) -> Presence<'_> {
+    pub fn classify<'a>(
+        &self,
+        probe: &'a Probe,
+        map: &Mapped,
+        offset: u64,
+        length: u64,
+    ) -> Presence<'a> {
         let zones = [offset / ZONE, (offset + length - 1) / ZONE];
         let epoch = self.epoch.load(Relaxed);
         if zones.iter().all(|&zone| self.is(zone, Known::Cached, epoch)) {
@@ -99,7 +90,8 @@ impl Residency {
         }
         let second = self.opened.elapsed().as_secs();
         let recently_missing = |zone| self.is(zone, Known::Missing, second);
-        match &self.probe {
+        match probe {
+            Probe::None => return Presence::Hidden,
             Probe::NoWait(_) if zones.into_iter().any(recently_missing) => {
                 return Presence::Missing;
             }
@@ -145,10 +137,12 @@ impl Residency {
     }
 
     fn is(&self, zone: u64, known: Known, detail: u64) -> bool {
-        self.table[(zone % ENTRIES) as usize].load(Relaxed) == Self::entry(zone, known, detail)
+        self.table[zone as usize & (self.table.len() - 1)].load(Relaxed)
+            == Self::entry(zone, known, detail)
     }
 
     fn set(&self, zone: u64, known: Known, detail: u64) {
-        self.table[(zone % ENTRIES) as usize].store(Self::entry(zone, known, detail), Relaxed);
+        self.table[zone as usize & (self.table.len() - 1)]
+            .store(Self::entry(zone, known, detail), Relaxed);
     }
 }

@@ -11,7 +11,9 @@ use std::{
 use crossbeam_channel::{Receiver, unbounded};
 use nix::sys::resource::{UsageWho, getrusage};
 
-use super::{Engine, FileStore, job::Job, pool::Reply, residency::Presence, uring::Uring};
+use super::{
+    Engine, FileStore, PageCache, job::Job, pool::Reply, residency::Presence, uring::Uring,
+};
 use crate::{
     Error, ErrorKind, error,
     log::log,
@@ -33,8 +35,6 @@ pub struct FileSession {
     results: Receiver<(Tag, Status)>,
     mapped_reads: Cell<u32>,
     major_faults: Cell<i64>,
-    /// Whether reads that must not wait are understood here.
-    no_wait: Cell<bool>,
 }
 
 /// The first `length` bytes of `segments`.
@@ -62,8 +62,8 @@ impl FileSession {
     pub fn new(store: Arc<FileStore>, waker: Arc<Waker>) -> Self {
         let (sender, results) = unbounded();
         let reply = Reply { results: sender, waker };
-        let (mapped_reads, major_faults, no_wait) = (Cell::new(0), Cell::new(0), Cell::new(true));
-        Self { store, uring: None, reply, results, mapped_reads, major_faults, no_wait }
+        let (mapped_reads, major_faults) = Default::default();
+        Self { store, uring: None, reply, results, mapped_reads, major_faults }
     }
 
     /// Returns false if the mapping has failed. Another engine then finds out whether these bytes
@@ -90,18 +90,11 @@ impl FileSession {
 
     /// Reads what the page cache has, without waiting. Returns the status if that was everything.
     fn read_cached(&self, job: &mut Job, file: &File) -> Option<Status> {
-        if !self.no_wait.get() {
-            return None;
-        }
         if let Some(status) = job.prepare() {
             return Some(status);
         }
         match job.call(file, libc::RWF_NOWAIT) {
             Ok(moved @ 1..) => job.advance(Ok(moved)),
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                self.no_wait.set(false);
-                None
-            }
             _ => None,
         }
     }
@@ -115,7 +108,9 @@ impl FileSession {
         }
         let map = self.store.mapped.as_ref().filter(|map| map.is_intact());
         let presence = match (map, &self.store.residency) {
-            (Some(map), Some(residency)) => residency.classify(map, operation.offset, length),
+            (Some(map), Some(residency)) => {
+                residency.classify(&self.store.probe, map, operation.offset, length)
+            }
             (Some(_), None) => Presence::Cached,
             (None, _) => Presence::Missing,
         };
@@ -124,8 +119,8 @@ impl FileSession {
                 return Some(Status::SUCCESS);
             }
             Presence::Cached => None,
-            Presence::Missing if self.store.direct => None,
-            Presence::Missing => Some((self.store.backing.file(), false)),
+            Presence::Missing if self.store.direct && !self.wants_cached(operation.offset) => None,
+            Presence::Missing | Presence::Hidden => Some((self.store.backing.file(), false)),
             Presence::Unknown(file) => Some((file, true)),
         };
         let mut job = self.job(operation, length);
@@ -145,9 +140,19 @@ impl FileSession {
         self.queue(job)
     }
 
+    /// Whether a miss at `offset` should be read into the page cache.
+    fn wants_cached(&self, offset: u64) -> bool {
+        match (self.store.page_cache, &self.store.residency) {
+            (PageCache::Fill, Some(_)) => true,
+            (PageCache::Auto, Some(residency)) => residency.misses_again(offset),
+            _ => false,
+        }
+    }
+
     fn queue(&mut self, mut job: Job) -> Option<Status> {
         // A direct write beside a cached part of the same page can leave the cache stale.
-        let unit = if job.action == Action::Read { 512 } else { PAGE as usize };
+        let least = if job.action == Action::Read { 1 } else { PAGE };
+        let unit = self.store.direct_alignment.max(least) as usize;
         let aligned =
             |segment: &Segment| (segment.start as usize | segment.length).is_multiple_of(unit);
         job.direct &= job.offset.is_multiple_of(unit as u64) && job.segments.iter().all(aligned);

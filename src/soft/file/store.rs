@@ -9,7 +9,8 @@ use std::{
 };
 
 use super::{
-    Backing, Engine, Mapped, medium::Medium, pool::Pool, residency::Residency, uring::Uring,
+    Backing, Engine, Mapped, PageCache, medium::Medium, pool::Pool, probe::Probe,
+    residency::Residency, uring::Uring,
 };
 use crate::{Error, Result, log::log, soft::Shape};
 
@@ -19,6 +20,10 @@ pub struct FileStore {
     pub(super) medium: Arc<Medium>,
     pub(super) engine: Engine,
     pub(super) mapped: Option<Mapped>,
+    pub(super) probe: Probe,
+    pub(super) page_cache: PageCache,
+    /// A direct read needs its offset, length and memory to be multiples of this.
+    pub(super) direct_alignment: u64,
     pub(super) residency: Option<Residency>,
     /// Whether io_uring and `O_DIRECT` both work, and may be used.
     pub(super) direct: bool,
@@ -30,7 +35,12 @@ pub struct FileStore {
 
 impl FileStore {
     /// Opens `path`. An engine that was asked for by name and cannot work is an error.
-    pub fn open(path: &Path, writable: bool, engine: Engine) -> Result<Arc<Self>> {
+    pub fn open(
+        path: &Path,
+        writable: bool,
+        engine: Engine,
+        page_cache: PageCache,
+    ) -> Result<Arc<Self>> {
         let backing = Arc::new(Backing::open(path, writable)?);
         let attempt = |wanted: Engine| engine == wanted || engine == Engine::Auto;
         let mut warnings = Vec::new();
@@ -56,11 +66,13 @@ impl FileStore {
                 .map(|()| direct = true)
                 .or_else(|error| refuse(Engine::IoUring, error))?;
         }
-        let residency =
-            (engine == Engine::Auto && mapped.is_some()).then(|| Residency::new(&backing));
+        let residency = (engine == Engine::Auto).then(|| Residency::new(backing.bytes()));
         let (pool, used) = (Pool::new(), Default::default());
         let medium = Arc::new(Medium::new(backing.clone()));
         Ok(Arc::new(Self {
+            probe: Probe::of(&backing),
+            direct_alignment: backing.direct_alignment(),
+            page_cache,
             backing,
             medium,
             engine,
@@ -81,6 +93,11 @@ impl FileStore {
     /// The controller that serves it.
     pub fn shape(&self) -> Shape {
         Shape::new(self.backing.bytes(), self.backing.block_shift(), self.backing.is_writable())
+    }
+
+    /// What reading adds to the page cache.
+    pub fn page_cache(&self) -> PageCache {
+        self.page_cache
     }
 
     /// The file.

@@ -26,7 +26,41 @@ pub struct FileVersion {
     replaced: bool,
 }
 
+/// A version that goes by the inode's time of change, which a program cannot set back. A `chmod` or a
+/// new link changes it too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StrictVersion {
+    device: u64,
+    inode: u64,
+    /// The file's length.
+    pub bytes: u64,
+    changed: Duration,
+}
+
+impl StrictVersion {
+    /// Whether any further write would give the file another. A time without nanoseconds is from a
+    /// file system that counts in one or two seconds.
+    pub fn is_settled(&self) -> bool {
+        let step = Duration::from_secs(if self.changed.subsec_nanos() == 0 { 2 } else { 0 });
+        ClockId::CLOCK_REALTIME_COARSE
+            .now()
+            .is_ok_and(|now| Duration::from(now) > self.changed + step)
+    }
+
+    /// The same after a wait for the clock's next tick.
+    pub fn settles(&self) -> bool {
+        Backoff::SLEEP.until(LONGEST_TICK, || self.is_settled())
+    }
+}
+
 impl Backing {
+    /// Its strict version, if it is a regular file whose attributes can be read.
+    pub fn strict_version(&self) -> Option<StrictVersion> {
+        let file = self.file().metadata().ok().filter(|_| !self.is_device())?;
+        let changed = Duration::new(file.ctime() as u64, file.ctime_nsec() as u32);
+        Some(StrictVersion { device: file.dev(), inode: file.ino(), bytes: file.len(), changed })
+    }
+
     /// Its version, if it is a regular file whose attributes can be read.
     pub fn version(&self) -> Option<FileVersion> {
         let file = self.file().metadata().ok().filter(|_| !self.is_device())?;

@@ -47,7 +47,7 @@ impl Batch {
     /// Without `check`, the test must wait for the gather before it drops the batch.
     pub fn gather(&self, table: &Table, stream: Stream, check: bool) -> Result<()> {
         let (address, count) = (self.indices.address(), self.count as u64);
-        let indices = Indices { address, count, stride: 8, bytes: 8, signed: true };
+        let indices = Indices { address, count, stride: 8, bytes: 8, signed: true, padding: None };
         let out = Output::device(self.gpu.clone(), stream, self.rows.address());
         // SAFETY: both are the device's memory, and outlive the gather.
         unsafe { table.gather_raw(indices, out, check) }

@@ -187,7 +187,7 @@ fn a_failed_write_back_fails_the_next_flush_and_no_more(device: &Arc<dyn Device>
             "the host" => player.flush(),
             _ => {
                 let mut scripts = each(1, ARRAY_FLUSH, |_| 0);
-                let result = player.play(&mut scripts);
+                let result = player.play(&mut scripts).map(drop);
                 assert_eq!(scripts.steps[0][0].status != NVM_OK, result.is_err());
                 result
             }

@@ -1,5 +1,6 @@
 //! `nvm::Array`: scripts of calls for each thread, on the CPU simulator and on a GPU.
 
+mod bytes;
 mod cases;
 mod drive;
 mod stress;
@@ -12,7 +13,7 @@ use nvm_gpu::{
     Array, ArrayCounts, ArrayOptions, Queues, Result,
     internals::{
         cuda::{Device, DeviceMemory, Grid, Kernel, Program},
-        queue::QueueConfig,
+        queue::{Outcome, QueueConfig},
         runtime::ArrayShape,
         volume::Volume,
     },
@@ -75,7 +76,7 @@ impl Player {
     }
 
     /// One launch, which leaves its results in `scripts`.
-    fn play(&mut self, scripts: &mut Scripts) -> Result<()> {
+    fn play(&mut self, scripts: &mut Scripts) -> Result<Outcome> {
         let device = self.device.clone();
         let length = scripts.steps.iter().map(Vec::len).max().unwrap();
         let padded = |script: &Vec<_>| {
@@ -93,8 +94,7 @@ impl Player {
         };
         // SAFETY: this is the kernel's structure, and all that it names outlives the call.
         let result =
-            unsafe { self.queues.run(&self.kernel, Grid::covering(params.threads), &params, None) }
-                .map(drop);
+            unsafe { self.queues.run(&self.kernel, Grid::covering(params.threads), &params, None) };
         let all: Vec<array_step> = steps.to_vec(0, all.len())?;
         for (script, played) in scripts.steps.iter_mut().zip(all.chunks(length)) {
             script.iter_mut().zip(played).for_each(|(step, played)| *step = *played);

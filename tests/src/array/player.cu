@@ -26,6 +26,9 @@ NVM_FN nvm::Status play(const array_params& params, const array_step& step) {
         case ARRAY_PREFETCH:
             array.prefetch(step.first, step.count);
             break;
+        case ARRAY_PREAD:
+            return nvm::pread(params.array.drive, reinterpret_cast<char*>(items) + 1,
+                              4 * step.count - 3, step.first);
         case ARRAY_FLUSH:
             return array.flush();
         case ARRAY_FOR_EACH:

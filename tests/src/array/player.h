@@ -15,6 +15,7 @@ enum array_call {
     ARRAY_FLUSH = 6,
     ARRAY_FOR_EACH = 7,   /* the whole warp must have the same step */
     ARRAY_GET_TRIPLE = 8, /* an item of 12 bytes, whose number is `first` */
+    ARRAY_PREAD = 9, /* from byte `first`, to all of the items but their first byte and last two */
 };
 
 struct array_step {

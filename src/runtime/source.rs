@@ -1,0 +1,65 @@
+//! What every user of an open drive shares: its volume, its caches' locks and its page-cache tier.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+
+use super::{Info, pins::PageTier, range_lock::RangeLocks};
+use crate::{
+    Result,
+    cuda::Device,
+    queue::{GpuQueues, Path, QueueConfig},
+    volume::Volume,
+};
+
+pub struct Source {
+    pub volume: Volume,
+    pub locks: Arc<RangeLocks>,
+    pub tier: Option<Arc<PageTier>>,
+    /// Why a volume of files has no tier.
+    no_tier: Option<String>,
+    /// That of the queues that were made last, or of the tier if a GPU has used only that.
+    latest: Mutex<Info>,
+    pub timeout: Duration,
+    path: Option<Path>,
+}
+
+impl Source {
+    pub fn new(volume: Volume, timeout: Duration, path: Option<Path>, pin: Option<u64>) -> Self {
+        // The tier stands in front of the staged path, and a path that is named never degrades.
+        let tier = if path == Some(Path::Direct) { Ok(None) } else { PageTier::open(&volume, pin) };
+        Self {
+            no_tier: tier.as_ref().err().map(|error| error.message().into()),
+            tier: tier.ok().flatten(),
+            locks: RangeLocks::new(&volume),
+            latest: Mutex::new(Info::unused(&volume)),
+            volume,
+            timeout,
+            path,
+        }
+    }
+
+    pub fn open_queues(&self, device: &Arc<dyn Device>, config: QueueConfig) -> Result<GpuQueues> {
+        let (timeout, path) = (self.timeout, config.path.or(self.path));
+        let config = QueueConfig { timeout, path, leave_room: true, ..config };
+        let queues = GpuQueues::open(device, &self.volume, &config)?;
+        *self.latest.lock() = Info::of(&queues);
+        Ok(queues)
+    }
+
+    /// Records that a GPU has begun to use it, in place until it makes queues.
+    pub fn note_in_place(&self) {
+        let mut latest = self.latest.lock();
+        if latest.path.is_none() && self.tier.is_some() {
+            *latest = Info::in_place(&self.volume);
+        }
+    }
+
+    /// `own`, or else the latest, with what now keeps reads from being served in place.
+    pub fn info(&self, own: Option<Info>) -> Info {
+        let mut info = own.unwrap_or_else(|| self.latest.lock().clone());
+        let why = self.no_tier.clone().or_else(|| self.tier.as_ref()?.obstacle());
+        info.warnings.extend(why.map(|why| format!("cached rows need CPU threads: {why}")));
+        info
+    }
+}

@@ -133,3 +133,34 @@ def test_nvm_log_shows_the_route(simulator, monkeypatch):
     assert "the direct path" in log("info")
     assert "opening emu" in log("debug")
     assert "is not off, warn, info or debug" in log("loud")
+
+
+IDLE = """
+import os, resource, sys, time
+from conftest import Backend, Table, np
+resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+backend, count = Backend(sys.argv[2]), int(sys.argv[3])
+indices = backend.put(np.arange(16))
+free = lambda: backend.module.cuda.mem_get_info()[0] if backend.on_gpu else 0
+threads, before = len(os.listdir("/proc/self/task")), free()
+tables = [Table.open(sys.argv[1], pin=0 if number % 2 else None) for number in range(count)]
+for table in tables + tables[-9:] * 2:
+    assert (backend.get(table.gather(indices)) == np.load(sys.argv[1])[:16]).all()
+time.sleep(1)
+cpu = time.process_time()
+time.sleep(1)
+print(len(os.listdir("/proc/self/task")) - threads, time.process_time() - cpu, before - free())
+"""
+
+
+@pytest.mark.parametrize("backend", ["simulator", "torch-gpu"], indirect=True)
+def test_idle_tables_cost_next_to_nothing(backend, npy, data):
+    count = 1000 if backend.on_gpu else 100
+    command = [sys.executable, "-c", IDLE, npy(data), backend.name, str(count)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output(command, env=environment, text=True, timeout=200)
+    threads, cores, gpu_bytes = map(float, output.split())
+    print(f"{count} tables: {threads} threads, {cores} cores, {gpu_bytes / 2**20} MiB")
+    assert threads <= 40
+    assert cores <= 0.05
+    assert gpu_bytes <= 256 << 20

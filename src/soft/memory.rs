@@ -13,7 +13,7 @@ use parking_lot::RwLock;
 
 use super::{
     Store,
-    store::{Action, Operation, Session, Waker},
+    store::{Action, Operation, Session},
     walk,
 };
 use crate::{
@@ -94,7 +94,7 @@ impl MemoryStore {
 }
 
 impl Store for MemoryStore {
-    fn session(self: Arc<Self>, _: Arc<Waker>) -> Box<dyn Session> {
+    fn session(self: Arc<Self>) -> Box<dyn Session> {
         Box::new(MemorySession { store: self, scratch: Vec::new() })
     }
 

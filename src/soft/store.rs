@@ -1,10 +1,6 @@
 //! Where the software controller's blocks are kept.
 
-use std::{
-    sync::{Arc, OnceLock},
-    thread::Thread,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use nix::sys::signal::{SigSet, Signal};
 
@@ -44,18 +40,6 @@ pub struct Operation<'a> {
     pub map: &'a Arc<BusMap>,
 }
 
-/// Wakes a worker's thread, if it has one.
-#[derive(Debug, Default)]
-pub struct Waker(pub OnceLock<Thread>);
-
-impl Waker {
-    pub fn wake(&self) {
-        if let Some(thread) = self.0.get() {
-            thread.unpark();
-        }
-    }
-}
-
 /// A write past `ulimit -f` sends SIGXFSZ to its thread, which would end the process. A thread that
 /// has called this gets only the error.
 pub fn block_file_size_signal() {
@@ -65,7 +49,7 @@ pub fn block_file_size_signal() {
 /// The blocks of a namespace.
 pub trait Store: Send + Sync {
     /// A way in for one worker.
-    fn session(self: Arc<Self>, waker: Arc<Waker>) -> Box<dyn Session>;
+    fn session(self: Arc<Self>) -> Box<dyn Session>;
 
     /// Moves completed writes to stable storage. Returns whether that worked, and in time.
     fn sync(&self, _timeout: Duration) -> bool {

@@ -191,8 +191,10 @@ impl Worker {
         done
     }
 
-    pub fn has_queues(&self) -> bool {
-        !self.queues.is_empty()
+    /// Whether every command that it has fetched has been completed.
+    pub fn is_idle(&self) -> bool {
+        let is_done = |queue: &Queue| queue.in_store == 0 && queue.unposted.is_empty();
+        self.delayed.is_empty() && self.queues.iter().all(is_done)
     }
 
     /// When the next delayed command is due.

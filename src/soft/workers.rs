@@ -1,20 +1,19 @@
 //! The backend that serves queues on CPU threads.
 
 use std::{
+    slice,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicU32, Ordering::Relaxed},
     },
-    thread,
     time::{Duration, Instant},
 };
-
-use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     Backend, BusMap, Condition, EmuConfig, Faults, MemoryStore, QueueSpec, Shape, Store, Timing,
     ring::Rings,
-    store::{Waker, block_file_size_signal},
+    slot::Slot,
+    threads::Pool,
     worker::{Shared, Worker},
 };
 use crate::{
@@ -24,96 +23,39 @@ use crate::{
     wait::Backoff,
 };
 
-/// A GPU's doorbell is a store to memory, and wakes nobody. So an idle thread keeps polling,
-/// ever less often.
-const IDLE: Backoff =
-    Backoff { spin: Duration::from_micros(500), divisor: 8, longest: Duration::from_millis(10) };
 /// How long deleting a queue waits for file I/O that has started.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a reset waits for a worker's lock before it goes on to the next queue, and returns later.
 const TRY_LOCK_TIMEOUT: Duration = Duration::from_millis(2);
 /// How long a shutdown waits for its sync.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long closing waits for the threads to let go of the store.
-const JOIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long closing waits for the workers to let go of the store.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-struct Slot {
-    worker: Mutex<Worker>,
-    waker: Arc<Waker>,
-    /// I/O is expected, so the thread should poll again.
-    alerted: AtomicBool,
-    quit: AtomicBool,
-    /// Mappings that the worker could not be given, because it was stuck in a page fault or a call.
-    /// Until it takes them it keeps its old ones, and so their memory.
-    missed_map: Mutex<Option<Arc<BusMap>>>,
-    /// Whether there are any. It spares each poll a lock.
-    has_missed: AtomicBool,
-}
-
-impl Slot {
-    fn catch_up(&self, worker: &mut Worker) {
-        if self.has_missed.load(Relaxed) {
-            let mut missed = self.missed_map.lock();
-            self.has_missed.store(false, Relaxed);
-            missed.take().into_iter().for_each(|map| worker.map = map);
-        }
-    }
-
-    /// The worker, with the newest mappings, unless it is stuck.
-    fn lock_within(&self, time: Duration) -> Option<MutexGuard<'_, Worker>> {
-        let mut worker = self.worker.try_lock_for(time)?;
-        self.catch_up(&mut worker);
-        Some(worker)
-    }
-
-    fn run(&self, epoch: Instant, sleepers: &AtomicU32) {
-        // SAFETY: it only sets a property of this thread. The default slack adds 50 us to each sleep.
-        unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000) };
-        block_file_size_signal();
-        let clock = || epoch.elapsed().as_nanos() as u64;
-        let mut idle_since = None;
-        while !self.quit.load(Relaxed) {
-            let mut worker = self.worker.lock();
-            self.catch_up(&mut worker);
-            let busy = worker.poll(&clock);
-            let (has_queues, due) = (worker.has_queues(), worker.next_due());
-            drop(worker);
-            if busy || self.alerted.swap(false, Relaxed) {
-                idle_since = None;
-                continue;
-            }
-            let idle = idle_since.get_or_insert_with(Instant::now).elapsed();
-            let until_due = due.map(|due| Duration::from_nanos(due.saturating_sub(clock())));
-            let sleep =
-                IDLE.sleep_after(idle).filter(|_| until_due.is_none_or(|time| time >= IDLE.spin));
-            if !has_queues {
-                thread::park();
-            } else if let Some(sleep) = sleep {
-                // A doorbell that just misses this count waits for the sleep, as a GPU's does.
-                sleepers.fetch_add(1, Relaxed);
-                thread::park_timeout(until_due.map_or(sleep, |time| sleep.min(time / 2)));
-                sleepers.fetch_sub(1, Relaxed);
-            } else {
-                thread::yield_now();
-            }
-        }
-    }
-
-    fn alert(&self) {
-        self.alerted.store(true, Relaxed);
-        self.waker.wake();
-    }
-}
-
-/// CPU threads over a store. A thread starts when it gets its first queue.
+/// Workers over a store, each for some of its queues.
 pub struct Workers {
     shared: Arc<Shared>,
     store: Arc<dyn Store>,
     doorbells: Arc<HostMemory>,
     slots: Vec<Arc<Slot>>,
-    sleepers: Arc<AtomicU32>,
-    /// The start of the threads' clock. Without it there are no threads, and a [`Stepper`] serves.
-    epoch: Option<Instant>,
+    /// The threads that poll them. Without them, a [`Stepper`] serves.
+    pool: Option<&'static Pool>,
+}
+
+/// How many workers a controller has, and how many threads its drive wants. A stripe's members share
+/// those.
+#[derive(Clone, Copy)]
+pub struct Threads {
+    /// The controller's own.
+    pub workers: usize,
+    /// The drive's.
+    pub all: usize,
+}
+
+impl From<usize> for Threads {
+    fn from(threads: usize) -> Self {
+        Self { workers: threads, all: threads }
+    }
 }
 
 /// Serves a controller in its caller's thread and on its caller's clock, so a run can be replayed.
@@ -122,55 +64,43 @@ pub struct Stepper(Arc<Slot>);
 impl Stepper {
     /// Does what is due at `now`, in nanoseconds.
     pub fn step(&self, now: u64) {
-        self.0.worker.lock().poll(&|| now);
+        self.0.poll(&|| now);
     }
 }
 
 impl Workers {
     /// Up to `threads` threads over `store`.
-    pub fn new(shape: Shape, store: Arc<dyn Store>, threads: usize) -> Result<Self> {
-        Self::build(Shared::new(shape, Timing::default(), Faults::default()), store, threads)
+    pub fn new(shape: Shape, store: Arc<dyn Store>, threads: impl Into<Threads>) -> Result<Self> {
+        Self::build(Shared::new(shape, Timing::default(), Faults::default()), store, threads.into())
     }
 
     /// The same, over memory.
-    pub fn emulate(config: EmuConfig, threads: usize) -> Result<Self> {
+    pub fn emulate(config: EmuConfig, threads: impl Into<Threads>) -> Result<Self> {
         let store = MemoryStore::new(config.shape.block_shift, config.origin);
-        Self::build(Shared::new(config.shape, config.timing, config.faults), store, threads)
+        Self::build(Shared::new(config.shape, config.timing, config.faults), store, threads.into())
     }
 
     /// The same, with no threads.
     pub fn stepped(config: EmuConfig) -> Result<(Self, Stepper)> {
         let mut workers = Self::emulate(config, 1)?;
-        workers.epoch = None;
+        workers.pool = None;
         let stepper = Stepper(workers.slots[0].clone());
         Ok((workers, stepper))
     }
 
-    fn build(shared: Shared, store: Arc<dyn Store>, threads: usize) -> Result<Self> {
+    fn build(shared: Shared, store: Arc<dyn Store>, threads: Threads) -> Result<Self> {
         super::file::stay_loaded();
         let doorbells = shared.shape.allocate_doorbells()?;
-        let shared = Arc::new(shared);
-        let slots = (0..threads.max(1) as u64).map(|number| {
-            let waker = Arc::new(Waker::default());
-            let worker = Worker::new(shared.clone(), store.clone().session(waker.clone()), number);
-            let (alerted, quit, missed_map, has_missed) = Default::default();
-            Arc::new(Slot {
-                worker: Mutex::new(worker),
-                waker,
-                alerted,
-                quit,
-                missed_map,
-                has_missed,
-            })
+        let (shared, users) = (Arc::new(shared), Arc::<AtomicU32>::default());
+        let slots = (0..threads.workers.max(1) as u64).map(|number| {
+            let worker = Worker::new(shared.clone(), store.clone().session(), number);
+            Arc::new(Slot::new(worker, users.clone(), threads.all))
         });
-        Ok(Self {
-            slots: slots.collect(),
-            sleepers: Arc::default(),
-            shared,
-            store,
-            doorbells,
-            epoch: Some(Instant::now()),
-        })
+        Ok(Self { slots: slots.collect(), shared, store, doorbells, pool: Some(Pool::get()) })
+    }
+
+    fn alert(&self, slots: &[Arc<Slot>]) -> Result<()> {
+        self.pool.map_or(Ok(()), |pool| pool.alert(slots))
     }
 
     fn slot(&self, id: u16) -> &Arc<Slot> {
@@ -188,33 +118,16 @@ impl Backend for Workers {
     }
 
     fn remap(&self, map: &Arc<BusMap>) {
-        for slot in &self.slots {
-            // A worker that has been waited for in vain is not waited for again.
-            let time = if slot.has_missed.load(Relaxed) { Duration::ZERO } else { DRAIN_TIMEOUT };
-            if let Some(mut worker) = slot.lock_within(time) {
-                worker.map = map.clone();
-            } else {
-                let mut missed = slot.missed_map.lock();
-                *missed = Some(map.clone());
-                slot.has_missed.store(true, Relaxed);
-            }
-        }
+        self.slots.iter().for_each(|slot| slot.remap(map, DRAIN_TIMEOUT));
     }
 
     fn attach(&self, queue: QueueSpec) -> Result<()> {
         let slot = self.slot(queue.id);
-        if let Some(epoch) = self.epoch.filter(|_| slot.waker.0.get().is_none()) {
-            let (own, sleepers) = (slot.clone(), self.sleepers.clone());
-            let thread = thread::Builder::new()
-                .name("nvm-controller".into())
-                .spawn(move || own.run(epoch, &sleepers))
-                .map_err(|cause| Error::os("cannot start a controller thread", cause))?;
-            slot.waker.0.get_or_init(|| thread.thread().clone());
-        }
+        slot.is_used.store(true, Relaxed);
+        self.alert(slice::from_ref(slot))?;
         let rings = Rings::new(queue, self.doorbells.clone(), self.shared.shape.doorbell_stride);
         let worker = slot.lock_within(DRAIN_TIMEOUT);
         worker.ok_or_else(|| error!(Timeout, "a controller thread is stuck"))?.attach(rings);
-        slot.alert();
         Ok(())
     }
 
@@ -227,17 +140,18 @@ impl Backend for Workers {
         let stopped =
             slot.lock_within(TRY_LOCK_TIMEOUT).is_some_and(|mut worker| worker.detach(id));
         if !stopped {
-            slot.alert();
+            self.rung(id);
         }
         stopped
     }
 
     fn rung(&self, id: u16) {
-        self.slot(id).waker.wake();
+        // Without a thread, the command times out.
+        let _ = self.alert(slice::from_ref(self.slot(id)));
     }
 
     fn sleepers(&self) -> Arc<AtomicU32> {
-        self.sleepers.clone()
+        self.pool.map(|pool| pool.sleepers.clone()).unwrap_or_default()
     }
 
     fn condition(&self) -> Condition {
@@ -257,7 +171,12 @@ impl Backend for Workers {
     }
 
     fn begin_io(&self) -> Result<()> {
-        self.slots.iter().for_each(|slot| slot.alert());
+        self.slots[0].users.fetch_add(1, Relaxed);
+        self.alert(&self.slots).inspect_err(|_| drop(self.end_io()))
+    }
+
+    fn end_io(&self) -> Result<()> {
+        self.slots[0].users.fetch_sub(1, Relaxed);
         Ok(())
     }
 
@@ -271,15 +190,12 @@ impl Backend for Workers {
 }
 
 impl Drop for Workers {
-    /// The threads own all that they touch, so a stuck one can be left behind. The others are waited
-    /// for, so that the file is free when this returns.
+    /// A worker owns all that it touches, so a stuck one can be left behind. The others are dropped
+    /// here, so that the file is free when this returns.
     fn drop(&mut self) {
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
         for slot in &self.slots {
-            slot.quit.store(true, Relaxed);
-            slot.waker.wake();
+            slot.close(deadline.saturating_duration_since(Instant::now()));
         }
-        let is_running =
-            |slot: &Arc<Slot>| slot.waker.0.get().is_some() && Arc::strong_count(slot) > 1;
-        Backoff::SLEEP.until(JOIN_TIMEOUT, || !self.slots.iter().any(is_running));
     }
 }

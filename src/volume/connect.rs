@@ -9,7 +9,7 @@ use crate::{
     error,
     log::log,
     soft::{
-        Backend, EmuConfig, Shape, Workers,
+        Backend, EmuConfig, Shape, Threads, Workers,
         file::{Engine, FileStore, PageCache},
     },
     system,
@@ -69,7 +69,8 @@ fn connect(target: &Target, options: &VolumeOptions, members: usize) -> Result<C
     if !matches!(target, Target::Path(_)) {
         options.require_no_engine()?;
     }
-    let threads = options.threads.div_ceil(members).clamp(1, 32);
+    let all = options.threads.clamp(1, 32);
+    let threads = Threads { workers: all.div_ceil(members), all };
     let emulate = |kind: DriveKind, config: &EmuConfig, make: &dyn Fn(EmuConfig) -> Result<_>| {
         let shape = Shape { writable: options.writable, ..config.shape.clone() };
         let backend = make(EmuConfig { shape: shape.clone(), ..config.clone() })?;

@@ -4,8 +4,9 @@
 
 use std::{
     collections::VecDeque,
-    hint,
+    hint, mem,
     sync::{Arc, Weak},
+    thread::{self, JoinHandle},
     time::Instant,
 };
 
@@ -16,6 +17,7 @@ use super::{
     faults::{Faults, Owner, RECORD_BYTES},
     kernels::{self, Kernels, Scratch},
     reader::Reader,
+    recent::{self, HoldsQueues},
     sys::{nvm_gather_batch, nvm_gather_counts},
 };
 use crate::{
@@ -73,6 +75,8 @@ struct State {
     lanes: Vec<Lane>,
     captured: Vec<Captured>,
     reader: Option<Reader>,
+    /// The thread that frees an idle reader, if one was closed.
+    closing: Option<JoinHandle<()>>,
     kernels: Kernels,
     faults: Faults,
     records: PinnedMemory,
@@ -91,7 +95,7 @@ pub struct Gatherer {
 
 impl Gatherer {
     pub fn new(key: Key, source: &Arc<Source>, device: &Arc<dyn Device>) -> Result<Self> {
-        let (lanes, captured, reader, faults, last_serial, counts) = Default::default();
+        let (lanes, captured, reader, closing, faults, last_serial, counts) = Default::default();
         let state = State {
             kernels: Kernels::load(device)?,
             records: PinnedMemory::new(&**device, Length(FAULT_RECORDS * RECORD_BYTES))?,
@@ -101,6 +105,7 @@ impl Gatherer {
             lanes,
             captured,
             reader,
+            closing,
             faults,
             last_serial,
             counts,
@@ -155,6 +160,13 @@ impl Gatherer {
         (batch.file, batch.counts) =
             (view.as_ref().map_or(0, |view| view.address), state.counts_of(table)?);
         if needs_queues {
+            // Only a software controller's queues are quick to make again.
+            if state.reader.is_none()
+                && self.key.cache_of.is_none()
+                && !state.source.volume.crosses_pcie()
+            {
+                recent::opened(Arc::downgrade(self) as _, state.closing.is_some());
+            }
             batch.zones = state.ready_queues(self.key, table)?;
         }
         let signed = selection.indices.is_some_and(|indices| indices.signed);
@@ -216,6 +228,25 @@ impl Gatherer {
             state.check_graphs()?;
         }
         Ok(())
+    }
+}
+
+impl HoldsQueues for Gatherer {
+    fn close_idle_queues(&self) -> bool {
+        let Some(mut state) = self.state.try_lock() else { return false };
+        state.retire();
+        let is_closing = state.closing.as_ref().is_some_and(|thread| !thread.is_finished());
+        if is_closing
+            || state.running().next().is_some()
+            || !state.captured.is_empty()
+            || state.rest().is_err()
+        {
+            return false;
+        }
+        // Freeing waits for all running kernels, which the caller must not.
+        let memory = (mem::take(&mut state.lanes), state.reader.take());
+        state.closing = thread::Builder::new().name("nvm-free".into()).spawn(|| drop(memory)).ok();
+        true
     }
 }
 
@@ -392,7 +423,7 @@ impl State {
         for Captured { owner: Owner { table, .. }, view, .. } in &mut self.captured {
             cached.clone().unwrap_or_else(|error| table.fail(error));
             let Some((tier, view)) = tier.as_ref().zip(view.as_mut()) else { continue };
-            if std::mem::replace(view, tier.current()?).changes != view.changes {
+            if mem::replace(view, tier.current()?).changes != view.changes {
                 table.fail(
                     error!(
                         Invalid,
@@ -445,5 +476,6 @@ impl Drop for State {
     fn drop(&mut self) {
         self.captured.clear();
         let _ = self.end();
+        self.closing.take().map(JoinHandle::join);
     }
 }

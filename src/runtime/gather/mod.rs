@@ -5,6 +5,7 @@ mod gatherer;
 mod kernels;
 mod plan;
 mod reader;
+mod recent;
 #[rustfmt::skip]
 mod sys;
 

@@ -12,7 +12,10 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use super::job::Job;
 use crate::{
-    soft::store::{Tag, Waker, block_file_size_signal},
+    soft::{
+        store::{Tag, block_file_size_signal},
+        threads,
+    },
     spec::Status,
 };
 
@@ -20,11 +23,7 @@ use crate::{
 const MOST_THREADS: usize = 256;
 
 /// Where a job's result goes.
-#[derive(Clone)]
-pub struct Reply {
-    pub results: Sender<(Tag, Status)>,
-    pub waker: Arc<Waker>,
-}
+pub type Reply = Sender<(Tag, Status)>;
 
 /// The threads end when this is dropped.
 pub struct Pool {
@@ -61,8 +60,8 @@ impl Pool {
                 let result = (job.tag, job.finish());
                 unfinished.fetch_sub(1, Relaxed);
                 // A worker that has gone wants no result.
-                let _ = reply.results.send(result);
-                reply.waker.wake();
+                let _ = reply.send(result);
+                threads::Pool::get().wake();
             }
         };
         thread::Builder::new().name("nvm-file".into()).stack_size(128 << 10).spawn(serve).is_ok()

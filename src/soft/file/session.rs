@@ -18,7 +18,7 @@ use crate::{
     Error, ErrorKind, error,
     log::log,
     soft::{
-        store::{Action, Operation, Session, Store, Tag, Waker},
+        store::{Action, Operation, Session, Store, Tag},
         walk::Segment,
     },
     spec::{PAGE, Status},
@@ -59,9 +59,8 @@ fn zero_tail(operation: &Operation<'_>, length: u64) {
 }
 
 impl FileSession {
-    pub fn new(store: Arc<FileStore>, waker: Arc<Waker>) -> Self {
-        let (sender, results) = unbounded();
-        let reply = Reply { results: sender, waker };
+    pub fn new(store: Arc<FileStore>) -> Self {
+        let (reply, results) = unbounded();
         let (mapped_reads, major_faults) = Default::default();
         Self { store, uring: None, reply, results, mapped_reads, major_faults }
     }
@@ -215,8 +214,8 @@ impl Session for FileSession {
 }
 
 impl Store for FileStore {
-    fn session(self: Arc<Self>, waker: Arc<Waker>) -> Box<dyn Session> {
-        Box::new(FileSession::new(self, waker))
+    fn session(self: Arc<Self>) -> Box<dyn Session> {
+        Box::new(FileSession::new(self))
     }
 
     fn sync(&self, timeout: Duration) -> bool {

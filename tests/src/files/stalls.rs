@@ -124,6 +124,23 @@ fn with_loop_devices_a_write_to_a_frozen_file_system_never_lands_on_a_later_one(
 }
 
 #[test]
+fn a_thread_that_is_stuck_in_one_file_holds_up_no_other() {
+    let file = rig::file_with(&[0; 8192]);
+    let stuck = open(&file, Engine::IoUring, true);
+    let other = rig::open("emu", &rig::writable());
+    let (buffer, mut queue, held) =
+        (page_of(&stuck, 1), rig::queue(&stuck), hold_next_call(&stuck));
+    let mut pipeline = queue.pipeline(&buffer.mappings).unwrap();
+    pipeline.submit(nvm_gpu::internals::spec::io::WRITE, 0, 8, 0).unwrap();
+    pipeline.ring().unwrap();
+    for _ in 0..20 {
+        assert_eq!(rig::read(&other, 0, 1).unwrap(), rig::pattern_bytes(0, 512));
+    }
+    drop(held);
+    pipeline.wait().unwrap();
+}
+
+#[test]
 fn a_stuck_sync_does_not_hang_a_shutdown() {
     let file = rig::file_with(&[0; 4096]);
     let drive = open(&file, Engine::Auto, true);

@@ -137,11 +137,13 @@ extern "C" fn nvm_buffer_free(
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nvm_begin(
+/// # Safety
+/// `stream` must be a stream that lives until `nvm_end`.
+unsafe fn begin(
     queues: Option<&Queues>,
     stream: *mut c_void,
     drive: Option<&mut MaybeUninit<nvm_drive>>,
+    waits: bool,
 ) -> nvm_result {
     guarded(|| {
         let (place, queues) = (required("drive", drive)?, &required("queues", queues)?.queues);
@@ -149,10 +151,36 @@ unsafe extern "C" fn nvm_begin(
             return Err(usage("nvm_begin again, without nvm_end")
                 .with_help("kernels on two streams at once need two sets of queues"));
         }
-        // SAFETY: the caller passes a stream, and keeps it until nvm_end.
-        place.write(descriptor(unsafe { queues.begin(&[Stream(stream as usize)]) }?.as_bytes()));
+        let begin = if waits { nvm_gpu::Queues::begin } else { nvm_gpu::Queues::begin_async };
+        // SAFETY: the caller's promise.
+        place.write(descriptor(unsafe { begin(queues, &[Stream(stream as usize)]) }?.as_bytes()));
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_begin(
+    queues: Option<&Queues>,
+    stream: *mut c_void,
+    drive: Option<&mut MaybeUninit<nvm_drive>>,
+) -> nvm_result {
+    // SAFETY: the caller passes a stream, and keeps it until nvm_end.
+    unsafe { begin(queues, stream, drive, true) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_begin_async(
+    queues: Option<&Queues>,
+    stream: *mut c_void,
+    drive: Option<&mut MaybeUninit<nvm_drive>>,
+) -> nvm_result {
+    // SAFETY: the caller passes a stream, and keeps it until nvm_end.
+    unsafe { begin(queues, stream, drive, false) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_queues_check(queues: Option<&Queues>) -> nvm_result {
+    guarded(|| required("queues", queues)?.queues.check())
 }
 
 #[unsafe(no_mangle)]

@@ -36,6 +36,10 @@ static void no_buffer_is_freed_during_a_launch(void) {
     FAILS(nvm_begin(queues, NULL, &drive), NVM_ERROR_USAGE, "without nvm_end");
     FAILS(nvm_buffer_free(queues, &buffer), NVM_ERROR_USAGE, "in flight");
     SUCCEEDS(nvm_end(queues));
+    SUCCEEDS(nvm_begin_async(queues, NULL, &drive));
+    FAILS(nvm_queues_check(queues), NVM_ERROR_USAGE, "in a launch");
+    SUCCEEDS(nvm_end(queues));
+    SUCCEEDS(nvm_queues_check(queues));
     SUCCEEDS(nvm_buffer_free(queues, &buffer));
     CHECK(!buffer.data);
     FAILS(nvm_buffer_free(queues, &copy), NVM_ERROR_USAGE, "it is freed");
@@ -149,11 +153,31 @@ static void a_kernel_gathers_rows_and_reads_a_range(void) {
     SUCCEEDS(nvm_close(handle));
 }
 
+static void a_warm_file_is_read_in_place(const char* path) {
+    const nvm_drive_options tuning = {.size = sizeof tuning, .threads = 1, .pin_bytes = 1 << 30};
+    const nvm_table_options options = {.size = sizeof options, .row_bytes = 3, .offset = 1};
+    const nvm_gather_options padded = {sizeof padded, NVM_GATHER_PADDING, 0, 0, (nvm_u64)-1};
+    const long long indices[] = {-1, 0};
+    nvm_stats stats = {.size = sizeof stats};
+    nvm_handle* handle;
+    nvm_table* table;
+    char rows[6] = "......";
+    SUCCEEDS(nvm_open_with(&path, 1, &tuning, &handle));
+    SUCCEEDS(nvm_table_open(handle, &options, &table));
+    SUCCEEDS(nvm_table_warm(table, 1));
+    SUCCEEDS(nvm_gather(table, indices, 2, rows, &padded, NULL));
+    SUCCEEDS(nvm_table_stats(table, &stats));
+    CHECK(!memcmp(rows, "\0\0\0ELF", 6) && stats.page_cache && !stats.drive && stats.pinned);
+    SUCCEEDS(nvm_table_close(table));
+    SUCCEEDS(nvm_close(handle));
+}
+
 int main(void) {
     no_buffer_is_freed_during_a_launch();
     an_array_lasts_until_it_is_closed();
     a_forked_child_is_refused_and_harms_nothing();
     a_stale_copy_names_nothing_that_is_made_later();
     a_kernel_gathers_rows_and_reads_a_range();
+    a_warm_file_is_read_in_place("/proc/self/exe");
     return 0;
 }

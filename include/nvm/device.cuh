@@ -101,8 +101,9 @@ NVM_FN Status flush(const Drive& drive) {
     return Status(detail::run_blocking(drive, {detail::kFlush, 0, 0, 0, drive.bounce}));
 }
 
-// Reads `bytes` from byte `offset` of the drive into any global memory, with any alignment. Bytes
-// that are pinned in the page cache are copied from there, with no command.
+// Reads `bytes` from byte `offset` of the drive into any memory, with any alignment. Global
+// memory is much the fastest. Bytes that are pinned in the page cache are copied from there, with
+// no command.
 NVM_FN Status pread(const Drive& drive, void* to, nvm_u64 bytes, nvm_u64 offset) {
     return Status(detail::read_bytes(drive, reinterpret_cast<nvm_u64>(to), bytes, offset));
 }

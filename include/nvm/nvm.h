@@ -191,6 +191,18 @@ nvm_result nvm_array_count(nvm_queues* queues, const struct nvm_array* array,
 nvm_result nvm_begin(nvm_queues* queues, struct CUstream_st* stream, struct nvm_drive* drive);
 
 /*
+ * The same for a launch whose nvm_end does not wait, and which may so be captured in a CUDA graph.
+ * The queues' buffers and arrays stay allocated for its kernels.
+ */
+nvm_result nvm_begin_async(nvm_queues* queues, struct CUstream_st* stream, struct nvm_drive* drive);
+
+/*
+ * Waits for such launches, and returns their first failure. If any is in a CUDA graph, it waits for
+ * all work on the GPU, and readies the graph for more replays.
+ */
+nvm_result nvm_queues_check(nvm_queues* queues);
+
+/*
  * Waits for that stream. It fails if any request did, whatever the kernels made of that. Either
  * way the drive then touches no buffer, and the queues serve the next nvm_begin.
  */

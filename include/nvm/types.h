@@ -70,7 +70,7 @@ typedef struct nvm_array_options {
 
 /* What reading a file adds to the page cache. What is there already is used in any case. */
 enum nvm_page_cache {
-    NVM_PAGE_CACHE_AUTO = 0,  /* all of what fits once that pays; otherwise what is read twice */
+    NVM_PAGE_CACHE_AUTO = 0,  /* all of what fits once that pays; otherwise what is read often */
     NVM_PAGE_CACHE_FILL = 1,  /* all of what fits at its first use; otherwise whatever is read */
     NVM_PAGE_CACHE_BYPASS = 2 /* nothing, where the file system allows that */
 };

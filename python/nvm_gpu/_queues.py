@@ -104,13 +104,18 @@ class Queues:
         return Array(self._native.array(size_of("cache", cache), *extent, line, bool(writable)))
 
     @contextmanager
-    def launch(self, *memory: Buffer | Array, stream: Any = None) -> Iterator[tuple[Argument, ...]]:
+    def launch(
+        self, *memory: Buffer | Array, stream: Any = None, check: bool = True
+    ) -> Iterator[tuple[Argument, ...]]:
         """Lets the kernels that the `with` block puts on `stream` use the drive.
 
         It gives a `cupy.RawKernel`'s arguments: an `nvm::Drive`, then an `nvm::Buffer` or an
         `nvm::Array` for each of `memory`. They are valid only in the block. Its end waits for the
         stream, and raises if any request failed. Unless you name a stream, it waits for the current
         streams of both CuPy and PyTorch.
+
+        With `check=False` it does not wait, and can be captured in a CUDA graph. Its failure is
+        raised by `check`, `close` or the next launch that waits.
         """
         for item in memory:
             if not isinstance(item, (Buffer, Array)):
@@ -125,11 +130,20 @@ class Queues:
         if stream is None:
             device = self._native.device
             streams = [] if device is None else _tensors.current_streams(device)
-        drive = self._native.begin(list({_tensors.stream_handle(one) for one in streams}) or [0])
+        handles = list({_tensors.stream_handle(one) for one in streams}) or [0]
+        drive = self._native.begin(handles, bool(check))
         try:
             yield tuple(map(_by_value, [drive, *arguments]))
         finally:
             self._native.end()
+
+    def check(self) -> None:
+        """Waits for the launches that did not, and raises their first failure.
+
+        If any is in a CUDA graph, it waits for all work on the GPU, and readies the graph for more
+        replays.
+        """
+        self._native.check()
 
     def close(self) -> None:
         """Closes their arrays, and lets go of the drive. An error reports lost writes."""

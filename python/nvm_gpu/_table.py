@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,12 @@ class Table:
         """The type of an item, by its name in NumPy and PyTorch: "float32", "bfloat16"."""
         return self._layout.dtype.name
 
+    @functools.cached_property
+    def _dense(self) -> Callable[..., Any]:
+        from ._torch import DenseGather
+
+        return DenseGather(self._native, self.dtype, self.shape[1:])
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -135,18 +142,14 @@ class Table:
         """
         padding = None if padding_index is None else signed("padding_index", padding_index)
         torch = sys.modules.get("torch")
-        is_tensor = torch is not None and isinstance(indices, torch.Tensor)
-        if is_tensor and _is_compiling(torch):
-            from ._torch_operator import gather_traced
+        if torch is not None and isinstance(indices, torch.Tensor):
+            if _is_compiling(torch):
+                from ._torch_operator import gather_traced
 
-            return gather_traced(self, indices, out, bool(check), padding)
-        self._native.ensure_open()
-        if is_tensor:
-            from ._torch import gather_dense
-
-            dense = gather_dense(self, indices, out, bool(check), padding, keep=True)
-            if dense is not None:
+                return gather_traced(self, indices, out, bool(check), padding)
+            if (dense := self._dense(indices, out, bool(check), padding, True)) is not None:
                 return dense
+        self._native.ensure_open()
         if isinstance(indices, (list, tuple, range)):
             indices = np.asarray(indices, dtype=None if len(indices) else np.int64)
         indices = _tensors.indices_for(indices, out)

@@ -4,32 +4,48 @@ from typing import Any
 
 import torch
 
+from . import _native
+
 INDEX_BYTES = {torch.int64: 8, torch.int32: 4}
 
 
-def gather_dense(
-    table: Any, indices: torch.Tensor, out: Any, check: bool, padding: int | None, *, keep: bool
-) -> torch.Tensor | None:
-    """Gathers if both are contiguous and on one GPU. DLPack takes longer than a few rows do."""
-    index_bytes, dtype = INDEX_BYTES.get(indices.dtype), getattr(torch, table.dtype, None)
-    if not (index_bytes and dtype and indices.is_cuda and indices.is_contiguous()):
-        return None
-    device, shape = indices.device, indices.shape + table.shape[1:]
-    if out is None:
-        out = torch.empty(shape, dtype=dtype, device=device)
-    elif not (
-        type(out) is torch.Tensor
-        and (out.dtype, out.shape, out.device) == (dtype, shape, device)
-        and out.is_contiguous()
-        and not (out.requires_grad or out.is_conj())
-    ):
-        return None
-    # torch.cuda.current_stream makes an object, and takes ten times as long.
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    table._native.gather_dense(
-        (indices.data_ptr(), indices.numel(), index_bytes, padding),
-        (device.index, stream, out.data_ptr()),
-        check,
-        (indices, out) if keep else None,
-    )
-    return out
+class DenseGather:
+    """Gathers where both tensors are contiguous and on one GPU.
+
+    DLPack would take longer than a few rows do.
+    """
+
+    def __init__(self, native: _native.Table, dtype: str, row_shape: tuple[int, ...]) -> None:
+        self._gather, self._row_shape = native.gather_dense, row_shape
+        self._ensure_open, self._dtype = native.ensure_open, getattr(torch, dtype, None)
+
+    def __call__(
+        self, indices: torch.Tensor, out: Any, check: bool, padding: int | None, keeps: bool
+    ) -> torch.Tensor | None:
+        """The rows, or None for other tensors. With `keeps` it holds both until it has ended."""
+        index_bytes, dtype = INDEX_BYTES.get(indices.dtype), self._dtype
+        if not (index_bytes and dtype and indices.is_cuda and indices.is_contiguous()):
+            return None
+        device, shape = indices.get_device(), (*indices.shape, *self._row_shape)
+        if out is None:
+            # A forked child must not get as far as CUDA.
+            self._ensure_open()
+            out = indices.new_empty(shape, dtype=dtype)
+        elif not (
+            type(out) is torch.Tensor
+            and out.dtype is dtype
+            and out.shape == shape
+            and out.is_cuda
+            and out.get_device() == device
+            and out.is_contiguous()
+            and not (out.requires_grad or out.is_conj())
+        ):
+            return None
+        self._gather(
+            (indices.data_ptr(), indices.numel(), index_bytes, padding),
+            # torch.cuda.current_stream makes an object, which is slow too.
+            (device, torch._C._cuda_getCurrentRawStream(device), out.data_ptr()),
+            check,
+            (indices, out) if keeps else None,
+        )
+        return out

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ._registry import TABLES
-from ._torch import INDEX_BYTES, gather_dense
+from ._torch import INDEX_BYTES
 
 
 def _gather(
@@ -25,7 +25,7 @@ def _gather(
     # allocator reuses them only in stream order.
     check = check and not torch.cuda.is_current_stream_capturing()
     dense = indices.contiguous() if indices.dtype in INDEX_BYTES else indices.long().contiguous()
-    return gather_dense(table, dense, None, check, padding, keep=False)
+    return table._dense(dense, None, check, padding, False)
 
 
 def _describe(

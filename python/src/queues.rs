@@ -82,10 +82,15 @@ impl Queues {
     }
 
     /// Returns the bytes of an `nvm::Drive`.
-    fn begin(&self, py: Python<'_>, streams: Vec<usize>) -> PyResult<Vec<u8>> {
+    fn begin(&self, py: Python<'_>, streams: Vec<usize>, waits: bool) -> PyResult<Vec<u8>> {
         let streams: Vec<_> = streams.into_iter().map(Stream).collect();
+        let begin = if waits { nvm_gpu::Queues::begin } else { nvm_gpu::Queues::begin_async };
         // SAFETY: the package's own code passes streams, and keeps them until `end`.
-        released(py, || Ok(unsafe { self.queues.begin(&streams) }?.as_bytes().into()))
+        released(py, || Ok(unsafe { begin(&self.queues, &streams) }?.as_bytes().into()))
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || self.queues.check())
     }
 
     fn end(&self, py: Python<'_>) -> PyResult<()> {

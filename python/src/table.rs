@@ -2,8 +2,9 @@
 
 use nvm_gpu::{
     Stats, TableOptions,
-    raw::{Indices, Output, Stream},
+    raw::{Gpu, Indices, Output, Stream},
 };
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::{
@@ -14,7 +15,11 @@ use crate::{
 
 /// A table.
 #[pyclass(frozen, module = "nvm_gpu._native")]
-pub struct Table(Owned<nvm_gpu::Table>);
+pub struct Table(
+    Owned<nvm_gpu::Table>,
+    /// The GPU of its last dense gather. Finding that again would take a part of a small one's time.
+    Mutex<Option<Gpu>>,
+);
 
 #[pymethods]
 impl Table {
@@ -33,7 +38,10 @@ impl Table {
             options.cache(bytes);
         }
         header.map(|(start, end)| options.header(start..end));
-        Ok(Self(released(py, || options.offset(offset).rows(rows).open(&drive.0))?.into()))
+        Ok(Self(
+            released(py, || options.offset(offset).rows(rows).open(&drive.0))?.into(),
+            Mutex::default(),
+        ))
     }
 
     /// Raises if it or its drive is closed, or is a parent process's.
@@ -79,7 +87,17 @@ impl Table {
         let ((address, count, bytes, padding), (device, stream, out)) = (indices, out);
         let list = Indices { address, count, stride: bytes.into(), bytes, signed: true, padding };
         released(py, || {
-            let gpu = call::gpu(Some(device))?.expect("an index names a GPU");
+            // A forked child must not get as far as CUDA.
+            self.0.ensure_open()?;
+            let known = self.1.lock().clone().filter(|gpu| gpu.index() == Some(device));
+            let gpu = match known {
+                Some(gpu) => gpu,
+                None => self
+                    .1
+                    .lock()
+                    .insert(call::gpu(Some(device))?.expect("an index names a GPU"))
+                    .clone(),
+            };
             let output = Output::device(gpu, Stream(stream), out).owned_by(owner);
             // SAFETY: the package's own code passes PyTorch's current stream, and two of its tensors
             // whose shapes it has checked.

@@ -111,3 +111,44 @@ def test_torch_compile_takes_a_gather_whole(torch, npy, data, mode):
     # A replay does not wait, so its failure is left for the check.
     with pytest.raises(IndexError):
         [step(ids + 300), table.check()]
+
+
+KERNELS = r"""
+#include <nvm/array.cuh>
+extern "C" __global__ void fetch(nvm::Drive drive, nvm::Array<int> counts, long long* ids) {
+    long long word = 0;
+    if (nvm::pread(drive, &word, 8, ids[threadIdx.x] * 512).ok()) ids[32 + threadIdx.x] = word;
+    nvm::pread(drive, ids + 64 + threadIdx.x, 8, ids[threadIdx.x] * 512);
+    counts.set(threadIdx.x, counts[threadIdx.x] + 1);
+}"""
+
+
+def test_a_caller_s_kernel_is_replayed_and_outlives_its_failure(torch, cupy):
+    fetch = cupy.RawKernel(KERNELS, "fetch", options=("-std=c++17", f"-I{nvm_gpu.include_dir()}"))
+    fetch.compile()
+    drive = nvm_gpu.open("emu:size=1M,error-lba=900", writable=True)
+    queues, ids = drive.queues(), torch.arange(100, 196, device="cuda")
+    counts, before = queues.array("64K", size=128, writable=True), np.empty(32, np.int32)
+    drive.read_into(before)
+
+    def step():
+        stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream())
+        with stream, queues.launch(counts, check=False) as arguments:
+            fetch((1,), (32,), (*arguments, np.int64(ids.data_ptr())))
+
+    graph, _ = captured(torch, step)
+    ids[0] = 900
+    graph.replay()
+    with pytest.raises(OSError, match="read at block 900 of emu failed"):
+        queues.check()
+    ids[0] = 0x100
+    for replays in (50, 100):
+        for _ in range(50):
+            ids[:32] += 1
+            graph.replay()
+        assert np.array_equal(drive.read_into(np.empty_like(before)), before + replays + 1)
+        queues.check()
+        assert torch.equal(ids[32:], ids[:32].repeat(2) * 512 + 1)
+    queues.close()
+    graph.replay()
+    torch.cuda.synchronize()

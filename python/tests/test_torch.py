@@ -1,6 +1,7 @@
 """On a GPU, against PyTorch's own results and on its streams."""
 
 import os
+import time
 
 import numpy as np
 import pytest
@@ -133,3 +134,21 @@ def test_a_table_may_be_dropped_during_another_capture(torch, npy, data, cache):
         out.add_(1)
     graph.replay()
     assert np.array_equal(out.cpu().numpy(), data[:3] + 1)
+
+
+def test_releasing_stale_pins_holds_up_no_gather_beside_a_long_kernel(torch, npy, random):
+    data = random.integers(1 << 31, size=(4096, 256), dtype=np.int32)
+    path, indices = npy(data), torch.tensor([0, 4095], device="cuda")
+    # Half of it is read by commands, so its queues are there from the start.
+    table, busy, own = Table.open(path, pin="2MiB"), torch.cuda.Stream(), torch.cuda.Stream()
+    out = table.gather(indices)
+    assert table.stats().pinned
+    with torch.cuda.stream(busy):
+        torch.cuda._sleep(60 * CYCLES)
+    np.save(path, data + 1)
+    with torch.cuda.stream(own):
+        for _ in range(5):
+            table.gather(indices, out)
+            time.sleep(0.05)
+    assert not busy.query()
+    assert np.array_equal(out.cpu().numpy(), data[[0, 4095]] + 1)

@@ -53,7 +53,10 @@ def put(array):
     return torch.from_numpy(array).cuda() if on_gpu else array
 
 
-rows = nvm_gpu.Table.open(path).gather(put(indices))
-assert (rows == put(wanted[indices])).all()
+table = nvm_gpu.Table.open(path)
+# The first row comes by a command, and the others once the file has been read and pinned.
+for part in (indices[:1], indices):
+    assert (table.gather(put(part)) == put(wanted[part])).all()
+assert sys.argv[2] == "numpy" or table.stats().page_cache > 0 < table.stats().drive, table.info()
 assert (nvm_gpu.open(path).read_into(put(np.zeros_like(wanted)), 128) == put(wanted)).all()
 print("right")

@@ -69,7 +69,7 @@ impl Queues<()> {
             let (stream, _lease) = state.queues.device().lease_stream()?;
             // SAFETY: the caller's promise, and the stream is leased until `end` has ended the launch.
             let launch = unsafe {
-                state.begin(&[stream]).map(|()| kernel.launch_timed(stream, grid, params))
+                state.begin(&[stream], None).map(|()| kernel.launch_timed(stream, grid, params))
             }?;
             state.end(Some(launch), progress)
         })

@@ -14,8 +14,9 @@ use super::{
         cache::{ArrayShape, Cache},
         sys,
     },
-    pins::{Demand, PageTier, View},
-    range_lock::{RangeLocks, WriteBack, Writing},
+    pins::{Demand, PageTier, View, changed_under_graph},
+    range_lock::{RangeLocks, WriteBack},
+    unchecked::{Held, Unchecked},
 };
 use crate::{
     Error, Result,
@@ -39,12 +40,10 @@ type Sweep = (u32, sys::nvm_sweep_op, Range<u64>);
 /// The time from `begin` to `end`.
 struct OpenLaunch {
     streams: Vec<Stream>,
-    /// Kernels may name any buffer, so none is freed until the launch has ended.
-    buffers: Vec<Arc<dyn Any + Send + Sync>>,
+    waits: bool,
+    held: Held,
     /// Arrays that were dropped during the launch, and are closed after it.
     dropped: Vec<u32>,
-    _writing: Option<Writing>,
-    _view: Option<View>,
 }
 
 pub struct LaunchState {
@@ -58,6 +57,9 @@ pub struct LaunchState {
     last_serial: u32,
     buffers: Vec<Weak<dyn Any + Send + Sync>>,
     launch: Option<OpenLaunch>,
+    unchecked: Option<Unchecked>,
+    /// That of an unchecked launch, until a call returns it.
+    failure: Option<Error>,
 }
 
 impl LaunchState {
@@ -68,8 +70,20 @@ impl LaunchState {
         has_pread: bool,
     ) -> Result<Self> {
         let _access = ByteAccess::new(&mut queues, tier.as_ref(), has_pread)?;
-        let (sweep, arrays, last_serial, buffers, launch) = Default::default();
-        Ok(Self { queues, _access, tier, locks, sweep, arrays, last_serial, buffers, launch })
+        let (sweep, arrays, last_serial, buffers, launch, unchecked, failure) = Default::default();
+        Ok(Self {
+            queues,
+            _access,
+            tier,
+            locks,
+            sweep,
+            arrays,
+            last_serial,
+            buffers,
+            launch,
+            unchecked,
+            failure,
+        })
     }
 
     pub fn in_launch(&self) -> bool {
@@ -81,47 +95,124 @@ impl LaunchState {
         self.buffers.retain(|buffer| buffer.strong_count() > 0);
         self.buffers.push(Arc::downgrade(&buffer));
         if let Some(launch) = &mut self.launch {
-            launch.buffers.push(buffer);
+            launch.held.buffers.push(buffer);
         }
     }
 
     /// Starts a launch of kernels on `streams`. It is an error if any array's file has changed.
     ///
+    /// With `owner`, which must keep this state alive, the launch will not wait and may be captured.
+    ///
     /// # Safety
     /// They must be live streams until `end`.
-    pub unsafe fn begin(&mut self, streams: &[Stream]) -> Result<()> {
+    pub unsafe fn begin(
+        &mut self,
+        streams: &[Stream],
+        owner: Option<Arc<dyn Any + Send + Sync>>,
+    ) -> Result<()> {
         if self.in_launch() {
             return Err(error!(Usage, "these queues are in a launch already")
                 .with_help("kernels on two streams at once need two sets of queues"));
         }
         self.arrays.values().try_for_each(Cache::check_current)?;
+        let (device, mut plain, mut captured) =
+            (self.queues.device().clone(), Vec::new(), Vec::new());
         for &stream in streams {
             // SAFETY: the caller's promise.
-            if unsafe { self.queues.device().check_stream(stream) }? {
-                return Err(error!(
-                    Unsupported,
-                    "a launch that waits cannot be captured in a CUDA graph"
-                ));
-            }
+            if unsafe { device.check_stream(stream) }? { &mut captured } else { &mut plain }
+                .push(stream);
         }
-        self.open_launch(streams)?;
+        for &stream in &captured {
+            let owner = owner.clone().ok_or_else(|| {
+                error!(Unsupported, "a launch that waits cannot be captured in a CUDA graph")
+                    .with_help("launch without a check, and check the queues after the replays")
+            })?;
+            self.tier.iter().try_for_each(|tier| tier.watch())?;
+            let graph = Arc::new(());
+            self.unchecked.get_or_insert_default().graphs.push(Arc::downgrade(&graph));
+            // SAFETY: the caller's promise.
+            unsafe { device.keep_with_graph(stream, Box::new((graph, owner))) }?;
+            // During a capture, the others get no kernel.
+            plain.clear();
+        }
+        if let Some(unchecked) = &mut self.unchecked {
+            // SAFETY: the caller's promise.
+            unsafe { unchecked.precede(&plain) }?;
+        }
+        self.open_launch(plain, owner.is_none())?;
         self.arrays.values_mut().for_each(|cache| cache.may_be_dirty = cache.is_writable());
         Ok(())
     }
 
-    fn open_launch(&mut self, streams: &[Stream]) -> Result<()> {
-        let _writing = self.queues.volume().is_writable().then(|| self.locks.writing());
-        let _view = self.tier.as_ref().map(|tier| tier.current()).transpose()?;
+    fn open_launch(&mut self, streams: Vec<Stream>, waits: bool) -> Result<()> {
+        let writing = self.queues.volume().is_writable().then(|| self.locks.writing());
+        let view = self.tier.as_ref().map(|tier| tier.current()).transpose()?;
         self.queues.begin()?;
-        let buffers = self.buffers.iter().filter_map(Weak::upgrade).collect();
-        self.launch = Some(OpenLaunch {
-            streams: streams.into(),
-            buffers,
-            dropped: Vec::new(),
-            _writing,
-            _view,
-        });
+        let held = Held {
+            buffers: self.buffers.iter().filter_map(Weak::upgrade).collect(),
+            writing,
+            view,
+        };
+        self.launch = Some(OpenLaunch { streams, waits, held, dropped: Vec::new() });
         Ok(())
+    }
+
+    /// Ends a caller's launch. If that waits, it also returns the failure of unchecked ones.
+    pub fn finish(&mut self) -> Result<()> {
+        let Some(launch) = self.launch.take_if(|launch| !launch.waits) else {
+            let ended = self.end(None, None).map(drop);
+            return self.failure.take().map_or(ended, Err);
+        };
+        let unchecked = self.unchecked.get_or_insert_default();
+        unchecked.add(launch.held);
+        let mut marked = Ok(());
+        if !launch.streams.is_empty() {
+            unchecked.last_marks = launch.streams.len();
+        }
+        for stream in launch.streams {
+            // SAFETY: the caller of `begin` keeps its streams until now.
+            let mark = unsafe { self.queues.device().mark(stream) };
+            marked = marked.and(mark.map(|mark| unchecked.marks.push(mark)));
+        }
+        launch.dropped.into_iter().for_each(|serial| self.drop_array(serial));
+        marked
+    }
+
+    /// Waits for the unchecked launches, and keeps their failure.
+    fn settle(&mut self) {
+        if self.unchecked.is_some()
+            && let Err(error) =
+                self.open_launch(Vec::new(), true).and_then(|()| self.end(None, None))
+        {
+            self.failure.get_or_insert(error);
+        }
+    }
+
+    /// The same, and returns that.
+    pub fn check(&mut self) -> Result<()> {
+        if self.in_launch() {
+            return Err(error!(Usage, "cannot check queues that are in a launch"));
+        }
+        let had_graphs = self.has_graphs();
+        self.settle();
+        self.failure.take().map_or(Ok(()), Err)?;
+        self.arrays.values().filter(|_| had_graphs).try_for_each(Cache::check_current)
+    }
+
+    fn has_graphs(&self) -> bool {
+        self.unchecked.as_ref().is_some_and(|unchecked| !unchecked.graphs.is_empty())
+    }
+
+    /// After a launch that waited, with `view`: readies the queues for the graphs that are left.
+    fn keep_for_graphs(&mut self, mut unchecked: Unchecked, view: Option<View>) -> Result<()> {
+        let changes = |view: &Option<View>| view.as_ref().map(|view| view.changes);
+        let has_changed = changes(&unchecked.held.view) != changes(&view);
+        if !unchecked.graphs.is_empty() {
+            unchecked.held.view = view;
+            self.unchecked = Some(unchecked);
+            wait::uninterrupted(|| self.queues.begin())?;
+        }
+        if has_changed { Err(changed_under_graph(self.queues.volume().name())) } else { Ok(()) }
     }
 
     /// Waits for the launch's streams, for `timed` if that is given, and for the prefetches that no
@@ -148,6 +239,12 @@ impl LaunchState {
         // SAFETY: the caller of `begin` keeps its streams until now.
         let marks = launch.streams.iter().map(|&stream| unsafe { device.mark(stream) });
         let mut work: Vec<_> = timed.into_iter().chain(marks).collect();
+        let mut unchecked = self.unchecked.take().unwrap_or_default();
+        work.extend(unchecked.marks.drain(..).map(Ok));
+        let had_graphs = !unchecked.graphs.is_empty();
+        // A graph that goes during the wait is kept until the next.
+        unchecked.graphs.retain(|graph| graph.strong_count() > 0);
+        let replayed = if had_graphs { device.wait_for_replays() } else { Ok(()) };
         // The sweeps have a stream of ours, since a flush has none of the caller's.
         let lease = (!sweeps.is_empty()).then(|| device.lease_stream()).transpose();
         let started = lease.as_ref().map_err(Clone::clone).and_then(|lease| {
@@ -162,10 +259,14 @@ impl LaunchState {
         let ended = self.queues.end(work, progress);
         // Every fault is taken, so that none is blamed on a later launch.
         let faults = self.arrays.values().map(Cache::take_fault).fold(Ok(()), Result::and);
-        let dropped = std::mem::take(&mut launch.dropped);
+        let (dropped, view) = (std::mem::take(&mut launch.dropped), launch.held.view.take());
         drop(launch);
+        let kept = if had_graphs { self.keep_for_graphs(unchecked, view) } else { Ok(()) };
         dropped.into_iter().for_each(|serial| self.drop_array(serial));
-        let outcome = started.and(ended).and_then(|outcome| faults.map(|()| outcome))?;
+        let outcome = replayed
+            .and(started)
+            .and(ended)
+            .and_then(|outcome| faults.and(kept).map(|()| outcome))?;
         if let (Some(tier), (start, end @ 1..)) = (&self.tier, outcome.unpinned) {
             let range = start..end.min(self.queues.volume().bytes());
             tier.prepare(
@@ -244,6 +345,7 @@ impl LaunchState {
     }
 
     fn write_lines(&mut self, serial: u32, flush: bool) -> Result<()> {
+        self.settle();
         let cache = self.array(serial)?;
         if !cache.is_writable() {
             return Ok(());
@@ -259,9 +361,10 @@ impl LaunchState {
         let part = |first| (serial, sys::NVM_SWEEP_WRITE_BACK, first..slots.min(first + share));
         let mut sweeps: Vec<_> = (0..slots).step_by(share as usize).map(part).collect();
         sweeps.extend(flush.then_some((serial, sys::NVM_SWEEP_FLUSH, 0..1)));
-        self.open_launch(&[])?;
+        self.open_launch(Vec::new(), true)?;
         self.end_with(None, &sweeps, None)?;
-        self.arrays.entry(serial).and_modify(|cache| cache.may_be_dirty = false);
+        let has_graphs = self.has_graphs();
+        self.arrays.entry(serial).and_modify(|cache| cache.may_be_dirty = has_graphs);
         Ok(())
     }
 
@@ -274,8 +377,13 @@ impl LaunchState {
         self.require_no_launch("close")?;
         let flushed = wait::uninterrupted(|| self.write_lines(serial, true));
         let cache = self.arrays.remove(&serial);
+        let lost = flushed.is_err().then(|| cache.as_ref().map(Cache::dirty_lines)).flatten();
+        self.unchecked
+            .iter_mut()
+            .zip(cache)
+            .for_each(|(unchecked, cache)| unchecked.closed.push(cache));
         flushed.map_err(|error| {
-            error.context(match cache.map(|cache| cache.dirty_lines()) {
+            error.context(match lost {
                 Some(Ok(1)) => "an array was closed with 1 dirty line, which is lost".into(),
                 Some(Ok(lines @ 2..)) => {
                     format!("an array was closed with {lines} dirty lines, which are lost")
@@ -295,7 +403,7 @@ impl LaunchState {
 
     /// Ends an open launch and closes every array. Lost writes are reported before a failed launch.
     pub fn close(&mut self) -> Result<()> {
-        let ended = if self.in_launch() { self.end(None, None).map(drop) } else { Ok(()) };
+        let ended = if self.in_launch() { self.finish() } else { Ok(()) }.and(self.check());
         let serials: Vec<_> = self.arrays.keys().copied().collect();
         serials
             .into_iter()
@@ -320,9 +428,12 @@ fn report_loss(error: Error) {
 impl Drop for LaunchState {
     /// No kernel may outlive its queues or arrays.
     fn drop(&mut self) {
+        // Each graph kept this, so they have all gone.
+        self.unchecked.iter_mut().for_each(|unchecked| unchecked.graphs.clear());
         if self.in_launch() {
-            let _ = self.end(None, None);
+            let _ = self.finish();
         }
+        let _ = self.check();
         self.close().unwrap_or_else(report_loss);
     }
 }

@@ -20,6 +20,7 @@ mod range_lock;
 mod scope;
 mod source;
 mod table;
+mod unchecked;
 
 pub use array::{Array, ArrayCounts, ArrayOptions};
 #[cfg(feature = "internals")]

@@ -13,6 +13,7 @@ use zerocopy::IntoBytes;
 use super::{
     Array, Buffer, Queues,
     array::sys::nvm_array,
+    launch::LaunchState,
     queues::{OwnStream, SharedState, with},
 };
 use crate::{Error, Result, cuda::Stream, error, queue::sys};
@@ -28,9 +29,32 @@ impl<S: OwnStream> Queues<S> {
         &mut self,
         launch: impl for<'scope> FnOnce(&'scope Scope<'env>) -> Result<T, E>,
     ) -> Result<T, E> {
+        self.scope_with(true, launch)
+    }
+
+    /// The same without the wait, so that it may be captured in a CUDA graph. The buffers stay
+    /// allocated for its kernels, and a failure is left for [`Queues::check`].
+    pub fn scope_async<'env, T, E: From<Error>>(
+        &mut self,
+        launch: impl for<'scope> FnOnce(&'scope Scope<'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.scope_with(false, launch)
+    }
+
+    /// Waits for the launches that did not, and returns their first failure. If any is in a CUDA
+    /// graph, it waits for all work on the GPU, and readies the graph for more replays.
+    pub fn check(&self) -> Result<()> {
+        with(&self.state, LaunchState::check)
+    }
+
+    fn scope_with<'env, T, E: From<Error>>(
+        &mut self,
+        waits: bool,
+        launch: impl for<'scope> FnOnce(&'scope Scope<'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
         let stream = Stream(self.stream.stream().map_or(0, |stream| stream.cu_stream() as usize));
         // SAFETY: we hold the stream, and the default one is always there.
-        with(&self.state, |state| unsafe { state.begin(&[stream]) })?;
+        unsafe { begin(&self.state, &[stream], waits) }?;
         let scope = Scope { drive: self.descriptor, state: self.state.clone(), env: PhantomData };
         // The panic is passed on below, so nobody sees what it left broken.
         let launched = panic::catch_unwind(AssertUnwindSafe(|| launch(&scope)));
@@ -41,9 +65,17 @@ impl<S: OwnStream> Queues<S> {
     }
 }
 
+/// # Safety
+/// They must be live streams until the launch has ended.
+unsafe fn begin(state: &SharedState, streams: &[Stream], waits: bool) -> Result<()> {
+    let owner = (!waits).then(|| state.get()).transpose()?;
+    // SAFETY: the caller's promise.
+    with(state, |state| unsafe { state.begin(streams, owner.map(|owner| owner as _)) })
+}
+
 /// Its wait for the lock cannot be interrupted, since that would leave the launch open.
 fn end(state: &SharedState) -> Result<()> {
-    state.get()?.lock().end(None, None).map(drop)
+    state.get()?.lock().finish()
 }
 
 fn array_argument<'a>(state: &SharedState, array: &Array) -> Result<ArrayArg<'a>> {
@@ -61,8 +93,18 @@ impl Queues<()> {
     /// They must be live streams until the launch has ended.
     pub unsafe fn begin(&self, streams: &[Stream]) -> Result<DriveArg<'_>> {
         // SAFETY: the caller's promise.
-        with(&self.state, |state| unsafe { state.begin(streams) })?;
-        Ok(DriveArg(self.descriptor, PhantomData))
+        unsafe { begin(&self.state, streams, true) }
+            .map(|()| DriveArg(self.descriptor, PhantomData))
+    }
+
+    /// The same for a launch whose `end` does not wait: see [`Queues::scope_async`].
+    ///
+    /// # Safety
+    /// As for [`Queues::begin`].
+    pub unsafe fn begin_async(&self, streams: &[Stream]) -> Result<DriveArg<'_>> {
+        // SAFETY: the caller's promise.
+        unsafe { begin(&self.state, streams, false) }
+            .map(|()| DriveArg(self.descriptor, PhantomData))
     }
 
     /// Waits for those streams, and returns as [`Queues::scope`] does.

@@ -2,7 +2,7 @@
 //!
 //! A GPU's doorbell is a store to memory, and wakes nobody, so workers are polled. The pool lists
 //! those whose drives are in use, and its crew shares them out by turn. The crew starts as one thread,
-//! doubles while its threads are busy, and loses one whenever the others have time for its work. A
+//! doubles while its threads are busy, and shrinks when fewer would have time for the work. A
 //! supervisor takes dormant workers off the list, and replaces a thread that is stuck in one file
 //! system, so that it holds up no other. Threads never end, since that would cancel their io_uring
 //! requests; with nothing listed, all are parked.
@@ -11,7 +11,7 @@ use std::{
     process,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     thread::{self, Thread},
     time::{Duration, Instant},
@@ -25,9 +25,10 @@ use crate::{Error, Result, wait::Backoff};
 /// How an idle thread of the crew polls: ever less often.
 const IDLE: Backoff =
     Backoff { spin: Duration::from_micros(500), divisor: 8, longest: Duration::from_millis(10) };
-/// A thread that is this busy for this long doubles the crew.
+/// A thread that is this busy for this long doubles the crew. Once the crew has shrunk, and until the
+/// next alert, it takes `SHRINK`'s time: a disk's completions come in bursts.
 const GROW: (f64, Duration) = (0.85, Duration::from_micros(100));
-/// The last thread leaves if over this long the others would have been less busy without it.
+/// The crew shrinks to as many as would have been this busy over this long.
 const SHRINK: (f64, Duration) = (0.6, Duration::from_millis(10));
 const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(50);
 /// Stuck ones included.
@@ -56,6 +57,8 @@ pub struct Pool {
     plans: AtomicU64,
     /// Counts the announcements of I/O, after which threads poll at full speed again.
     alerts: AtomicU64,
+    /// Whether the crew has shrunk since the last alert.
+    has_shrunk: AtomicBool,
     /// The threads of the crew that are asleep, which `wake` would wake.
     pub sleepers: Arc<AtomicU32>,
     epoch: Instant,
@@ -91,9 +94,9 @@ impl Pool {
     pub fn get() -> &'static Self {
         static FIRST: OnceLock<Box<Pool>> = OnceLock::new();
         let new = || {
-            let (state, plans, alerts, sleepers, child) = Default::default();
+            let (state, plans, alerts, has_shrunk, sleepers, child) = Default::default();
             let (epoch, process) = (Instant::now(), process::id());
-            Box::new(Self { state, plans, alerts, sleepers, epoch, process, child })
+            Box::new(Self { state, plans, alerts, has_shrunk, sleepers, epoch, process, child })
         };
         let mut pool = FIRST.get_or_init(new);
         while pool.process != process::id() {
@@ -119,6 +122,7 @@ impl Pool {
             self.hire(state)?;
         }
         self.alerts.fetch_add(1, Relaxed);
+        self.has_shrunk.store(false, Relaxed);
         state.crew.iter().filter_map(|member| member.thread.get()).for_each(Thread::unpark);
         Ok(())
     }
@@ -158,6 +162,7 @@ impl Pool {
         }
         if size < state.crew.len() {
             state.crew.truncate(size);
+            self.has_shrunk.store(true, Relaxed);
             self.plans.fetch_add(1, Relaxed);
         }
         // With fewer threads it is only slower.
@@ -193,13 +198,21 @@ impl Pool {
                 let (busy, now, due) = self.poll(own, &slots);
                 let is_alerted =
                     std::mem::replace(&mut alerts, self.alerts.load(Relaxed)) != alerts;
-                if size < most && short.add(busy, now, GROW.1).is_some_and(|load| load > GROW.0) {
+                let window = if self.has_shrunk.load(Relaxed) { SHRINK.1 } else { GROW.1 };
+                if is_alerted && now - idle_since > IDLE.spin {
+                    // The time without work says nothing about the work that comes now.
+                    (short, long) = (Load(now, Duration::ZERO), Load(now, Duration::ZERO));
+                }
+                if size < most && short.add(busy, now, window).is_some_and(|load| load > GROW.0) {
                     self.resize(plan, most.min(2 * size));
                 }
-                let is_needless =
-                    |load| size > most || load * (size as f64) < SHRINK.0 * rank as f64;
-                if rank + 1 == size && long.add(busy, now, SHRINK.1).is_some_and(is_needless) {
-                    self.resize(plan, rank.min(most));
+                // The first thread has the most workers, so the others are no busier.
+                if rank == 0
+                    && let Some(load) = long.add(busy, now, SHRINK.1)
+                    && let needed = ((load * size as f64 / SHRINK.0).ceil() as usize).clamp(1, most)
+                    && needed < size
+                {
+                    self.resize(plan, needed.max(size / 2));
                 }
                 if !busy.is_zero() || is_alerted {
                     idle_since = now;

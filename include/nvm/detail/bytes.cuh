@@ -47,6 +47,8 @@ NVM_FN u32 read_bytes(const nvm_drive& drive, u64 to, u64 bytes, u64 offset) {
     const Group group = Group::labeled_partition(Site::kBytes, drive.failure);
     const nvm_byte_access& access = byte_access(drive);
     const bool fits = offset <= access.bytes && bytes <= access.bytes - offset;
+    // Only a thread itself can store to its local memory.
+    const bool is_for_all = is_global(reinterpret_cast<const void*>(to));
     const u32 shift = drive.block_shift;
     u32 status = NVM_OK, slot = warp_index() * 32 + lane();
     // A range that does not fit becomes a read of no blocks, whose refusal reaches the host.
@@ -73,7 +75,13 @@ NVM_FN u32 read_bytes(const nvm_drive& drive, u64 to, u64 bytes, u64 offset) {
         }
         // What a lane has read must be visible to those that copy for it,
         group.sync();
-        copy_exactly(group, to, from, length);
+        copy_exactly(group, to, from, is_for_all ? length : 0);
+        NVM_NO_UNROLL
+        for (u32 at = 0; at < (is_for_all ? 0 : length); ++at) {
+            unsigned char byte;
+            load_data(from + at, byte);
+            *reinterpret_cast<unsigned char*>(to + at) = byte;
+        }
         // and they must be done with its slot, and their stores visible to it, before it goes on.
         group.sync();
         if (has_slot) {

@@ -24,12 +24,11 @@ use crate::{
     Result,
     cuda::{Device, DeviceMemory, Launch, PinnedMemory, Stream},
     dma::{Guard, Length},
-    error,
     queue::GpuQueues,
     runtime::{
         ArrayCounts, Info,
         array::cache::Cache,
-        pins::{Demand, View},
+        pins::{Demand, View, changed_under_graph},
         source::Source,
     },
     volume::Selection,
@@ -424,13 +423,7 @@ impl State {
             cached.clone().unwrap_or_else(|error| table.fail(error));
             let Some((tier, view)) = tier.as_ref().zip(view.as_mut()) else { continue };
             if mem::replace(view, tier.current()?).changes != view.changes {
-                table.fail(
-                    error!(
-                        Invalid,
-                        "{name} has changed, so replays just after that may have given its old rows"
-                    )
-                    .with_help("further replays give the new ones"),
-                );
+                table.fail(changed_under_graph(&name));
             }
             let demand = Demand { range: table.rows.range(), rows: Some((0, 0)), waits: false };
             tier.prepare(Some(&self.device), &demand)?;

@@ -5,4 +5,4 @@ mod policy;
 mod zone_set;
 
 pub use policy::{Demand, PageTier};
-pub use zone_set::{View, ZoneMap};
+pub use zone_set::{View, ZoneMap, changed_under_graph};

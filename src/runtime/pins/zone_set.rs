@@ -16,9 +16,10 @@ use rangemap::RangeSet;
 
 use super::budget::Budget;
 use crate::{
-    Result,
+    Error, Result,
     cuda::{Device, DeviceMemory},
     dma::{Guard, Length},
+    error,
     log::log,
     soft::file::{StrictVersion, ZONE, Zones},
 };
@@ -43,6 +44,12 @@ pub struct View {
     pub has_all: bool,
     /// How often the file had changed by then.
     pub changes: u64,
+}
+
+/// For a graph whose view has not had the latest change of the file `name`.
+pub fn changed_under_graph(name: &str) -> Error {
+    error!(Invalid, "{name} has changed, so replays just after that may have read its old bytes")
+        .with_help("further replays read the new ones")
 }
 
 #[derive(Default)]

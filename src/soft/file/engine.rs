@@ -48,7 +48,8 @@ impl FromStr for Engine {
 #[non_exhaustive]
 pub enum PageCache {
     /// All of a table or a range that fits in memory, once that is cheaper than more small reads. Of
-    /// one that does not fit, what is read a second time.
+    /// one that does not fit, what is read until half of the free memory is used, and then what is read
+    /// again.
     #[default]
     Auto,
     /// All of what fits at its first use, and otherwise whatever is read.

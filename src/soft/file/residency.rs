@@ -14,7 +14,7 @@ use std::{
 };
 
 use super::{Mapped, ZONE, probe::Probe};
-use crate::spec::PAGE;
+use crate::{spec::PAGE, system};
 
 /// Enough for 128 GiB of cached zones, in 512 KiB.
 const MOST_ENTRIES: u64 = 1 << 16;
@@ -49,8 +49,8 @@ pub enum Presence<'a> {
 
 pub struct Residency {
     table: Box<[AtomicU64]>,
-    /// A hash of each page that has lately missed, made at the first miss.
-    missed: OnceLock<Box<[AtomicU32]>>,
+    /// A hash of each page that has lately missed, and how many more may be cached at once. Made at the first miss.
+    missed: OnceLock<(Box<[AtomicU32]>, AtomicU64)>,
     bytes: u64,
     epoch: AtomicU64,
     opened: Instant,
@@ -65,12 +65,19 @@ impl Residency {
         Self { table, missed, bytes, epoch, opened: Instant::now() }
     }
 
-    /// Records a miss at `offset`, and returns whether its page has missed lately.
-    pub fn misses_again(&self, offset: u64) -> bool {
-        let new = || (0..RECENT_MISSES).map(|_| AtomicU32::new(0)).collect();
+    /// Records a miss at `offset`, and returns whether its page is worth caching. Any is, until they
+    /// would fill half of the free memory. After that it must have missed lately.
+    pub fn admits(&self, offset: u64) -> bool {
+        let (missed, free_pages) = self.missed.get_or_init(|| {
+            let missed = (0..RECENT_MISSES).map(|_| AtomicU32::new(0)).collect();
+            (missed, AtomicU64::new(system::available_memory() / 2 / PAGE))
+        });
+        if free_pages.fetch_update(Relaxed, Relaxed, |pages| pages.checked_sub(1)).is_ok() {
+            return true;
+        }
         // Fibonacci hashing. The top bits choose the entry, and it holds the bottom ones.
         let hash = (offset / PAGE + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let entry = &self.missed.get_or_init(new)[(hash >> (64 - RECENT_MISSES.ilog2())) as usize];
+        let entry = &missed[(hash >> (64 - RECENT_MISSES.ilog2())) as usize];
         entry.swap(hash as u32, Relaxed) == hash as u32
     }
 

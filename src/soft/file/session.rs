@@ -118,7 +118,11 @@ impl FileSession {
                 return Some(Status::SUCCESS);
             }
             Presence::Cached => None,
-            Presence::Missing if self.store.direct && !self.wants_cached(operation.offset) => None,
+            Presence::Missing if self.store.direct => {
+                let mut job = self.job(operation, length);
+                job.direct = !self.wants_cached(operation.offset);
+                return self.queue(job);
+            }
             Presence::Missing | Presence::Hidden => Some((self.store.backing.file(), false)),
             Presence::Unknown(file) => Some((file, true)),
         };
@@ -143,7 +147,7 @@ impl FileSession {
     fn wants_cached(&self, offset: u64) -> bool {
         match (self.store.page_cache, &self.store.residency) {
             (PageCache::Fill, Some(_)) => true,
-            (PageCache::Auto, Some(residency)) => residency.misses_again(offset),
+            (PageCache::Auto, Some(residency)) => residency.admits(offset),
             _ => false,
         }
     }

@@ -26,6 +26,7 @@ use crate::{
 on_simulator_and_gpu![
     a_read_beside_a_writable_array_finds_its_writes,
     a_slow_flush_is_no_timeout,
+    launches_that_do_not_wait_run_in_order_and_keep_their_failure,
     a_file_keeps_the_times_that_its_writes_gave_it,
     a_scope_reports_what_its_kernel_ignored_and_ends_in_a_panic,
 ];
@@ -55,6 +56,38 @@ fn a_read_beside_a_writable_array_finds_its_writes(device: &Arc<dyn Device>) {
     set(&mut player, 9);
     let in_launch = player.queues.scope(|_| drive.read_at(&mut [0], 0));
     rig::assert_fails(in_launch, "end the launch first");
+}
+
+fn launches_that_do_not_wait_run_in_order_and_keep_their_failure(device: &Arc<dyn Device>) {
+    let drive = OpenOptions::new().write(true).open("emu:late=2@1s,error-lba=9").unwrap();
+    let Player { queues, kernel, mut array, .. } = player(device, &drive, true);
+    let memory = DeviceMemory::with(device, &[7u32, 0]).unwrap();
+    let scripts = [(ARRAY_SET, 0, 0), (ARRAY_GET, 0, 1), (ARRAY_GET, 9 * 128, 0)].map(
+        |(call, first, place)| {
+            let mut steps = [array_step::default(); 32];
+            steps[0] = array_step { first, place, count: 1, call, ..steps[0] };
+            (DeviceMemory::with(device, &steps).unwrap(), device.lease_stream().unwrap())
+        },
+    );
+    let (start, mut launches) = (Instant::now(), Vec::new());
+    for (steps, (stream, _)) in &scripts {
+        let (array, steps, memory) = (array.descriptor(), steps.address(), memory.address());
+        let params = array_params { array, steps, memory, threads: 32, length: 1 };
+        // SAFETY: this is the kernel's structure, and all that it names outlives the flush below.
+        unsafe {
+            queues.begin_async(&[*stream]).unwrap();
+            launches.push(kernel.launch(*stream, Grid::covering(32), &params).unwrap());
+        }
+        queues.end().unwrap();
+    }
+    assert!(start.elapsed() < Duration::from_secs(1));
+    array.flush().unwrap();
+    assert_eq!(
+        (memory.to_vec::<u32>(4, 1).unwrap()[0], array.counts().unwrap().write_backs),
+        (7, 1)
+    );
+    rig::assert_fails(queues.check(), "read at block 9 of emu failed");
+    queues.check().unwrap();
 }
 
 fn a_slow_flush_is_no_timeout(device: &Arc<dyn Device>) {

@@ -2,6 +2,7 @@
 
 mod durability;
 mod faults;
+mod file_systems;
 pub mod sandbox;
 mod stalls;
 

@@ -100,6 +100,18 @@ impl Mount {
         Self(directory)
     }
 
+    /// The same on a device whose sectors have 4 KiB.
+    pub fn ext4_on_4kn() -> Self {
+        let directory = TempDir::new().unwrap();
+        let image = directory.path().join("image");
+        File::create(&image).unwrap().set_len(16 << 20).unwrap();
+        let device = LoopDevice::over(&image);
+        run("losetup --sector-size 4096", &[&device.path]);
+        run("mkfs.ext4 -q -b 4096", &[&device.path]);
+        run("mount", &[&device.path, directory.path()]);
+        Self(directory)
+    }
+
     pub fn path(&self) -> &Path {
         self.0.path()
     }

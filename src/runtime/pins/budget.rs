@@ -61,7 +61,7 @@ impl Budget {
     pub fn open(version: &StrictVersion) -> Result<Self> {
         let mut hasher = DefaultHasher::new();
         version.hash(&mut hasher);
-        let first = hasher.finish() % LEDGER_END >> ZONE_BITS << ZONE_BITS;
+        let first = ((hasher.finish() % LEDGER_END) >> ZONE_BITS) << ZONE_BITS;
         let ledgers = system::memory_limits().into_iter().map(|limit| {
             let file = File::open(&limit.file).map_err(|cause| failure(&limit.file, cause))?;
             Ok((limit.file, file))

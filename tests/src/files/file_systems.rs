@@ -9,6 +9,10 @@ use std::{
     },
 };
 
+use nix::{
+    libc,
+    sys::resource::{UsageWho, getrusage},
+};
 use nvm_gpu::internals::soft::file::Engine;
 
 use super::{
@@ -47,5 +51,26 @@ fn with_loop_devices_a_small_read_of_a_4kn_disk_takes_one_call() {
         intercept(&drive, move |_| Ok(usize::MAX).inspect(|_| _ = count.fetch_add(1, Relaxed)));
         assert!(rig::read(&drive, 1001, 1).unwrap() == data[1001 * 512..][..512]);
         assert_eq!(calls.load(Relaxed), 1);
+    });
+}
+
+#[test]
+#[ignore = "needs loop devices; scripts/test.sh runs it where it can"]
+fn with_loop_devices_a_cached_file_of_another_user_on_overlayfs_is_not_read_again() {
+    isolated(Needs::LoopDevices, || {
+        let (lower, data) = (Mount::ext4(), rig::random_bytes(1, 4 << 20));
+        fs::write(lower.path().join("drive"), &data).unwrap();
+        let overlay = Mount::overlay(lower.path());
+        // SAFETY: it takes no pointer.
+        let become_user = |user| assert_eq!(unsafe { libc::seteuid(user) }, 0);
+        become_user(65534);
+        let drive = open(overlay.path().join("drive"), Engine::Auto, false);
+        let sectors_read = || getrusage(UsageWho::RUSAGE_SELF).unwrap().block_reads();
+        let before = sectors_read();
+        let found = rig::read(&drive, 0, data.len() as u64 / 512);
+        let read = sectors_read() - before;
+        become_user(0);
+        assert!(found.unwrap() == data);
+        assert_eq!(read, 0);
     });
 }

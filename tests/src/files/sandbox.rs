@@ -112,6 +112,16 @@ impl Mount {
         Self(directory)
     }
 
+    /// A read-only overlay of `lower`, which anyone may enter.
+    pub fn overlay(lower: &Path) -> Self {
+        let directory = TempDir::new().unwrap();
+        run("chmod -R a+rX", &[lower]);
+        // Without an upper layer, overlayfs wants two lower ones.
+        let layers = format!("{}:{}", lower.display(), directory.path().display());
+        run(&format!("mount -t overlay -o lowerdir={layers} none"), &[directory.path()]);
+        Self(directory)
+    }
+
     pub fn path(&self) -> &Path {
         self.0.path()
     }

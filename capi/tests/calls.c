@@ -114,7 +114,10 @@ static void the_cpu_gathers_under_options_of_any_version(void) {
         nvm_table_options known;
         nvm_u64 later;
     } options = {{.size = sizeof options, .row_bytes = 8, .offset = 4096}, 1};
-    const nvm_gather_options host = {sizeof host, NVM_GATHER_HOST, sizeof(short), 16};
+    const nvm_gather_options host = {.size = sizeof host,
+                                     .flags = NVM_GATHER_HOST,
+                                     .index_bytes = sizeof(short),
+                                     .out_stride = 16};
     const short indices[] = {2, 0, -1};
     nvm_u64 rows[6] = {0};
     nvm_info info = {.size = sizeof info};

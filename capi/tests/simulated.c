@@ -128,7 +128,8 @@ static void a_stale_copy_names_nothing_that_is_made_later(void) {
 
 static void a_kernel_gathers_rows_and_reads_a_range(void) {
     const char* names[] = {"emu:size=1M", "emu:size=1M"};
-    const nvm_table_options options = {sizeof options, 8, 0, 0, 1 << 16};
+    const nvm_table_options options = {
+        .size = sizeof options, .row_bytes = 8, .cache_bytes = 1 << 16};
     const nvm_gather_options async = {.size = sizeof async, .flags = NVM_GATHER_ASYNC};
     const long long indices[] = {20000, 0, -1};
     nvm_u64 words[3];
@@ -156,7 +157,8 @@ static void a_kernel_gathers_rows_and_reads_a_range(void) {
 static void a_warm_file_is_read_in_place(const char* path) {
     const nvm_drive_options tuning = {.size = sizeof tuning, .threads = 1, .pin_bytes = 1 << 30};
     const nvm_table_options options = {.size = sizeof options, .row_bytes = 3, .offset = 1};
-    const nvm_gather_options padded = {sizeof padded, NVM_GATHER_PADDING, 0, 0, (nvm_u64)-1};
+    const nvm_gather_options padded = {
+        .size = sizeof padded, .flags = NVM_GATHER_PADDING, .padding_index = (nvm_u64)-1};
     const long long indices[] = {-1, 0};
     nvm_stats stats = {.size = sizeof stats};
     nvm_handle* handle;

@@ -235,11 +235,7 @@ impl HoldsQueues for Gatherer {
         let Some(mut state) = self.state.try_lock() else { return false };
         state.retire();
         let is_closing = state.closing.as_ref().is_some_and(|thread| !thread.is_finished());
-        if is_closing
-            || state.running().next().is_some()
-            || !state.captured.is_empty()
-            || state.rest().is_err()
-        {
+        if is_closing || state.is_in_use() || state.rest().is_err() {
             return false;
         }
         // Freeing waits for all running kernels, which the caller must not.
@@ -252,6 +248,17 @@ impl HoldsQueues for Gatherer {
 impl State {
     fn running(&self) -> impl Iterator<Item = &Gather> {
         self.lanes.iter().flat_map(|lane| &lane.running)
+    }
+
+    /// Whether a gather is running, or a graph may start one.
+    fn is_in_use(&self) -> bool {
+        self.running().next().is_some() || !self.captured.is_empty()
+    }
+
+    /// Whether a failure may have stopped or removed the queues, which only `end` repairs.
+    fn needs_recovery(&self) -> bool {
+        let is_removed = self.reader.as_ref().is_some_and(|reader| !reader.queues.is_live());
+        is_removed || self.faults.waiting().next().is_some()
     }
 
     fn cache(&self) -> Option<&Cache> {
@@ -277,10 +284,7 @@ impl State {
 
     /// Readies the queues for a gather of `table`, and returns the address of their zone map.
     fn ready_queues(&mut self, key: Key, table: &Arc<TableState>) -> Result<u64> {
-        // An earlier failure may have stopped or removed them.
-        let is_removed = self.reader.as_ref().is_some_and(|reader| !reader.queues.is_live());
-        if (is_removed || self.faults.waiting().next().is_some()) && self.running().next().is_none()
-        {
+        if self.needs_recovery() && self.running().next().is_none() {
             self.end()?;
         }
         let open = || Reader::open(&self.source, &self.device, key, table);
@@ -392,7 +396,7 @@ impl State {
 
     /// Lets the drive's threads sleep, if no kernel can need them.
     fn rest(&mut self) -> Result<()> {
-        if self.running().next().is_some() || !self.captured.is_empty() {
+        if self.is_in_use() {
             return Ok(());
         }
         if self.faults.waiting().next().is_some() {
@@ -416,6 +420,7 @@ impl State {
         let (tier, name) = (self.source.tier.clone(), self.source.volume.name().to_owned());
         // Once this has withdrawn stale pins, the wait below makes sure that no replay reads them.
         tier.iter().try_for_each(|tier| tier.current().map(drop))?;
+        // This comes before the wait, since a graph that goes during it may have a replay left.
         let dead: Vec<_> = self.captured.iter().map(|it| it.graph.strong_count() == 0).collect();
         self.read_graphs();
         let cached = self.cache().map_or(Ok(()), Cache::check_current);
@@ -430,8 +435,7 @@ impl State {
         }
         let mut dead = dead.into_iter();
         self.captured.retain(|_| dead.next() == Some(false));
-        let is_removed = self.reader.as_ref().is_some_and(|reader| !reader.queues.is_live());
-        if is_removed || self.faults.waiting().next().is_some() { self.end() } else { self.rest() }
+        if self.needs_recovery() { self.end() } else { self.rest() }
     }
 
     /// Waits for all gathers, ends the queues' launch, and gives its failure to the tables that it

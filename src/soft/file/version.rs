@@ -17,6 +17,11 @@ use crate::wait::Backoff;
 /// Twice the longest tick of Linux's clock. It ends the wait for a time that lies in the future.
 const LONGEST_TICK: Duration = Duration::from_millis(20);
 
+/// Whether the clock from which file systems take their times is past `time`.
+fn has_passed(time: SystemTime) -> bool {
+    ClockId::CLOCK_REALTIME_COARSE.now().is_ok_and(|now| UNIX_EPOCH + now.into() > time)
+}
+
 /// The attributes that a change of a file's contents alters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileVersion {
@@ -42,9 +47,7 @@ impl StrictVersion {
     /// file system that counts in one or two seconds.
     pub fn is_settled(&self) -> bool {
         let step = Duration::from_secs(if self.changed.subsec_nanos() == 0 { 2 } else { 0 });
-        ClockId::CLOCK_REALTIME_COARSE
-            .now()
-            .is_ok_and(|now| Duration::from(now) > self.changed + step)
+        UNIX_EPOCH.checked_add(self.changed + step).is_some_and(has_passed)
     }
 
     /// The same after a wait for the clock's next tick.
@@ -72,8 +75,7 @@ impl Backing {
     /// Its version, after a wait until any further write would change that.
     pub fn stable_version(&self) -> Option<FileVersion> {
         let version = self.version()?;
-        let tick = || ClockId::CLOCK_REALTIME_COARSE.now().map(|now| UNIX_EPOCH + now.into());
-        Backoff::SLEEP.until(LONGEST_TICK, || tick().is_ok_and(|tick| tick > version.modified));
+        Backoff::SLEEP.until(LONGEST_TICK, || has_passed(version.modified));
         Some(version)
     }
 }

@@ -116,7 +116,7 @@ typedef struct nvm_stats {
     nvm_u64 gpu_cache;  /* through the table's cache */
     nvm_u64 page_cache; /* from the page cache, in place */
     nvm_u64 drive;      /* by NVMe commands */
-    nvm_u64 pinned;     /* no count of rows: the bytes of its file that are pinned now */
+    nvm_u64 pinned;     /* the bytes of its file that are pinned now; not a running total */
 } nvm_stats;
 
 /* How a drive's data reaches a GPU. The texts are cut short if need be, and always terminated. */

@@ -24,4 +24,4 @@ class Stats(NamedTuple):
     drive: int
     """By NVMe commands, which for a file may also be served from the page cache."""
     pinned: int
-    """No count of rows: the bytes of its file that are pinned now."""
+    """The bytes of its file that are pinned now. Unlike the others, it is not a running total."""

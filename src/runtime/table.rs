@@ -107,7 +107,7 @@ pub struct Stats {
     pub page_cache: u64,
     /// By NVMe commands, which for a file may also be served from the page cache.
     pub drive: u64,
-    /// No count of rows: the bytes of its file that are pinned now.
+    /// The bytes of its file that are pinned now. Unlike the others, it is not a running total.
     pub pinned: u64,
 }
 

@@ -71,6 +71,7 @@ NVM_FN u32 read_bytes(const nvm_drive& drive, u64 to, u64 bytes, u64 offset) {
             if (status) bytes = length = 0;
         } else if (needs_slot) {
             length = 0;
+            // The slot was taken, so the next turn tries that of another warp.
             slot += 32 * 37;
         }
         // What a lane has read must be visible to those that copy for it,

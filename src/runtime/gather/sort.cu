@@ -4,9 +4,8 @@
 //
 // It is a counting sort with about as many buckets as indices, and no order inside a bucket.
 //  1. CLEAR empties the hash table and the buckets.
-//  2. COUNT enters each row in the hash table. The first position to do so owns the row, chooses
-//  its
-//     tier for good, and takes a rank in its bucket.
+//  2. COUNT enters each row in the hash table. The first position to do so owns the row. It
+//     decides whether the row is read in place or by command, and takes a rank in its bucket.
 //  3. SCAN and SCAN_SEGMENTS turn the buckets' sizes into their starts.
 //  4. SCATTER writes each owner's position at its bucket's start plus its rank.
 //  5. Once the rows have arrived, REPEAT copies each from its owner to its other positions.

@@ -30,7 +30,8 @@ use crate::{
     wait::{self, Backoff},
 };
 
-/// One registration. Smaller ones are slower, and pinning this much takes less time than making queues.
+/// The zones in one CUDA registration. Fewer are slower, and pinning this many takes less
+/// time than making queues.
 const RUN_ZONES: u64 = 32;
 /// A disk reads this much in order for the price of one small read.
 const SMALL_READ_COST: u64 = 32 << 10;
@@ -62,7 +63,7 @@ struct Job {
 
 #[derive(Default)]
 struct History {
-    /// Zones that a range has been read from. One that is read only once is not worth its pins.
+    /// Zones that a GPU has read as part of a byte range. They are pinned at their second read.
     read: RangeSet<u64>,
     filled: RangeSet<u64>,
     /// Our part of `FILLED`.

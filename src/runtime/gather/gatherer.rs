@@ -7,7 +7,7 @@ use std::{
     hint, mem,
     sync::{Arc, Weak},
     thread::{self, JoinHandle},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -39,6 +39,10 @@ use crate::{
 const MOST_LANES: usize = 8;
 /// This many gathers may be in flight. The next waits for them.
 const FAULT_RECORDS: u64 = 1024;
+
+/// Beside busy threads, one that spins for long loses whole time slices, and one that sleeps is woken
+/// at once.
+const WAIT: Backoff = Backoff { spin: Duration::from_micros(200), divisor: 64, ..Backoff::SPIN };
 
 /// One call's work.
 struct Gather {
@@ -213,8 +217,8 @@ impl Gatherer {
                 return wait::interruptible(|| true, stop).and(Err(error));
             }
             match start.elapsed() {
-                waited if keeps_cpu && waited < Backoff::SPIN.spin => hint::spin_loop(),
-                waited => Backoff::SPIN.pause(waited),
+                waited if keeps_cpu && waited < WAIT.spin => hint::spin_loop(),
+                waited => WAIT.pause(waited),
             }
         }
     }

@@ -125,6 +125,17 @@ def test_a_half_cached_file_stays_so_under_bypass(backend, path, random):
     assert table.stats().pinned > 8 * MIB
 
 
+def test_a_miss_brings_in_no_page_but_its_own(backend, path, random):
+    data = save(path, random, size=32 * MIB)
+    table = Table.open(path, pin=0, threads=1)
+    evict(path)
+    before = cached_pages(path)
+    # One page after another, which Linux takes for a reason to read ahead.
+    for row in range(40_001, 40_161, 8):
+        assert np.array_equal(rows(backend, table, [row]), data[[row]])
+    assert cached_pages(path) - before == 20
+
+
 def test_a_cold_file_is_filled_once_that_pays(backend, path, random):
     data = save(path, random, size=32 * MIB)
     evict(path)

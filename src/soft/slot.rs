@@ -12,12 +12,31 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::{BusMap, worker::Worker};
 
+/// A disk whose reads take this long is the limit. More threads would only contend for its queue.
+const SATURATED: Duration = Duration::from_millis(1);
+
 /// What a poll found.
 #[derive(Default)]
 pub struct Polled {
     pub was_busy: bool,
     /// When the next delayed command is due.
     pub due: Option<u64>,
+    /// Whether it was busy with work that more threads would speed up.
+    pub wants_cpu: bool,
+    /// While a saturated disk has its commands, how long a recent one took.
+    pub disk_latency: Option<Duration>,
+}
+
+impl Polled {
+    /// What two polls found together.
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            was_busy: self.was_busy || other.was_busy,
+            wants_cpu: self.wants_cpu || other.wants_cpu,
+            due: self.due.into_iter().chain(other.due).min(),
+            disk_latency: self.disk_latency.into_iter().chain(other.disk_latency).min(),
+        }
+    }
 }
 
 pub struct Slot {
@@ -94,7 +113,10 @@ impl Slot {
         let Some(mut worker) = self.worker.try_lock().and_then(|it| self.caught_up(it)) else {
             return Polled::default();
         };
-        let polled = Polled { was_busy: worker.poll(clock), due: worker.next_due() };
+        let was_busy = worker.poll(clock);
+        let disk_latency = worker.disk_latency().filter(|&latency| latency >= SATURATED);
+        let wants_cpu = was_busy && disk_latency.is_none();
+        let polled = Polled { was_busy, wants_cpu, due: worker.next_due(), disk_latency };
         drop(worker);
         if polled.was_busy {
             self.is_recent.store(true, Relaxed);

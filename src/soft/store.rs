@@ -75,4 +75,9 @@ pub trait Session: Send {
 
     /// Pushes started operations along, and adds the results of those that have finished.
     fn collect(&mut self, _done: &mut Vec<(Tag, Status)>) {}
+
+    /// While a disk has a backlog of its operations, how long a recent one took.
+    fn disk_latency(&self) -> Option<Duration> {
+        None
+    }
 }

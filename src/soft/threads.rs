@@ -19,12 +19,19 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{slot::Slot, store::block_file_size_signal};
+use super::{
+    slot::{Polled, Slot},
+    store::block_file_size_signal,
+};
 use crate::{Error, Result, wait::Backoff};
 
 /// How an idle thread of the crew polls: ever less often.
 const IDLE: Backoff =
     Backoff { spin: Duration::from_micros(500), divisor: 8, longest: Duration::from_millis(10) };
+/// How one whose commands wait for a saturated disk polls, by their latency. Such a disk completes
+/// some all the time, and is no slower if they are collected in batches.
+const DISK: Backoff =
+    Backoff { spin: Duration::ZERO, divisor: 32, longest: Duration::from_micros(250) };
 /// A thread that is this busy for this long doubles the crew. Once the crew has shrunk, and until the
 /// next alert, it takes `SHRINK`'s time: a disk's completions come in bursts.
 const GROW: (f64, Duration) = (0.85, Duration::from_micros(100));
@@ -195,7 +202,7 @@ impl Pool {
                 (Load(Instant::now(), Duration::ZERO), Load(Instant::now(), Duration::ZERO));
             let mut alerts = self.alerts.load(Relaxed);
             while self.plans.load(Relaxed) == plan {
-                let (busy, now, due) = self.poll(own, &slots);
+                let (busy, now, polled) = self.poll(own, &slots);
                 let is_alerted =
                     std::mem::replace(&mut alerts, self.alerts.load(Relaxed)) != alerts;
                 let window = if self.has_shrunk.load(Relaxed) { SHRINK.1 } else { GROW.1 };
@@ -214,33 +221,37 @@ impl Pool {
                 {
                     self.resize(plan, needed.max(size / 2));
                 }
-                if !busy.is_zero() || is_alerted {
+                if polled.was_busy || is_alerted {
                     idle_since = now;
                 } else {
-                    self.pause(now - idle_since, due);
+                    self.pause(now - idle_since, polled);
                 }
             }
         }
     }
 
-    /// Polls each of `slots` once. Returns the time that it took if any was busy, the time now, and
-    /// the time until a delayed command is due.
-    fn poll(&self, own: &Member, slots: &[Arc<Slot>]) -> (Duration, Instant, Option<Duration>) {
-        let (start, clock) = (Instant::now(), || self.epoch.elapsed().as_nanos() as u64);
-        let (mut was_busy, mut due) = (false, None);
-        own.steps.fetch_add(1, Relaxed);
-        for polled in slots.iter().map(|slot| slot.poll(&clock)) {
-            was_busy |= polled.was_busy;
-            due = due.into_iter().chain(polled.due).min();
-        }
-        own.steps.fetch_add(1, Relaxed);
-        let now = if was_busy { Instant::now() } else { start };
-        (now - start, now, due.map(|due| Duration::from_nanos(due.saturating_sub(clock()))))
+    fn clock(&self) -> u64 {
+        self.epoch.elapsed().as_nanos() as u64
     }
 
-    fn pause(&self, idle: Duration, until_due: Option<Duration>) {
-        let sleep =
-            IDLE.sleep_after(idle).filter(|_| until_due.is_none_or(|time| time >= IDLE.spin));
+    /// Polls each of `slots` once. Returns the time that it took if any wants more CPU, the time now, and
+    /// what it found.
+    fn poll(&self, own: &Member, slots: &[Arc<Slot>]) -> (Duration, Instant, Polled) {
+        let start = Instant::now();
+        own.steps.fetch_add(1, Relaxed);
+        let polls = slots.iter().map(|slot| slot.poll(&|| self.clock()));
+        let polled = polls.fold(Polled::default(), Polled::and);
+        own.steps.fetch_add(1, Relaxed);
+        let now = if polled.was_busy { Instant::now() } else { start };
+        (if polled.wants_cpu { now - start } else { Duration::ZERO }, now, polled)
+    }
+
+    fn pause(&self, idle: Duration, polled: Polled) {
+        let until_due =
+            polled.due.map(|due| Duration::from_nanos(due.saturating_sub(self.clock())));
+        let for_disk = polled.disk_latency.and_then(|latency| DISK.sleep_after(latency));
+        let sleep = IDLE.sleep_after(idle).or(for_disk);
+        let sleep = sleep.filter(|_| until_due.is_none_or(|time| time >= IDLE.spin));
         let Some(sleep) = sleep else { return thread::yield_now() };
         // A doorbell that just misses this count waits for the sleep, as a GPU's does.
         self.sleepers.fetch_add(1, Relaxed);

@@ -6,6 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -200,6 +201,11 @@ impl Worker {
     /// When the next delayed command is due.
     pub fn next_due(&self) -> Option<u64> {
         self.delayed.first_key_value().map(|((due, _), _)| *due)
+    }
+
+    /// While a disk has a backlog of its commands, how long a recent one took.
+    pub fn disk_latency(&self) -> Option<Duration> {
+        self.session.disk_latency()
     }
 
     /// Does what can be done now. Returns whether there was anything.

@@ -215,6 +215,10 @@ impl Session for FileSession {
         }
         done.extend(self.results.try_iter());
     }
+
+    fn disk_latency(&self) -> Option<Duration> {
+        self.uring.as_ref()?.as_ref()?.latency()
+    }
 }
 
 impl Store for FileStore {

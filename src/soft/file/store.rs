@@ -8,6 +8,8 @@ use std::{
     },
 };
 
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+
 use super::{
     Backing, Engine, Mapped, PageCache, medium::Medium, pool::Pool, probe::Probe,
     residency::Residency, uring::Uring,
@@ -65,6 +67,10 @@ impl FileStore {
             Uring::probe(&backing)
                 .map(|()| direct = true)
                 .or_else(|error| refuse(Engine::IoUring, error))?;
+        }
+        if engine == Engine::Auto && page_cache != PageCache::Bypass {
+            // Reading ahead of a row that misses would fill memory with rows that nobody wants.
+            let _ = posix_fadvise(backing.file(), 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
         }
         let residency = (engine == Engine::Auto).then(|| Residency::new(backing.bytes()));
         let (pool, used) = (Pool::new(), Default::default());

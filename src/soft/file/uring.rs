@@ -1,6 +1,12 @@
 //! Asynchronous I/O through one io_uring.
 
-use std::{collections::VecDeque, io, mem, os::fd::AsRawFd, thread, time::Duration};
+use std::{
+    collections::VecDeque,
+    io, mem,
+    os::fd::AsRawFd,
+    thread,
+    time::{Duration, Instant},
+};
 
 use io_uring::{IoUring, opcode, squeue, types};
 
@@ -23,6 +29,11 @@ pub struct Uring {
     running: Vec<Option<Job>>,
     free: Vec<usize>,
     waiting: VecDeque<Job>,
+    /// One job at a time is timed: its index in `running`, and its start.
+    timed: Option<(usize, Instant)>,
+    latency: Duration,
+    /// Whether the last `collect` found more jobs running than finished.
+    has_backlog: bool,
 }
 
 impl Uring {
@@ -32,6 +43,9 @@ impl Uring {
             running: (0..ENTRIES).map(|_| None).collect(),
             free: (0..ENTRIES as usize).rev().collect(),
             waiting: VecDeque::new(),
+            timed: None,
+            latency: Duration::ZERO,
+            has_backlog: false,
         })
     }
 
@@ -57,13 +71,22 @@ impl Uring {
         self.waiting.push_back(job);
     }
 
+    /// While the disk has a backlog, how long a recent job took.
+    pub fn latency(&self) -> Option<Duration> {
+        self.has_backlog.then_some(self.latency)
+    }
+
     /// Adds results to `done`, and to `unsynced` the durable writes that now need their sync.
     pub fn collect(&mut self, done: &mut Vec<(Tag, Status)>, unsynced: &mut Vec<Job>) {
         let Some(ring) = &mut self.ring else { return };
+        let free_before = self.free.len();
         for completion in ring.completion() {
             let index = completion.user_data() as usize;
             let mut job = self.running[index].take().expect("each entry has its job");
             self.free.push(index);
+            if let Some((_, start)) = self.timed.take_if(|(timed, _)| *timed == index) {
+                self.latency = start.elapsed();
+            }
             let result = usize::try_from(completion.result())
                 .map_err(|_| io::Error::from_raw_os_error(-completion.result()));
             match job.advance(result) {
@@ -72,6 +95,7 @@ impl Uring {
                 None => self.waiting.push_front(job),
             }
         }
+        self.has_backlog = self.running.len() - self.free.len() > self.free.len() - free_before;
         let mut submission = ring.submission();
         while !submission.is_full()
             && let Some(&index) = self.free.last()
@@ -82,6 +106,7 @@ impl Uring {
                 continue;
             }
             self.free.pop();
+            self.timed.get_or_insert_with(|| (index, Instant::now()));
             let job = self.running[index].insert(job);
             // SAFETY: the job, with its iovecs and their memory, stays in `running` until its
             // completion arrives, even if this is dropped first.

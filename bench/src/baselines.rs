@@ -1,24 +1,31 @@
-//! The other ways to get a file's bytes: copies that the CPU starts, and fio.
+//! The other ways to get a file's bytes: copies that the CPU starts, the zero-copy kernel, and fio.
 
 use std::{
     fs::File,
     os::unix::fs::FileExt,
     path::Path,
     process::Command,
-    slice, thread,
+    slice,
+    sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
+use memmap2::MmapOptions;
 use nvm_gpu::{
     Error, Result, error,
     internals::{
-        cuda::{DeviceMemory, PinnedMemory},
-        dma::Length,
+        cuda::{DeviceMemory, Grid, Kernel, PinnedMemory, Stream},
+        dma::{HostMemory, Length},
         system,
     },
 };
 
-use crate::load::Bench;
+use crate::{
+    cpu::Cost,
+    kernels::{ZERO_COPY, sys::load_params},
+    load::{Bench, median_cost},
+};
 
 /// Bytes a second from pinned memory to the GPU, which is all that the link carries.
 pub fn pinned_copy(bench: &Bench) -> Result<f64> {
@@ -33,6 +40,44 @@ pub fn pinned_copy(bench: &Bench) -> Result<f64> {
         bytes += length.0;
     }
     Ok(bytes as f64 / start.elapsed().as_secs_f64())
+}
+
+/// Bytes a second when a kernel reads random chunks of the test pattern from the file's registered
+/// mapping. Registering is not timed.
+pub fn zero_copy(bench: &Bench, file: &File, chunk: u32) -> Result<Cost> {
+    let (device, length) =
+        (&bench.device, Length(if bench.is_simulator() { 16 << 10 } else { 256 << 20 }));
+    let map = MmapOptions::new().populate().map_raw_read_only(file);
+    let map = Arc::new(HostMemory::from_map(
+        map.map_err(|cause| Error::os("cannot map the file", cause))?,
+    ));
+    let _pin = device.pin_in_place(&map, 0..map.bytes())?;
+    let (to, wrong) = (DeviceMemory::new(device, length)?, DeviceMemory::small(device, Length(8))?);
+    let kernel = Kernel::load(&**device, &ZERO_COPY, &[])?;
+    let mut params = load_params {
+        mapping: map.address(),
+        wrong: wrong.address(),
+        threads: (length.0 / 16) as u32,
+        bytes: chunk,
+        chunks: (map.bytes() / u64::from(chunk)) as u32,
+        ..Default::default()
+    };
+    params.buffer.data = to.address();
+    let cost = median_cost(|| {
+        let (start, first) = (Instant::now(), params.seed);
+        while start.elapsed() < bench.duration {
+            params.seed += 1;
+            // SAFETY: the kernel takes this structure, and all that it names outlives the wait.
+            let mut launch =
+                unsafe { kernel.launch(Stream(0), Grid::covering(params.threads), &params) }?;
+            while launch.poll()?.is_none() {}
+        }
+        Ok(f64::from(params.seed - first) * length.0 as f64 / start.elapsed().as_secs_f64())
+    })?;
+    match wrong.to_vec::<u64>(0, 1)?[0] {
+        0 => Ok(cost),
+        _ => Err(error!(Mismatch, "the zero-copy kernel has read wrong bytes")),
+    }
 }
 
 /// Bytes a second when CPU threads `pread` random chunks into pinned batches, and one more thread

@@ -10,9 +10,11 @@ use nvm_gpu::{
 use tempfile::NamedTempFile;
 
 use crate::{
-    baselines, footprint,
+    baselines,
+    cpu::Cost,
+    footprint,
     kernels::IN_ORDER,
-    load::{Bench, RUNS, Shape, median, middle},
+    load::{Bench, RUNS, Shape, median_cost},
     results::{
         Plot,
         Quantity::{self, BytesPerSecond, PerSecond, Seconds},
@@ -21,6 +23,7 @@ use crate::{
 };
 
 const PINNED: &str = "pinned copy";
+const ZERO_COPY: &str = "zero-copy kernel";
 const PREAD: &str = "CPU `pread`";
 
 /// A file of the test pattern, in the page cache. It is deleted when this is dropped.
@@ -57,17 +60,18 @@ impl TestFile {
 }
 
 /// Reads a second, after a run that maps the file.
-fn warm_rate(bench: &Bench, shape: &Shape) -> Result<f64> {
+fn warm_rate(bench: &Bench, shape: &Shape) -> Result<Cost> {
     let mut load = bench.open(shape, &[])?;
     load.run()?;
-    median(|| load.rate())
+    median_cost(|| load.rate())
 }
 
 fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 4]> {
-    let pinned = BytesPerSecond(median(|| baselines::pinned_copy(bench))?);
-    let pread = |chunk| median(|| baselines::pread(bench, file.file.path(), file.bytes, chunk));
-    let random =
-        |threads, bytes| warm_rate(bench, &Shape::reader(&file.ctrl(), None, threads, bytes));
+    let pinned = (PINNED, median_cost(|| baselines::pinned_copy(bench))?);
+    let zero_copy = |chunk| baselines::zero_copy(bench, file.file.as_file(), chunk);
+    let pread =
+        |chunk| median_cost(|| baselines::pread(bench, file.file.path(), file.bytes, chunk));
+    let random = |bytes| warm_rate(bench, &Shape::reader(&file.ctrl(), None, 16384, bytes));
 
     let in_order = Shape::reader(&file.ctrl(), None, 16384, 4096).by(IN_ORDER);
     let (mut first, mut again) = (Vec::new(), Vec::new());
@@ -75,18 +79,18 @@ fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 4]> {
         let mut load = bench.open(&in_order, &[])?;
         for rates in [&mut first, &mut again] {
             load.clear()?;
-            rates.push(file.bytes as f64 / load.run()?.elapsed.as_secs_f64());
+            rates.push(Cost::of(|| Ok(file.bytes as f64 / load.run()?.elapsed.as_secs_f64()))?);
         }
     }
+    let per_read = |cost: Cost| cost.times(1.0 / 512.0);
+    let large = [pinned, (ZERO_COPY, zero_copy(4096)?), (PREAD, pread(4096)?)];
+    let small = [(ZERO_COPY, per_read(zero_copy(512)?)), (PREAD, per_read(pread(512)?))];
+    let whole = |what, runs| Row::of_costs(what, BytesPerSecond, Cost::middle(runs), &[pinned]);
     Ok([
-        Row::new("Cached, random 4 KiB", BytesPerSecond(4096.0 * random(16384, 4096)?))
-            .beside(PINNED, pinned)
-            .beside(PREAD, BytesPerSecond(pread(4096)?)),
-        Row::new("Cached, random 512 B", PerSecond(random(16384, 512)?))
-            .beside(PREAD, PerSecond(pread(512)? / 512.0)),
-        Row::new("Cached, whole file in order, just opened", BytesPerSecond(middle(first)))
-            .beside(PINNED, pinned),
-        Row::new("The same, read again", BytesPerSecond(middle(again))).beside(PINNED, pinned),
+        Row::of_costs("Cached, random 4 KiB", BytesPerSecond, random(4096)?.times(4096.0), &large),
+        Row::of_costs("Cached, random 512 B", PerSecond, random(512)?, &small),
+        whole("Cached, whole file in order, just opened", first),
+        whole("The same, read again", again),
     ])
 }
 
@@ -97,7 +101,7 @@ fn controller_threads(bench: &Bench, file: &TestFile) -> Result<Plot> {
     let line = |bytes: u32| -> Result<_> {
         let points = counts.iter().map(|&count| {
             let shape = Shape::reader(&file.ctrl(), Some(count), count * 1024, bytes);
-            Ok((count, warm_rate(bench, &shape)?))
+            Ok((count, warm_rate(bench, &shape)?.rate))
         });
         Ok((Bytes(bytes.into()).to_string(), points.collect::<Result<_>>()?))
     };
@@ -117,13 +121,14 @@ fn uncached(bench: &Bench, file: &TestFile, fio: &Path) -> Result<Row> {
         file.evict()?;
         let mut load = bench
             .open(&Shape::reader(&file.ctrl(), Some(8), 8 * 32 * 4, 4096).with_depth(32), &[])?;
-        ours.push(load.rate()?);
+        ours.push(Cost::of(|| load.rate())?);
         let (jobs, depth) = (load.params.drive.queues, load.params.drive.cids);
         drop(load);
-        theirs.push(baselines::fio(fio, file.file.path(), jobs, depth, bench.duration)?);
+        theirs
+            .push(Cost::of(|| baselines::fio(fio, file.file.path(), jobs, depth, bench.duration))?);
     }
-    let row = Row::new("Not cached, random 4 KiB, 8 queues of 32", PerSecond(middle(ours)));
-    Ok(row.beside("fio", PerSecond(middle(theirs))))
+    let what = "Not cached, random 4 KiB, 8 queues of 32";
+    Ok(Row::of_costs(what, PerSecond, Cost::middle(ours), &[("fio", Cost::middle(theirs))]))
 }
 
 fn footprints(bench: &Bench, large: &TestFile, small: &TestFile) -> Result<[Row; 3]> {

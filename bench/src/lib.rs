@@ -5,6 +5,7 @@
 
 pub mod arrays;
 pub mod baselines;
+pub mod cpu;
 pub mod files;
 pub mod footprint;
 pub mod kernels;

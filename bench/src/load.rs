@@ -13,18 +13,20 @@ use nvm_gpu::{
 };
 use nvm_gpu_sim::emu_gpu;
 
-use crate::kernels::{IN_ORDER, LOCK_STEP, OVERLAP, READER, sys::load_params};
+use crate::{
+    cpu::Cost,
+    kernels::{IN_ORDER, LOCK_STEP, OVERLAP, READER, sys::load_params},
+};
 
 /// Each figure is the median of this many runs.
 pub const RUNS: usize = 3;
 
-pub fn median(mut measure: impl FnMut() -> Result<f64>) -> Result<f64> {
-    Ok(middle((0..RUNS).map(|_| measure()).collect::<Result<_>>()?))
+pub fn median(measure: impl FnMut() -> Result<f64>) -> Result<f64> {
+    median_cost(measure).map(|cost| cost.rate)
 }
 
-pub fn middle(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+pub fn median_cost(mut measure: impl FnMut() -> Result<f64>) -> Result<Cost> {
+    Ok(Cost::middle((0..RUNS).map(|_| Cost::of(&mut measure)).collect::<Result<_>>()?))
 }
 
 /// The device, and how long a run on it takes.

@@ -8,13 +8,14 @@ use plotters::prelude::*;
 use crate::results::{Plot, Quantity, Results, Row, rounded};
 
 pub fn table(rows: &[Row]) -> String {
+    let on = |cores: Option<f64>| cores.map_or(String::new(), |it| format!(" on {it:.1} cores"));
     let lines = rows.iter().map(|row| {
         let baselines = row.baselines.iter().map(|baseline| {
-            let (name, value) = (&baseline.name, baseline.value);
-            format!("{name} {value} ({:.2} x)", row.ours.value() / value.value())
+            let (name, value, cores) = (&baseline.name, baseline.value, on(baseline.cores));
+            format!("{name} {value}{cores} ({:.2} x)", row.ours.value() / value.value())
         });
         let baselines = baselines.collect::<Vec<_>>().join("; ");
-        format!("| {} | **{}** | {baselines} |\n", row.what, row.ours)
+        format!("| {} | **{}**{} | {baselines} |\n", row.what, row.ours, on(row.cores))
     });
     format!("| | Ours | Beside |\n|---|---|---|\n{}", lines.collect::<String>())
 }

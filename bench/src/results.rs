@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cpu::Cost;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Quantity {
@@ -51,23 +53,46 @@ impl fmt::Display for Quantity {
 pub struct Baseline {
     pub name: String,
     pub value: Quantity,
+    pub cores: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Row {
     pub what: String,
     pub ours: Quantity,
+    /// The CPU cores that were busy, where a CPU takes part.
+    pub cores: Option<f64>,
     pub baselines: Vec<Baseline>,
 }
 
 impl Row {
     pub fn new(what: impl Into<String>, ours: Quantity) -> Self {
-        Self { what: what.into(), ours, baselines: Vec::new() }
+        Self { what: what.into(), ours, cores: None, baselines: Vec::new() }
+    }
+
+    /// A row whose rates are all in `unit`, each with its cores.
+    pub fn of_costs(
+        what: &str,
+        unit: fn(f64) -> Quantity,
+        ours: Cost,
+        others: &[(&str, Cost)],
+    ) -> Self {
+        let baseline = |&(name, Cost { rate, cores }): &(&str, Cost)| Baseline {
+            name: name.into(),
+            value: unit(rate),
+            cores: Some(cores),
+        };
+        Self {
+            what: what.into(),
+            ours: unit(ours.rate),
+            cores: Some(ours.cores),
+            baselines: others.iter().map(baseline).collect(),
+        }
     }
 
     #[must_use]
     pub fn beside(mut self, name: &str, value: Quantity) -> Self {
-        self.baselines.push(Baseline { name: name.into(), value });
+        self.baselines.push(Baseline { name: name.into(), value, cores: None });
         self
     }
 }

@@ -11,3 +11,5 @@ pub const IN_ORDER: Program =
 pub const LOCK_STEP: Program =
     program!(nvm_load_lock_step, "", "lock_step.cu", ["load.cuh", "load.h"]);
 pub const OVERLAP: Program = program!(nvm_load_overlap, "", "overlap.cu", ["load.cuh", "load.h"]);
+pub const ZERO_COPY: Program =
+    program!(nvm_load_zero_copy, "", "zero_copy.cu", ["load.cuh", "load.h"]);

@@ -4,8 +4,8 @@ use std::{fmt, time::Duration};
 
 use crate::{Result, error};
 
-/// Parses `4096`, `0x1000`, `010` (octal, as libnvm has it), `4K`, `4k`, `4KB` or `4KiB`.
-/// Every suffix is a power of 1024.
+/// Parses `4096`, `0x1000`, `010` (octal, as libnvm has it), `4_096`, `4e3`, `4K`, `4k`, `4KB`, `4KiB`,
+/// `4Ki` or `1.5G`. Every suffix is a power of 1024, and a fraction with one is rounded to a byte.
 pub fn parse_size(text: &str) -> Result<u64> {
     let lower = text.trim().to_ascii_lowercase();
     let (radix, body) = match lower.strip_prefix("0x") {
@@ -13,19 +13,38 @@ pub fn parse_size(text: &str) -> Result<u64> {
         None if lower.starts_with('0') && lower.bytes().all(|b| b.is_ascii_digit()) => (8, &*lower),
         None => (10, &*lower),
     };
-    let (digits, suffix) =
-        body.split_at(body.find(|c: char| !c.is_digit(radix)).unwrap_or(body.len()));
-    let power = ["", "k", "m", "g", "t", "p"].iter().position(|unit| {
-        let rest = suffix.trim_start().strip_prefix(unit);
-        matches!(rest, Some("" | "b")) || (rest == Some("ib") && !unit.is_empty())
-    });
-    let Some(power) = power.filter(|_| !digits.is_empty()) else {
-        return Err(error!(Usage, "'{text}' is not a whole number such as 4096, 0x1000 or 4K"));
+    let is_numeric = |c: char| c.is_digit(radix) || c == '_' || radix == 10 && ".e+-".contains(c);
+    let (number, suffix) = body.split_at(body.find(|c| !is_numeric(c)).unwrap_or(body.len()));
+    let (number, suffix) = (number.replace('_', ""), suffix.trim_start());
+    let power =
+        ["", "k", "m", "g", "t", "p"].iter().position(|unit| match suffix.strip_prefix(unit) {
+            Some("" | "b") => true,
+            rest => matches!(rest, Some("i" | "ib")) && !unit.is_empty(),
+        });
+    let is_valid = |&power: &usize| match number.parse::<f64>() {
+        _ if radix != 10 => !number.is_empty(),
+        value => {
+            !number.starts_with(['+', '-']) && value.is_ok_and(|it| power > 0 || it.floor() == it)
+        }
     };
-    u64::from_str_radix(digits, radix)
-        .ok()
-        .and_then(|number| number.checked_mul(1 << (10 * power)))
-        .ok_or_else(|| error!(Usage, "'{text}' does not fit in 64 bits"))
+    let Some(power) = power.filter(is_valid) else {
+        return Err(error!(
+            Usage,
+            "'{text}' is not a whole number such as 4096, 0x1000, 1e6, 4K or 1.5G"
+        ));
+    };
+    let significant = number.trim_start_matches(['0', '.']).bytes().take_while(|&b| b != b'e');
+    let value = match radix {
+        10 if significant.filter(u8::is_ascii_digit).count() > 20 => None,
+        10 => parse_size::Config::new()
+            .with_default_factor(1 << (10 * power))
+            .parse_size(format!("0{number}"))
+            .ok(),
+        _ => u64::from_str_radix(&number, radix)
+            .ok()
+            .and_then(|it| it.checked_mul(1 << (10 * power))),
+    };
+    value.ok_or_else(|| error!(Usage, "'{text}' does not fit in 64 bits"))
 }
 
 /// Parses `80us`, `5ms`, `2s`, `1.5m` or `1h`. A bare number is in seconds.
@@ -74,18 +93,56 @@ mod tests {
 
     #[test]
     fn sizes_take_every_documented_form() {
-        for text in ["4096", "0x1000", "010000", "4K", "4k", "4KiB", "4kb", " 4 KiB ", "4096B"] {
+        for text in [
+            "4096",
+            "0x1000",
+            "010000",
+            "4K",
+            "4k",
+            "4KiB",
+            "4kb",
+            " 4 KiB ",
+            "4096B",
+            "4_096",
+            "4.096e3",
+            "4Ki",
+            "0x4K",
+            "004K",
+            ".00390625M",
+            "40960E-1",
+        ] {
             assert_eq!(parse_size(text).unwrap(), 4096, "{text}");
         }
         assert_eq!(parse_size("0").unwrap(), 0);
+        assert_eq!(parse_size("1.5G").unwrap(), 3 << 29);
+        assert_eq!(parse_size("0.1K").unwrap(), 102);
+        assert_eq!(parse_size("18446744073709551615").unwrap(), u64::MAX);
         assert_eq!(parse_size("3T").unwrap(), 3 << 40);
     }
 
     #[test]
     fn bad_sizes_are_refused() {
-        for text in
-            ["", "-1", "4x", "K", "0x", "1.5G", "09", "4ib", "16384P", "18446744073709551616"]
-        {
+        for text in [
+            "",
+            "-1",
+            "4x",
+            "K",
+            "0x",
+            "1.5",
+            "1e",
+            "1e-1",
+            "1e99",
+            "1 2",
+            "1,5G",
+            "inf",
+            "_",
+            "+1",
+            "184467440737095516159",
+            "09",
+            "4ib",
+            "16384P",
+            "18446744073709551616",
+        ] {
             assert!(parse_size(text).is_err(), "{text}");
         }
     }

@@ -34,7 +34,7 @@ pub enum ErrorKind {
     /// The data is not what it should be.
     #[doc(hidden)]
     Mismatch,
-    /// An index names no row of its table.
+    /// An index names no row of its table, or one of a batch of ranges is out of bounds.
     Index,
 }
 

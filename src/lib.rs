@@ -67,7 +67,7 @@ pub use runtime::{
     Array, ArrayArg, ArrayCounts, ArrayOptions, Buffer, BufferArg, Drive, DriveArg, Info, Item,
     OpenOptions, QueueOptions, Queues, RowIndex, Scope, Stats, Table, TableOptions, compile, raw,
 };
-pub use soft::file::PageCache;
+pub use soft::file::{FilePart, PageCache};
 pub use wait::interruptible;
 #[cfg(not(feature = "internals"))]
 use {cuda::program, error::error};

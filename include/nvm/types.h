@@ -21,7 +21,7 @@ typedef enum nvm_result {
     NVM_ERROR_TIMEOUT = 8,     /* the drive did not answer in time */
     NVM_ERROR_CONTROLLER = 9,  /* it broke the protocol, reported a fatal status, or is gone */
     NVM_ERROR_INTERNAL = 10,   /* a bug in nvm-gpu */
-    NVM_ERROR_INDEX = 11       /* an index names no row of its table */
+    NVM_ERROR_INDEX = 11       /* an index names no row, or a range is out of bounds */
 } nvm_result;
 
 enum nvm_open_flag {
@@ -109,6 +109,20 @@ typedef struct nvm_gather_options {
     nvm_u64 out_stride;    /* the bytes from each row's place to the next: a row's */
     nvm_u64 padding_index; /* a negative one is converted to this type */
 } nvm_gather_options;
+
+/*
+ * A batch of byte ranges. Each list is the address of `count` integers, in the same kind of memory
+ * as the data. A field that is zero has its default, but for the first four.
+ */
+typedef struct nvm_ranges {
+    nvm_u64 size;
+    nvm_u64 count;
+    nvm_u64 offsets;     /* where each starts on the drive */
+    nvm_u64 lengths;     /* the bytes in each */
+    nvm_u64 places;      /* where each starts in the data: after the one before */
+    nvm_u32 flags;       /* of nvm_gather_flag, but for NVM_GATHER_PADDING */
+    nvm_u32 index_bytes; /* the size of an integer, which is 1, 2, 4 or 8: 8 */
+} nvm_ranges;
 
 /* Bytes of a table's rows, by where a GPU got them. In a large batch, a row counts once. */
 typedef struct nvm_stats {

@@ -4,27 +4,29 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     fmt,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use cudarc::driver::{CudaStream, DevicePtrMut};
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
 use super::{
     Info, Item,
     gather::TableState,
-    gpu::{Gpu, Output},
+    gpu::{Gpu, Input, Output},
     handle::Handle,
-    open_drive::OpenDrive,
+    open_drive::{Batch, OpenDrive},
     source::Source,
 };
 use crate::{
     Result, error,
     queue::Path,
-    soft::file::PageCache,
+    soft::file::{FilePart, Files, Joined, PageCache},
     units,
-    volume::{Selection, Target, Volume, VolumeOptions},
-    wait,
+    volume::{Member, Rows, Target, Volume, VolumeOptions},
 };
 
 /// How to open a [`Drive`].
@@ -130,33 +132,70 @@ impl OpenOptions {
     /// # Ok::<(), nvm_gpu::Error>(())
     /// ```
     pub fn open_stripe(&self, names: &[impl AsRef<OsStr>]) -> Result<Drive> {
+        let target = Target::parse_all(names)?;
+        let names = target.members().iter().zip(names);
+        let names = names.map(|(one, name)| one.lasting_name(name.as_ref())).collect();
+        Ok(Drive::new(self.open_target(&target)?, names, self))
+    }
+
+    /// Opens parts of files as one drive, and returns the offset of each there. Each file takes whole
+    /// pages of it, so zeros or the file's other bytes may lie between two parts.
+    ///
+    /// Few of the files are open at a time, so they must keep their names. There may be 25,000.
+    ///
+    /// ```
+    /// # let directory = tempfile::tempdir()?;
+    /// let paths = ["a", "b"].map(|name| directory.path().join(name));
+    /// std::fs::write(&paths[0], "..onetwo")?;
+    /// std::fs::write(&paths[1], "six")?;
+    /// let parts = [nvm_gpu::FilePart::new(&paths[0], 2..8), nvm_gpu::FilePart::new(&paths[1], 0..3)];
+    /// let (drive, offsets) = nvm_gpu::OpenOptions::new().join(&parts)?;
+    /// let table = nvm_gpu::TableOptions::new(3).shard(offsets[0], 2).shard(offsets[1], 1).open(&drive)?;
+    /// let mut rows = [0u8; 6];
+    /// table.gather_host(&[2, 1], &mut rows)?;
+    /// assert_eq!(&rows, b"sixtwo");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn join(&self, parts: &[FilePart]) -> Result<(Drive, Vec<u64>)> {
+        let (joined, offsets) = Joined::open(parts, self.writable, self.page_cache)?;
+        let open = |options: &_| {
+            Member::of_joined(&joined.name(), joined.clone(), options).map(Volume::from)
+        };
+        Ok((Drive::new(self.open_volume(open)?, Arc::default(), self), offsets))
+    }
+
+    pub(super) fn open_target(&self, target: &Target) -> Result<OpenDrive> {
+        self.open_volume(|options| match target {
+            // No controller has a namespace of no blocks.
+            Target::Path(path) if path.metadata().is_ok_and(|it| it.is_file() && it.len() == 0) => {
+                let (joined, _) = Joined::open(&[], self.writable, self.page_cache)?;
+                Member::of_joined(&path.display().to_string(), joined, options).map(Volume::from)
+            }
+            _ => Volume::open(target, options),
+        })
+    }
+
+    pub(super) fn thread_count(&self) -> Result<usize> {
+        match or_variable(self.threads.map(|it| it as u64), "NVM_THREADS")? {
+            Some(0) => Err(error!(Usage, "the number of threads must not be zero")),
+            threads => {
+                Ok(threads.map_or_else(|| VolumeOptions::default().threads, |it| it as usize))
+            }
+        }
+    }
+
+    fn open_volume(
+        &self,
+        open: impl FnOnce(&VolumeOptions) -> Result<Volume>,
+    ) -> Result<OpenDrive> {
         let Self { writable, namespace, timeout, path, page_cache, .. } = *self;
         if timeout.is_zero() || timeout > Duration::from_secs(u32::MAX.into()) {
             return Err(error!(Usage, "the timeout must be above 0 and below 2^32 seconds"));
         }
-        let target = Target::parse_all(names)?;
-        let usual = VolumeOptions::default();
-        let threads = or_variable(self.threads.map(|it| it as u64), "NVM_THREADS")?;
-        let threads = threads.map_or(usual.threads, |threads| threads as usize);
-        if threads == 0 {
-            return Err(error!(Usage, "the number of threads must not be zero"));
-        }
+        let (threads, usual) = (self.thread_count()?, VolumeOptions::default());
         let pin = or_variable(self.pin, "NVM_PIN")?;
-        let volume = Volume::open(
-            &target,
-            &VolumeOptions { namespace, writable, page_cache, threads, ..usual },
-        )?;
-        let names =
-            target.members().iter().zip(names).map(|(one, name)| one.lasting_name(name.as_ref()));
-        Ok(Drive {
-            names: names.collect(),
-            size: volume.bytes(),
-            block_size: volume.block_bytes(),
-            shared: Arc::new(Handle::new(
-                OpenDrive::new(Source::new(volume, timeout, path, pin))?,
-                "the drive is closed",
-            )),
-        })
+        let volume = open(&VolumeOptions { namespace, writable, page_cache, threads, ..usual })?;
+        OpenDrive::new(Source::new(volume, timeout, path, pin))
     }
 }
 
@@ -167,7 +206,8 @@ fn or_variable(given: Option<u64>, name: &str) -> Result<Option<u64>> {
     Ok(given.or(size.transpose().map_err(|error| error.context(name))?))
 }
 
-/// An NVMe drive, a file, a block device, or a stripe of them. It never changes size.
+/// An NVMe drive, a file, a block device, a stripe of them, or joined files. Only
+/// [`Drive::resize`] changes its size.
 ///
 /// Threads may share it, and clones are the same drive. In a forked child every call fails. It closes
 /// at [`Drive::close`], or when it and all that was made from it are dropped.
@@ -175,11 +215,24 @@ fn or_variable(given: Option<u64>, name: &str) -> Result<Option<u64>> {
 pub struct Drive {
     pub(super) shared: Arc<Handle<OpenDrive>>,
     names: Arc<[OsString]>,
-    size: u64,
+    pub(super) size: Arc<AtomicU64>,
     block_size: u64,
+    pub(super) options: Arc<OpenOptions>,
 }
 
 impl Drive {
+    fn new(open: OpenDrive, names: Arc<[OsString]>, options: &OpenOptions) -> Self {
+        let (size, block_size) = (open.source.volume.bytes(), open.source.volume.block_bytes());
+        let shared = Arc::new(Handle::new(open, "the drive is closed"));
+        Self {
+            shared,
+            names,
+            size: Arc::new(size.into()),
+            block_size,
+            options: Arc::new(options.clone()),
+        }
+    }
+
     /// Opens a drive for reading.
     ///
     /// | `name` | What it is |
@@ -199,7 +252,7 @@ impl Drive {
 
     /// The bytes that it holds. A file's last block may be only partly among them.
     pub fn size(&self) -> u64 {
-        self.size
+        self.size.load(Relaxed)
     }
 
     /// The bytes in a block, the unit in which kernels read: 512 for a file.
@@ -207,7 +260,8 @@ impl Drive {
         self.block_size
     }
 
-    /// The names that open it again from any working directory: one, or a stripe's.
+    /// The names that open it again from any working directory: one, or a stripe's. Joined files have
+    /// none.
     pub fn names(&self) -> &[OsString] {
         &self.names
     }
@@ -259,13 +313,13 @@ impl Drive {
     /// The output must have room for them, and its stream must be live. If the call is interrupted,
     /// GPU memory may be written until the output's owner is dropped.
     pub unsafe fn read_raw(&self, out: Output, bytes: u64, offset: u64) -> Result<()> {
-        let table = TableState::of_range(Selection::range(offset, bytes, 0).rows);
+        let table = TableState::of_range(Rows::one(offset, bytes));
         // SAFETY: the caller's promise.
-        unsafe { self.shared.get()?.gather(&table, None, out, true) }
+        unsafe { self.shared.get()?.read(&table, Batch::First, out, true) }
     }
 
     /// Writes all of `data` at byte `offset`. A block that it covers in part is read and written
-    /// back whole, so no kernel may write that block meanwhile.
+    /// back whole, so no kernel of yours may write that block meanwhile.
     ///
     /// ```
     /// let drive = nvm_gpu::OpenOptions::new().write(true).open("emu")?;
@@ -277,17 +331,44 @@ impl Drive {
     /// # Ok::<(), nvm_gpu::Error>(())
     /// ```
     pub fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
-        let drive = self.shared.get()?;
-        drive.source.volume.check_bytes(offset, data.len() as u64)?;
-        drive.source.locks.check_write(offset..offset + data.len() as u64)?;
-        let _writing = drive.source.locks.writing();
-        wait::lock(&drive.cpu)?.write(offset, data)
+        // SAFETY: the input is `data`.
+        unsafe { self.write_raw(Input::host(data.as_ptr() as u64), data.len() as u64, offset) }
     }
 
-    /// Moves the writes that have ended to stable storage. Dropping the drive does so too, but
-    /// cannot tell you of a failure.
+    /// The same from GPU memory. The write comes after the work on `stream`, and has ended when this
+    /// returns.
+    pub fn write_from_device<T: Item>(
+        &self,
+        stream: &CudaStream,
+        data: &impl DevicePtr<T>,
+        offset: u64,
+    ) -> Result<()> {
+        self.ensure_open()?;
+        let ((gpu, handle), (address, _use)) = (Gpu::of(stream)?, data.device_ptr(stream));
+        // SAFETY: the input is `data`, which cudarc keeps for the work that `_use` records.
+        unsafe {
+            self.write_raw(Input::device(gpu, handle, address), data.num_bytes() as u64, offset)
+        }
+    }
+
+    /// Writes `bytes` from any memory at byte `offset`, and waits for them.
+    ///
+    /// # Safety
+    /// The input must have that many, and its stream must be live. If the call is interrupted, GPU
+    /// memory may be read until the input's owner is dropped.
+    pub unsafe fn write_raw(&self, data: Input, bytes: u64, offset: u64) -> Result<()> {
+        let table = TableState::of_range(Rows::one(offset, bytes));
+        // SAFETY: the caller's promise.
+        unsafe { self.shared.get()?.write(&table, Batch::First, data, true) }
+    }
+
+    /// Waits for unchecked writes, and moves all that have ended to stable storage. It also returns the
+    /// pending failure of a batch of ranges. Dropping the drive flushes too, but cannot tell you of a
+    /// failure.
     pub fn flush(&self) -> Result<()> {
-        wait::lock(&self.shared.get()?.cpu)?.flush()
+        let drive = self.shared.get()?;
+        let flushed = drive.flush();
+        drive.whole.take_failure().and(flushed)
     }
 
     /// Waits for its tables' unchecked gathers, flushes it if it is writable, and returns the first

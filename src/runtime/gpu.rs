@@ -12,6 +12,7 @@ use crate::{
     cuda::{CudaDevice, Device, Stream},
     dma::Guard,
     error,
+    volume::Indices,
 };
 
 fn device_of(context: &Arc<CudaContext>) -> Result<CudaDevice> {
@@ -65,6 +66,9 @@ impl fmt::Debug for Gpu {
     }
 }
 
+/// The memory that a write or a scatter takes its bytes from.
+pub type Input = Output;
+
 /// The memory that a read or a gather fills.
 #[derive(Debug)]
 pub struct Output {
@@ -96,6 +100,12 @@ impl Output {
     pub fn owned_by(self, owner: impl Any + Send + Sync) -> Self {
         Self { owner: Box::new(owner), ..self }
     }
+}
+
+/// The `count` integers at `address`, one after another.
+pub(super) fn integers<I: RowIndex>(address: u64, count: usize) -> Indices {
+    let (count, bytes) = (count as u64, size_of::<I>() as u32);
+    Indices { address, count, stride: bytes.into(), bytes, signed: I::SIGNED, padding: None }
 }
 
 mod sealed {

@@ -6,7 +6,7 @@ use std::{mem, process, sync::Arc};
 
 use parking_lot::Mutex;
 
-use crate::{Result, error};
+use crate::{Result, error, wait};
 
 /// A value that only the process that made it may use, close or drop.
 pub struct Handle<T> {
@@ -41,6 +41,17 @@ impl<T> Handle<T> {
     /// The same, or `None` if it has been closed.
     pub fn get_if_open(&self) -> Result<Option<Arc<T>>> {
         self.check_process().map(|()| self.value.lock().clone())
+    }
+
+    /// Lets `swap` put another value in its place, if no call is using it. Returns whether it did. Calls
+    /// wait meanwhile, so no hook may interrupt it.
+    pub fn replace(&self, swap: impl FnOnce(&mut Option<Arc<T>>) -> Result<()>) -> Result<bool> {
+        self.get()?;
+        let mut value = self.value.lock();
+        if value.as_ref().is_none_or(|value| Arc::strong_count(value) > 1) {
+            return Ok(false);
+        }
+        wait::uninterrupted(|| swap(&mut value)).map(|()| true)
     }
 
     /// Takes the value and lets `finish` end its work. Closing again does nothing.

@@ -14,14 +14,14 @@ use crate::{
 
 /// The bytes that describe a table's rows.
 pub struct Header {
-    range: Range<u64>,
+    pub bytes: Range<u64>,
     digest: [u8; 32],
     /// The files' versions under which they are known to be the same.
     verified: Mutex<Vec<StrictVersion>>,
 }
 
 fn versions(volume: &Volume) -> Vec<StrictVersion> {
-    volume.files().filter_map(|file| file.backing().strict_version()).collect()
+    volume.contents().filter_map(|files| files.strict_version()).collect()
 }
 
 fn digest(cpu: &Mutex<HostIo>, range: &Range<u64>) -> Result<[u8; 32]> {
@@ -35,10 +35,15 @@ fn digest(cpu: &Mutex<HostIo>, range: &Range<u64>) -> Result<[u8; 32]> {
 }
 
 impl Header {
-    pub fn new(volume: &Volume, cpu: &Mutex<HostIo>, range: Range<u64>) -> Result<Self> {
+    /// Returns nothing for a drive that does not show when it has changed.
+    pub fn new(volume: &Volume, cpu: &Mutex<HostIo>, bytes: Range<u64>) -> Result<Option<Self>> {
+        volume.check_bytes(bytes.start, bytes.end.saturating_sub(bytes.start))?;
         let mut verified = versions(volume);
+        if verified.is_empty() {
+            return Ok(None);
+        }
         verified.retain(StrictVersion::is_settled);
-        Ok(Self { digest: digest(cpu, &range)?, range, verified: Mutex::new(verified) })
+        Ok(Some(Self { digest: digest(cpu, &bytes)?, bytes, verified: Mutex::new(verified) }))
     }
 
     /// An error if they have changed. They are read only when a file has.
@@ -48,7 +53,7 @@ impl Header {
             return Ok(());
         }
         now.retain(StrictVersion::is_settled);
-        if digest(cpu, &self.range)? != self.digest {
+        if digest(cpu, &self.bytes)? != self.digest {
             let name = volume.name();
             return Err(error!(Invalid, "{name} has been saved again, with another header")
                 .with_help("open the table again"));

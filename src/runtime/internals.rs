@@ -29,7 +29,7 @@ impl Queues<()> {
     pub fn open(device: &Arc<dyn Device>, volume: &Volume, config: &QueueConfig) -> Result<Self> {
         let queues = GpuQueues::open(device, volume, config)?;
         Ok(Self::new(
-            LaunchState::new(queues, RangeLocks::new(volume), None, config.has_pread)?,
+            LaunchState::new(queues, RangeLocks::new(volume, None), None, config.has_pread)?,
             (),
         ))
     }

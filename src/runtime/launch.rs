@@ -145,7 +145,7 @@ impl LaunchState {
     }
 
     fn open_launch(&mut self, streams: Vec<Stream>, waits: bool) -> Result<()> {
-        let writing = self.queues.volume().is_writable().then(|| self.locks.writing());
+        let writing = self.queues.volume().is_writable().then(|| self.locks.writing(None));
         let view = self.tier.as_ref().map(|tier| tier.current()).transpose()?;
         self.queues.begin()?;
         let held = Held {

@@ -4,6 +4,7 @@
 mod access;
 mod array;
 mod buffer;
+mod create;
 mod drive;
 mod gather;
 mod gpu;
@@ -13,10 +14,12 @@ mod info;
 #[cfg(feature = "internals")]
 mod internals;
 mod launch;
+mod load;
 mod open_drive;
 mod pins;
 mod queues;
 mod range_lock;
+mod ranges;
 mod scope;
 mod source;
 mod table;
@@ -34,17 +37,20 @@ pub use scope::{ArrayArg, BufferArg, DriveArg, Scope};
 pub use table::{Stats, Table, TableOptions};
 #[cfg(feature = "internals")]
 pub use {
-    gather::{CACHED_GATHER, GATHER, IN_PLACE, SORT},
+    gather::{CACHED_GATHER, EVICT, GATHER, IN_PLACE, PLAN_RANGES, SCATTER, SORT},
     launch::SWEEP,
 };
 
 /// For callers whose CUDA handles and memory do not come from cudarc, such as bindings for other
 /// languages. Their queues and buffers belong to no stream, and are `Queues<()>` and `Buffer<()>`.
 pub mod raw {
-    pub use super::gpu::{Gpu, Output};
+    pub use super::{
+        gpu::{Gpu, Input, Output},
+        load::Runs,
+    };
     pub use crate::{
         cuda::{Stream, search_packages},
         units::parse_size,
-        volume::Indices,
+        volume::{Indices, Ranges},
     };
 }

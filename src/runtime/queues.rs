@@ -78,7 +78,7 @@ impl QueueOptions {
             return Err(error!(Usage, "the number of requests and their size must not be zero"));
         }
         let source = &drive.shared.get()?.source;
-        // Each write would end the pins, and a path that is named never degrades.
+        // A kernel may read what it has just written, which only commands put in order. And a path that is named never degrades.
         let may_pin = !source.volume.is_writable() && self.0.path != Some(Path::Direct);
         let (queues, tier) =
             (source.open_queues(&gpu.0, self.0.clone())?, source.tier.clone().filter(|_| may_pin));

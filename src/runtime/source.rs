@@ -21,17 +21,20 @@ pub struct Source {
     /// That of the queues that were made last, or of the tier if a GPU has used only that.
     latest: Mutex<Info>,
     pub timeout: Duration,
-    path: Option<Path>,
+    /// The path that was asked for by name.
+    pub path: Option<Path>,
 }
 
 impl Source {
     pub fn new(volume: Volume, timeout: Duration, path: Option<Path>, pin: Option<u64>) -> Self {
         // The tier stands in front of the staged path, and a path that is named never degrades.
         let tier = if path == Some(Path::Direct) { Ok(None) } else { PageTier::open(&volume, pin) };
+        let (no_tier, tier) =
+            (tier.as_ref().err().map(|it| it.message().into()), tier.ok().flatten());
         Self {
-            no_tier: tier.as_ref().err().map(|error| error.message().into()),
-            tier: tier.ok().flatten(),
-            locks: RangeLocks::new(&volume),
+            locks: RangeLocks::new(&volume, tier.clone()),
+            no_tier,
+            tier,
             latest: Mutex::new(Info::unused(&volume)),
             volume,
             timeout,

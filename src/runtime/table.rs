@@ -7,9 +7,9 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 use super::{
     ArrayCounts, Drive, Info, Item, RowIndex,
     gather::TableState,
-    gpu::{Gpu, Output},
+    gpu::{Gpu, Input, Output, integers},
     handle::Handle,
-    header::Header,
+    open_drive::Batch,
 };
 use crate::{
     Result, error,
@@ -32,6 +32,7 @@ pub struct TableOptions {
     row_size: u64,
     offset: u64,
     rows: Option<u64>,
+    shards: Vec<(u64, u64)>,
     cache_bytes: Option<u64>,
     header: Option<Range<u64>>,
     padding: Option<i64>,
@@ -40,7 +41,8 @@ pub struct TableOptions {
 impl TableOptions {
     /// As many rows of `row_size` bytes as the drive holds, with no cache.
     pub fn new(row_size: u64) -> Self {
-        Self { row_size, offset: 0, rows: None, cache_bytes: None, header: None, padding: None }
+        let (offset, rows, shards, cache_bytes, header, padding) = Default::default();
+        Self { row_size, offset, rows, shards, cache_bytes, header, padding }
     }
 
     /// The byte of the drive at which the first row starts. It needs no alignment.
@@ -52,6 +54,13 @@ impl TableOptions {
     /// The number of rows, if they end before the drive does.
     pub fn rows(&mut self, rows: u64) -> &mut Self {
         self.rows = Some(rows);
+        self
+    }
+
+    /// Appends `rows` rows that start at byte `offset`. A table of such shards takes no `offset` and no
+    /// `rows` of its own.
+    pub fn shard(&mut self, offset: u64, rows: u64) -> &mut Self {
+        self.shards.push((offset, rows));
         self
     }
 
@@ -68,7 +77,7 @@ impl TableOptions {
         self
     }
 
-    /// The index that gives a row of zeros. It need not name a row.
+    /// The index for which a gather gives zeros, and that a scatter skips. It need not name a row.
     pub fn padding_index(&mut self, index: i64) -> &mut Self {
         self.padding = Some(index);
         self
@@ -76,15 +85,25 @@ impl TableOptions {
 
     /// Opens the table. Several can share a drive.
     pub fn open(&self, drive: &Drive) -> Result<Table> {
-        let (open, Self { row_size, offset, rows, cache_bytes, header, padding }) =
+        let (open, Self { row_size, offset, rows, shards, cache_bytes, header, padding }) =
             (drive.shared.get()?, self.clone());
-        let count = rows.or(drive.size().saturating_sub(offset).checked_div(row_size));
-        let count = count.ok_or_else(|| error!(Usage, "rows of no bytes need a number of rows"))?;
-        let rows = Rows { offset, row_bytes: row_size, count };
         let volume = &open.source.volume;
+        let rows = if shards.is_empty() {
+            let count = rows.or(drive.size().saturating_sub(offset).checked_div(row_size));
+            let count =
+                count.ok_or_else(|| error!(Usage, "rows of no bytes need a number of rows"))?;
+            Rows::new(offset, row_size, count)
+        } else if (offset, rows) == (0, None) {
+            Rows::sharded(row_size, &shards, volume)?
+        } else {
+            return Err(error!(Usage, "a table of shards has no offset or rows of its own"));
+        };
         rows.check(volume)?;
-        let header = header.map(|range| Header::new(volume, &open.cpu, range)).transpose()?;
-        let state = TableState::new(rows, cache_bytes, header);
+        if volume.is_writable() && rows.overlap() {
+            return Err(error!(Invalid, "two shards of a writable table have the same bytes"));
+        }
+        let header = header.map(|bytes| open.header(bytes)).transpose()?.flatten();
+        let state = TableState::new(rows.clone(), cache_bytes, header);
         state.cache_shape(volume).map(|shape| shape.check(volume)).transpose()?;
         let mut tables = open.tables.lock();
         tables.retain(|table| table.strong_count() > 0);
@@ -119,7 +138,7 @@ struct OpenTable {
 impl Drop for OpenTable {
     fn drop(&mut self) {
         if let Ok(drive) = self.drive.shared.get() {
-            drive.free_caches(&self.state);
+            drive.free_caches(&self.state, |_| true);
         }
     }
 }
@@ -198,21 +217,14 @@ impl Table {
     }
 
     fn list<I: RowIndex>(&self, address: u64, count: usize, out_bytes: usize) -> Result<Indices> {
-        let (count, bytes, row) = (count as u64, size_of::<I>() as u32, self.row_size());
-        if count.checked_mul(row) != Some(out_bytes as u64) {
+        let row = self.row_size();
+        if (count as u64).checked_mul(row) != Some(out_bytes as u64) {
             return Err(error!(
                 Usage,
                 "the output has {out_bytes} bytes, not {count} rows of {row}"
             ));
         }
-        Ok(Indices {
-            address,
-            count,
-            stride: bytes.into(),
-            bytes,
-            signed: I::SIGNED,
-            padding: self.padding,
-        })
+        Ok(Indices { padding: self.padding, ..integers::<I>(address, count) })
     }
 
     /// Gathers into any memory. The indices are where the output is: in the host, or on its GPU. On a
@@ -224,7 +236,58 @@ impl Table {
     pub unsafe fn gather_raw(&self, indices: Indices, out: Output, check: bool) -> Result<()> {
         let table = self.open.get()?;
         // SAFETY: the caller's promise.
-        unsafe { table.drive.shared.get()?.gather(&table.state, Some(indices), out, check) }
+        unsafe { table.drive.shared.get()?.read(&table.state, Batch::Rows(indices), out, check) }
+    }
+
+    /// Writes `rows` to those that `indices` name, from the CPU. The drive must be writable.
+    ///
+    /// Of a repeated index the last counts. If any names no row, nothing is written.
+    ///
+    /// ```
+    /// let drive = nvm_gpu::OpenOptions::new().write(true).open("emu")?;
+    /// let (table, mut rows) = (nvm_gpu::TableOptions::new(2).open(&drive)?, [0u16; 2]);
+    /// table.scatter_host(&[7, 8, 7], &[1u16, 2, 3])?;
+    /// table.gather_host(&[7, 8], &mut rows)?;
+    /// assert_eq!(rows, [3, 2]);
+    /// # Ok::<(), nvm_gpu::Error>(())
+    /// ```
+    pub fn scatter_host<I: RowIndex, T: Item>(&self, indices: &[I], rows: &[T]) -> Result<()> {
+        let list = self.list::<I>(indices.as_ptr() as u64, indices.len(), size_of_val(rows))?;
+        // SAFETY: the indices and the input are these slices, and `rows` has one for each index.
+        unsafe { self.scatter_raw(list, Input::host(rows.as_ptr() as u64), true) }
+    }
+
+    /// The same by a kernel on `stream`, which it waits for. Later gathers see the rows, with no flush.
+    pub fn scatter<I: RowIndex, T: Item>(
+        &self,
+        stream: &CudaStream,
+        indices: &impl DevicePtr<I>,
+        rows: &impl DevicePtr<T>,
+    ) -> Result<()> {
+        self.ensure_open()?;
+        let ((gpu, handle), (first, _read)) = (Gpu::of(stream)?, indices.device_ptr(stream));
+        let list = self.list::<I>(first, indices.len(), rows.num_bytes())?;
+        let (address, _use) = rows.device_ptr(stream);
+        // SAFETY: `rows` has one for each index, and cudarc keeps both slices for the work on the stream.
+        unsafe { self.scatter_raw(list, Input::device(gpu, handle, address), true) }
+    }
+
+    /// Scatters from any memory, as [`Table::gather_raw`] gathers into it.
+    ///
+    /// # Safety
+    /// As for that, but the rows need only be readable.
+    pub unsafe fn scatter_raw(&self, indices: Indices, rows: Input, check: bool) -> Result<()> {
+        let table = self.open.get()?;
+        // SAFETY: the caller's promise.
+        unsafe { table.drive.shared.get()?.write(&table.state, Batch::Rows(indices), rows, check) }
+    }
+
+    /// Waits for unchecked scatters, and moves the drive's writes to stable storage. It also returns the
+    /// table's pending failure.
+    pub fn flush(&self) -> Result<()> {
+        let table = self.open.get()?;
+        let flushed = table.drive.shared.get()?.flush();
+        table.state.take_failure().and(flushed)
     }
 
     /// Waits for the gathers of all tables on its drive, and returns this table's first failure. If any
@@ -288,7 +351,7 @@ impl Table {
     pub fn close(&self) -> Result<()> {
         self.open.close(|OpenTable { drive, state }| {
             let Some(drive) = drive.shared.get_if_open()? else { return Ok(()) };
-            let gatherers = drive.gatherers_of(state)?.into_iter();
+            let gatherers = drive.gatherers_of(state)?.into_iter().chain(drive.writers()?);
             let waits = gatherers.map(|one| one.check(|table| table.id == state.id));
             waits.fold(Ok(()), Result::and).and(state.take_failure())
         })

@@ -27,6 +27,6 @@ pub use config::{EmuConfig, Shape};
 pub use faults::Faults;
 pub use front::Controller;
 pub use memory::MemoryStore;
-pub use store::{Action, Store};
+pub use store::{Action, Store, block_file_size_signal};
 pub use timing::Timing;
 pub use workers::{Stepper, Threads, Workers};

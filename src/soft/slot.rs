@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::{BusMap, worker::Worker};
+use super::{BusMap, store::Disk, worker::Worker};
 
 /// A disk whose reads take this long is the limit. More threads would only contend for its queue.
 const SATURATED: Duration = Duration::from_millis(1);
@@ -25,6 +25,8 @@ pub struct Polled {
     pub wants_cpu: bool,
     /// While a saturated disk has its commands, how long a recent one took.
     pub disk_latency: Option<Duration>,
+    /// The time that it waited for room in a disk's queue.
+    pub blocked: Duration,
 }
 
 impl Polled {
@@ -33,6 +35,7 @@ impl Polled {
         Self {
             was_busy: self.was_busy || other.was_busy,
             wants_cpu: self.wants_cpu || other.wants_cpu,
+            blocked: self.blocked + other.blocked,
             due: self.due.into_iter().chain(other.due).min(),
             disk_latency: self.disk_latency.into_iter().chain(other.disk_latency).min(),
         }
@@ -114,9 +117,10 @@ impl Slot {
             return Polled::default();
         };
         let was_busy = worker.poll(clock);
-        let disk_latency = worker.disk_latency().filter(|&latency| latency >= SATURATED);
+        let Disk { latency, blocked } = worker.disk();
+        let disk_latency = latency.filter(|&latency| latency >= SATURATED);
         let wants_cpu = was_busy && disk_latency.is_none();
-        let polled = Polled { was_busy, wants_cpu, due: worker.next_due(), disk_latency };
+        let polled = Polled { was_busy, wants_cpu, due: worker.next_due(), disk_latency, blocked };
         drop(worker);
         if polled.was_busy {
             self.is_recent.store(true, Relaxed);

@@ -22,7 +22,7 @@ pub enum Action {
 }
 
 /// Which command a result belongs to.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tag {
     pub queue: u16,
     pub cid: u16,
@@ -40,6 +40,15 @@ pub struct Operation<'a> {
     pub map: &'a Arc<BusMap>,
 }
 
+/// The signs that a disk, and not the CPU, is the limit.
+#[derive(Clone, Copy, Default)]
+pub struct Disk {
+    /// While it has a backlog of our operations, how long a recent one took.
+    pub latency: Option<Duration>,
+    /// The time of a submission that had to wait for room in its queue.
+    pub blocked: Duration,
+}
+
 /// A write past `ulimit -f` sends SIGXFSZ to its thread, which would end the process. A thread that
 /// has called this gets only the error.
 pub fn block_file_size_signal() {
@@ -52,7 +61,7 @@ pub trait Store: Send + Sync {
     fn session(self: Arc<Self>) -> Box<dyn Session>;
 
     /// Moves completed writes to stable storage. Returns whether that worked, and in time.
-    fn sync(&self, _timeout: Duration) -> bool {
+    fn sync(self: Arc<Self>, _timeout: Duration) -> bool {
         true
     }
 
@@ -76,8 +85,8 @@ pub trait Session: Send {
     /// Pushes started operations along, and adds the results of those that have finished.
     fn collect(&mut self, _done: &mut Vec<(Tag, Status)>) {}
 
-    /// While a disk has a backlog of its operations, how long a recent one took.
-    fn disk_latency(&self) -> Option<Duration> {
-        None
+    /// What the last `collect` saw of a disk.
+    fn disk(&self) -> Disk {
+        Disk::default()
     }
 }

@@ -243,7 +243,8 @@ impl Pool {
         let polled = polls.fold(Polled::default(), Polled::and);
         own.steps.fetch_add(1, Relaxed);
         let now = if polled.was_busy { Instant::now() } else { start };
-        (if polled.wants_cpu { now - start } else { Duration::ZERO }, now, polled)
+        let busy = if polled.wants_cpu { now - start } else { Duration::ZERO };
+        (busy.saturating_sub(polled.blocked), now, polled)
     }
 
     fn pause(&self, idle: Duration, polled: Polled) {

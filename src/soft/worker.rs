@@ -6,7 +6,6 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -15,7 +14,7 @@ use super::{
     BusMap, Condition, Faults, Shape, Timing,
     faults::Fault,
     ring::{BadDoorbell, Rings},
-    store::{Action, Operation, Session, Tag},
+    store::{Action, Disk, Operation, Session, Tag},
     walk::{self, Segment},
 };
 use crate::spec::{Command, Completion, Status, io};
@@ -203,9 +202,9 @@ impl Worker {
         self.delayed.first_key_value().map(|((due, _), _)| *due)
     }
 
-    /// While a disk has a backlog of its commands, how long a recent one took.
-    pub fn disk_latency(&self) -> Option<Duration> {
-        self.session.disk_latency()
+    /// What its last poll saw of a disk.
+    pub fn disk(&self) -> Disk {
+        self.session.disk()
     }
 
     /// Does what can be done now. Returns whether there was anything.

@@ -163,7 +163,7 @@ impl Backend for Workers {
     }
 
     fn shut_down(&self) -> bool {
-        !self.shared.shape.writable || self.store.sync(SHUTDOWN_TIMEOUT)
+        !self.shared.shape.writable || self.store.clone().sync(SHUTDOWN_TIMEOUT)
     }
 
     fn cause(&self, kind: ErrorKind) -> Option<Error> {

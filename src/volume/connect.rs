@@ -10,7 +10,7 @@ use crate::{
     log::log,
     soft::{
         Backend, EmuConfig, Shape, Threads, Workers,
-        file::{Engine, FileStore, PageCache},
+        file::{Engine, FileStore, Joined, PageCache},
     },
     system,
     transport::{DriveKind, PcieTransport, SoftTransport, Transport},
@@ -53,6 +53,11 @@ impl Default for VolumeOptions {
 }
 
 impl VolumeOptions {
+    fn threads_of(&self, members: usize) -> Threads {
+        let all = self.threads.clamp(1, 32);
+        Threads { workers: all.div_ceil(members), all }
+    }
+
     /// For a drive that is no file or block device.
     pub(super) fn require_no_engine(&self) -> Result<()> {
         if self.engine != Engine::Auto {
@@ -69,8 +74,7 @@ fn connect(target: &Target, options: &VolumeOptions, members: usize) -> Result<C
     if !matches!(target, Target::Path(_)) {
         options.require_no_engine()?;
     }
-    let all = options.threads.clamp(1, 32);
-    let threads = Threads { workers: all.div_ceil(members), all };
+    let threads = options.threads_of(members);
     let emulate = |kind: DriveKind, config: &EmuConfig, make: &dyn Fn(EmuConfig) -> Result<_>| {
         let shape = Shape { writable: options.writable, ..config.shape.clone() };
         let backend = make(EmuConfig { shape: shape.clone(), ..config.clone() })?;
@@ -130,9 +134,18 @@ impl Member {
         Ok(Self { file, ..Self::on(&Controller::open(&name, transport)?, options)? })
     }
 
+    /// Serves `joined` as a drive that messages call `name`.
+    pub fn of_joined(name: &str, joined: Arc<Joined>, options: &VolumeOptions) -> Result<Self> {
+        let workers =
+            Box::new(Workers::new(joined.shape(), joined.clone(), options.threads_of(1))?);
+        let controller =
+            Controller::open(name, SoftTransport::new(DriveKind::File, joined.shape(), workers))?;
+        Ok(Self { joined: Some(joined), ..Self::on(&controller, options)? })
+    }
+
     /// Opens a namespace of a running controller.
     pub fn on(controller: &Arc<Controller>, options: &VolumeOptions) -> Result<Self> {
         let namespace = Namespace::open(controller, options.namespace, options.writable)?;
-        Ok(Self { namespace, file: None })
+        Ok(Self { namespace, file: None, joined: None })
     }
 }

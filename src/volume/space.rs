@@ -8,7 +8,7 @@ use crate::{
     dma::{Contiguity, DmaMemory, Length},
     driver::{Controller, Namespace},
     error,
-    soft::file::FileStore,
+    soft::file::{FileStore, Files, Joined},
     spec::PAGE,
     transport::{DriveKind, Transport},
     units::Bytes,
@@ -21,13 +21,20 @@ pub struct Member {
     pub namespace: Namespace,
     /// The file or block device that the software controller serves as that namespace.
     pub file: Option<Arc<FileStore>>,
+    /// Or else the joined files that it serves.
+    pub joined: Option<Arc<Joined>>,
 }
 
 impl Member {
     /// The bytes that it holds. A file's last block may be only partly among them.
     fn bytes(&self) -> u64 {
         let whole = self.namespace.blocks() << self.namespace.block_shift();
-        self.file.as_ref().map_or(whole, |file| file.backing().bytes())
+        self.contents().map_or(whole, |files| files.bytes())
+    }
+
+    fn contents(&self) -> Option<Arc<dyn Files>> {
+        let file = self.file.clone().map(|file| file as _);
+        file.or_else(|| self.joined.clone().map(|joined| joined as _))
     }
 
     /// The way to its controller.
@@ -161,6 +168,16 @@ impl Volume {
         self.members.iter().filter_map(|member| member.file.as_ref())
     }
 
+    /// Its joined files, if it is such a drive.
+    pub fn joined(&self) -> Option<&Arc<Joined>> {
+        self.members[0].joined.as_ref()
+    }
+
+    /// The files under each member that has any, be they one or joined.
+    pub fn contents(&self) -> impl Iterator<Item = Arc<dyn Files>> {
+        self.members.iter().filter_map(Member::contents)
+    }
+
     /// The kind of its members, for reports.
     pub fn kind(&self) -> DriveKind {
         self.members[0].transport().kind()
@@ -176,9 +193,9 @@ impl Volume {
         self.bytes
     }
 
-    /// The number of blocks.
+    /// The number of blocks. Even an empty file has one, by which queues prove their path.
     pub fn blocks(&self) -> u64 {
-        self.bytes.div_ceil(self.block_bytes())
+        self.bytes.div_ceil(self.block_bytes()).max(1)
     }
 
     /// A block is 2^`block_shift` bytes.

@@ -10,7 +10,7 @@ use std::{
 use nvm_gpu::internals::{
     cuda::{HEADERS, Nvrtc, Program},
     queue::PROBE,
-    runtime::{CACHED_GATHER, GATHER, IN_PLACE, SORT, SWEEP},
+    runtime::{CACHED_GATHER, EVICT, GATHER, IN_PLACE, PLAN_RANGES, SCATTER, SORT, SWEEP},
 };
 use nvm_gpu_sim::emu_gpu::CONTROLLER;
 
@@ -51,6 +51,9 @@ fn builds(supported: &[u32]) -> Vec<(Program, &'static str, &'static [&'static s
         (GATHER, "src/runtime/gather/commands.cu"),
         (IN_PLACE, "src/runtime/gather/in_place.cu"),
         (SORT, "src/runtime/gather/sort.cu"),
+        (PLAN_RANGES, "src/runtime/gather/ranges.cu"),
+        (SCATTER, "src/runtime/gather/writes.cu"),
+        (EVICT, "src/runtime/gather/evict.cu"),
     ]);
     let plain = kernels.flat_map(|(program, file)| {
         targets.iter().map(move |&target| (program, file, &[][..], target))

@@ -23,12 +23,12 @@ NVM_KERNEL(nvm_gather_cached, nvm_gather_cached_params, params) {
         const u64 line_start = (cache.line_of(start) + part) << params.array.line_shift;
         const u64 from = part ? line_start : start;
         const u64 end = min(start + batch.row_bytes, line_start + cache.line_bytes());
-        const u64 to = row.to + (from - start), bytes = from < end ? end - from : 0;
+        const u64 to = row.place + (from - start), bytes = from < end ? end - from : 0;
         if (batch.has_padding) copy_exactly(warp, to, 0, row.kind == Row::kZeros ? bytes : 0);
         // A failed read ends the warp's share of the work.
         if (warp.ballot(
                 copy_span<false, 1>(cache, warp, from, row.kind == Row::kData ? bytes : 0, to))) {
-            return report_read(batch, 0, 0);
+            return report_command(batch, false, 0, 0);
         }
     }
 }

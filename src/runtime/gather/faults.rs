@@ -1,7 +1,7 @@
 //! From the fault records of gathers to their tables' errors.
 //!
 //! Each gather has a record of its own, so one that succeeds is done with as soon as its kernels have
-//! ended. Only the queues can say why a read failed, and only once all their kernels have ended.
+//! ended. Only the queues can say why a command failed, and only once all their kernels have ended.
 
 use std::{mem, sync::Arc};
 
@@ -12,22 +12,23 @@ use crate::{
     Error, ErrorKind, Result,
     cuda::PinnedMemory,
     spec::{Status, io},
-    volume::{Volume, bad_index},
+    volume::{Ranges, Volume, bad_index},
 };
 
 pub const RECORD_BYTES: u64 = size_of::<nvm_gather_fault>() as u64;
 
-/// Whose a gather is, and how its indices are to be printed.
+/// Whose a gather is, and what a refusal of its integers is to say.
 pub struct Owner {
     pub table: Arc<TableState>,
     pub signed: bool,
+    pub ranges: Option<Ranges>,
 }
 
 #[derive(Default)]
 pub struct Faults {
     /// The tables whose gathers have used the queues since those were last idle.
     users: Vec<Arc<TableState>>,
-    /// Gathers that have ended with a failed read, and wait for the queues' explanation.
+    /// Gathers that have ended with a failed command, and wait for the queues' explanation.
     unexplained: Vec<(Arc<TableState>, nvm_gather_fault)>,
 }
 
@@ -43,14 +44,26 @@ impl Faults {
     }
 
     /// Reads and clears the record at `offset`, which no kernel may be using.
-    pub fn read(&mut self, records: &PinnedMemory, offset: u64, Owner { table, signed }: &Owner) {
+    pub fn read(
+        &mut self,
+        records: &PinnedMemory,
+        offset: u64,
+        Owner { table, signed, ranges }: &Owner,
+    ) {
         let mut fault = nvm_gather_fault::default();
         records.read(offset, fault.as_mut_bytes());
-        if fault.failed_reads | fault.bad_indices != 0 {
+        if fault.failed_commands | fault.bad_indices != 0 {
             records.fill(offset, RECORD_BYTES, 0);
         }
-        if fault.failed_reads != 0 {
+        if fault.failed_commands != 0 {
             self.unexplained.push((table.clone(), fault));
+        } else if let Some(ranges) = ranges.filter(|_| fault.bad_indices != 0) {
+            let place = ranges.places.map_or(fault.place.into(), |it| it.value(fault.place));
+            let values =
+                [ranges.offsets.value(fault.index), ranges.lengths.value(fault.length), place];
+            ranges
+                .check_one(fault.position, values, table.rows.row_bytes)
+                .unwrap_or_else(|it| table.fail(it));
         } else if fault.bad_indices != 0 {
             let index = if *signed { (fault.index as i64).into() } else { fault.index.into() };
             table.fail(bad_index(index, fault.position, table.rows.count));
@@ -81,7 +94,11 @@ impl Faults {
 
 fn describe(volume: &Volume, fault: &nvm_gather_fault) -> Error {
     let status = Status::from_field(fault.nvme_status as u16);
-    let what = io::describe(io::READ, fault.lba, volume.name());
+    let what = io::describe(
+        if fault.is_write == 0 { io::READ } else { io::WRITE },
+        fault.lba,
+        volume.name(),
+    );
     let member = &volume.members()[volume.locate(fault.lba << volume.block_shift()).member];
     let error = Error::new(ErrorKind::Command(status), format!("{what} failed: {status}"));
     member.transport().explain(error)

@@ -14,21 +14,23 @@ use parking_lot::Mutex;
 
 use super::{
     Key, TableState,
+    commands::Commands,
     faults::{Faults, Owner, RECORD_BYTES},
-    kernels::{self, Kernels, Scratch},
-    reader::Reader,
+    kernels::{Kernels, Lineup, Scratch},
     recent::{self, HoldsQueues},
-    sys::{nvm_gather_batch, nvm_gather_counts},
+    records::TableRecords,
+    work::{Operation, Work},
 };
 use crate::{
     Result,
-    cuda::{Device, DeviceMemory, Launch, PinnedMemory, Stream},
+    cuda::{Device, Launch, PinnedMemory, Stream},
     dma::{Guard, Length},
     queue::GpuQueues,
     runtime::{
         ArrayCounts, Info,
         array::cache::Cache,
         pins::{Demand, View, changed_under_graph},
+        range_lock::Writing,
         source::Source,
     },
     volume::Selection,
@@ -44,6 +46,19 @@ const FAULT_RECORDS: u64 = 1024;
 /// at once.
 const WAIT: Backoff = Backoff { spin: Duration::from_micros(200), divisor: 64, ..Backoff::SPIN };
 
+/// What a call does with its selection, and what must last for as long as that runs.
+pub struct Call {
+    pub operation: Operation,
+    pub stream: Stream,
+    /// Whether the stream is being captured into a graph.
+    pub is_captured: bool,
+    /// What it may read in place.
+    pub view: Option<View>,
+    /// Keeps the caller's memory, unless it is in a graph.
+    pub _memory: Guard,
+    pub writing: Option<Writing>,
+}
+
 /// One call's work.
 struct Gather {
     /// Counts the gatherer's gathers from 1.
@@ -53,8 +68,7 @@ struct Gather {
     launches: Vec<Box<dyn Launch>>,
     /// The offset of its fault record.
     record: u64,
-    _view: Option<View>,
-    _memory: Guard,
+    _call: Call,
 }
 
 /// Gathers that run one after another, and so share their scratch memory.
@@ -71,22 +85,22 @@ struct Captured {
     owner: Owner,
     record: PinnedMemory,
     view: Option<View>,
+    _writing: Option<Writing>,
     scratch: Scratch,
 }
 
 struct State {
     lanes: Vec<Lane>,
     captured: Vec<Captured>,
-    reader: Option<Reader>,
-    /// The thread that frees an idle reader, if one was closed.
+    commands: Option<Commands>,
+    /// The thread that frees idle queues, if any were closed.
     closing: Option<JoinHandle<()>>,
     kernels: Kernels,
     faults: Faults,
     records: PinnedMemory,
     free_records: Vec<u64>,
     last_serial: u64,
-    /// Each table's `nvm_gather_counts`. Those of a table that has gone serve the next.
-    counts: Vec<(Weak<()>, DeviceMemory)>,
+    tables: TableRecords,
     device: Arc<dyn Device>,
     source: Arc<Source>,
 }
@@ -98,20 +112,20 @@ pub struct Gatherer {
 
 impl Gatherer {
     pub fn new(key: Key, source: &Arc<Source>, device: &Arc<dyn Device>) -> Result<Self> {
-        let (lanes, captured, reader, closing, faults, last_serial, counts) = Default::default();
+        let (lanes, captured, commands, closing, faults, last_serial, tables) = Default::default();
         let state = State {
-            kernels: Kernels::load(device)?,
+            kernels: Kernels::new(device),
             records: PinnedMemory::new(&**device, Length(FAULT_RECORDS * RECORD_BYTES))?,
             free_records: (0..FAULT_RECORDS).map(|index| index * RECORD_BYTES).collect(),
             device: device.clone(),
             source: source.clone(),
             lanes,
             captured,
-            reader,
+            commands,
             closing,
             faults,
             last_serial,
-            counts,
+            tables,
         };
         source.note_in_place();
         Ok(Self { key, state: Mutex::new(state) })
@@ -123,7 +137,7 @@ impl Gatherer {
 
     pub fn info(&self) -> Result<Info> {
         let state = wait::lock(&self.state)?;
-        Ok(state.source.info(state.reader.as_ref().map(|reader| Info::of(&reader.queues))))
+        Ok(state.source.info(state.commands.as_ref().map(|commands| Info::of(&commands.queues))))
     }
 
     pub fn cache_counts(&self) -> Result<ArrayCounts> {
@@ -132,57 +146,72 @@ impl Gatherer {
 
     /// The bytes that the cache, the page cache and the drive have served to `table`.
     pub fn served(&self, table: &TableState) -> Result<[u64; 3]> {
-        let (state, mut counts) = (wait::lock(&self.state)?, nvm_gather_counts::default());
-        let own = state.counts.iter().find(|(owner, _)| table.is(owner));
-        own.map(|(_, memory)| memory.download(0, &mut counts)).transpose()?;
+        let counts = wait::lock(&self.state)?.tables.counts(table)?;
         Ok([counts.gpu_cache, counts.page_cache, counts.drive])
     }
 
-    /// Puts a gather on `stream`, or into the graph that it is capturing. `view` is what the gather may
-    /// read in place.
+    /// Whether a graph may run one of its gathers, as far as the last check could tell.
+    pub fn has_graphs(&self) -> bool {
+        !self.state.lock().captured.is_empty()
+    }
+
+    /// Makes the cache of `table` now, if it has not been made.
+    pub fn make_cache(&self, table: &Arc<TableState>) -> Result<()> {
+        wait::lock(&self.state)?
+            .open_commands(self.key, table)?
+            .cache()
+            .map_or(Ok(()), Cache::check_current)
+    }
+
+    /// Lets go of the gathers that have ended, unless another thread is at work here.
+    pub fn retire(&self) {
+        self.state.try_lock().iter_mut().for_each(|state| state.retire());
+    }
+
+    /// Puts a gather on the call's stream, or into the graph that it is capturing.
     ///
     /// # Safety
-    /// `stream` must be a live stream of the device. The indices and the output must be the device's
-    /// memory for as long as `memory` lives, or in a graph whenever that runs.
+    /// That must be a live stream of the device. The selection's integers and places must be the device's
+    /// memory for as long as the call's `memory` lives, or in a graph whenever that runs.
     pub unsafe fn start(
         self: &Arc<Self>,
         table: &Arc<TableState>,
         selection: &Selection,
-        view: Option<View>,
-        (stream, is_captured): (Stream, bool),
-        memory: Guard,
+        call: Call,
     ) -> Result<()> {
-        let state = &mut *wait::lock(&self.state)?;
+        let (state, mut work) =
+            (&mut *wait::lock(&self.state)?, Work::new(call.operation, &table.rows, selection));
         state.retire();
-        let is_pinned = view.as_ref().is_some_and(|view| view.has_all);
-        let needs_queues = !is_pinned || is_captured || self.key.cache_of.is_some();
+        state.kernels.load_for(&work)?;
+        let is_pinned =
+            work.ranges.is_none() && call.view.as_ref().is_some_and(|view| view.has_all);
+        let needs_queues = !is_pinned || call.is_captured || self.key.cache_of.is_some();
         if state.free_records.is_empty() {
             state.end()?;
         }
-        let mut batch = kernels::batch_of(selection);
-        (batch.file, batch.counts) =
-            (view.as_ref().map_or(0, |view| view.address), state.counts_of(table)?);
+        work.batch.file = call.view.as_ref().map_or(0, |view| view.address);
+        state.tables.describe(&state.device, table, &mut work.batch)?;
         if needs_queues {
             // Only a software controller's queues are quick to make again.
-            if state.reader.is_none()
+            if state.commands.is_none()
                 && self.key.cache_of.is_none()
                 && !state.source.volume.crosses_pcie()
             {
                 recent::opened(Arc::downgrade(self) as _, state.closing.is_some());
             }
-            batch.zones = state.ready_queues(self.key, table)?;
+            work.batch.zones = state.ready_queues(self.key, table)?;
         }
-        let signed = selection.indices.is_some_and(|indices| indices.signed);
-        let owner = Owner { table: table.clone(), signed };
+        let signed = work.batch.indices.is_signed != 0;
+        let owner = Owner { table: table.clone(), signed, ranges: work.ranges };
         // SAFETY: the caller's promise.
         unsafe {
-            if is_captured {
+            if call.is_captured {
                 let graph = Arc::new(());
                 let alive = Arc::downgrade(&graph);
-                state.device.keep_with_graph(stream, Box::new((graph, self.clone())))?;
-                return state.capture(batch, stream, (alive, owner, view));
+                state.device.keep_with_graph(call.stream, Box::new((graph, self.clone())))?;
+                return state.capture(work, alive, owner, call);
             }
-            state.launch(batch, stream, needs_queues, (owner, view, memory))
+            state.launch(work, needs_queues, owner, call)
         }
     }
 
@@ -201,8 +230,11 @@ impl Gatherer {
                 let has_failed = state.faults.waiting().any(&is_wanted);
                 return if has_failed { state.end() } else { state.rest() };
             }
-            let queues =
-                state.reader.as_ref().map(|reader| &reader.queues).filter(|it| it.is_active());
+            let queues = state
+                .commands
+                .as_ref()
+                .map(|commands| &commands.queues)
+                .filter(|it| it.is_active());
             if start.elapsed() >= next_check {
                 next_check = start.elapsed() + GpuQueues::HEALTH_INTERVAL;
                 if queues.is_some_and(|queues| queues.check_health().is_err()) {
@@ -243,7 +275,7 @@ impl HoldsQueues for Gatherer {
             return false;
         }
         // Freeing waits for all running kernels, which the caller must not.
-        let memory = (mem::take(&mut state.lanes), state.reader.take());
+        let memory = (mem::take(&mut state.lanes), state.commands.take());
         state.closing = thread::Builder::new().name("nvm-free".into()).spawn(|| drop(memory)).ok();
         true
     }
@@ -261,29 +293,18 @@ impl State {
 
     /// Whether a failure may have stopped or removed the queues, which only `end` repairs.
     fn needs_recovery(&self) -> bool {
-        let is_removed = self.reader.as_ref().is_some_and(|reader| !reader.queues.is_live());
+        let is_removed = self.commands.as_ref().is_some_and(|commands| !commands.queues.is_live());
         is_removed || self.faults.waiting().next().is_some()
     }
 
     fn cache(&self) -> Option<&Cache> {
-        self.reader.as_ref()?.cache()
+        self.commands.as_ref()?.cache()
     }
 
-    /// The address of a table's counts, or 0 if it keeps none.
-    fn counts_of(&mut self, table: &TableState) -> Result<u64> {
-        let Some(life) = &table.life else { return Ok(0) };
-        if let Some((_, memory)) = self.counts.iter().find(|(owner, _)| table.is(owner)) {
-            return Ok(memory.address());
-        }
-        let length = Length(size_of::<nvm_gather_counts>() as u64);
-        let unused = self.counts.extract_if(.., |(owner, _)| owner.strong_count() == 0).next();
-        let memory = match unused {
-            Some((_, memory)) => memory.fill(0, length.0, 0).map(|()| memory),
-            None => DeviceMemory::small(&self.device, length),
-        }?;
-        let address = memory.address();
-        self.counts.push((Arc::downgrade(life), memory));
-        Ok(address)
+    fn open_commands(&mut self, key: Key, table: &TableState) -> Result<&mut Commands> {
+        let open = || Commands::open(&self.source, &self.device, key, table);
+        let commands = self.commands.take().map_or_else(open, Ok)?;
+        Ok(self.commands.insert(commands))
     }
 
     /// Readies the queues for a gather of `table`, and returns the address of their zone map.
@@ -291,13 +312,12 @@ impl State {
         if self.needs_recovery() && self.running().next().is_none() {
             self.end()?;
         }
-        let open = || Reader::open(&self.source, &self.device, key, table);
-        let reader = self.reader.take().map_or_else(open, Ok)?;
-        let reader = self.reader.insert(reader);
-        reader.cache().map_or(Ok(()), Cache::check_current)?;
-        reader.queues.begin()?;
+        let commands = self.open_commands(key, table)?;
+        commands.cache().map_or(Ok(()), Cache::check_current)?;
+        commands.queues.begin()?;
+        let zones = commands.access.zone_map.as_ref().map_or(0, |map| map.address());
         self.faults.add_user(table);
-        Ok(reader.access.zone_map.as_ref().map_or(0, |map| map.address()))
+        Ok(zones)
     }
 
     /// The lane that is busy with `stream`, or else an idle or a new one, or else the least busy.
@@ -319,27 +339,25 @@ impl State {
     /// As for [`Gatherer::start`].
     unsafe fn launch(
         &mut self,
-        mut batch: nvm_gather_batch,
-        stream: Stream,
+        mut work: Work,
         needs_queues: bool,
-        (owner, _view, _memory): (Owner, Option<View>, Guard),
+        owner: Owner,
+        call: Call,
     ) -> Result<()> {
-        let lane = self.lane_for(stream);
+        let (stream, lane) = (call.stream, self.lane_for(call.stream));
         let (lane, mut launches) = (&mut self.lanes[lane], Vec::new());
         if let Some(last) = lane.running.back_mut().and_then(|last| last.launches.last_mut()) {
             // SAFETY: the caller vouches for the stream.
             unsafe { last.precede(stream) }?;
         }
         let record = self.free_records.pop().expect("`end` has freed them all");
-        batch.fault = self.records.device_address() + record;
-        let reader = self.reader.as_ref().filter(|_| needs_queues);
+        work.batch.fault = self.records.device_address() + record;
+        let commands = self.commands.as_ref().filter(|_| needs_queues);
+        let mut lineup = Lineup { stream, scratch: &mut lane.scratch, launches: &mut launches };
         // SAFETY: it runs after the lane's other gathers, and is kept with its memory until it has
         // ended. A mark that fails has waited for the stream.
         let (started, mark) = unsafe {
-            (
-                self.kernels.launch(&batch, reader, &mut lane.scratch, stream, &mut launches),
-                self.device.mark(stream),
-            )
+            (self.kernels.launch(&work, commands, &mut lineup), self.device.mark(stream))
         };
         let marked = mark.map(|mark| launches.push(mark));
         self.last_serial += 1;
@@ -349,8 +367,7 @@ impl State {
             owner,
             launches,
             record,
-            _view,
-            _memory,
+            _call: call,
         });
         started.and(marked)
     }
@@ -359,25 +376,21 @@ impl State {
     /// As for [`Gatherer::start`], and the graph must keep this gatherer.
     unsafe fn capture(
         &mut self,
-        mut batch: nvm_gather_batch,
-        stream: Stream,
-        (graph, owner, view): (Weak<()>, Owner, Option<View>),
+        mut work: Work,
+        graph: Weak<()>,
+        owner: Owner,
+        call: Call,
     ) -> Result<()> {
+        let Call { stream, view, writing, .. } = call;
         self.source.tier.iter().try_for_each(|tier| tier.watch())?;
         let (record, mut scratch) =
             (PinnedMemory::new(&*self.device, Length(RECORD_BYTES))?, Scratch::default());
-        (batch.fault, scratch.slots.is_exact) = (record.device_address(), true);
-        let mut captured = Captured { graph, owner, record, view, scratch };
+        (work.batch.fault, scratch.slots.is_exact) = (record.device_address(), true);
+        let mut captured = Captured { graph, owner, record, view, _writing: writing, scratch };
+        let mut lineup =
+            Lineup { stream, scratch: &mut captured.scratch, launches: &mut Vec::new() };
         // SAFETY: the caller's promise, and what it has to itself is kept until the graph has gone.
-        let started = unsafe {
-            self.kernels.launch(
-                &batch,
-                self.reader.as_ref(),
-                &mut captured.scratch,
-                stream,
-                &mut Vec::new(),
-            )
-        };
+        let started = unsafe { self.kernels.launch(&work, self.commands.as_ref(), &mut lineup) };
         self.captured.push(captured);
         started
     }
@@ -406,7 +419,7 @@ impl State {
         if self.faults.waiting().next().is_some() {
             return self.end();
         }
-        let paused = self.reader.as_mut().map_or(Ok(()), |reader| reader.queues.pause());
+        let paused = self.commands.as_mut().map_or(Ok(()), |commands| commands.queues.pause());
         self.faults.settle(&self.source.volume, paused)
     }
 
@@ -449,10 +462,10 @@ impl State {
         let mut gathers: Vec<_> =
             self.lanes.iter_mut().flat_map(|lane| lane.running.drain(..)).collect();
         let launches = gathers.iter_mut().flat_map(|gather| gather.launches.drain(..));
-        let ended = match self.reader.as_mut().filter(|reader| reader.queues.is_active()) {
-            Some(reader) => {
-                let ended = reader.queues.end(launches.map(Ok).collect(), None).map(drop);
-                ended.and(reader.cache().map_or(Ok(()), Cache::take_fault))
+        let ended = match self.commands.as_mut().filter(|commands| commands.queues.is_active()) {
+            Some(commands) => {
+                let ended = commands.queues.end(launches.map(Ok).collect(), None).map(drop);
+                ended.and(commands.cache().map_or(Ok(()), Cache::take_fault))
             }
             None => launches.map(|mut launch| launch.wait().map(drop)).fold(Ok(()), Result::and),
         };
@@ -463,8 +476,8 @@ impl State {
         }
         let settled = self.faults.settle(&self.source.volume, ended);
         // The queues come back at the same addresses, so the graphs can be replayed.
-        if let Some(reader) = self.reader.as_mut().filter(|_| !self.captured.is_empty())
-            && let Err(error) = wait::uninterrupted(|| reader.queues.begin())
+        if let Some(commands) = self.commands.as_mut().filter(|_| !self.captured.is_empty())
+            && let Err(error) = wait::uninterrupted(|| commands.queues.begin())
         {
             self.captured.iter().for_each(|it| it.owner.table.fail(error.clone()));
         }

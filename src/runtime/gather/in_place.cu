@@ -20,6 +20,6 @@ NVM_KERNEL(nvm_gather_in_place, nvm_gather_in_place_params, params) {
         const u64 end = min(row.start + batch.row_bytes, chunk + sizeof(Chunk));
         if (row.kind == Row::kNone || begin >= end) continue;
         const Chunk data = row.kind == Row::kData ? load_chunk(batch.file + chunk) : Chunk{0, 0};
-        store_part(row.to + chunk - row.start, data, begin - chunk, end - chunk);
+        store_part(row.place + chunk - row.start, data, begin - chunk, end - chunk);
     }
 }

@@ -1,20 +1,27 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* The parameters of the kernels that gather rows into a caller's memory. */
+/* The parameters of the kernels that move rows and ranges to and from a caller's memory. */
 #ifndef NVM_GATHER_H
 #define NVM_GATHER_H
 
 #include "nvm/array_layout.h"
 
 enum {
-    NVM_SORT_SEGMENT = 1024 /* the buckets that one warp adds up */
+    NVM_SORT_SEGMENT = 1024, /* the buckets that one warp adds up */
+    NVM_RANGE_SEGMENT = 256, /* the ranges that one warp adds up */
+    NVM_WINDOW_SHIFT = 16,   /* a write locks an aligned window of 2^this bytes */
+    NVM_WINDOW_LOCKS = 16384 /* which share this many locks */
 };
 
 /* What went wrong in one gather. It is in host memory, which only a failure touches. */
 struct nvm_gather_fault {
-    nvm_u64 bad_indices; /* not zero if any index named no row; the next two describe one */
+    nvm_u64
+        bad_indices; /* not zero if any index or range was refused; the next four describe one */
     nvm_u64 position;
-    nvm_u64 index;
-    nvm_u64 failed_reads; /* not zero if any read failed; the next two may describe one */
+    nvm_u64 index; /* or a range's offset */
+    nvm_u64 length;
+    nvm_u64 place;
+    nvm_u64 failed_commands; /* not zero if any failed; the next three may describe one */
+    nvm_u64 is_write;
     nvm_u64 lba;
     nvm_u64 nvme_status; /* or 0, if it was not the drive that failed it */
 };
@@ -26,26 +33,57 @@ struct nvm_gather_counts {
     nvm_u64 drive;
 };
 
-/* Which rows go where. */
+/* Integers in a caller's memory. An address of 0 stands for zeros. */
+struct nvm_integers {
+    nvm_u64 address;
+    nvm_u64 stride;
+    nvm_u32 bytes;
+    nvm_u32 is_signed;
+};
+
+/* Rows that follow each other on the drive. */
+struct nvm_shard {
+    nvm_u64 first_row;
+    nvm_u64 offset;
+};
+
+/* A range that has been checked. Its sums leave out the earlier segments'. */
+struct nvm_range {
+    nvm_u64 offset;
+    nvm_u64 bytes;
+    nvm_u64 place;
+    nvm_u64 first_piece;
+};
+
+/* The sums of a segment of ranges, and then of all before it. One more has the totals. */
+struct nvm_range_sums {
+    nvm_u64 place; /* 0 if the caller has given places */
+    nvm_u64 pieces;
+    nvm_u64 refusals;
+};
+
+/* Which rows or ranges go where. */
 struct nvm_gather_batch {
-    nvm_u64 offset; /* of the first row on the drive */
+    nvm_u64 offset; /* of the lowest row on the drive */
     nvm_u64 row_bytes;
     nvm_u64 rows;
-    nvm_u64 indices; /* 0 stands for one index, of the first row */
-    nvm_u64 index_stride;
-    nvm_u32 index_bytes;
-    nvm_u32 index_signed;
+    nvm_u64 shards; /* or 0, if all rows follow each other */
+    nvm_u64 guide;  /* 32 bits for each 2^guide_shift rows, and one more: the first one's shard */
+    nvm_u64 guide_shift;
+    struct nvm_integers indices; /* or the ranges' offsets */
     nvm_u64 count;
     nvm_u64 first_position; /* of these indices among the caller's, for errors */
     nvm_u64 has_padding;
-    nvm_u64 padding; /* the index that gives zeros */
-    nvm_u64 out;
-    nvm_u64 out_stride;
+    nvm_u64 padding; /* the index that names no row */
+    nvm_u64 memory;  /* the caller's */
+    nvm_u64 stride;
+    nvm_u64 ranges; /* an nvm_range for each, or 0 for rows */
+    nvm_u64 range_sums;
     nvm_u64 file;  /* the address of the drive's byte 0 in the page cache, or 0 */
     nvm_u64 zones; /* a byte for each zone, not zero if it is there; 0 stands for all */
     /*
      * After a sort, the 32-bit positions of the distinct rows, and where two counts of them are.
-     * Those before `*split` are read in place, and the others before `*end` from the drive.
+     * Those before `*split` are read in place, and the others before `*end` by command.
      */
     nvm_u64 order;
     nvm_u64 split;
@@ -68,18 +106,20 @@ struct nvm_gather_progress {
     nvm_u64 warps;  /* that have found none left */
 };
 
-/* A piece is one read: as much of a row's blocks as fits a slot. */
+/* A piece is one command: as much of a row or a range as fits a slot. */
 struct nvm_gather_params {
     struct nvm_gather_batch batch;
     struct nvm_drive drive;
     struct nvm_buffer slots; /* one for each piece in progress */
     nvm_u64 slot_bytes;      /* a whole number of blocks */
+    nvm_u64 alignment;       /* a slot stands for bytes of the drive from a multiple of this */
     nvm_u64 row_pieces;      /* the most that a row has */
     nvm_u64 first_piece;     /* the launch's share of them: each index has that many */
     nvm_u64 end_piece;
     nvm_u64 warps;
     nvm_u64 warp_pieces; /* that a warp takes at a time: at most 32 */
     nvm_u64 progress;    /* or 0, if one turn of each warp covers them all */
+    nvm_u64 locks;       /* for writes, NVM_WINDOW_LOCKS words of 32 bits */
 };
 
 /* With a cache a piece is a row's part of one line, and the drive and the slots are the array's. */
@@ -91,25 +131,39 @@ struct nvm_gather_cached_params {
 /* The steps of a sort, each a launch. sort.cu describes them. */
 enum nvm_sort_step {
     NVM_SORT_CLEAR = 0,
-    NVM_SORT_COUNT = 1,
-    NVM_SORT_SCAN = 2,
-    NVM_SORT_SCAN_SEGMENTS = 3,
-    NVM_SORT_SCATTER = 4,
-    NVM_SORT_REPEAT = 5
+    NVM_SORT_CLAIM = 1,
+    NVM_SORT_COUNT = 2,
+    NVM_SORT_SCAN = 3,
+    NVM_SORT_SCAN_SEGMENTS = 4,
+    NVM_SORT_SCATTER = 5,
+    NVM_SORT_REPEAT = 6
 };
 
 /* The arrays have 32-bit items. */
 struct nvm_sort_params {
     struct nvm_gather_batch batch;
-    nvm_u64 owners;   /* a hash table of 2^owner_bits rows, each as its first position plus 1 */
+    nvm_u64 owners;   /* a hash table of 2^owner_bits rows, each as its owner's position plus 1 */
     nvm_u64 sizes;    /* `buckets` for rows that are read in place, and as many for the others */
     nvm_u64 segments; /* one for each NVM_SORT_SEGMENT of those, and one more */
     nvm_u64 keys;     /* for each position, its bucket, or that it has none */
-    nvm_u64 ranks;    /* and its place there, or for a repeat its row's first position */
+    nvm_u64 ranks;    /* and its place there, or for a repeat its row's owner */
+    nvm_u64 refused;  /* one item, not zero if a scatter has an index that names no row */
     nvm_u32 owner_bits;
     nvm_u32 buckets;
     nvm_u32 row_shift; /* a row's bucket is its number without this many bits */
     nvm_u32 step;
+    nvm_u64 threads;
+};
+
+struct nvm_ranges_params {
+    struct nvm_gather_batch batch;
+    struct nvm_integers lengths;
+    struct nvm_integers places; /* at the address 0, each range follows the one before */
+    nvm_u64 capacity;           /* of the caller's array */
+    nvm_u64 drive_bytes;
+    nvm_u64 slot_bytes;
+    nvm_u64 alignment;
+    nvm_u64 sums_segments; /* whether it is the second step */
     nvm_u64 threads;
 };
 

@@ -1,16 +1,17 @@
-//! The launches of one gather: a sort if the batch is large, the rows in place, and the others.
+//! The launches of one batch: a sort or a plan of its ranges, the rows in place, and the commands.
 
 use std::sync::Arc;
 
 use super::{
-    reader::{Reader, Slots},
+    commands::{Commands, Slots},
     sys,
+    work::{Operation, Work, integers},
 };
 use crate::{
     Result,
     cuda::{Device, DeviceMemory, Grid, Kernel, Launch, Program, Stream},
     dma::{Layout, Length},
-    volume::{Rows, Selection},
+    volume::{Ranges, Rows},
 };
 
 /// The kernel that reads pinned rows.
@@ -19,54 +20,70 @@ pub const IN_PLACE: Program =
 /// The kernel that sorts a batch.
 pub const SORT: Program =
     crate::program!(nvm_gather_sort, "", "sort.cu", ["indices.cuh", "kernel.h"]);
+/// The kernel that checks and adds up a batch of ranges.
+pub const PLAN_RANGES: Program =
+    crate::program!(nvm_plan_ranges, "", "ranges.cu", ["indices.cuh", "kernel.h"]);
 
-/// A smaller batch takes less time than the sort's launches.
+/// A smaller gather takes less time than the sort's launches.
 const LEAST_SORTED: u64 = 8192;
-/// A larger one is sorted in parts, which bounds the sort's memory at 88 MiB.
+/// A larger batch is sorted in parts, which bounds the sort's memory at 88 MiB.
 const MOST_SORTED: u64 = 1 << 22;
 const MOST_BUCKETS: u64 = 1 << 20;
 
-/// The memory that one running gather has to itself.
+/// The memory that one running batch has to itself.
 #[derive(Default)]
 pub struct Scratch {
     pub slots: Slots,
-    /// Each is at least twice the one before. Those stay, since freeing would wait for the GPU.
-    sorts: Vec<DeviceMemory>,
+    /// Each is larger than the one before. Those stay, since freeing would wait for the GPU.
+    plans: Vec<DeviceMemory>,
 }
 
-/// A batch that is read from nowhere yet.
-pub fn batch_of(
-    &Selection { rows, indices, out, out_stride }: &Selection,
-) -> sys::nvm_gather_batch {
-    let padding = indices.and_then(|indices| indices.padding);
-    sys::nvm_gather_batch {
-        offset: rows.offset,
-        row_bytes: rows.row_bytes,
-        rows: rows.count,
-        indices: indices.map_or(0, |indices| indices.address),
-        index_stride: indices.map_or(0, |indices| indices.stride as u64),
-        index_bytes: indices.map_or(0, |indices| indices.bytes),
-        index_signed: indices.is_some_and(|indices| indices.signed).into(),
-        count: indices.map_or(1, |indices| indices.count),
-        has_padding: padding.is_some().into(),
-        padding: padding.unwrap_or(0) as u64,
-        out,
-        out_stride,
-        ..Default::default()
+impl Scratch {
+    /// The address of memory for a sort or a plan.
+    fn reserve(&mut self, device: &Arc<dyn Device>, layout: &Layout) -> Result<u64> {
+        if self.plans.last().is_none_or(|last| last.length().0 < layout.length().0) {
+            self.plans.push(DeviceMemory::small(device, layout.length())?);
+        }
+        Ok(self.plans[self.plans.len() - 1].address())
     }
 }
 
+/// Where a batch's launches go.
+pub struct Lineup<'a> {
+    pub stream: Stream,
+    pub scratch: &'a mut Scratch,
+    /// It gets those that were made, even if a later one fails.
+    pub launches: &'a mut Vec<Box<dyn Launch>>,
+}
+
+/// Each is compiled when it is first needed.
 pub struct Kernels {
     device: Arc<dyn Device>,
-    in_place: Kernel<sys::nvm_gather_in_place_params>,
-    sort: Kernel<sys::nvm_sort_params>,
+    in_place: Option<Kernel<sys::nvm_gather_in_place_params>>,
+    sort: Option<Kernel<sys::nvm_sort_params>>,
+    ranges: Option<Kernel<sys::nvm_ranges_params>>,
+}
+
+fn grid(threads: u64) -> Grid {
+    Grid::covering(threads as u32)
 }
 
 impl Kernels {
-    pub fn load(device: &Arc<dyn Device>) -> Result<Self> {
-        let (in_place, sort) =
-            (Kernel::load(&**device, &IN_PLACE, &[])?, Kernel::load(&**device, &SORT, &[])?);
-        Ok(Self { device: device.clone(), in_place, sort })
+    pub fn new(device: &Arc<dyn Device>) -> Self {
+        Self { device: device.clone(), in_place: None, sort: None, ranges: None }
+    }
+
+    /// Loads all that a later batch of this kind may need, so that only the first waits for that.
+    pub fn load_for(&mut self, work: &Work) -> Result<()> {
+        let device = &*self.device;
+        if work.ranges.is_some() && self.ranges.is_none() {
+            self.ranges = Some(Kernel::load(device, &PLAN_RANGES, &[])?);
+        }
+        if work.ranges.is_none() && self.sort.is_none() {
+            self.in_place = Some(Kernel::load(device, &IN_PLACE, &[])?);
+            self.sort = Some(Kernel::load(device, &SORT, &[])?);
+        }
+        Ok(())
     }
 
     /// Whole warps for `work` items, but no more than run at once.
@@ -83,13 +100,10 @@ impl Kernels {
         let room = batch.count.next_power_of_two();
         let buckets = room.clamp(sys::NVM_SORT_SEGMENT.into(), MOST_BUCKETS);
         let (half, mut layout) = (buckets / u64::from(sys::NVM_SORT_SEGMENT), Layout::default());
-        let spans = [2 * room, 2 * buckets, 2 * half + 1, room, room, room]
+        let spans = [2 * room, 2 * buckets, 2 * half + 1, room, room, room, 1]
             .map(|items| layout.array::<u32>(items));
-        if scratch.sorts.last().is_none_or(|last| last.length().0 < layout.length().0) {
-            scratch.sorts.push(DeviceMemory::small(&self.device, layout.length())?);
-        }
-        let start = scratch.sorts[scratch.sorts.len() - 1].address();
-        let [owners, sizes, segments, keys, ranks, order] =
+        let start = scratch.reserve(&self.device, &layout)?;
+        let [owners, sizes, segments, keys, ranks, order, refused] =
             spans.map(|span| start + span.expect("it has at most 2^23 items").offset);
         (batch.order, batch.split, batch.end) = (order, segments + 4 * half, segments + 8 * half);
         let row_bits = u64::BITS - batch.rows.leading_zeros();
@@ -100,6 +114,7 @@ impl Kernels {
             segments,
             keys,
             ranks,
+            refused,
             owner_bits: room.ilog2() + 1,
             buckets: buckets as u32,
             row_shift: row_bits.saturating_sub(buckets.ilog2()),
@@ -111,8 +126,8 @@ impl Kernels {
     fn plan_in_place(
         &self,
         batch: &sys::nvm_gather_batch,
+        rows: &Rows,
     ) -> Result<sys::nvm_gather_in_place_params> {
-        let rows = Rows { offset: batch.offset, row_bytes: batch.row_bytes, count: batch.rows };
         // A long row is worth some idle threads, so that each warp's loads are whole PCIe reads.
         let alignment = if rows.row_bytes >= 256 { 128 } else { 16 };
         // Even a row of no bytes has a chunk, which checks its index.
@@ -128,58 +143,128 @@ impl Kernels {
         })
     }
 
-    /// Puts a gather on `stream`, and adds its launches to `launches` even if it then fails. Without a
-    /// reader, all of the table must be pinned.
+    /// Puts a batch on a stream, after `load_for`. Without `commands`, it must be a gather from a table
+    /// that is wholly pinned.
     ///
     /// # Safety
-    /// `stream` must be a live stream of the device. Until the launches have ended, all that `batch`
-    /// names must stay allocated, and no other gather may use `scratch`.
+    /// The stream must be a live stream of the device. Until the launches have ended, all that `work`
+    /// names must stay allocated, and no other batch may use the scratch memory.
     pub unsafe fn launch(
         &self,
-        whole: &sys::nvm_gather_batch,
-        reader: Option<&Reader>,
-        scratch: &mut Scratch,
-        stream: Stream,
-        launches: &mut Vec<Box<dyn Launch>>,
+        work: &Work,
+        commands: Option<&Commands>,
+        lineup: &mut Lineup,
     ) -> Result<()> {
-        let grid = |threads: u64| Grid::covering(threads as u32);
-        let has_cache = reader.is_some_and(|reader| reader.cache().is_some());
-        for first in (0..whole.count).step_by(MOST_SORTED as usize) {
-            let batch = sys::nvm_gather_batch {
-                indices: whole.indices.wrapping_add(first.wrapping_mul(whole.index_stride)),
+        let whole = work.batch;
+        if let Some((ranges, commands)) = work.ranges.zip(commands) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.launch_ranges(work, &ranges, commands, lineup) };
+        }
+        (0..whole.count).step_by(MOST_SORTED as usize).try_for_each(|first| {
+            let mut batch = sys::nvm_gather_batch {
                 count: MOST_SORTED.min(whole.count - first),
                 first_position: first,
-                out: whole.out + first * whole.out_stride,
-                ..*whole
+                memory: whole.memory + first * whole.stride,
+                ..whole
             };
-            // Without the memory for a sort, the gather is only slower.
-            let is_worth = batch.count >= LEAST_SORTED && !has_cache;
-            let sort = is_worth.then(|| self.plan_sort(batch, scratch).ok()).flatten();
-            let batch = sort.map_or(batch, |sort| sort.batch);
-            // SAFETY: the caller's promise, and each kernel gets its own structure.
-            unsafe {
-                let step = |sort: sys::nvm_sort_params, step| {
-                    self.sort.enqueue(
-                        stream,
-                        grid(sort.threads),
-                        &sys::nvm_sort_params { step, ..sort },
-                    )
-                };
-                if let Some(sort) = sort {
-                    for number in sys::NVM_SORT_CLEAR..=sys::NVM_SORT_SCATTER {
-                        launches.push(step(sort, number)?);
-                    }
-                }
-                if reader.is_none() || sort.is_some() && batch.file != 0 {
-                    let params = self.plan_in_place(&batch)?;
-                    launches.push(self.in_place.enqueue(stream, grid(params.threads), &params)?);
-                }
-                if let Some(reader) = reader {
-                    reader.launch(&batch, &mut scratch.slots, stream, launches)?;
-                }
-                launches.extend(sort.map(|sort| step(sort, sys::NVM_SORT_REPEAT)).transpose()?);
+            batch.indices.address =
+                whole.indices.address.wrapping_add(first.wrapping_mul(whole.indices.stride));
+            // SAFETY: the caller's promise.
+            unsafe { self.launch_rows(Work { batch, ..*work }, commands, lineup) }
+        })
+    }
+
+    /// # Safety
+    /// As for `launch`.
+    unsafe fn launch_rows(
+        &self,
+        mut work: Work,
+        commands: Option<&Commands>,
+        lineup: &mut Lineup,
+    ) -> Result<()> {
+        let (in_place, sorter) =
+            self.in_place.as_ref().zip(self.sort.as_ref()).expect("they are loaded");
+        let (stream, has_cache) = (lineup.stream, commands.is_some_and(|it| it.cache().is_some()));
+        let writes = work.operation == Operation::Write;
+        let sort = if writes && work.batch.count > 1 {
+            Some(self.plan_sort(work.batch, lineup.scratch)?)
+        } else {
+            // Without the memory for a sort, a gather is only slower.
+            let is_worth = work.batch.count >= LEAST_SORTED && !has_cache;
+            is_worth.then(|| self.plan_sort(work.batch, lineup.scratch).ok()).flatten()
+        };
+        work.batch = sort.map_or(work.batch, |sort| sort.batch);
+        // SAFETY: the caller's promise, and each kernel gets its own structure.
+        unsafe {
+            let step = |sort: sys::nvm_sort_params, step| {
+                sorter.enqueue(stream, grid(sort.threads), &sys::nvm_sort_params { step, ..sort })
+            };
+            let steps = (sys::NVM_SORT_CLEAR..=sys::NVM_SORT_SCATTER)
+                .filter(|&it| writes || it != sys::NVM_SORT_CLAIM);
+            for number in steps {
+                lineup.launches.extend(sort.map(|sort| step(sort, number)).transpose()?);
             }
+            if commands.is_none() || sort.is_some() && work.batch.file != 0 {
+                let params = self.plan_in_place(&work.batch, work.rows)?;
+                lineup.launches.push(in_place.enqueue(stream, grid(params.threads), &params)?);
+            }
+            if let Some(commands) = commands {
+                commands.launch(&work, &mut lineup.scratch.slots, stream, lineup.launches)?;
+            }
+            let repeats = sort.filter(|_| !writes).map(|sort| step(sort, sys::NVM_SORT_REPEAT));
+            lineup.launches.extend(repeats.transpose()?);
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// As for `launch`.
+    unsafe fn launch_ranges(
+        &self,
+        work: &Work,
+        ranges: &Ranges,
+        commands: &Commands,
+        lineup: &mut Lineup,
+    ) -> Result<()> {
+        let (mut work, mut layout, segment) =
+            (*work, Layout::default(), u64::from(sys::NVM_RANGE_SEGMENT));
+        let room = Length::product("the batch", &[work.batch.count, 2])
+            .map(|it| 1 << (it.0 - 1).ilog2())?;
+        let (list, sums) = (
+            layout.array::<sys::nvm_range>(room)?,
+            layout.array::<sys::nvm_range_sums>(room / segment + 2)?,
+        );
+        let start = lineup.scratch.reserve(&self.device, &layout)?;
+        (work.batch.ranges, work.batch.range_sums) = (start + list.offset, start + sums.offset);
+        let ((alignment, slot_bytes), segments) =
+            (commands.units(work.rows), work.batch.count.div_ceil(segment));
+        let first = sys::nvm_ranges_params {
+            batch: work.batch,
+            lengths: integers(Some(ranges.lengths)),
+            places: integers(ranges.places),
+            capacity: ranges.capacity,
+            drive_bytes: work.rows.row_bytes,
+            slot_bytes,
+            alignment,
+            sums_segments: 0,
+            threads: self.threads(32 * segments),
+        };
+        let second = (segments > 1).then_some(sys::nvm_ranges_params {
+            sums_segments: 1,
+            threads: 32,
+            ..first
+        });
+        let kernel = self.ranges.as_ref().expect("it is loaded");
+        // SAFETY: the caller's promise, and the kernel gets its own structure.
+        unsafe {
+            for params in [first].into_iter().chain(second) {
+                lineup.launches.push(kernel.enqueue(
+                    lineup.stream,
+                    grid(params.threads),
+                    &params,
+                )?);
+            }
+            commands.launch(&work, &mut lineup.scratch.slots, lineup.stream, lineup.launches)
+        }
     }
 }

@@ -1,15 +1,19 @@
-//! Gathering rows into a caller's GPU memory, by indices that stay on the GPU.
+//! Moving rows and ranges between a drive and a caller's GPU memory, by indices and offsets that stay
+//! on the GPU. A scatter is a gather's kernels run the other way, so both are called gathers here.
 
+mod commands;
 mod faults;
 mod gatherer;
 mod kernels;
 mod plan;
-mod reader;
 mod recent;
+mod records;
 #[rustfmt::skip]
 mod sys;
+mod work;
 
-pub use gatherer::Gatherer;
-pub use kernels::{IN_PLACE, SORT};
+pub use commands::{CACHED_GATHER, EVICT, GATHER, SCATTER};
+pub use gatherer::{Call, Gatherer};
+pub use kernels::{IN_PLACE, PLAN_RANGES, SORT};
 pub use plan::{Key, TableState};
-pub use reader::{CACHED_GATHER, GATHER};
+pub use work::Operation;

@@ -7,6 +7,7 @@ use std::sync::{
 
 use parking_lot::Mutex;
 
+use super::sys;
 use crate::{
     Error, Result,
     cuda::DeviceInfo,
@@ -45,19 +46,19 @@ pub struct TableState {
 }
 
 impl TableState {
-    pub fn new(rows: Rows, cache_bytes: Option<u64>, header: Option<Header>) -> Arc<Self> {
+    pub fn new(rows: Rows, cache_bytes: Option<u64>, header: Option<Arc<Header>>) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
             id: IDS.fetch_add(1, Relaxed),
             life: Some(Arc::new(())),
-            header: header.map(Arc::new),
+            header,
             rows,
             cache_bytes,
             failure: Mutex::default(),
         })
     }
 
-    /// For one read of a range.
+    /// For one read or write of a range.
     pub fn of_range(rows: Rows) -> Arc<Self> {
         let (life, header, cache_bytes, failure) = Default::default();
         Arc::new(Self { id: u64::MAX, life, header, rows, cache_bytes, failure })
@@ -70,8 +71,8 @@ impl TableState {
 
     /// The same table with no failure, for a call whose failure no other thread may take.
     pub fn for_one_call(&self) -> Arc<Self> {
-        let (life, header) = (self.life.clone(), self.header.clone());
-        Arc::new(Self { life, header, failure: Mutex::default(), ..*self })
+        let (life, header, rows) = (self.life.clone(), self.header.clone(), self.rows.clone());
+        Arc::new(Self { life, header, rows, failure: Mutex::default(), ..*self })
     }
 
     /// Keeps `error`, unless an earlier one is still pending.
@@ -88,7 +89,7 @@ impl TableState {
         let line = 1 << self.rows.row_bytes.clamp(SMALLEST_LINE, LARGEST_LINE).ilog2();
         Some(ArrayShape {
             offset: self.rows.offset,
-            bytes: Some(self.rows.count * self.rows.row_bytes),
+            bytes: Some(self.rows.range().end - self.rows.offset),
             cache_bytes: self.cache_bytes?,
             line_bytes: Some(volume.block_bytes().max(line)),
             writable: false,
@@ -108,23 +109,35 @@ pub struct Key {
     /// The id of the CUDA context.
     pub context: u64,
     /// The most bytes in one command: at least a slot's, or a cache line's.
-    pub(super) read_bytes: u64,
+    pub(super) command_bytes: u64,
     /// The table whose cache the reads fill.
     pub cache_of: Option<u64>,
+    /// Whether its commands are writes.
+    pub writes: bool,
 }
 
 impl Key {
     pub fn of(context: u64, table: &TableState, volume: &Volume) -> Self {
         let slot = slot_bytes(&table.rows, volume).max(LEAST_COMMAND);
         let line = table.cache_shape(volume).and_then(|shape| shape.line_bytes);
-        Self { context, read_bytes: line.unwrap_or(slot), cache_of: line.map(|_| table.id) }
+        Self {
+            context,
+            command_bytes: line.unwrap_or(slot),
+            cache_of: line.map(|_| table.id),
+            writes: false,
+        }
+    }
+
+    /// All of a context's writes have one key, since they must share their locks.
+    pub fn of_writes(context: u64) -> Self {
+        Self { context, command_bytes: 1 << sys::NVM_WINDOW_SHIFT, cache_of: None, writes: true }
     }
 
     pub fn queue_config(&self, device: &DeviceInfo, volume: &Volume) -> QueueConfig {
         let useful = volume.transports().map(|transport| transport.useful_queues());
         let queues = u64::from(useful.fold(LEAST_QUEUES, u32::max));
-        let threads = queues * (BYTES_PER_QUEUE / self.read_bytes).min(THREADS_PER_QUEUE);
+        let threads = queues * (BYTES_PER_QUEUE / self.command_bytes).min(THREADS_PER_QUEUE);
         let threads = threads.next_multiple_of(32).min(device.resident_threads.into());
-        QueueConfig { threads, request_bytes: self.read_bytes, ..QueueConfig::default() }
+        QueueConfig { threads, request_bytes: self.command_bytes, ..QueueConfig::default() }
     }
 }

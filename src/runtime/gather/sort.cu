@@ -4,11 +4,13 @@
 //
 // It is a counting sort with about as many buckets as indices, and no order inside a bucket.
 //  1. CLEAR empties the hash table and the buckets.
-//  2. COUNT enters each row in the hash table. The first position to do so owns the row. It
+//  2. For a write, CLAIM makes each row's last position its owner. If an index names no row, the
+//     batch is refused, and then has no rows.
+//  3. COUNT enters each row in the hash table. The first position to do so owns the row. It
 //     decides whether the row is read in place or by command, and takes a rank in its bucket.
-//  3. SCAN and SCAN_SEGMENTS turn the buckets' sizes into their starts.
-//  4. SCATTER writes each owner's position at its bucket's start plus its rank.
-//  5. Once the rows have arrived, REPEAT copies each from its owner to its other positions.
+//  4. SCAN and SCAN_SEGMENTS turn the buckets' sizes into their starts.
+//  5. SCATTER writes each owner's position at its bucket's start plus its rank.
+//  6. Once a read's rows have arrived, REPEAT copies each from its owner to its other positions.
 #include "indices.cuh"
 
 namespace {
@@ -18,15 +20,23 @@ using namespace nvm::detail;
 // Keys of the positions that own no row.
 constexpr u32 kRepeat = ~0u, kBadIndex = ~1u;
 
-// The first position that has entered the row at `position`.
-NVM_FN u32 find_owner(const nvm_sort_params& params, u32 position, u64 index) {
+// Enters the row at `position` unless it is there, and returns its slot's address.
+NVM_FN u64 enter(const nvm_sort_params& params, u32 position, u64 index) {
     // Fibonacci hashing and linear probing. The table is at most half full.
     for (u32 slot = index * 0x9e3779b97f4a7c15 >> (64 - params.owner_bits);; ++slot) {
         const u64 at = params.owners + (slot & ((1u << params.owner_bits) - 1)) * sizeof(u32);
         u32 owner = load32(at);
         if (!owner) owner = compare_swap32(at, 0, position + 1);
-        if (!owner) return position;
-        if (load_index(params.batch, owner - 1) == index) return owner - 1;
+        if (!owner || load_integer(params.batch.indices, owner - 1) == index) return at;
+    }
+}
+
+NVM_FN void claim(const nvm_sort_params& params, u32 position) {
+    const Row row = find_row(params.batch, position, true);
+    if (row.kind == Row::kNone) return store32(params.refused, 1);
+    const u64 at = enter(params, position, row.index);
+    for (u32 owner = load32(at); owner <= position; owner = load32(at)) {
+        compare_swap32(at, owner, position + 1);
     }
 }
 
@@ -34,9 +44,9 @@ NVM_FN void count(const nvm_sort_params& params, u32 position) {
     const nvm_gather_batch& batch = params.batch;
     const Row row = find_row(batch, position, true);
     u32 key = kBadIndex, rank = 0;
-    if (row.kind != Row::kNone) {
+    if (row.kind != Row::kNone && !item(params.refused, 0)) {
         key = kRepeat;
-        rank = find_owner(params, position, row.index);
+        rank = load32(enter(params, position, row.index)) - 1;
     }
     if (key == kRepeat && rank == position) {
         const bool has_data = row.kind == Row::kData;
@@ -55,11 +65,7 @@ NVM_FN u32 scan(u64 array, u32 length) {
     u32 total = 0;
     for (u32 first = 0; first < length; first += 32) {
         const u32 at = first + lane(), own = at < length ? item(array, at) : 0;
-        u32 sum = own;
-        for (u32 distance = 1; distance < 32; distance *= 2) {
-            const u32 lower = warp.shfl((lane() - distance) % 32, sum);
-            if (lane() >= distance) sum += lower;
-        }
+        const u32 sum = sum_up_to_lane(own);
         if (at < length) item(array, at) = total + sum - own;
         total += warp.shfl(31, sum);
     }
@@ -70,8 +76,8 @@ NVM_FN void repeat(const nvm_sort_params& params, u64 position) {
     const nvm_gather_batch& batch = params.batch;
     const bool repeats = position < batch.count && item(params.keys, position) == kRepeat;
     const u64 owner = repeats ? item(params.ranks, position) : 0;
-    copy_exactly({~0u}, batch.out + position * batch.out_stride,
-                 batch.out + owner * batch.out_stride, repeats ? batch.row_bytes : 0);
+    copy_exactly({~0u}, batch.memory + position * batch.stride, batch.memory + owner * batch.stride,
+                 repeats ? batch.row_bytes : 0);
 }
 
 }  // namespace
@@ -84,6 +90,10 @@ NVM_KERNEL(nvm_gather_sort, nvm_sort_params, params) {
         case NVM_SORT_CLEAR:
             for (u64 i = first; i < 1u << params.owner_bits; i += step) item(params.owners, i) = 0;
             for (u64 i = first; i < 2 * params.buckets; i += step) item(params.sizes, i) = 0;
+            if (!first) item(params.refused, 0) = 0;
+            break;
+        case NVM_SORT_CLAIM:
+            for (u64 i = first; i < positions; i += step) claim(params, i);
             break;
         case NVM_SORT_COUNT:
             for (u64 i = first; i < positions; i += step) count(params, i);

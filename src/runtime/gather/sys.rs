@@ -4,6 +4,9 @@
 use crate::{queue::sys::*, runtime::array::sys::*};
 
 pub const NVM_SORT_SEGMENT: _bindgen_ty_3 = 1024;
+pub const NVM_RANGE_SEGMENT: _bindgen_ty_3 = 256;
+pub const NVM_WINDOW_SHIFT: _bindgen_ty_3 = 16;
+pub const NVM_WINDOW_LOCKS: _bindgen_ty_3 = 16384;
 pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
@@ -19,7 +22,10 @@ pub struct nvm_gather_fault {
     pub bad_indices: nvm_u64,
     pub position: nvm_u64,
     pub index: nvm_u64,
-    pub failed_reads: nvm_u64,
+    pub length: nvm_u64,
+    pub place: nvm_u64,
+    pub failed_commands: nvm_u64,
+    pub is_write: nvm_u64,
     pub lba: nvm_u64,
     pub nvme_status: nvm_u64,
 }
@@ -48,20 +54,83 @@ pub struct nvm_gather_counts {
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
+pub struct nvm_integers {
+    pub address: nvm_u64,
+    pub stride: nvm_u64,
+    pub bytes: nvm_u32,
+    pub is_signed: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_shard {
+    pub first_row: nvm_u64,
+    pub offset: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_range {
+    pub offset: nvm_u64,
+    pub bytes: nvm_u64,
+    pub place: nvm_u64,
+    pub first_piece: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_range_sums {
+    pub place: nvm_u64,
+    pub pieces: nvm_u64,
+    pub refusals: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
 pub struct nvm_gather_batch {
     pub offset: nvm_u64,
     pub row_bytes: nvm_u64,
     pub rows: nvm_u64,
-    pub indices: nvm_u64,
-    pub index_stride: nvm_u64,
-    pub index_bytes: nvm_u32,
-    pub index_signed: nvm_u32,
+    pub shards: nvm_u64,
+    pub guide: nvm_u64,
+    pub guide_shift: nvm_u64,
+    pub indices: nvm_integers,
     pub count: nvm_u64,
     pub first_position: nvm_u64,
     pub has_padding: nvm_u64,
     pub padding: nvm_u64,
-    pub out: nvm_u64,
-    pub out_stride: nvm_u64,
+    pub memory: nvm_u64,
+    pub stride: nvm_u64,
+    pub ranges: nvm_u64,
+    pub range_sums: nvm_u64,
     pub file: nvm_u64,
     pub zones: nvm_u64,
     pub order: nvm_u64,
@@ -115,12 +184,14 @@ pub struct nvm_gather_params {
     pub drive: nvm_drive,
     pub slots: nvm_buffer,
     pub slot_bytes: nvm_u64,
+    pub alignment: nvm_u64,
     pub row_pieces: nvm_u64,
     pub first_piece: nvm_u64,
     pub end_piece: nvm_u64,
     pub warps: nvm_u64,
     pub warp_pieces: nvm_u64,
     pub progress: nvm_u64,
+    pub locks: nvm_u64,
 }
 #[repr(C)]
 #[derive(
@@ -137,11 +208,12 @@ pub struct nvm_gather_cached_params {
     pub array: nvm_array,
 }
 pub const NVM_SORT_CLEAR: nvm_sort_step = 0;
-pub const NVM_SORT_COUNT: nvm_sort_step = 1;
-pub const NVM_SORT_SCAN: nvm_sort_step = 2;
-pub const NVM_SORT_SCAN_SEGMENTS: nvm_sort_step = 3;
-pub const NVM_SORT_SCATTER: nvm_sort_step = 4;
-pub const NVM_SORT_REPEAT: nvm_sort_step = 5;
+pub const NVM_SORT_CLAIM: nvm_sort_step = 1;
+pub const NVM_SORT_COUNT: nvm_sort_step = 2;
+pub const NVM_SORT_SCAN: nvm_sort_step = 3;
+pub const NVM_SORT_SCAN_SEGMENTS: nvm_sort_step = 4;
+pub const NVM_SORT_SCATTER: nvm_sort_step = 5;
+pub const NVM_SORT_REPEAT: nvm_sort_step = 6;
 pub type nvm_sort_step = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
@@ -160,9 +232,31 @@ pub struct nvm_sort_params {
     pub segments: nvm_u64,
     pub keys: nvm_u64,
     pub ranks: nvm_u64,
+    pub refused: nvm_u64,
     pub owner_bits: nvm_u32,
     pub buckets: nvm_u32,
     pub row_shift: nvm_u32,
     pub step: nvm_u32,
+    pub threads: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_ranges_params {
+    pub batch: nvm_gather_batch,
+    pub lengths: nvm_integers,
+    pub places: nvm_integers,
+    pub capacity: nvm_u64,
+    pub drive_bytes: nvm_u64,
+    pub slot_bytes: nvm_u64,
+    pub alignment: nvm_u64,
+    pub sums_segments: nvm_u64,
     pub threads: nvm_u64,
 }

@@ -103,20 +103,11 @@ fn covers(set: &RangeSet<u64>, zones: &Range<u64>) -> bool {
 impl PageTier {
     /// The tier of a volume of files that may pin `limit` bytes. An error says why it has none.
     pub fn open(volume: &Volume, limit: Option<u64>) -> Result<Option<Arc<Self>>> {
-        let Some(file) = volume.files().next() else { return Ok(None) };
+        let Some(files) = volume.contents().next() else { return Ok(None) };
         if !volume.is_identity() {
             return Err(error!(Unsupported, "it is a stripe"));
         }
-        if file.backing().is_device() {
-            return Err(error!(Unsupported, "a block device does not show when it has changed"));
-        }
-        let zones = Zones::new(file)?;
-        if !zones.can_probe() {
-            return Err(error!(
-                Unsupported,
-                "its file system tells only its writers what is cached"
-            ));
-        }
+        let zones = Zones::new(files)?;
         let (set, (history, working, is_closed)) = (ZoneSet::new(zones, limit), Default::default());
         Ok(Some(Arc::new(Self(Arc::new(Shared { set, history, working, is_closed })))))
     }
@@ -155,6 +146,16 @@ impl PageTier {
         self.current()?;
         let pins_for = device.filter(|_| self.0.may_pin(&self.0.history.lock())).cloned();
         self.0.run(&Job { zones: zones_of(bytes), fills: true, pins_for })
+    }
+
+    /// Until `end_writes`, a change of the file that keeps its length ends no pins.
+    pub fn begin_writes(&self) {
+        self.0.set.begin_writes();
+    }
+
+    /// `has_written` says whether any write reached the file.
+    pub fn end_writes(&self, has_written: bool) {
+        self.0.set.end_writes(has_written);
     }
 
     /// Compares the file's version, and returns the pins that it has now.
@@ -217,7 +218,7 @@ impl Shared {
             history.read.insert(zones.clone());
         }
         history.spent = history.spent.saturating_add(cost);
-        let is_due = match self.set.zones.file.page_cache() {
+        let is_due = match self.set.zones.files.page_cache() {
             PageCache::Auto => history.spent >= length,
             policy => policy == PageCache::Fill,
         };
@@ -281,10 +282,7 @@ impl Shared {
             }
             for gap in self.set.gaps(&(first..job.zones.end.min(first + RUN_ZONES))) {
                 let mut cached = self.cached(&gap);
-                if job.fills
-                    && !covers(&cached, &gap)
-                    && !self.set.zones.file.backing().is_in_memory()
-                {
+                if job.fills && !covers(&cached, &gap) && !self.set.zones.files.is_in_memory() {
                     self.set.zones.fill(gap.clone());
                     cached = self.cached(&gap);
                 }
@@ -302,7 +300,7 @@ impl Shared {
 
     /// Returns whether it is worth pinning more.
     fn pin(&self, device: &dyn Device, zones: Range<u64>) -> bool {
-        let (result, name) = (self.set.pin(device, zones), self.set.zones.file.backing().path());
+        let (result, name) = (self.set.pin(device, zones), self.set.zones.files.name());
         let pinned = Bytes(self.set.pinned_bytes());
         let history = &mut *self.history.lock();
         match &result {
@@ -311,11 +309,11 @@ impl Shared {
             Ok(Pinned::OverBudget) => {
                 let why = format!("the budget for pins ends at {pinned} of it; `pin` sets another");
                 if history.shortfall.replace(why).is_none() {
-                    log!(INFO, "the budget for pins ends at {pinned} of {}", name.display());
+                    log!(INFO, "the budget for pins ends at {pinned} of {name}");
                 }
             }
             Err(error) => {
-                log!(WARN, "cannot pin {} for the GPU: {}", name.display(), error.message());
+                log!(WARN, "cannot pin {name} for the GPU: {}", error.message());
                 history.refusal = Some(error.message().into());
             }
         }

@@ -1,7 +1,7 @@
 //! The pinned zones of one file, and each GPU's map of them.
 //!
 //! A truncation or a direct write replaces a file's pages, and a pin keeps the old ones. So every call
-//! compares the file's version first, and any change withdraws all pins from the maps. Kernels that
+//! compares the file's version first, and another's change withdraws all pins from the maps. Kernels that
 //! started earlier may still read them, so they stay registered until each holder of their [`Pins`] has
 //! let go, and nothing is pinned until then.
 
@@ -56,6 +56,8 @@ pub fn changed_under_graph(name: &str) -> Error {
 struct State {
     version: Option<StrictVersion>,
     changes: u64,
+    /// Whether our own writes are under way. They are buffered, and so change the pinned pages.
+    is_writing: bool,
     pinned: RangeSet<u64>,
     pins: Arc<Pins>,
     /// Those of an earlier version.
@@ -88,7 +90,7 @@ impl State {
 
 impl ZoneSet {
     pub fn new(zones: Zones, limit: Option<u64>) -> Self {
-        let version = zones.file.backing().strict_version();
+        let version = zones.files.strict_version();
         Self { zones, limit, state: Mutex::new(State { version, ..State::default() }) }
     }
 
@@ -107,22 +109,36 @@ impl ZoneSet {
     }
 
     fn notice_change(&self, state: &mut State) -> Result<()> {
-        let version = self.zones.file.backing().strict_version();
-        if version == state.version {
+        let version = self.zones.files.strict_version();
+        let length = |version: Option<StrictVersion>| version.map(|version| version.bytes);
+        if version == state.version || state.is_writing && length(version) == length(state.version)
+        {
             return Ok(());
         }
         if !state.pinned.is_empty() {
-            log!(
-                INFO,
-                "{} has changed, which ends its pins",
-                self.zones.file.backing().path().display()
-            );
+            log!(INFO, "{} has changed, which ends its pins", self.zones.files.name());
             state.mark(&(0..self.count()), 0)?;
             state.pinned.clear();
             state.stale = Some(mem::take(&mut state.pins));
         }
         (state.version, state.changes) = (version, state.changes + 1);
         Ok(())
+    }
+
+    /// Until `end_writes`, a change of the file that keeps its length is taken for our own.
+    pub fn begin_writes(&self) {
+        let state = &mut *self.state.lock();
+        // If that fails, it is tried again by each read.
+        state.is_writing = self.notice_change(state).is_ok();
+    }
+
+    /// `has_written` says whether any write reached the file.
+    pub fn end_writes(&self, has_written: bool) {
+        let state = &mut *self.state.lock();
+        if state.is_writing && has_written && self.notice_change(state).is_ok() {
+            state.version = self.zones.files.strict_version();
+        }
+        state.is_writing = false;
     }
 
     /// Compares the file's version, and then says what is pinned of `zones`.
@@ -174,7 +190,7 @@ impl ZoneSet {
             (state.version.filter(|_| state.stale.is_none()), state.pins.clone())
         };
         // A file that has shrunk would show zeros at its new end.
-        let is_whole = |version: &StrictVersion| version.bytes >= self.zones.file.backing().bytes();
+        let is_whole = |version: &StrictVersion| version.bytes >= self.zones.files.bytes();
         let Some(version) = version.filter(|version| is_whole(version) && version.settles()) else {
             return Ok(Pinned::NotNow);
         };

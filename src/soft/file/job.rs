@@ -1,16 +1,37 @@
 //! File I/O that may take several system calls, whichever engine makes them.
 
-use std::{fs::File, io, os::fd::AsRawFd, sync::Arc};
+use std::{fs::File, io, ops::Range, os::fd::AsRawFd, sync::Arc};
 
-use super::medium::Medium;
+use super::{Mapped, medium::Medium};
 use crate::{
     soft::{
         BusMap,
         store::{Action, Operation, Tag},
         walk::Segment,
     },
-    spec::Status,
+    spec::{PAGE, Status},
 };
+
+const LEAST_MAPPED_WRITE: usize = 32 << 10;
+
+/// These `bytes` of `segments`.
+pub fn part_of(segments: &[Segment], bytes: Range<u64>) -> impl Iterator<Item = Segment> {
+    let (mut skip, mut left) = (bytes.start as usize, (bytes.end - bytes.start) as usize);
+    segments.iter().filter_map(move |segment| {
+        let before = skip.min(segment.length);
+        let length = left.min(segment.length - before);
+        (skip, left) = (skip - before, left - length);
+        (length > 0).then(|| Segment { start: segment.start.wrapping_add(before), length })
+    })
+}
+
+/// Zeroes these `bytes` of a read, which no file has.
+pub fn zero(operation: &Operation<'_>, bytes: Range<u64>) {
+    for segment in part_of(if bytes.is_empty() { &[] } else { operation.segments }, bytes) {
+        // SAFETY: it is inside a segment, which `operation.map` keeps allocated.
+        unsafe { segment.start.write_bytes(0, segment.length) };
+    }
+}
 
 /// What is left of a command. A durable write becomes a flush once its data has been written.
 pub struct Job {
@@ -34,6 +55,38 @@ impl Job {
         let Operation { tag, action, offset, map, .. } = *operation;
         let (medium, _map) = (medium.clone(), map.clone());
         Self { tag, action, offset, segments, direct: false, short: None, medium, _map }
+    }
+
+    /// Whether it suits `O_DIRECT`, which needs multiples of `alignment`.
+    pub fn is_aligned(&self, alignment: u64) -> bool {
+        // A direct write beside a cached part of the same page can leave the cache stale.
+        let unit = alignment.max(if self.action == Action::Read { 1 } else { PAGE });
+        let aligned = |it: &Segment| (it.start as usize | it.length).is_multiple_of(unit as usize);
+        self.offset.is_multiple_of(unit) && self.segments.iter().all(aligned)
+    }
+
+    /// Reads what the page cache has, without waiting. Returns the status if that was everything.
+    pub fn read_cached(&mut self, file: &File) -> Option<Status> {
+        self.prepare().or_else(|| match self.call(file, libc::RWF_NOWAIT) {
+            Ok(moved @ 1..) => self.advance(Ok(moved)),
+            _ => None,
+        })
+    }
+
+    /// Whether it is a write that is quicker as a copy into cached pages. Calls to one file wait for each
+    /// other, and copies do not. But a copy dirties a whole folio, and each clean one costs a fault.
+    pub fn suits_mapping(&self) -> bool {
+        let bytes: usize = self.segments.iter().map(|segment| segment.length).sum();
+        self.action == (Action::Write { durable: false }) && bytes >= LEAST_MAPPED_WRITE
+    }
+
+    /// Copies it to `offset` of `map`. Returns its status, or nothing if a call must write it after all,
+    /// and say why the copy failed.
+    pub fn write_mapped(&self, map: &Mapped, offset: u64) -> Option<Status> {
+        self.medium.backing.touch();
+        // SAFETY: `_map` keeps the segments allocated.
+        let is_stored = unsafe { map.store(offset, &self.segments) };
+        is_stored.then(|| self.medium.check_writable(None).err().unwrap_or(Status::SUCCESS))
     }
 
     /// The descriptor for the next call.

@@ -37,7 +37,7 @@ pub struct Medium {
     causes: Mutex<Vec<(Status, Error)>>,
 }
 
-fn failure_of(action: Action) -> Status {
+pub fn failure_of(action: Action) -> Status {
     if action == Action::Read { Status::READ_ERROR } else { Status::WRITE_FAULT }
 }
 

@@ -5,7 +5,10 @@
 //! either of those is refused.
 
 mod engine;
+mod files;
 mod job;
+mod jobs;
+mod joined;
 mod lock;
 mod mapped;
 mod medium;
@@ -22,6 +25,8 @@ mod version;
 mod zones;
 
 pub use engine::{Engine, PageCache};
+pub use files::{Files, Reader};
+pub use joined::{FilePart, Joined};
 pub use mapped::Mapped;
 pub use medium::Interceptor;
 pub use open::Backing;
@@ -29,4 +34,4 @@ pub use probe::ZONE;
 pub(crate) use sigbus::stay_loaded;
 pub use store::FileStore;
 pub use version::{FileVersion, StrictVersion};
-pub use zones::Zones;
+pub use zones::{FILL_THREADS, Zones};

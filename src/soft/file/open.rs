@@ -10,9 +10,13 @@ use std::{
         unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
+    sync::atomic::AtomicU64,
 };
 
-use nix::unistd::{Whence, lseek};
+use nix::{
+    fcntl::{PosixFadviseAdvice, posix_fadvise},
+    unistd::{Whence, lseek},
+};
 
 use super::lock::Lock;
 use crate::{Error, Result, error};
@@ -28,6 +32,8 @@ pub struct Backing {
     writable: bool,
     is_device: bool,
     lock: Option<Lock>,
+    /// The tick of the clock at which `touch` last set its times.
+    pub(super) touched: AtomicU64,
 }
 
 /// What others can change of an open file.
@@ -77,6 +83,15 @@ impl Backing {
     /// Opens `path`. To be written, it must have no other writer of ours, and a block device must not
     /// be mounted or held.
     pub fn open(path: &Path, writable: bool) -> Result<Self> {
+        let mut backing = Self::open_unlocked(path, writable, None)?;
+        if writable {
+            backing.lock = Some(backing.take_lock(backing.writers())?);
+        }
+        Ok(backing)
+    }
+
+    /// The same beside any other writer. `length` is the one that it had before, if that is known.
+    pub(super) fn open_unlocked(path: &Path, writable: bool, length: Option<u64>) -> Result<Self> {
         let name = path.display();
         let purpose = if writable { " for writing" } else { "" };
         let failed = |cause| Error::os(format!("cannot open {name}{purpose}"), cause);
@@ -100,7 +115,7 @@ impl Backing {
             error!(Invalid, "cannot write to {name}: it is mounted, or held by another user of it")
                 .with_help("unmount it, or stop the swap, LVM, md or program that holds it")
         })?;
-        let bytes = file.seek(SeekFrom::End(0)).map_err(failed)?;
+        let bytes = length.map_or_else(|| file.seek(SeekFrom::End(0)), Ok).map_err(failed)?;
         if bytes == 0 {
             return Err(error!(Invalid, "{name} is empty"));
         }
@@ -114,17 +129,36 @@ impl Backing {
             writable,
             is_device: !kind.is_file(),
             lock: None,
+            touched: AtomicU64::new(0),
         };
         backing.direct = backing.reopen(libc::O_DIRECT);
-        if writable {
-            backing.lock = Some(Lock::take(backing.writers()).ok_or_else(|| {
-                error!(Invalid, "cannot write to {name}: another writer has locked it").with_help(
-                    "close the other drive or program; if it has ended, its last writes are stuck \
-                     in the file system, and the lock ends with them",
-                )
-            })?);
-        }
         Ok(backing)
+    }
+
+    fn take_lock<'a>(&self, files: impl Iterator<Item = &'a File>) -> Result<Lock> {
+        Lock::take(files).ok_or_else(|| {
+            let name = self.path.display();
+            error!(Invalid, "cannot write to {name}: another writer has locked it").with_help(
+                "close the other drive or program; if it has ended, its last writes are stuck in the \
+                 file system, and the lock ends with them",
+            )
+        })
+    }
+
+    /// Lets another writer open the file.
+    pub fn unlock(&self) {
+        self.lock.iter().for_each(|lock| lock.release(self.writers()));
+    }
+
+    /// Keeps other writers out until this and every mapping that is made from it have gone.
+    pub(super) fn lock_while_mapped(&self) -> Result<()> {
+        self.take_lock([&self.file].into_iter()).map(drop)
+    }
+
+    /// Reading ahead of a row that misses would fill memory with rows that nobody wants.
+    pub(super) fn read_no_page_ahead(&self) {
+        // It is only advice.
+        let _ = posix_fadvise(&self.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
     }
 
     /// The descriptors that writes go through.
@@ -163,10 +197,15 @@ impl Backing {
 
     /// Reads the ordinary way, through the page cache. Past the end it gives zeros.
     pub fn read_padded(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+        self.read_through(&self.file, offset, data)
+    }
+
+    /// The same through any descriptor of it.
+    pub(super) fn read_through(&self, file: &File, offset: u64, data: &mut [u8]) -> Result<()> {
         let inside = self.bytes.saturating_sub(offset).min(data.len() as u64);
         let (inside, past) = data.split_at_mut(inside as usize);
         past.fill(0);
-        self.file.read_exact_at(inside, offset).map_err(|cause| {
+        file.read_exact_at(inside, offset).map_err(|cause| {
             let what = format!("cannot read {} at byte {offset}", self.path.display());
             match cause.kind() {
                 io::ErrorKind::UnexpectedEof => error!(Os, "{what}: it has become shorter"),
@@ -222,6 +261,6 @@ impl Backing {
 
 impl Drop for Backing {
     fn drop(&mut self) {
-        self.lock.iter().for_each(|lock| lock.release(self.writers()));
+        self.unlock();
     }
 }

@@ -5,6 +5,7 @@
 //! The table is a hint: a wrong entry makes a read slow, never wrong.
 
 use std::{
+    cell::Cell,
     fs::File,
     sync::{
         OnceLock,
@@ -13,6 +14,8 @@ use std::{
     time::Instant,
 };
 
+use nix::sys::resource::{UsageWho, getrusage};
+
 use super::{Mapped, ZONE, probe::Probe};
 use crate::{spec::PAGE, system};
 
@@ -20,6 +23,7 @@ use crate::{spec::PAGE, system};
 const MOST_ENTRIES: u64 = 1 << 16;
 /// About this many of the latest misses are remembered.
 const RECENT_MISSES: u64 = 1 << 18;
+const COPIES_PER_FAULT_CHECK: u32 = 256;
 const DETAIL_BITS: u32 = 20;
 /// Without `mincore`, a zone counts as cached after this many reads in a row were.
 const HITS_TO_TRUST: u64 = 8;
@@ -54,6 +58,27 @@ pub struct Residency {
     bytes: u64,
     epoch: AtomicU64,
     opened: Instant,
+}
+
+/// One worker's watch for copies that had to wait for the disk.
+#[derive(Default)]
+pub struct FaultCheck {
+    copies: Cell<u32>,
+    major_faults: Cell<i64>,
+}
+
+impl FaultCheck {
+    /// If any had to, the cache has lost pages, and no zone is trusted until it is asked about again.
+    #[inline]
+    pub fn after_copy(&self, residency: &Residency) {
+        self.copies.set((self.copies.get() + 1) % COPIES_PER_FAULT_CHECK);
+        if self.copies.get() == 0 {
+            let faults = getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |it| it.major_page_faults());
+            if self.major_faults.replace(faults) != faults {
+                residency.epoch.fetch_add(1, Relaxed);
+            }
+        }
+    }
 }
 
 impl Residency {
@@ -131,12 +156,6 @@ impl Residency {
             true if hits < HITS_TO_TRUST => self.set(zone, Known::Hits, hits),
             true => self.set(zone, Known::Cached, self.epoch.load(Relaxed)),
         }
-    }
-
-    /// A copy had to wait for the disk, so the cache has lost pages: trust no zone until it is asked
-    /// about again.
-    pub fn forget(&self) {
-        self.epoch.fetch_add(1, Relaxed);
     }
 
     fn entry(zone: u64, known: Known, detail: u64) -> u64 {

@@ -1,68 +1,32 @@
 //! Chooses the engine for each of one worker's commands.
 
 use std::{
-    cell::Cell,
-    fs::File,
     sync::{Arc, atomic::Ordering::Relaxed},
-    thread,
     time::Duration,
 };
 
-use crossbeam_channel::{Receiver, unbounded};
-use nix::sys::resource::{UsageWho, getrusage};
-
 use super::{
-    Engine, FileStore, PageCache, job::Job, pool::Reply, residency::Presence, uring::Uring,
+    Engine, FileStore, Mapped, PageCache,
+    job::{Job, part_of, zero},
+    jobs::Jobs,
+    residency::{FaultCheck, Presence},
+    sync::within,
 };
 use crate::{
     Error, ErrorKind, error,
-    log::log,
-    soft::{
-        store::{Action, Operation, Session, Store, Tag},
-        walk::Segment,
-    },
-    spec::{PAGE, Status},
+    soft::store::{Action, Disk, Operation, Session, Store, Tag},
+    spec::Status,
 };
-
-/// Mapped reads between two checks of whether any had to wait for the disk.
-const READS_PER_FAULT_CHECK: u32 = 256;
 
 pub struct FileSession {
     store: Arc<FileStore>,
-    /// Made on first use, and `Some(None)` if that failed.
-    uring: Option<Option<Uring>>,
-    reply: Reply,
-    results: Receiver<(Tag, Status)>,
-    mapped_reads: Cell<u32>,
-    major_faults: Cell<i64>,
-}
-
-/// The first `length` bytes of `segments`.
-fn clipped(segments: &[Segment], length: u64) -> impl Iterator<Item = Segment> {
-    let mut left = length as usize;
-    segments.iter().map_while(move |segment| {
-        let length = left.min(segment.length);
-        left -= length;
-        (length > 0).then_some(Segment { length, ..*segment })
-    })
-}
-
-/// Zeroes all but the first `length` bytes of a read.
-fn zero_tail(operation: &Operation<'_>, length: u64) {
-    let mut skip = length as usize;
-    for segment in operation.segments {
-        let part = skip.min(segment.length);
-        skip -= part;
-        // SAFETY: it is inside the segment, which `operation.map` keeps allocated.
-        unsafe { segment.start.add(part).write_bytes(0, segment.length - part) };
-    }
+    jobs: Jobs,
+    faults: FaultCheck,
 }
 
 impl FileSession {
     pub fn new(store: Arc<FileStore>) -> Self {
-        let (reply, results) = unbounded();
-        let (mapped_reads, major_faults) = Default::default();
-        Self { store, uring: None, reply, results, mapped_reads, major_faults }
+        Self { jobs: Jobs::new(store.direct), store, faults: FaultCheck::default() }
     }
 
     /// Returns false if the mapping has failed. Another engine then finds out whether these bytes
@@ -70,41 +34,21 @@ impl FileSession {
     fn read_mapped(&self, operation: &Operation<'_>, length: u64) -> bool {
         let Some(map) = &self.store.mapped else { return false };
         let mut at = operation.offset;
-        for segment in clipped(operation.segments, length) {
+        for segment in part_of(operation.segments, 0..length) {
             // SAFETY: `operation.map` keeps the segment allocated.
             unsafe { map.copy(at, segment.start, segment.length) };
             at += segment.length as u64;
         }
-        self.mapped_reads.set((self.mapped_reads.get() + 1) % READS_PER_FAULT_CHECK);
-        if self.mapped_reads.get() == 0 {
-            let faults =
-                getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |used| used.major_page_faults());
-            if self.major_faults.replace(faults) != faults {
-                self.store.residency.iter().for_each(|residency| residency.forget());
-            }
-        }
+        self.store.residency.iter().for_each(|residency| self.faults.after_copy(residency));
         self.store.note(Engine::Mmap);
         map.confirm(at)
-    }
-
-    /// Reads what the page cache has, without waiting. Returns the status if that was everything.
-    fn read_cached(&self, job: &mut Job, file: &File) -> Option<Status> {
-        if let Some(status) = job.prepare() {
-            return Some(status);
-        }
-        match job.call(file, libc::RWF_NOWAIT) {
-            Ok(moved @ 1..) => job.advance(Ok(moved)),
-            _ => None,
-        }
     }
 
     fn read(&mut self, operation: &Operation<'_>, length: u64) -> Option<Status> {
         if let Err(status) = self.store.medium.check_readable() {
             return Some(status);
         }
-        if length < operation.length {
-            zero_tail(operation, length);
-        }
+        zero(operation, length..operation.length);
         let map = self.store.mapped.as_ref().filter(|map| map.is_intact());
         let presence = match (map, &self.store.residency) {
             (Some(map), Some(residency)) => {
@@ -131,7 +75,7 @@ impl FileSession {
             job.direct = true;
             return self.queue(job);
         };
-        let status = self.read_cached(&mut job, file);
+        let status = job.read_cached(file);
         if let Some(residency) = self.store.residency.as_ref().filter(|_| tell) {
             residency.note(operation.offset, status.is_some());
         }
@@ -141,6 +85,18 @@ impl FileSession {
         }
         // The miss has started a read into the page cache, which this job joins.
         self.queue(job)
+    }
+
+    /// Returns the status if the job was a large write, and its pages were cached.
+    fn write_mapped(&self, job: &Job, length: u64) -> Option<Status> {
+        let FileStore { mapped, residency, probe, page_cache, .. } = &*self.store;
+        let is_worth = |map: &&Mapped| {
+            *page_cache != PageCache::Bypass && job.suits_mapping() && map.is_intact()
+        };
+        let (map, residency) = mapped.as_ref().filter(is_worth).zip(residency.as_ref())?;
+        let is_cached =
+            matches!(residency.classify(probe, map, job.offset, length), Presence::Cached);
+        is_cached.then(|| job.write_mapped(map, job.offset))?
     }
 
     /// Whether a miss at `offset` should be read into the page cache.
@@ -153,28 +109,14 @@ impl FileSession {
     }
 
     fn queue(&mut self, mut job: Job) -> Option<Status> {
-        // A direct write beside a cached part of the same page can leave the cache stale.
-        let least = if job.action == Action::Read { 1 } else { PAGE };
-        let unit = self.store.direct_alignment.max(least) as usize;
-        let aligned =
-            |segment: &Segment| (segment.start as usize | segment.length).is_multiple_of(unit);
-        job.direct &= job.offset.is_multiple_of(unit as u64) && job.segments.iter().all(aligned);
-        job.direct &= self.store.direct;
-        let warn = |error: &_| log!(WARN, "a controller thread falls back to pread: {error}");
-        if self.store.direct
-            && let Some(uring) =
-                self.uring.get_or_insert_with(|| Uring::new().inspect_err(warn).ok())
-        {
-            self.store.note(Engine::IoUring);
-            uring.start(job);
-            return None;
-        }
-        self.store.note(Engine::Pread);
-        self.store.pool.start(job, &self.reply)
+        job.direct &= self.store.direct && job.is_aligned(self.store.direct_alignment);
+        let (engine, status) = self.jobs.start(job, &self.store.pool);
+        self.store.note(engine);
+        status
     }
 
     fn job(&self, operation: &Operation<'_>, length: u64) -> Job {
-        Job::new(&self.store.medium, operation, clipped(operation.segments, length).collect())
+        Job::new(&self.store.medium, operation, part_of(operation.segments, 0..length).collect())
     }
 }
 
@@ -194,30 +136,25 @@ impl Session for FileSession {
                 // Whoever asks has seen the write's completion, which releases this.
                 self.store.medium.written.store(true, Relaxed);
                 let mut job = self.job(operation, length);
+                if let Some(status) = self.write_mapped(&job, length) {
+                    return Some(status);
+                }
                 // Beside a mapping, writes go through the page cache, which keeps the two coherent.
                 job.direct = self.store.engine == Engine::IoUring;
                 self.queue(job)
             }
             // Some read-only file systems refuse to sync.
             Action::Flush if !self.store.backing.is_writable() => Some(Status::SUCCESS),
-            Action::Flush => self.store.pool.start(self.job(operation, 0), &self.reply),
+            Action::Flush => self.store.pool.start(self.job(operation, 0), &self.jobs.reply),
         }
     }
 
     fn collect(&mut self, done: &mut Vec<(Tag, Status)>) {
-        if let Some(Some(uring)) = &mut self.uring {
-            let mut unsynced = Vec::new();
-            uring.collect(done, &mut unsynced);
-            for job in unsynced {
-                let tag = job.tag;
-                done.extend(self.store.pool.start(job, &self.reply).map(|status| (tag, status)));
-            }
-        }
-        done.extend(self.results.try_iter());
+        self.jobs.collect(&self.store.pool, done);
     }
 
-    fn disk_latency(&self) -> Option<Duration> {
-        self.uring.as_ref()?.as_ref()?.latency()
+    fn disk(&self) -> Disk {
+        self.jobs.disk()
     }
 }
 
@@ -226,18 +163,8 @@ impl Store for FileStore {
         Box::new(FileSession::new(self))
     }
 
-    fn sync(&self, timeout: Duration) -> bool {
-        let (medium, (sender, result)) = (self.medium.clone(), crossbeam_channel::bounded(1));
-        let sync = move || {
-            let synced = medium.sync().is_ok();
-            // The file must be free by the time that the caller goes on.
-            drop(medium);
-            sender.send(synced)
-        };
-        match thread::Builder::new().name("nvm-file".into()).spawn(sync) {
-            Ok(_) => result.recv_timeout(timeout).unwrap_or(false),
-            Err(_) => self.medium.sync().is_ok(),
-        }
+    fn sync(self: Arc<Self>, timeout: Duration) -> bool {
+        within(timeout, self.medium.clone(), |medium| medium.sync().is_ok())
     }
 
     fn cause(&self, kind: ErrorKind) -> Option<Error> {

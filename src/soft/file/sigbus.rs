@@ -16,6 +16,7 @@ use std::{
     },
 };
 
+use super::probe::page_bytes;
 use crate::{Result, error};
 
 /// One guarded mapping. A seqlock covers `start` and `length`, since a handler can take no lock.
@@ -25,6 +26,8 @@ struct Slot {
     sequence: AtomicUsize,
     start: AtomicUsize,
     length: AtomicUsize,
+    /// The size of a page if the mapping is writable, and otherwise 0.
+    written_page: AtomicUsize,
     broken: AtomicBool,
 }
 
@@ -34,6 +37,7 @@ static SLOTS: [Slot; 256] = [const {
         sequence: AtomicUsize::new(0),
         start: AtomicUsize::new(0),
         length: AtomicUsize::new(0),
+        written_page: AtomicUsize::new(0),
         broken: AtomicBool::new(false),
     }
 }; 256];
@@ -51,16 +55,21 @@ impl Slot {
     }
 }
 
-/// Returns whether `address` was ours, and can now be read.
+/// Returns whether `address` was ours, and can now be used.
 fn repair(address: usize) -> bool {
     SLOTS.iter().any(|slot| {
         let Some((start, length)) = slot.range_around(address) else { return false };
         // The mark must be visible before any thread can read a zero page.
         slot.broken.store(true, SeqCst);
+        // Writable memory counts against the commit limit, so only one page of that is replaced.
+        let (start, length, protection) = match slot.written_page.load(SeqCst) {
+            0 => (start, length, libc::PROT_READ),
+            page => (address / page * page, page, libc::PROT_READ | libc::PROT_WRITE),
+        };
         let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: the range is a live mapping of ours, since a thread has just faulted in it, and
         // nothing holds a reference into it. mmap is a bare system call, so a handler may make it.
-        unsafe { libc::mmap(start as _, length, libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED }
+        unsafe { libc::mmap(start as _, length, protection, flags, -1, 0) != libc::MAP_FAILED }
     })
 }
 
@@ -107,8 +116,8 @@ pub struct SigbusGuard(&'static Slot);
 
 impl SigbusGuard {
     /// # Safety
-    /// The range must be a read-only mapping that outlives this, and that nothing borrows from.
-    pub unsafe fn new(start: *const u8, length: usize) -> Result<Self> {
+    /// The range must be a mapping that outlives this, and that nothing borrows from.
+    pub unsafe fn new(start: *const u8, length: usize, writable: bool) -> Result<Self> {
         // SAFETY: all zeros is a valid `sigaction`, and the handler does only what a handler may.
         PREVIOUS.get_or_init(|| unsafe {
             stay_loaded();
@@ -121,6 +130,7 @@ impl SigbusGuard {
         let slot = (SLOTS.iter().find(|slot| !slot.taken.swap(true, SeqCst)))
             .ok_or_else(|| error!(Unsupported, "{} files are mapped already", SLOTS.len()))?;
         slot.broken.store(false, SeqCst);
+        slot.written_page.store(if writable { page_bytes() } else { 0 }, SeqCst);
         slot.start.store(start as usize, SeqCst);
         slot.length.store(length, SeqCst);
         slot.sequence.fetch_add(1, SeqCst);
@@ -156,7 +166,7 @@ mod tests {
             threads.spawn(|| {
                 for (start, length) in [(HIGH, 4096), (HIGH + (1 << 30), 1 << 20)].repeat(500_000) {
                     // SAFETY: nothing faults in the range, so the handler never touches it.
-                    drop(unsafe { SigbusGuard::new(start as _, length) }.unwrap());
+                    drop(unsafe { SigbusGuard::new(start as _, length, false) }.unwrap());
                 }
                 done.store(true, SeqCst);
             });

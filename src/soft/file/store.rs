@@ -1,6 +1,7 @@
 //! An open file, and the engines that work on it.
 
 use std::{
+    ops::Range,
     path::Path,
     sync::{
         Arc,
@@ -8,13 +9,17 @@ use std::{
     },
 };
 
-use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use memmap2::MmapOptions;
 
 use super::{
-    Backing, Engine, Mapped, PageCache, medium::Medium, pool::Pool, probe::Probe,
-    residency::Residency, uring::Uring,
+    Backing, Engine, FileVersion, Files, Mapped, PageCache, Reader, StrictVersion,
+    medium::Medium,
+    pool::Pool,
+    probe::{Probe, page_bytes},
+    residency::Residency,
+    uring::Uring,
 };
-use crate::{Error, Result, log::log, soft::Shape};
+use crate::{Error, Result, dma::HostMemory, error, log::log, soft::Shape};
 
 /// An open file and its engines.
 pub struct FileStore {
@@ -56,9 +61,13 @@ impl FileStore {
             warnings.push(error.message().to_owned());
             Ok(())
         };
+        let may_copy_writes = writable
+            && engine == Engine::Auto
+            && page_cache != PageCache::Bypass
+            && !backing.is_device();
         let mut mapped = None;
         if attempt(Engine::Mmap) {
-            Mapped::new(&backing)
+            Mapped::open(&backing, may_copy_writes)
                 .map(|map| mapped = Some(map))
                 .or_else(|error| refuse(Engine::Mmap, error))?;
         }
@@ -69,8 +78,7 @@ impl FileStore {
                 .or_else(|error| refuse(Engine::IoUring, error))?;
         }
         if engine == Engine::Auto && page_cache != PageCache::Bypass {
-            // Reading ahead of a row that misses would fill memory with rows that nobody wants.
-            let _ = posix_fadvise(backing.file(), 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+            backing.read_no_page_ahead();
         }
         let residency = (engine == Engine::Auto).then(|| Residency::new(backing.bytes()));
         let (pool, used) = (Pool::new(), Default::default());
@@ -101,19 +109,9 @@ impl FileStore {
         Shape::new(self.backing.bytes(), self.backing.block_shift(), self.backing.is_writable())
     }
 
-    /// What reading adds to the page cache.
-    pub fn page_cache(&self) -> PageCache {
-        self.page_cache
-    }
-
     /// The file.
     pub fn backing(&self) -> &Arc<Backing> {
         &self.backing
-    }
-
-    /// Whether a command has begun to write the file since the last call.
-    pub fn take_written(&self) -> bool {
-        self.medium.written.swap(false, Relaxed)
     }
 
     /// Forgets which engines were used, so that `Store::engine` tells of what follows alone.
@@ -133,5 +131,66 @@ impl FileStore {
             self.used[engine as usize].store(true, Relaxed);
             log!(DEBUG, "{} is now served by the {engine} engine", self.backing.path().display());
         }
+    }
+}
+
+impl Files for FileStore {
+    fn name(&self) -> String {
+        self.backing.path().display().to_string()
+    }
+
+    fn bytes(&self) -> u64 {
+        self.backing.bytes()
+    }
+
+    fn page_cache(&self) -> PageCache {
+        self.page_cache
+    }
+
+    fn is_in_memory(&self) -> bool {
+        self.backing.is_in_memory()
+    }
+
+    fn map(&self) -> Result<Arc<HostMemory>> {
+        if self.backing.is_device() {
+            return Err(error!(Unsupported, "a block device does not show when it has changed"));
+        }
+        if matches!(self.probe, Probe::None) {
+            return Err(error!(
+                Unsupported,
+                "its file system tells only its writers what is cached"
+            ));
+        }
+        let bytes = self.backing.bytes().next_multiple_of(page_bytes() as u64);
+        let map = MmapOptions::new().len(bytes as usize).map_raw_read_only(self.backing.file());
+        let map = map.map_err(|cause| Error::os("cannot map the file", cause))?;
+        Ok(Arc::new(HostMemory::from_map(map)))
+    }
+
+    fn reader(&self) -> Reader<'_> {
+        let (backing, own) = (&self.backing, self.backing.reopen(0).ok());
+        Box::new(move |offset, data| {
+            backing.read_through(own.as_ref().unwrap_or(backing.file()), offset, data)
+        })
+    }
+
+    fn is_cached(&self, start: *const u8, bytes: Range<u64>) -> bool {
+        self.probe.finds(start, bytes.start, bytes.end - bytes.start)
+    }
+
+    fn version(&self) -> Option<FileVersion> {
+        self.backing.version()
+    }
+
+    fn strict_version(&self) -> Option<StrictVersion> {
+        self.backing.strict_version()
+    }
+
+    fn settle(&self) {
+        self.backing.settle();
+    }
+
+    fn take_written(&self) -> bool {
+        self.medium.written.swap(false, Relaxed)
     }
 }

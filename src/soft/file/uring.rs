@@ -9,13 +9,14 @@ use std::{
 };
 
 use io_uring::{IoUring, opcode, squeue, types};
+use nix::sys::resource::{UsageWho, getrusage};
 
 use super::{Backing, job::Job};
 use crate::{
     Error, Result,
     dma::{HostMemory, Length},
     error,
-    soft::store::{Action, Tag, block_file_size_signal},
+    soft::store::{Action, Disk, Tag, block_file_size_signal},
     spec::{PAGE, Status},
 };
 
@@ -34,6 +35,7 @@ pub struct Uring {
     latency: Duration,
     /// Whether the last `collect` found more jobs running than finished.
     has_backlog: bool,
+    blocked: Duration,
 }
 
 impl Uring {
@@ -46,6 +48,7 @@ impl Uring {
             timed: None,
             latency: Duration::ZERO,
             has_backlog: false,
+            blocked: Duration::ZERO,
         })
     }
 
@@ -71,9 +74,8 @@ impl Uring {
         self.waiting.push_back(job);
     }
 
-    /// While the disk has a backlog, how long a recent job took.
-    pub fn latency(&self) -> Option<Duration> {
-        self.has_backlog.then_some(self.latency)
+    pub fn disk(&self) -> Disk {
+        Disk { latency: self.has_backlog.then_some(self.latency), blocked: self.blocked }
     }
 
     /// Adds results to `done`, and to `unsynced` the durable writes that now need their sync.
@@ -115,11 +117,21 @@ impl Uring {
         }
         let unsubmitted = !submission.is_empty();
         drop(submission);
+        self.blocked = Duration::ZERO;
         if unsubmitted {
+            let (start, before) = (Instant::now(), sleeps());
             // Entries that the kernel cannot take now stay queued, for the next call.
             let _ = ring.submit();
+            if sleeps() != before {
+                self.blocked = start.elapsed();
+            }
         }
     }
+}
+
+/// How often this thread has gone to sleep.
+fn sleeps() -> i64 {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |used| used.voluntary_context_switches())
 }
 
 fn entry(job: &Job) -> squeue::Entry {

@@ -6,10 +6,14 @@
 use std::{
     fs,
     os::unix::fs::MetadataExt,
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use nix::time::ClockId;
+use nix::{
+    sys::{stat::futimens, time::TimeSpec},
+    time::ClockId,
+};
 
 use super::Backing;
 use crate::wait::Backoff;
@@ -35,14 +39,31 @@ pub struct FileVersion {
 /// new link changes it too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StrictVersion {
-    device: u64,
-    inode: u64,
+    /// The file's device and inode. Joined files have a hash of theirs, and a count of their changes.
+    pub(super) identity: (u64, u64),
     /// The file's length.
     pub bytes: u64,
-    changed: Duration,
+    pub(super) changed: Duration,
+    pub(super) modified: (i64, i64),
+}
+
+impl FileVersion {
+    /// For joined files, whose changes are counted.
+    pub(super) fn counted(changes: u64) -> Self {
+        Self { bytes: changes, modified: UNIX_EPOCH, replaced: false }
+    }
 }
 
 impl StrictVersion {
+    pub(super) fn of(file: &fs::Metadata) -> Self {
+        Self {
+            identity: (file.dev(), file.ino()),
+            bytes: file.len(),
+            changed: Duration::new(file.ctime() as u64, file.ctime_nsec() as u32),
+            modified: (file.mtime(), file.mtime_nsec()),
+        }
+    }
+
     /// Whether any further write would give the file another. A time without nanoseconds is from a
     /// file system that counts in one or two seconds.
     pub fn is_settled(&self) -> bool {
@@ -59,9 +80,7 @@ impl StrictVersion {
 impl Backing {
     /// Its strict version, if it is a regular file whose attributes can be read.
     pub fn strict_version(&self) -> Option<StrictVersion> {
-        let file = self.file().metadata().ok().filter(|_| !self.is_device())?;
-        let changed = Duration::new(file.ctime() as u64, file.ctime_nsec() as u32);
-        Some(StrictVersion { device: file.dev(), inode: file.ino(), bytes: file.len(), changed })
+        self.file().metadata().ok().filter(|_| !self.is_device()).as_ref().map(StrictVersion::of)
     }
 
     /// Its version, if it is a regular file whose attributes can be read.
@@ -72,10 +91,31 @@ impl Backing {
         Some(FileVersion { bytes: file.len(), modified: file.modified().ok()?, replaced })
     }
 
-    /// Its version, after a wait until any further write would change that.
-    pub fn stable_version(&self) -> Option<FileVersion> {
-        let version = self.version()?;
-        Backoff::SLEEP.until(LONGEST_TICK, || has_passed(version.modified));
-        Some(version)
+    /// Sets its times as a write call does. A store to a page that is dirty already would leave them.
+    pub(super) fn touch(&self) {
+        let tick = ClockId::CLOCK_REALTIME_COARSE
+            .now()
+            .map_or(0, |now| Duration::from(now).as_nanos() as u64);
+        if self.touched.load(Relaxed) != tick && self.touched.swap(tick, Relaxed) != tick {
+            // If that fails, the first store to each clean page still sets them.
+            let _ = self.set_times();
+        }
+    }
+
+    fn set_times(&self) -> nix::Result<()> {
+        futimens(self.file(), &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW)
+    }
+
+    /// Comes after our own writes, so that any further write changes its versions. That takes a wait for
+    /// the next tick, unless its file system gives a finer time once the last has been looked at, as most
+    /// do from Linux 6.13. Setting the times within the tick shows whether it does.
+    pub(super) fn settle(&self) {
+        let Some(before) = self.strict_version().filter(|it| !it.is_settled()) else { return };
+        let Some(after) = self.set_times().map_or(Some(before), |()| self.strict_version()) else {
+            return;
+        };
+        if after == before || before.is_settled() {
+            after.settles();
+        }
     }
 }

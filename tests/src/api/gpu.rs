@@ -164,3 +164,22 @@ fn rows_and_ranges_reach_a_caller_s_slices() {
     rig::assert_fails(table.check(), "index -2, at position 1");
     assert_eq!(table.info().unwrap().path, Some(Path::Staged));
 }
+
+#[test]
+#[ignore = "needs a GPU: run scripts/test-gpu.sh"]
+fn rows_ranges_and_bytes_are_written_from_slices() -> Result<(), Box<dyn Error>> {
+    let (stream, directory) = (CudaContext::new(0)?.new_stream()?, tempfile::tempdir()?);
+    let drive = Drive::create(directory.path().join("new"), 8)?;
+    let bytes = |text: &[u8]| stream.clone_htod(text);
+    drive.write_from_device(&stream, &bytes(b"xyz")?, 2)?;
+    let table = TableOptions::new(2).open(&drive)?;
+    table.scatter(&stream, &stream.clone_htod(&[3u32, 0, 3])?, &bytes(b"aabbcc")?)?;
+    let (offsets, lengths) = (stream.clone_htod(&[6i64, 0])?, stream.clone_htod(&[2i64, 5])?);
+    let mut out = bytes(&[0; 7])?;
+    drive.read_ranges(&stream, &offsets, &lengths, &mut out)?;
+    assert_eq!(stream.clone_dtoh(&out)?, b"ccbbxyz");
+    drive.write_ranges(&stream, &offsets, &lengths, &bytes(b"1234567")?)?;
+    table.flush()?;
+    assert_eq!(fs::read(directory.path().join("new"))?, b"34567\x0012");
+    Ok(())
+}

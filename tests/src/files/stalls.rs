@@ -146,7 +146,7 @@ fn a_stuck_sync_does_not_hang_a_shutdown() {
     let drive = open(&file, Engine::Auto, true);
     let (store, stalled, start) =
         (drive.files().next().unwrap(), hold_next_call(&drive), Instant::now());
-    assert!(!store.sync(Duration::from_millis(50)) && start.elapsed() < rig::TIMEOUT);
+    assert!(!store.clone().sync(Duration::from_millis(50)) && start.elapsed() < rig::TIMEOUT);
     drop(stalled);
-    assert!(store.sync(rig::TIMEOUT));
+    assert!(store.clone().sync(rig::TIMEOUT));
 }

@@ -1,8 +1,13 @@
-//! The queues of a gatherer, and the kernel that reads through them: into slots, or into a cache.
+//! The queues of a gatherer, and the kernel that uses them: for slots, or for a cache.
 
 use std::sync::Arc;
 
-use super::{Key, TableState, plan::slot_bytes, sys};
+use super::{
+    Key, TableState,
+    plan::slot_bytes,
+    sys,
+    work::{Operation, Work},
+};
 use crate::{
     Result,
     cuda::{Device, DeviceMemory, Grid, Kernel, Launch, Program, Stream},
@@ -13,8 +18,22 @@ use crate::{
 };
 
 /// The kernel that reads every row.
-pub const GATHER: Program =
-    crate::program!(nvm_gather_commands, "", "commands.cu", ["indices.cuh", "kernel.h"]);
+pub const GATHER: Program = crate::program!(
+    nvm_gather_commands,
+    "",
+    "commands.cu",
+    ["pieces.cuh", "indices.cuh", "kernel.h"]
+);
+/// The kernel that writes.
+pub const SCATTER: Program = crate::program!(
+    nvm_scatter_commands,
+    "",
+    "writes.cu",
+    ["pieces.cuh", "indices.cuh", "kernel.h"]
+);
+/// The kernel that takes written rows out of a cache.
+pub const EVICT: Program =
+    crate::program!(nvm_scatter_evict, "", "evict.cu", ["indices.cuh", "kernel.h"]);
 /// The kernel that has a cache.
 pub const CACHED_GATHER: Program =
     crate::program!(nvm_gather_cached, "", "cached.cu", ["indices.cuh", "kernel.h"]);
@@ -24,7 +43,14 @@ const CACHED_THREADS: u64 = 65536;
 
 enum Variant {
     Plain(Kernel<sys::nvm_gather_params>),
-    Cached(Kernel<sys::nvm_gather_cached_params>, Box<Cache>),
+    /// With the windows' locks.
+    Writes(Kernel<sys::nvm_gather_params>, DeviceMemory),
+    Cached {
+        gather: Kernel<sys::nvm_gather_cached_params>,
+        /// Only a writable drive has it.
+        evict: Option<Kernel<sys::nvm_gather_cached_params>>,
+        cache: Box<Cache>,
+    },
 }
 
 /// The memory that one running gather without a cache has to itself. Each buffer is larger than the
@@ -37,15 +63,15 @@ pub struct Slots {
     pub is_exact: bool,
 }
 
-pub struct Reader {
+pub struct Commands {
     variant: Variant,
     pub queues: GpuQueues,
     pub access: ByteAccess,
-    line_bytes: u64,
+    command_bytes: u64,
     threads: u64,
 }
 
-impl Reader {
+impl Commands {
     pub fn open(
         source: &Source,
         device: &Arc<dyn Device>,
@@ -57,20 +83,39 @@ impl Reader {
         let access = ByteAccess::new(&mut queues, source.tier.as_ref(), false)?;
         let defines = queues.defines();
         let (variant, threads) = match table.cache_shape(&source.volume) {
+            _ if key.writes => {
+                let locks =
+                    DeviceMemory::small(device, Length(4 * u64::from(sys::NVM_WINDOW_LOCKS)))?;
+                (
+                    Variant::Writes(Kernel::load(&**device, &SCATTER, defines)?, locks),
+                    config.threads,
+                )
+            }
             Some(shape) => {
                 let cache = Box::new(Cache::new(&queues, &source.locks, &shape, 0, None)?);
                 // Threads that outnumber the lines would only wait for each other.
                 let most = CACHED_THREADS.min(device.info().resident_threads.into());
                 let threads = (cache.slots() / 2).min(most).next_multiple_of(32);
-                (Variant::Cached(Kernel::load(&**device, &CACHED_GATHER, defines)?, cache), threads)
+                let load = |program| Kernel::load(&**device, program, defines);
+                let evict = source.volume.is_writable().then(|| load(&EVICT)).transpose()?;
+                (Variant::Cached { gather: load(&CACHED_GATHER)?, evict, cache }, threads)
             }
             None => (Variant::Plain(Kernel::load(&**device, &GATHER, defines)?), config.threads),
         };
-        Ok(Self { variant, queues, access, line_bytes: key.read_bytes, threads })
+        Ok(Self { variant, queues, access, command_bytes: key.command_bytes, threads })
     }
 
     pub fn cache(&self) -> Option<&Cache> {
-        if let Variant::Cached(_, cache) = &self.variant { Some(cache) } else { None }
+        if let Variant::Cached { cache, .. } = &self.variant { Some(cache) } else { None }
+    }
+
+    /// What a piece's bytes on the drive are aligned to, and how many there are.
+    pub fn units(&self, rows: &Rows) -> (u64, u64) {
+        let volume = self.queues.volume();
+        match self.variant {
+            Variant::Plain(_) => (volume.block_bytes(), slot_bytes(rows, volume)),
+            _ => (self.command_bytes, self.command_bytes),
+        }
     }
 
     /// Gives `params` its slots, and shares its `pieces` among warps.
@@ -86,10 +131,16 @@ impl Reader {
             slots.buffers.push(self.queues.buffer(Length(bytes))?);
         }
         params.slots = slots.buffers[slots.buffers.len() - 1].descriptor();
-        if pieces <= self.threads {
-            // A warp copies its pieces one after another, so a small batch is spread thinly.
+        if pieces <= self.threads && params.locks == 0 {
+            // A warp copies its pieces one after another, so a small read is spread thinly.
             let warps = u64::from(device.info().resident_threads).div_ceil(256);
             params.warp_pieces = pieces.div_ceil(warps).min(32);
+        }
+        // The pieces of ranges may be more than was thought, and a warp then takes several turns.
+        if params.batch.ranges != 0 {
+            params.warp_pieces = params.warp_pieces.min(at_once);
+            params.warps = at_once / params.warp_pieces;
+        } else if pieces <= self.threads {
             params.warps = pieces.div_ceil(params.warp_pieces);
             return Ok(());
         }
@@ -100,35 +151,37 @@ impl Reader {
         Ok(())
     }
 
-    /// Puts the reads of `batch` on `stream`, and adds their launches to `launches` even if it then
+    /// Puts the commands of `work` on `stream`, and adds their launches to `launches` even if it then
     /// fails.
     ///
     /// # Safety
-    /// `stream` must be a live stream of the device. Until the launches have ended, all that `batch`
+    /// `stream` must be a live stream of the device. Until the launches have ended, all that `work`
     /// names must stay allocated, and no other gather may use `slots`.
     pub unsafe fn launch(
         &self,
-        batch: &sys::nvm_gather_batch,
+        work: &Work,
         slots: &mut Slots,
         stream: Stream,
         launches: &mut Vec<Box<dyn Launch>>,
     ) -> Result<()> {
-        let rows = Rows { offset: batch.offset, row_bytes: batch.row_bytes, count: batch.rows };
-        let volume = self.queues.volume();
-        let (unit, slot_bytes) = match self.cache() {
-            Some(_) => (self.line_bytes, self.line_bytes),
-            None => (volume.block_bytes(), slot_bytes(&rows, volume)),
-        };
+        let (Work { batch, rows, ranges, .. }, (alignment, slot_bytes)) =
+            (*work, self.units(work.rows));
         // Even a row of no bytes has a piece, which checks its index.
-        let row_pieces = rows.widest_span(unit).div_ceil(slot_bytes).max(1);
-        let pieces = Length::product("the batch", &[batch.count, row_pieces])?.0;
+        let row_pieces = rows.widest_span(alignment).div_ceil(slot_bytes).max(1);
+        let pieces = match ranges {
+            // Only the GPU knows. This is the most, unless ranges overlap.
+            Some(ranges) => 2 * batch.count + ranges.capacity.min(rows.row_bytes) / slot_bytes,
+            None => Length::product("the batch", &[batch.count, row_pieces])?.0,
+        };
         let mut gather = sys::nvm_gather_params {
-            batch: *batch,
+            batch,
             drive: self.queues.descriptor(),
             slot_bytes,
+            alignment,
             row_pieces,
             warps: pieces.min(self.threads).div_ceil(32),
             warp_pieces: 32,
+            locks: if let Variant::Writes(_, locks) = &self.variant { locks.address() } else { 0 },
             ..Default::default()
         };
         if self.cache().is_none() {
@@ -140,11 +193,20 @@ impl Reader {
         while gather.end_piece < pieces {
             gather.first_piece = gather.end_piece;
             gather.end_piece += share.min(pieces - gather.first_piece);
+            if ranges.is_some() && gather.end_piece == pieces {
+                gather.end_piece = u64::MAX;
+            }
             // SAFETY: the caller's promise, and each kernel gets its own structure.
             launches.push(unsafe {
                 match &self.variant {
-                    Variant::Plain(kernel) => kernel.enqueue(stream, grid, &gather),
-                    Variant::Cached(kernel, cache) => {
+                    Variant::Plain(kernel) | Variant::Writes(kernel, _) => {
+                        kernel.enqueue(stream, grid, &gather)
+                    }
+                    Variant::Cached { gather: read, evict, cache } => {
+                        let kernel = evict
+                            .as_ref()
+                            .filter(|_| work.operation == Operation::Evict)
+                            .unwrap_or(read);
                         let params =
                             sys::nvm_gather_cached_params { gather, array: cache.descriptor() };
                         kernel.enqueue(stream, grid, &params)

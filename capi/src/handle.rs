@@ -11,7 +11,7 @@ use std::{
 
 use nvm_gpu::{
     Drive, Error, ErrorKind, OpenOptions, PageCache, Result,
-    raw::{Output, Stream},
+    raw::{Input, Output, Stream},
 };
 
 use crate::{
@@ -115,6 +115,26 @@ unsafe extern "C" fn nvm_open_with(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_create(
+    path: Option<NonNull<c_char>>,
+    bytes: u64,
+    options: Option<NonNull<nvm_drive_options>>,
+    handle: Option<&mut MaybeUninit<*mut Drive>>,
+) -> nvm_result {
+    // SAFETY: the caller passes a string, and an `nvm_drive_options`.
+    let create = || unsafe {
+        let given = options.map(|options| growable(options)).transpose()?;
+        parse_all(given.unwrap_or_default())?.create(text("path", path)?, bytes)
+    };
+    guarded(|| give(required("handle", handle)?, create))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_resize(handle: Option<&Drive>, bytes: u64) -> nvm_result {
+    guarded(|| required("handle", handle)?.resize(bytes))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn nvm_close(handle: Option<Box<Drive>>) -> nvm_result {
     guarded(|| handle.map_or(Ok(()), |handle| handle.close()))
 }
@@ -183,6 +203,24 @@ unsafe extern "C" fn nvm_write(
         }
         // SAFETY: the caller passes that many bytes.
         drive.write_at(unsafe { slice::from_raw_parts(data as _, bytes as usize) }, offset)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_write_device(
+    handle: Option<&Drive>,
+    data: Option<NonNull<c_void>>,
+    bytes: u64,
+    offset: u64,
+    stream: *mut c_void,
+) -> nvm_result {
+    guarded(|| {
+        let (drive, data) = (required("handle", handle)?, address("data", data, bytes == 0)?);
+        // A forked child must not get as far as CUDA.
+        drive.ensure_open()?;
+        let data = Input::device(current_gpu()?, Stream(stream as usize), data);
+        // SAFETY: the caller passes a stream, and that many bytes of its context's memory.
+        unsafe { drive.write_raw(data, bytes, offset) }
     })
 }
 

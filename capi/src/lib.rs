@@ -2,10 +2,12 @@
 //! that a pointer is null, or is what the header calls it.
 
 mod arrays;
+mod batch;
 mod boundary;
 mod handle;
 mod info;
 mod queues;
+mod ranges;
 #[rustfmt::skip]
 mod sys;
 mod tables;

@@ -463,6 +463,25 @@ pub struct nvm_gather_options {
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
+pub struct nvm_ranges {
+    pub size: nvm_u64,
+    pub count: nvm_u64,
+    pub offsets: nvm_u64,
+    pub lengths: nvm_u64,
+    pub places: nvm_u64,
+    pub flags: nvm_u32,
+    pub index_bytes: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
 pub struct nvm_stats {
     pub size: nvm_u64,
     pub gpu_cache: nvm_u64,

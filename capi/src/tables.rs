@@ -1,15 +1,16 @@
-//! Tables, and gathering their rows.
+//! Tables, and gathering and scattering their rows.
 
 use std::{ffi::c_void, mem::MaybeUninit, ptr::NonNull};
 
 use nvm_gpu::{
-    Drive, Stats, Table, TableOptions,
-    raw::{Indices, Output, Stream},
+    Drive, Result, Stats, Table, TableOptions,
+    raw::{Indices, Output},
 };
 
 use crate::{
     arrays::counts_of,
-    boundary::{address, check_flags, current_gpu, give, growable, guarded, hand_over, required},
+    batch::Batch,
+    boundary::{address, current_gpu, give, growable, guarded, hand_over, required},
     sys::{self, nvm_array_counts, nvm_gather_options, nvm_result, nvm_stats, nvm_table_options},
 };
 
@@ -45,12 +46,17 @@ extern "C" fn nvm_table_rows(table: Option<&Table>) -> u64 {
     table.map_or(0, Table::rows)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nvm_gather(
+type Call = unsafe fn(&Table, Indices, Output, bool) -> Result<()>;
+
+/// `name` is that of the argument `rows`.
+///
+/// # Safety
+/// The arguments must be as `nvm_gather` describes them.
+unsafe fn move_rows(
+    call: Call,
     table: Option<&Table>,
-    indices: Option<NonNull<c_void>>,
-    count: u64,
-    out: Option<NonNull<c_void>>,
+    (indices, count): (Option<NonNull<c_void>>, u64),
+    (name, rows): (&str, Option<NonNull<c_void>>),
     options: Option<NonNull<nvm_gather_options>>,
     stream: *mut c_void,
 ) -> nvm_result {
@@ -60,28 +66,50 @@ unsafe extern "C" fn nvm_gather(
         let given = options.map(|options| unsafe { growable(options) }).transpose()?;
         let nvm_gather_options { flags, index_bytes, out_stride, padding_index, .. } =
             given.unwrap_or_default();
-        let known = sys::NVM_GATHER_HOST
-            | sys::NVM_GATHER_ASYNC
-            | sys::NVM_GATHER_UNSIGNED
-            | sys::NVM_GATHER_PADDING;
-        check_flags(flags, known, "nvm_gather_flag")?;
-        let (first, out) =
-            (address("indices", indices, count == 0)?, address("out", out, count == 0)?);
-        let (bytes, signed) =
-            (if index_bytes == 0 { 8 } else { index_bytes }, flags & sys::NVM_GATHER_UNSIGNED == 0);
+        let batch = Batch::new(flags, u32::MAX, index_bytes, count)?;
         let padding = (flags & sys::NVM_GATHER_PADDING != 0).then_some(padding_index as i64);
-        let indices =
-            Indices { address: first, count, stride: bytes.into(), bytes, signed, padding };
+        let indices = Indices { padding, ..batch.integers("indices", indices)? };
+        let rows = address(name, rows, count == 0)?;
         // A forked child must not get as far as CUDA.
         table.ensure_open()?;
-        let out = match flags & sys::NVM_GATHER_HOST {
-            0 => Output::device(current_gpu()?, Stream(stream as usize), out),
-            _ => Output::host(out),
-        };
-        let out = if out_stride == 0 { out } else { out.stride(out_stride) };
-        // SAFETY: the caller passes a stream and that much memory, and keeps it until the gather ends.
-        unsafe { table.gather_raw(indices, out, flags & sys::NVM_GATHER_ASYNC == 0) }
+        let rows = batch.memory(rows, stream)?;
+        let rows = if out_stride == 0 { rows } else { rows.stride(out_stride) };
+        // SAFETY: the caller passes a stream and that much memory, and keeps it until the call ends.
+        unsafe { call(table, indices, rows, batch.waits()) }
     })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_gather(
+    table: Option<&Table>,
+    indices: Option<NonNull<c_void>>,
+    count: u64,
+    out: Option<NonNull<c_void>>,
+    options: Option<NonNull<nvm_gather_options>>,
+    stream: *mut c_void,
+) -> nvm_result {
+    // SAFETY: the caller's promise.
+    unsafe { move_rows(Table::gather_raw, table, (indices, count), ("out", out), options, stream) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_scatter(
+    table: Option<&Table>,
+    indices: Option<NonNull<c_void>>,
+    count: u64,
+    rows: Option<NonNull<c_void>>,
+    options: Option<NonNull<nvm_gather_options>>,
+    stream: *mut c_void,
+) -> nvm_result {
+    // SAFETY: the caller's promise.
+    unsafe {
+        move_rows(Table::scatter_raw, table, (indices, count), ("rows", rows), options, stream)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_table_flush(table: Option<&Table>) -> nvm_result {
+    guarded(|| required("table", table)?.flush())
 }
 
 #[unsafe(no_mangle)]

@@ -174,7 +174,43 @@ static void a_warm_file_is_read_in_place(const char* path) {
     SUCCEEDS(nvm_close(handle));
 }
 
+static void a_new_file_takes_rows_and_ranges(nvm_u32 flags) {
+    const nvm_table_options options = {.size = sizeof options, .row_bytes = 2};
+    const nvm_gather_options how = {.size = sizeof how, .flags = flags};
+    const long long indices[] = {3, 0, 3};
+    int offsets[] = {6, 0}, lengths[] = {2, 5}, places[] = {5, 0};
+    nvm_ranges ranges = {.size = sizeof ranges, .count = 2, .flags = flags, .index_bytes = 4};
+    char path[64], text[8] = "";
+    nvm_handle *handle, *second;
+    nvm_table* table;
+    ranges.offsets = (nvm_u64)offsets;
+    ranges.lengths = (nvm_u64)lengths;
+    snprintf(path, sizeof path, "/tmp/nvm-gpu-%d.bin", (int)getpid());
+    SUCCEEDS(nvm_create(path, 3, NULL, &handle));
+    FAILS(nvm_create(path, 3, NULL, &second), NVM_ERROR_OS, "exists");
+    SUCCEEDS(nvm_resize(handle, 8));
+    SUCCEEDS(nvm_table_open(handle, &options, &table));
+    SUCCEEDS(nvm_write_device(handle, "xyz", 3, 2, NULL));
+    SUCCEEDS(nvm_scatter(table, indices, 3, "aabbcc", &how, NULL));
+    SUCCEEDS(nvm_table_flush(table));
+    SUCCEEDS(nvm_read_ranges(handle, &ranges, text, 7, NULL));
+    SUCCEEDS(nvm_check(handle));
+    CHECK(!strcmp(text, "ccbbxyz"));
+    ranges.places = (nvm_u64)places;
+    SUCCEEDS(nvm_write_ranges(handle, &ranges, "1234567", 7, NULL));
+    SUCCEEDS(nvm_read(handle, text, 8, 0));
+    CHECK(!memcmp(text, "12345\00067", 8));
+    ranges.flags &= ~NVM_GATHER_ASYNC;
+    FAILS(nvm_read_ranges(handle, &ranges, text, 6, NULL), NVM_ERROR_INDEX, "does not fit");
+    SUCCEEDS(nvm_table_close(table));
+    SUCCEEDS(nvm_close(handle));
+    CHECK(!unlink(path));
+}
+
 int main(void) {
+    a_new_file_takes_rows_and_ranges(0);
+    a_new_file_takes_rows_and_ranges(NVM_GATHER_ASYNC);
+    a_new_file_takes_rows_and_ranges(NVM_GATHER_HOST);
     no_buffer_is_freed_during_a_launch();
     an_array_lasts_until_it_is_closed();
     a_forked_child_is_refused_and_harms_nothing();

@@ -68,6 +68,13 @@ nvm_result nvm_open_stripe(const char* const* names, nvm_u32 count, const nvm_op
 nvm_result nvm_open_with(const char* const* names, nvm_u32 count, const nvm_drive_options* options,
                          nvm_handle** handle);
 
+/* Makes a file of `bytes` zeros, reserves their space, and opens it for writing. It must be new. */
+nvm_result nvm_create(const char* path, nvm_u64 bytes, const nvm_drive_options* options,
+                      nvm_handle** handle);
+
+/* Gives a writable file `bytes`. It is refused while a CUDA graph or queues use the drive. */
+nvm_result nvm_resize(nvm_handle* handle, nvm_u64 bytes);
+
 /*
  * Waits for its tables' gathers, flushes a writable drive, and frees the handle even if that fails.
  * Null is allowed. Its tables can then only be closed. Queues that were made from it keep the drive
@@ -83,7 +90,7 @@ nvm_u64 nvm_block_size(const nvm_handle* handle);
 nvm_result nvm_read(nvm_handle* handle, void* data, nvm_u64 bytes, nvm_u64 offset);
 nvm_result nvm_write(nvm_handle* handle, const void* data, nvm_u64 bytes, nvm_u64 offset);
 
-/* Moves the writes that have ended to stable storage. */
+/* Waits for asynchronous writes, and moves all to stable storage. It fails as nvm_check does. */
 nvm_result nvm_flush(nvm_handle* handle);
 
 /* The path of the queues that were last made on the drive, why it was chosen, and any warnings. */
@@ -96,6 +103,23 @@ nvm_result nvm_drive_info(nvm_handle* handle, nvm_info* info);
  */
 nvm_result nvm_read_device(nvm_handle* handle, void* data, nvm_u64 bytes, nvm_u64 offset,
                            struct CUstream_st* stream);
+
+/* The same for a write. */
+nvm_result nvm_write_device(nvm_handle* handle, const void* data, nvm_u64 bytes, nvm_u64 offset,
+                            struct CUstream_st* stream);
+
+/*
+ * Move a batch of ranges between the drive and the `bytes` at `data`, by a kernel on `stream`, and
+ * wait for it. If any is out of bounds, none is moved. Where two writes overlap, each byte comes
+ * from one of them. With NVM_GATHER_ASYNC they may be captured in a CUDA graph.
+ */
+nvm_result nvm_read_ranges(nvm_handle* handle, const nvm_ranges* ranges, void* data, nvm_u64 bytes,
+                           struct CUstream_st* stream);
+nvm_result nvm_write_ranges(nvm_handle* handle, const nvm_ranges* ranges, const void* data,
+                            nvm_u64 bytes, struct CUstream_st* stream);
+
+/* As nvm_table_check, for the failure of an asynchronous batch of ranges. */
+nvm_result nvm_check(nvm_handle* handle);
 
 /* Opens rows on a drive. Several tables can share one. On failure *table is null. */
 nvm_result nvm_table_open(nvm_handle* handle, const nvm_table_options* options, nvm_table** table);
@@ -115,7 +139,18 @@ nvm_result nvm_gather(nvm_table* table, const void* indices, nvm_u64 count, void
                       const nvm_gather_options* options, struct CUstream_st* stream);
 
 /*
- * Waits for the gathers of all tables on its drive, and returns this table's first failure. If any
+ * Writes `rows` where the indices say, as nvm_gather reads them. Later gathers see them with no
+ * flush. Of a repeated index the last counts, the padding index is skipped, and if any other names
+ * no row, nothing is written.
+ */
+nvm_result nvm_scatter(nvm_table* table, const void* indices, nvm_u64 count, const void* rows,
+                       const nvm_gather_options* options, struct CUstream_st* stream);
+
+/* Waits for asynchronous scatters, moves all to stable storage, and returns the table's failure. */
+nvm_result nvm_table_flush(nvm_table* table);
+
+/*
+ * Waits for the asynchronous calls on its drive, and returns this table's first failure. If any
  * is in a CUDA graph, it waits for all work on that GPU, and readies the graph for more replays.
  */
 nvm_result nvm_table_check(nvm_table* table);

@@ -54,7 +54,7 @@ run() {
     fi
     if python3 -c 'import pytest, safetensors' 2>/dev/null; then
         python3 -m zipfile -e "$pack"/*.whl site
-        PYTHONPATH=$PWD/site timeout 420 python3 -m pytest -q -rs -p no:cacheprovider \
+        PYTHONPATH=$PWD/site timeout 510 python3 -m pytest -q -rs -p no:cacheprovider \
             -k 'not numpy and not simulator' "$pack/python/tests" || failures+=(python/tests)
     else
         echo "skipped: the Python interface, since pytest or safetensors is not installed"

@@ -3,13 +3,17 @@
 table = nvm_gpu.Table.open("features.npy")
 rows = table.gather(indices)
 nvm_gpu.open("weights.bin").read_into(tensor, offset=4096)
+weights = nvm_gpu.torch.load_file("model/", "cuda")
 """
 
+import importlib
 import os
 import sys
+from types import ModuleType
 
 from . import _native
 from ._array import Array, Counts
+from ._checkpoint import TensorInfo, Tensors, tensors
 from ._drive import Drive, open
 from ._errors import (
     AbortedError,
@@ -48,14 +52,24 @@ __all__ = [
     "Stats",
     "SystemCallError",
     "Table",
+    "TensorInfo",
+    "Tensors",
     "UnsupportedError",
     "UsageError",
     "include_dir",
     "open",
+    "tensors",
 ]
 __version__: str = _native.__version__
 
 _native.search_packages([entry for entry in sys.path if isinstance(entry, str)])
+
+
+def __getattr__(name: str) -> ModuleType:
+    """A module for one framework is imported at its first use, and so is the framework."""
+    if name in ("numpy", "pyg", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def include_dir() -> str:

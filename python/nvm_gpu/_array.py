@@ -9,7 +9,6 @@ import weakref
 from typing import NamedTuple
 
 from . import _native
-from ._numbers import unsigned
 
 
 class Counts(NamedTuple):
@@ -23,16 +22,6 @@ class Counts(NamedTuple):
     """Lines that made room for those."""
     write_backs: int
     """Dirty lines that reached the drive."""
-
-
-def size_of(name: str, value: int | str) -> int:
-    """A number of bytes, from an integer or from text such as "8GiB"."""
-    if not isinstance(value, str):
-        return unsigned(name, value)
-    try:
-        return _native.parse_size(value)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
 
 
 class Array:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
+import stat
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
-from . import _native, _tensors
-from ._array import size_of
+from . import _dtypes, _formats, _native, _source, _tensors
+from ._errors import InvalidError
 from ._info import Info
-from ._numbers import unsigned
+from ._numbers import Size, signed, size_of, unsigned
 from ._queues import Queues
 
 OneName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -28,11 +31,26 @@ def _is_direct(name: str, path: DataPath) -> bool | None:
     return None if path == "auto" else path == "direct"
 
 
-def _text(path: OneName) -> str:
+def path_text(path: OneName) -> str:
     """pathlib drops the "./" that tells a file called emu from the emulated drive."""
     text = os.fsdecode(path)
     is_relative = isinstance(path, os.PathLike) and not os.path.isabs(text)
     return os.path.join(os.getcwd(), text) if is_relative else text
+
+
+def _refuse_shards(names: list[str]) -> None:
+    """Only the first member of a stripe can start with a header."""
+    for name in names:
+        if not os.path.isfile(name):
+            return
+        with _source.of_file(name) as source:
+            if not _formats.has_header(source):
+                return
+    raise InvalidError(
+        f"a list of files is a stripe, but each of {names[0]}, {names[1]}"
+        f"{', ...' * (len(names) > 2)} has a header of its own\n"
+        "help: Table.concat joins shards into one table"
+    )
 
 
 class Drive:
@@ -51,18 +69,26 @@ class Drive:
         threads: int | None = None,
         data_path: DataPath = "auto",
         page_cache: PageCache = "auto",
-        pin: int | str | None = None,
+        pin: Size | None = None,
     ) -> None:
         is_list = isinstance(path, Sequence) and not isinstance(path, (str, bytes))
-        names = [_text(one) for one in cast("Sequence[OneName]", path if is_list else [path])]
-        tuning = (
-            None if threads is None else unsigned("threads", threads, 32),
-            _is_direct("data_path", data_path),
-            str(page_cache),
-            None if pin is None else size_of("pin", pin),
-        )
-        namespace = unsigned("namespace", namespace, 32)
-        self._native = _native.Drive(names, writable, namespace, timeout, tuning)
+        names = [path_text(one) for one in cast("Sequence[OneName]", path if is_list else [path])]
+        if len(names) > 1:
+            _refuse_shards(names)
+        options = self._configure(writable, namespace, timeout, threads, data_path, page_cache, pin)
+        self._adopt(_native.Drive(names, options))
+
+    def _configure(
+        self,
+        writable: bool = False,
+        namespace: int = 1,
+        timeout: float = 30.0,
+        threads: int | None = None,
+        data_path: DataPath = "auto",
+        page_cache: PageCache = "auto",
+        pin: Size | None = None,
+    ) -> _native.Options:
+        self._writable = bool(writable)
         self._options = {
             "namespace": namespace,
             "timeout": timeout,
@@ -71,11 +97,63 @@ class Drive:
             "page_cache": page_cache,
             "pin": pin,
         }
+        return _native.Options(
+            writable,
+            unsigned("namespace", namespace, 32),
+            timeout,
+            None if threads is None else unsigned("threads", threads, 32),
+            _is_direct("data_path", data_path),
+            str(page_cache),
+            None if pin is None else size_of("pin", pin),
+        )
+
+    def _adopt(self, native: _native.Drive, name: str = "") -> None:
+        self._native, self._name = native, name or ", ".join(native.names)
+        self._opened = self._stat()
+
+    def _stat(self) -> os.stat_result | None:
+        """Of the regular file that now has its name."""
+        with contextlib.suppress(OSError):
+            if os.path.isabs(self.name) and stat.S_ISREG((found := os.stat(self.name)).st_mode):
+                return found
+        return None
+
+    def _source(self) -> _source.Source:
+        self._native.ensure_open()
+        opened, now, version = self._opened, self._stat(), None
+        if opened and now and os.path.samestat(opened, now):
+            version = _source.version_of(now)
+        # An emulated drive starts with its test pattern, and may be set to fail or stall any read.
+        is_pattern = self.name.partition(":")[0] == "emu" and not self._writable
+        return _source.Source(self.name, self.size, self._native.read, version, not is_pattern)
+
+    @classmethod
+    def _join(
+        cls, parts: Sequence[tuple[str, tuple[int, int], tuple[int, int] | None]], **options: Any
+    ) -> tuple[Drive, list[int]]:
+        """One drive of each part's path, bytes and header, and the offset of each there."""
+        drive = cls.__new__(cls)
+        native, offsets = _native.Drive.join(parts, drive._configure(**options))
+        drive._adopt(native, f"{len(parts)} joined parts of files")
+        return drive, offsets
+
+    @classmethod
+    def create(cls, path: OneName, size: Size, **options: Any) -> Drive:
+        """Makes a file of `size` zeros, reserves their space, and opens it for writing.
+
+        It raises if the file exists. The `options` are those of `nvm_gpu.open`.
+
+            drive = nvm_gpu.Drive.create("blocks.bin", "64GiB")
+        """
+        drive = cls.__new__(cls)
+        native = drive._configure(**{**options, "writable": True})
+        drive._adopt(_native.Drive.create(path_text(path), size_of("size", size), native))
+        return drive
 
     @property
     def name(self) -> str:
         """What it was opened by, with commas between a stripe's members. A path is absolute."""
-        return ", ".join(self._native.names)
+        return self._name
 
     @property
     def size(self) -> int:
@@ -87,34 +165,114 @@ class Drive:
         """The bytes in a block, the unit in which kernels read: 512 for a file."""
         return self._native.block_size
 
+    @_tensors.untraced
     def read_into(self, tensor: Tensor, offset: int = 0) -> Tensor:
-        """Fills all of a contiguous array from any byte `offset`, and returns it.
+        """Fills all of a contiguous array or buffer from any byte `offset`, and returns it.
 
         On a GPU the read comes after the work on the current stream of the array's library. It has
         ended when this returns.
         """
         self._native.ensure_open()
-        place = _tensors.place_of(tensor, "the output")
-        out = _tensors.borrow(tensor, place, "the output", writable=True)
+        array = _tensors.as_array(tensor)
+        place = _tensors.place_of(array, "the output")
+        out = _tensors.borrow(array, place, "the output", writable=True)
         self._native.read_into(out.tensor, unsigned("offset", offset), place.stream)
         return tensor
 
+    @_tensors.untraced
     def write_from(self, data: Any, offset: int = 0) -> None:
-        """Writes all of a contiguous array in host memory, or of bytes, at any byte `offset`.
+        """Writes all of an array or a buffer, in C's order, at any byte `offset`.
 
-        The drive must be `writable`. A block that the data covers in part is read and written back
-        whole, so no kernel may write that block meanwhile.
+        The drive must be `writable`, and does not grow. On a GPU the write comes after the work on
+        the current stream of the array's library. It has ended when this returns. A block that the
+        data covers in part is read and written back whole, so no kernel of yours may write that
+        block meanwhile.
         """
         self._native.ensure_open()
-        if isinstance(data, (bytes, bytearray, memoryview)):
-            data = np.frombuffer(data, np.uint8)
-        source = _tensors.borrow(
-            data, _tensors.place_of(data, "the data"), "the data", writable=False
-        )
-        self._native.write_from(source.tensor, unsigned("offset", offset))
+        data = _tensors.contiguous(_tensors.as_array(data))
+        place = _tensors.place_of(data, "the data")
+        source = _tensors.borrow(data, place, "the data", writable=False)
+        self._native.write_from(source.tensor, unsigned("offset", offset), place.stream)
+
+    @_tensors.untraced
+    def read_ranges(
+        self, offsets: Any, lengths: Any, out: Any = None, *, places: Any = None, check: bool = True
+    ) -> Any:
+        """Reads a batch of byte ranges into `out`, and returns it.
+
+        `offsets` and `lengths` count bytes; `lengths` may be one number. Each range goes after the
+        one before, or to its byte of `out` in `places`. Without `out` it makes an array of uint8
+        beside `offsets`, for which it must wait for the sum of `lengths`.
+
+        On a GPU it runs on the current stream, and `check` is as for `Table.gather`: this drive's
+        `check` raises a pending failure. If any range is out of bounds, none is read.
+
+            tokens = drive.read_ranges(starts[ids], starts[ids + 1] - starts[ids])
+        """
+        self._native.ensure_open()
+        if out is None:
+            if places is not None:
+                raise ValueError("places= needs out=")
+            offsets, lengths = self._lists(None, offsets, lengths, None)
+            size = max(int(lengths.sum()), 0)
+            # What cannot be on the drive is refused before memory is asked for.
+            size = 0 if size > self.size * math.prod(lengths.shape) else size
+            out = _tensors.empty_beside(offsets, (size,), _dtypes.BY_NAME["uint8"])
+        self._move_ranges(_tensors.as_array(out), (offsets, lengths, places), False, check)
+        return out
+
+    @_tensors.untraced
+    def write_ranges(
+        self, offsets: Any, lengths: Any, data: Any, *, places: Any = None, check: bool = True
+    ) -> None:
+        """Writes a batch of byte ranges from `data`, as `read_ranges` reads one.
+
+        Ranges that share a block all arrive. Where two overlap, each byte comes from one of them.
+
+            drive.write_ranges(slots * size, size, cache, places=blocks * size, check=False)
+        """
+        self._native.ensure_open()
+        data = _tensors.contiguous(_tensors.as_array(data))
+        self._move_ranges(data, (offsets, lengths, places), True, check)
+
+    @staticmethod
+    def _lists(array: Any, offsets: Any, lengths: Any, places: Any) -> list[Any]:
+        """Those that there are, as arrays on the device of `array`, or else of `offsets`."""
+        offsets = _tensors.indices_for(offsets, array)
+        if isinstance(lengths, (int, np.integer)):
+            lengths = _tensors.repeated(signed("lengths", lengths), offsets)
+        rest = [_tensors.indices_for(it, offsets) for it in (lengths, places) if it is not None]
+        return [offsets, *rest]
+
+    def _move_ranges(
+        self, array: Any, lists: tuple[Any, Any, Any], writes: bool, check: bool
+    ) -> None:
+        what = "the data" if writes else "the output"
+        if lists[1] is None:
+            raise TypeError("lengths must be integers, not None")
+        place = _tensors.place_of(array, what)
+        named = zip(self._lists(array, *lists), ("offsets", "lengths", "places"), strict=False)
+        borrowed = [_tensors.borrow_integers(it, place, name, what) for it, name in named]
+        memory = _tensors.borrow(array, place, what, writable=not writes).tensor
+        self._native.move_ranges(borrowed, memory, place.stream, writes, bool(check))
+
+    def check(self) -> None:
+        """Waits for all unchecked calls on it, and raises the failure of a batch of ranges.
+
+        If any is in a CUDA graph, it waits for all work on that GPU, and readies the graph for more
+        replays.
+        """
+        self._native.check()
+
+    def resize(self, size: Size) -> None:
+        """Gives a writable file `size` bytes: it loses its end, or gains zeros.
+
+        It first waits and flushes. It is refused while a CUDA graph or `Queues` use the drive.
+        """
+        self._native.resize(size_of("size", size))
 
     def flush(self) -> None:
-        """Moves the writes that have ended to stable storage."""
+        """Waits for unchecked writes, and moves all to stable storage. It raises as `check`."""
         self._native.flush()
 
     def info(self) -> Info:
@@ -126,20 +284,20 @@ class Drive:
         device: int = 0,
         *,
         path: DataPath = "auto",
-        requests: int = 16384,
-        request_size: int = 4096,
+        requests: Size = 16384,
+        request_size: Size = 4096,
     ) -> Queues:
         """Makes queues for your own kernels on a GPU.
 
         They are sized for `requests` of `request_size` bytes in flight. Further requests wait for
         room, and larger ones are split. A `path` that is named never degrades to another.
         """
-        sizes = unsigned("requests", requests, 32), unsigned("request_size", request_size)
+        sizes = size_of("requests", requests, 32), size_of("request_size", request_size)
         device = unsigned("device", device, 32)
         return Queues(_native.Queues(self._native, device, _is_direct("path", path), *sizes))
 
     def close(self) -> None:
-        """Waits for unchecked gathers, flushes a writable drive, and raises what either met.
+        """Waits for unchecked calls, flushes a writable drive, and raises what either met.
 
         Its `Queues` and their buffers keep the drive open until they are closed too.
         """
@@ -170,7 +328,7 @@ def open(
     threads: int | None = None,
     data_path: DataPath = "auto",
     page_cache: PageCache = "auto",
-    pin: int | str | None = None,
+    pin: Size | None = None,
 ) -> Drive:
     """Opens a file, a block device, a PCIe drive ("/dev/libnvm0", "0000:05:00.0") or "emu".
 

@@ -1,5 +1,7 @@
 """The types of items, by the names that NumPy, CuPy and PyTorch share."""
 
+import contextlib
+import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +13,19 @@ class DType(NamedTuple):
     dlpack_code: int
     safetensors_name: str | None = None
 
+    @property
+    def is_named(self) -> bool:
+        return self.dlpack_code >= 0
 
+    def fits(self, array: "DType") -> bool:
+        """Whether an array of that type can hold it. NumPy and CuPy hold packed items as bytes."""
+        return array == self or (self == _FLOAT4 and array.name == "uint8")
+
+
+# Two items in a byte, as PyTorch has them.
+_FLOAT4 = DType("float4_e2m1fn_x2", 1, 17, "F4")
 ALL = [
+    _FLOAT4,
     DType("bool", 1, 6, "BOOL"),
     *(DType(f"int{bits}", bits // 8, 0, f"I{bits}") for bits in (8, 16, 32, 64)),
     *(DType(f"uint{bits}", bits // 8, 1, f"U{bits}") for bits in (8, 16, 32, 64)),
@@ -27,8 +40,16 @@ ALL = [
     DType("float8_e8m0fnu", 1, 14, "F8_E8M0"),
 ]
 BY_NAME = {dtype.name: dtype for dtype in ALL}
-BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.size, 1): dtype for dtype in ALL}
+BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.size, 1): dtype for dtype in ALL} | {(17, 4, 2): _FLOAT4}
+# The bits of an item, where safetensors packs them. No library has a type for those of six.
+PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 BY_SAFETENSORS = {dtype.safetensors_name: dtype for dtype in ALL if dtype.safetensors_name}
+BY_SAFETENSORS |= {kind: BY_NAME["uint8"] for kind in PACKED_BITS if kind not in BY_SAFETENSORS}
+
+
+def unnamed(size: int) -> DType:
+    """Items of which a file gives only the size."""
+    return DType(f"{size}-byte items", size, -1)
 
 
 def parse(dtype: Any, what: str) -> DType:
@@ -51,9 +72,18 @@ def parse(dtype: Any, what: str) -> DType:
 
 def to_numpy(dtype: DType) -> np.dtype[Any]:
     """NumPy lacks bfloat16 and the 8-bit floats until ml_dtypes has been imported."""
+    if dtype.name not in np.sctypeDict:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("ml_dtypes")
     try:
-        return np.dtype(dtype.name)
+        return np.dtype("uint8" if dtype == _FLOAT4 else dtype.name)
     except TypeError:
         raise TypeError(
-            f"NumPy has no {dtype.name}\nhelp: import ml_dtypes first, or pass PyTorch tensors"
+            f"NumPy has no {dtype.name}\nhelp: install ml_dtypes, or use PyTorch's tensors"
         ) from None
+
+
+def to_torch(torch: Any, dtype: DType) -> Any:
+    if not hasattr(torch, dtype.name):
+        raise TypeError(f"PyTorch {torch.__version__} has no {dtype.name}")
+    return getattr(torch, dtype.name)

@@ -30,7 +30,7 @@ class InvalidError(_PlainError, ValueError):
 
 
 class RowIndexError(_PlainError, IndexError):
-    """An index names no row of its table."""
+    """An index names no row of its table, or one of a batch of ranges is out of bounds."""
 
 
 class OutOfMemoryError(MemoryError, _PlainError):
@@ -90,3 +90,8 @@ def make(name: str, text: str, help: str | None, errno: int | None, status: int 
             error.errno = errno
     error.help, error.nvme_status = help, status
     return error
+
+
+def system_error(what: str, cause: OSError) -> Error:
+    """The exception for a system call of this package's own, as the library would raise it."""
+    return make("SystemCallError", f"{what}: {cause.strerror}", None, cause.errno, None)

@@ -1,160 +1,214 @@
-"""Finding a table's rows on a drive: from an .npy or safetensors header, or as the caller says."""
+"""Finding a table's rows on a drive: from a file's header, or as the caller says."""
 
-import io
-import json
-import math
-import tokenize
-from collections.abc import Sequence
-from typing import Any, NamedTuple, SupportsIndex
+import functools
+import os
+import struct
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-from numpy.lib import format as npy
+from . import _dtypes, _foreign, _layout, _npy, _safetensors
+from ._errors import CommandError, InvalidError
+from ._layout import Contents, Layout
+from ._source import Source
 
-from . import _dtypes
-from ._drive import Drive
-from ._dtypes import DType
-from ._errors import InvalidError
-from ._numbers import unsigned
-
-# The limits that NumPy and safetensors set themselves.
-_LONGEST_NPY_HEADER = 10_000
-_LONGEST_SAFETENSORS_HEADER = 100_000_000
-
-
-class Layout(NamedTuple):
-    """An array in C's order from byte `offset`. Its first dimension counts rows."""
-
-    offset: int
-    shape: tuple[int, ...]
-    dtype: DType
-    header_end: int = 0
-    """Where the header that describes it ends, if there is one."""
-
-    @property
-    def row_size(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.size
+# The vectors of the big-ann benchmarks and DiskANN: two 32-bit extents, and then the rows.
+_VECTORS = {
+    ".fbin": "float32",
+    ".f16bin": "float16",
+    ".u8bin": "uint8",
+    ".i8bin": "int8",
+    ".ibin": "int32",
+}
+# The headers of this many files are remembered.
+_REMEMBERED = 64
+_PARSED: dict[Hashable, Contents] = {}
+_LOCK = threading.Lock()
 
 
-def _require(drive: Drive, end: int, what: str) -> None:
-    if end > drive.size:
+def _new_lock() -> None:
+    global _LOCK
+    _LOCK = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
+def _vectors(dtype: str, source: Source) -> Layout:
+    shape = struct.unpack("<II", source.header(0, 8))
+    layout = _layout.checked(source, 8, shape, _dtypes.BY_NAME[dtype], (0, 8))
+    # An .ibin file of neighbours may have their distances after them.
+    if source.size - 8 not in (layout.size, 2 * layout.size):
         raise InvalidError(
-            f"{drive.name} is truncated: {what} ends at byte {end}, but it has only {drive.size}"
+            f"{source.name} has {source.size} bytes, but its header says {dtype} {shape}\n"
+            "help: if it has no header, pass dtype=, shape= and offset=0"
         )
-
-
-def _header(drive: Drive, offset: int, size: int) -> bytes:
-    _require(drive, offset + size, "the header")
-    return drive._native.read(offset, size)
-
-
-def _start(drive: Drive, offset: int, size: int) -> bytes:
-    """As much of `size` bytes as there is."""
-    _require(drive, offset + 1, "the first byte")
-    return drive._native.read(offset, min(size, drive.size - offset))
-
-
-def _layout(drive: Drive, offset: int, shape: Sequence[SupportsIndex], dtype: DType) -> Layout:
-    extents = tuple(unsigned(f"each extent of the table in {drive.name}", n, 63) for n in shape)
-    if not extents:
-        raise InvalidError(f"the array in {drive.name} is a scalar, which has no rows")
-    layout = Layout(offset, extents, dtype)
-    unsigned("the size of a row", layout.row_size, 63)
-    what = f"a {dtype.name} table of shape {extents}"
-    _require(drive, offset + extents[0] * layout.row_size, what)
     return layout
 
 
-def _is_safetensors(start: bytes) -> bool:
-    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _LONGEST_SAFETENSORS_HEADER
+def _recognise(
+    source: Source, offset: int, *, surely: bool
+) -> Callable[[], Contents] | InvalidError | None:
+    """The parser of the header at `offset`, or the error for a format that we do not read."""
+    start, suffix = source.some(offset, 512), os.path.splitext(source.name)[1].lower()
+    # Its first bytes are a length, which may happen to be another format's magic.
+    if _safetensors.is_start(start, surely=True):
+        return lambda: _safetensors.contents(source, offset)
+    if start.startswith(_npy.MAGIC) or (not surely and _npy.MAGIC.startswith(start)):
+        return lambda: Contents({"": functools.partial(_npy.array, offset=offset)}, {})
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
+        return lambda: _npy.archive(source, offset)
+    if refusal := _foreign.by_start(source.name, start):
+        return refusal
+    if suffix in _VECTORS and start and offset == 0:
+        return lambda: Contents({"": functools.partial(_vectors, _VECTORS[suffix])}, {})
+    if not surely and _safetensors.is_start(start, surely=False):
+        return lambda: _safetensors.contents(source, offset)
+    return _foreign.by_suffix(source.name) if start and offset == 0 else None
 
 
-def _npy(drive: Drive, offset: int) -> Layout:
-    version = _header(drive, offset, npy.MAGIC_LEN)[-2:]
-    if version not in (b"\1\0", b"\2\0", b"\3\0"):
-        raise InvalidError(f"{drive.name} has the unknown .npy version {version[0]}.{version[1]}")
-    # Version 3 differs from 2 only in how it encodes the names of fields, which no table has.
-    width, parse = (
-        (2, npy.read_array_header_1_0) if version[0] == 1 else (4, npy.read_array_header_2_0)
-    )
-    offset += npy.MAGIC_LEN
-    length = int.from_bytes(_header(drive, offset, width), "little")
-    if length > _LONGEST_NPY_HEADER:
-        raise InvalidError(f"{drive.name} has a damaged .npy header: it claims {length} bytes")
-    header = _header(drive, offset, width + length)
+def has_header(source: Source) -> bool:
+    """Whether it starts as a file of any format that we know."""
     try:
-        shape, is_fortran, dtype = parse(io.BytesIO(header))
-    except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
-        raise InvalidError(f"{drive.name} has a damaged .npy header: {error}") from None
-    if is_fortran and sum(extent > 1 for extent in shape) > 1:
+        return source.may_have_header and _recognise(source, 0, surely=True) is not None
+    except CommandError:
+        # The rows that are wanted may still be readable.
+        return False
+
+
+def contents(source: Source, offset: int = 0, help: str = "") -> Contents:
+    """Those of the file that starts at `offset`. A header is parsed once for each version.
+
+    `help` is for the error if there is none.
+    """
+    key = source.version, source.name, offset
+    if known := _PARSED.get(key):
+        return known
+    if source.size == 0:
+        raise InvalidError(f"{source.name} is empty, and so has no header")
+    source.require(offset + 1, "the first byte")
+    parse = _recognise(source, offset, surely=False)
+    if parse is None:
+        advice = help and f"\nhelp: {help}"
         raise InvalidError(
-            f"the array in {drive.name} is Fortran-ordered, so its rows are not contiguous\n"
-            "help: save numpy.ascontiguousarray(array) instead"
+            f"{source.name} has no .npy or safetensors header at byte {offset}{advice}"
         )
-    known = _dtypes.parse(dtype, f"the array in {drive.name}")
-    offset += len(header)
-    return _layout(drive, offset, shape, known)._replace(header_end=offset)
+    if isinstance(parse, InvalidError):
+        raise parse
+    found = parse()
+    if source.version is not None:
+        with _LOCK:
+            _PARSED[key] = found
+            if len(_PARSED) > _REMEMBERED:
+                del _PARSED[next(iter(_PARSED))]
+    return found
 
 
-def _safetensors(drive: Drive, offset: int, name: str | None) -> Layout:
-    length = int.from_bytes(_header(drive, offset, 8), "little")
-    header = _header(drive, offset + 8, length)
-    damaged = f"{drive.name} has a damaged safetensors header"
-    try:
-        tensors = json.loads(header)
-    except (ValueError, RecursionError) as error:
-        raise InvalidError(f"{damaged}: {error}") from None
-    tensors.pop("__metadata__", None)
-    if name is None and len(tensors) == 1:
-        [name] = tensors
-    if name not in tensors:
-        listed = ", ".join(list(tensors)[:10]) + (", ..." if len(tensors) > 10 else "")
-        problem = "needs name= to choose a tensor" if name is None else f"has no tensor {name!r}"
-        raise InvalidError(f"{drive.name} {problem}; it has {len(tensors)}: {listed}")
-    match tensors[name]:
-        case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
-            start >= 0 and all(isinstance(extent, int) for extent in shape)
-        ):
-            if kind not in _dtypes.BY_SAFETENSORS:
-                raise InvalidError(f"{name!r} in {drive.name} has the unsupported dtype {kind}")
-            dtype = _dtypes.BY_SAFETENSORS[kind]
-            if end - start != math.prod(shape) * dtype.size:
-                raise InvalidError(f"{damaged}: {name!r} is {kind} {shape} in {end - start} bytes")
-            offset += 8 + length
-            return _layout(drive, offset + start, shape, dtype)._replace(header_end=offset)
-    raise InvalidError(f"{damaged}: {name!r} lacks a valid dtype, shape or data_offsets")
+def no_such_tensor(where: str, name: str | None, names: Sequence[str]) -> InvalidError:
+    listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+    problem = "needs name= to choose a tensor" if name is None else f"has no tensor {name!r}"
+    return InvalidError(f"{where} {problem}; it has {len(names)}: {listed}")
 
 
-def described(drive: Drive, offset: int, name: str | None) -> Layout:
-    """By the header of the file that starts at `offset`."""
-    start = _start(drive, offset, 9)
-    if _is_safetensors(start):
-        return _safetensors(drive, offset, name)
-    if name is not None:
-        raise InvalidError(f"name= needs a safetensors file, and {drive.name} is not one")
-    if npy.MAGIC_PREFIX.startswith(start[: len(npy.MAGIC_PREFIX)]):
-        return _npy(drive, offset)
-    if start.startswith(b"PK\3\4"):
+def require_dtype(source: Source, layout: Layout) -> Layout:
+    if not layout.dtype.is_named:
         raise InvalidError(
-            f"{drive.name} is a zip archive, as .npz and .pt files are\n"
-            "help: save the array with numpy.save or safetensors"
+            f"{source.name} does not name its dtype, as NumPy saves those of ml_dtypes\n"
+            f"help: open it as a Table with dtype= and shape={layout.shape}"
         )
-    raise InvalidError(
-        f"{drive.name} has no .npy or safetensors header at byte {offset}\n"
-        "help: for raw rows, pass dtype= and shape="
-    )
+    return layout
 
 
-def raw(drive: Drive, offset: int, dtype: Any, shape: Sequence[int]) -> Layout:
+def _described(source: Source, offset: int, name: str | None) -> Layout:
+    nameless = f"name= needs a safetensors file or an .npz file, and {source.name} is neither"
+    arrays = contents(
+        source, offset, "for raw rows, pass dtype= and shape=" if name is None else nameless
+    ).arrays
+    if name is None and len(arrays) == 1:
+        [name] = arrays
+    if name and len(arrays) == 1 and "" in arrays:
+        raise InvalidError(nameless)
+    if name is None or name not in arrays:
+        raise no_such_tensor(source.name, name, list(arrays))
+    return require_dtype(source, arrays[name](source))
+
+
+def _raw(source: Source, offset: int, dtype: _dtypes.DType, shape: Sequence[int]) -> Layout:
     """A first extent of -1 stands for all the rows from `offset` on."""
-    known = _dtypes.parse(dtype, "the table")
     if len(shape) == 0 or shape[0] != -1:
-        return _layout(drive, offset, shape, known)
-    row_size = _layout(drive, offset, [0, *shape[1:]], known).row_size
+        return _layout.checked(source, offset, shape, dtype)
+    row_size = _layout.checked(source, offset, [0, *shape[1:]], dtype).row_size
     if row_size == 0:
         raise InvalidError("cannot count rows that have no bytes")
-    rows, rest = divmod(drive.size - offset, row_size)
+    rows, rest = divmod(source.size - offset, row_size)
     if rest:
         raise InvalidError(
-            f"{drive.name} is truncated, or has other rows: {rest} bytes are left after {rows} "
+            f"{source.name} is truncated, or has other rows: {rest} bytes are left after {rows} "
             f"rows of {row_size}"
         )
-    return _layout(drive, offset, [rows, *shape[1:]], known)
+    return _layout.checked(source, offset, [rows, *shape[1:]], dtype)
+
+
+def _agrees(layout: Layout, dtype: _dtypes.DType, shape: Sequence[int]) -> bool:
+    is_like = layout.dtype == dtype or (
+        not layout.dtype.is_named and layout.dtype.size == dtype.size
+    )
+    return is_like and tuple(shape) in (layout.shape, (-1, *layout.shape[1:]))
+
+
+def _warn(text: str) -> None:
+    """Blames the first caller that is outside this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text, stacklevel=level)
+
+
+def _after_header(source: Source, dtype: _dtypes.DType, shape: Sequence[int]) -> Layout:
+    """The array of the file's header if that agrees, and otherwise raw rows from byte 0."""
+    try:
+        layouts = [find(source) for find in contents(source).arrays.values()]
+    except ValueError as error:
+        why = str(error).partition("\n")[0]
+    else:
+        agreeing = [layout for layout in layouts if _agrees(layout, dtype, shape)]
+        if len(agreeing) == 1:
+            return agreeing[0]._replace(dtype=dtype)
+        says = f"{len(layouts)} arrays"
+        if len(layouts) == 1:
+            says = f"{layouts[0].dtype.name} {layouts[0].shape}"
+        why = f"{source.name} has a header that says {says}"
+    _warn(
+        f"{why}; it is read as raw rows of {dtype.name} from byte 0, header and all\n"
+        "help: leave out dtype= and shape=, or pass offset="
+    )
+    return _raw(source, 0, dtype, shape)
+
+
+def check_options(name: str | None, dtype: Any, shape: Sequence[int] | None) -> None:
+    if (dtype is None) != (shape is None):
+        raise ValueError("raw rows need both dtype= and shape=")
+    if name is not None and dtype is not None:
+        raise ValueError("name= is for safetensors, and dtype= and shape= are for raw rows")
+    if shape is not None and not isinstance(shape, Sequence):
+        raise TypeError(f"shape must be a sequence of integers, not {type(shape).__name__}")
+
+
+def table(
+    source: Source, name: str | None, dtype: Any, shape: Sequence[int] | None, offset: int | None
+) -> Layout:
+    """The rows that these options of `Table.open` mean."""
+    if shape is None:
+        layout = _described(source, offset or 0, name)
+    elif offset is None and has_header(source):
+        layout = _after_header(source, _dtypes.parse(dtype, "the table"), shape)
+    else:
+        layout = _raw(source, offset or 0, _dtypes.parse(dtype, "the table"), shape)
+    if not layout.shape:
+        raise InvalidError(
+            f"the array in {source.name} is a scalar, which has no rows\n"
+            "help: nvm_gpu.numpy.load_file reads it"
+        )
+    return layout

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 __all__ = [
@@ -6,11 +6,14 @@ __all__ = [
     "Array",
     "Buffer",
     "Drive",
+    "Options",
     "Queues",
     "Table",
     "Tensor",
     "__version__",
+    "load",
     "parse_size",
+    "save",
     "search_packages",
 ]
 __version__: str
@@ -18,6 +21,32 @@ HAS_SIMULATOR: bool
 
 def search_packages(directories: Sequence[str]) -> None: ...
 def parse_size(text: str) -> int: ...
+def load(
+    drive: Drive,
+    arrays: Sequence[tuple[bytes, int, int]],
+    place: tuple[int | None, int],
+    owner: object,
+    progress: Callable[[int, int], object] | None,
+) -> None: ...
+def save(
+    path: str,
+    header: bytes,
+    arrays: Sequence[tuple[int, int, tuple[int | None, int]]],
+    owner: object,
+) -> None: ...
+
+@final
+class Options:
+    def __new__(
+        cls,
+        writable: bool,
+        namespace: int,
+        timeout: float,
+        threads: int | None,
+        direct: bool | None,
+        page_cache: str,
+        pin: int | None,
+    ) -> Options: ...
 
 @final
 class Tensor:
@@ -31,14 +60,13 @@ class Tensor:
 
 @final
 class Drive:
-    def __new__(
-        cls,
-        names: Sequence[str],
-        writable: bool,
-        namespace: int,
-        timeout: float,
-        tuning: tuple[int | None, bool | None, str, int | None],
-    ) -> Drive: ...
+    def __new__(cls, names: Sequence[str], options: Options) -> Drive: ...
+    @staticmethod
+    def create(path: str, size: int, options: Options) -> Drive: ...
+    @staticmethod
+    def join(
+        parts: Sequence[tuple[str, tuple[int, int], tuple[int, int] | None]], options: Options
+    ) -> tuple[Drive, list[int]]: ...
     @property
     def size(self) -> int: ...
     @property
@@ -49,7 +77,12 @@ class Drive:
     def info(self) -> tuple[str | None, str, list[str]]: ...
     def read(self, offset: int, size: int) -> bytes: ...
     def read_into(self, out: Tensor, offset: int, stream: int) -> None: ...
-    def write_from(self, data: Tensor, offset: int) -> None: ...
+    def write_from(self, data: Tensor, offset: int, stream: int) -> None: ...
+    def move_ranges(
+        self, lists: Sequence[Tensor], array: Tensor, stream: int, writes: bool, check: bool
+    ) -> None: ...
+    def check(self) -> None: ...
+    def resize(self, size: int) -> None: ...
     def flush(self) -> None: ...
     def close(self) -> None: ...
 
@@ -58,15 +91,20 @@ class Table:
     def __new__(
         cls,
         drive: Drive,
-        offset: int,
         row_size: int,
-        rows: int,
+        shards: Sequence[tuple[int, int]],
         cache: int | None,
         header: tuple[int, int] | None,
     ) -> Table: ...
     def ensure_open(self) -> None: ...
-    def gather(
-        self, indices: Tensor, out: Tensor, stream: int, check: bool, padding: int | None
+    def flush(self) -> None: ...
+    def move_rows(
+        self,
+        indices: Tensor,
+        rows: Tensor,
+        stream: int,
+        mode: tuple[bool, bool],
+        padding: int | None,
     ) -> None: ...
     def gather_dense(
         self,

@@ -1,7 +1,13 @@
 """Checking a caller's integers before they reach code in which they have a fixed width."""
 
+import math
+import numbers
 import operator
 from typing import SupportsIndex
+
+from . import _native
+
+Size = int | float | str
 
 
 def unsigned(name: str, value: SupportsIndex, bits: int = 64) -> int:
@@ -20,3 +26,17 @@ def signed(name: str, value: SupportsIndex) -> int:
     if not -(1 << 63) <= number < 1 << 63:
         raise ValueError(f"{name} must fit 64 bits, and is {number}")
     return number
+
+
+def size_of(name: str, value: Size, bits: int = 64) -> int:
+    """A size or a count, from text such as "1.5GiB", or from a number, which is rounded down."""
+    if isinstance(value, str):
+        try:
+            value = _native.parse_size(value)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    elif isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+        if not (math.isfinite(value) and (value == 0 or value >= 1)):
+            raise ValueError(f"{name} must be 0, or a finite number from 1, not {value}")
+        value = int(value)
+    return unsigned(name, value, bits)  # type: ignore[arg-type]

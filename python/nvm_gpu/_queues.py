@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from . import _native, _tensors
-from ._array import Array, size_of
+from ._array import Array
 from ._info import Info
-from ._numbers import unsigned
+from ._numbers import Size, size_of, unsigned
 
 Argument = np.ndarray[Any, np.dtype[np.void]]
 
@@ -81,17 +81,17 @@ class Queues:
         """The path, why it was chosen, and any warnings."""
         return Info(*self._native.info())
 
-    def buffer(self, size: int | str) -> Buffer:
+    def buffer(self, size: Size) -> Buffer:
         """Allocates `size` bytes, as in "1MiB", that requests on these queues may name."""
         return Buffer(self._native.buffer(size_of("size", size)))
 
     def array(
         self,
-        cache: int | str,
+        cache: Size,
         *,
         offset: int = 0,
-        size: int | None = None,
-        line_size: int | str | None = None,
+        size: Size | None = None,
+        line_size: Size | None = None,
         writable: bool = False,
     ) -> Array:
         """Makes `size` bytes from `offset`, or all the rest, an array for these queues' kernels.
@@ -99,7 +99,7 @@ class Queues:
         Its cache takes at most `cache` bytes of GPU memory, as in "8GiB", in lines of `line_size`:
         4096 unless a block is larger. A `writable` array shares no block with another.
         """
-        extent = unsigned("offset", offset), None if size is None else unsigned("size", size)
+        extent = unsigned("offset", offset), None if size is None else size_of("size", size)
         line = None if line_size is None else size_of("line_size", line_size)
         return Array(self._native.array(size_of("cache", cache), *extent, line, bool(writable)))
 

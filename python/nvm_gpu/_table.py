@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import math
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from . import _formats, _native, _registry, _tensors
-from ._array import Counts, size_of
-from ._drive import DataPath, Drive, Name, PageCache
+from . import _dtypes, _formats, _indexing, _model, _native, _npy, _registry, _shards, _tensors
+from ._array import Counts
+from ._drive import DataPath, Drive, Name, OneName, PageCache, path_text
 from ._info import Info, Stats
-from ._numbers import signed, unsigned
+from ._layout import Layout
+from ._numbers import Size, signed, size_of, unsigned
+from ._shards import Shard
 
 
 def _is_compiling(torch: Any) -> bool:
@@ -21,18 +27,50 @@ def _is_compiling(torch: Any) -> bool:
     return hasattr(torch.library, "custom_op") and torch.compiler.is_compiling()
 
 
-class Table:
-    """An array on a drive, whose first dimension counts rows. `Table.open` makes one.
+def _drive_options(
+    writable: bool,
+    threads: int | None,
+    data_path: DataPath,
+    page_cache: PageCache,
+    pin: Size | None,
+) -> dict[str, Any]:
+    """Those that are not the default."""
+    given = {
+        "writable": writable or None,
+        "threads": threads,
+        "data_path": data_path,
+        "page_cache": page_cache,
+        "pin": pin,
+    }
+    return {key: value for key, value in given.items() if value is not None and value != "auto"}
 
-    Threads may share it. A forked child cannot use it, but a pickled one opens again.
+
+@contextlib.contextmanager
+def _closing_on_failure(drive: Drive | None) -> Iterator[None]:
+    """A traceback would keep the drive, and a writable one's lock."""
+    try:
+        yield
+    except BaseException:
+        if drive is not None:
+            drive.close()
+        raise
+
+
+class Table:
+    """An array on a drive, whose first dimension counts rows.
+
+    `Table.open`, `Table.concat` and `Table.create` make one. Threads may share it. A pickled one
+    opens again, for reading, and so does a read-only one that a forked child uses on the CPU.
     """
 
     _drive: Drive
     _owns_drive: bool
     _options: dict[str, Any]
-    _layout: _formats.Layout
+    _layout: Layout
+    _shards: list[Layout]
     _native: _native.Table
     _number: int
+    _process: int
 
     def __init__(self) -> None:
         raise TypeError("a Table is made by Table.open")
@@ -45,41 +83,121 @@ class Table:
         name: str | None = None,
         dtype: Any = None,
         shape: Sequence[int] | None = None,
-        offset: int = 0,
-        cache: int | str | None = None,
+        offset: int | None = None,
+        cache: Size | None = None,
+        writable: bool = False,
         threads: int | None = None,
         data_path: DataPath = "auto",
         page_cache: PageCache = "auto",
-        pin: int | str | None = None,
+        pin: Size | None = None,
     ) -> Table:
-        """Opens an .npy file, the tensor `name` of a safetensors file, or raw rows.
+        """Opens an .npy or .fbin file, the tensor `name` of a file or a model, or raw rows.
 
-        Raw rows need `dtype` and `shape`, whose first extent may be -1. `offset` is the byte at
-        which they start, or at which a file's image does on a raw drive. `path` is what
-        `nvm_gpu.open` takes, or a `Drive`, which several tables can share.
+        `path` is what `nvm_gpu.open` takes, a model's folder or index, or a `Drive`, which several
+        tables can share. Safetensors and uncompressed .npz files have names.
+
+        Raw rows need `dtype` and `shape`, whose first extent may be -1. They start at `offset`.
+        Without one they start after a header that agrees with them, and otherwise at 0, with a
+        warning if a header is there. For a file's image on a drive, `offset` is where that starts.
 
         `cache` is the GPU memory that may keep rows for later gathers, as in "8GiB", on each GPU
         that gathers. The other options are those of `nvm_gpu.open`.
         """
-        if (dtype is None) != (shape is None):
-            raise ValueError("raw rows need both dtype= and shape=")
-        if name is not None and dtype is not None:
-            raise ValueError("name= is for safetensors, and dtype= and shape= are for raw rows")
-        if shape is not None and not isinstance(shape, Sequence):
-            raise TypeError(f"shape must be a sequence of integers, not {type(shape).__name__}")
-        offset = unsigned("offset", offset)
-        cache = None if cache is None else size_of("cache", cache)
-        if not isinstance(path, Drive):
-            drive = Drive(
-                path, threads=threads, data_path=data_path, page_cache=page_cache, pin=pin
+        _formats.check_options(name, dtype, shape)
+        offset = None if offset is None else unsigned("offset", offset)
+        if isinstance(path, (str, bytes, os.PathLike)) and dtype is None and offset is None:
+            path, name = _model.locate(path_text(path), name)
+        options = _drive_options(writable, threads, data_path, page_cache, pin)
+        if isinstance(path, Drive) and options:
+            raise ValueError(
+                "writable=, threads=, data_path=, page_cache= and pin= are the open Drive's own"
             )
-        elif (threads, data_path, page_cache, pin) == (None, "auto", "auto", None):
-            drive = path
-        else:
-            raise ValueError("threads=, data_path=, page_cache= and pin= are the open Drive's own")
+        drive = path if isinstance(path, Drive) else Drive(path, **options)
         table = cls.__new__(cls)
-        table._open(drive, name, dtype, shape, offset, cache)
         table._owns_drive = drive is not path
+        with _closing_on_failure(drive if table._owns_drive else None):
+            table._open(drive, name, dtype, shape, offset, cache)
+        return table
+
+    @classmethod
+    def concat(
+        cls,
+        shards: Iterable[Shard] | Iterable[Table],
+        *,
+        name: str | None = None,
+        dtype: Any = None,
+        shape: Sequence[int] | None = None,
+        offset: int | None = None,
+        cache: Size | None = None,
+        writable: bool = False,
+        threads: int | None = None,
+        data_path: DataPath = "auto",
+        page_cache: PageCache = "auto",
+        pin: Size | None = None,
+    ) -> Table:
+        """Opens the rows of many files, in the order given, as one table.
+
+        A shard is a file, or a pair of a file or a model and the name of a tensor in it. The
+        options are those of `Table.open`, and apply to each; raw shards' `shape` starts with -1.
+        There may be 25,000 files. Few are open at a time, so they must keep their names.
+
+        The shards may instead be tables that share one `Drive`, such as a raw one.
+
+            table = Table.concat(sorted(Path("features").glob("*.npy")))
+        """
+        if isinstance(shards, (str, bytes, os.PathLike, set, frozenset)):
+            raise TypeError(f"shards must be a list, in order, not a {type(shards).__name__}")
+        listed: list[Any] = list(shards)
+        if not listed:
+            raise ValueError("the list of shards is empty")
+        rows = {
+            "dtype": dtype,
+            "shape": shape,
+            "offset": None if offset is None else unsigned("offset", offset),
+        }
+        options = _drive_options(writable, threads, data_path, page_cache, pin)
+        if not any(isinstance(shard, Table) for shard in listed):
+            listed = _shards.located(listed, name)
+        elif options or any(it is not None for it in (name, dtype, shape, offset)):
+            raise ValueError("shards that are tables take no option but cache=")
+        table = cls.__new__(cls)
+        table._concat(listed, rows, options, cache)
+        return table
+
+    @classmethod
+    def create(
+        cls,
+        path: OneName,
+        *,
+        dtype: Any,
+        shape: Sequence[int],
+        cache: Size | None = None,
+        **options: Any,
+    ) -> Table:
+        """Makes an .npy file of zeros, reserves its space, and opens it for writing.
+
+        It raises if the file exists. The other options are those of `nvm_gpu.open`.
+
+            table = Table.create("features.npy", dtype="float16", shape=(10**9, 128))
+        """
+        if dtype is None or shape is None:
+            raise ValueError("a new table needs both dtype= and shape=")
+        _formats.check_options(None, dtype, shape)
+        known = _dtypes.parse(dtype, "the table")
+        extents = tuple(unsigned("each extent of the table", extent, 63) for extent in shape)
+        if not extents:
+            raise ValueError("a table needs at least one dimension")
+        header = _npy.header_for(known, extents)
+        drive = Drive.create(path, len(header) + math.prod(extents) * known.size, **options)
+        table = cls.__new__(cls)
+        table._owns_drive = True
+        try:
+            with _closing_on_failure(drive):
+                drive.write_from(header)
+                table._open(drive, None, known.name, extents, None, cache)
+        except BaseException:
+            os.remove(drive.name)
+            raise
         return table
 
     def _open(
@@ -88,9 +206,10 @@ class Table:
         name: str | None,
         dtype: Any,
         shape: Sequence[int] | None,
-        offset: int,
-        cache: int | None,
+        offset: int | None,
+        cache: Size | None,
     ) -> None:
+        layout = _formats.table(drive._source(), name, dtype, shape, offset)
         self._options = {
             "name": name,
             "dtype": dtype,
@@ -98,15 +217,42 @@ class Table:
             "offset": offset,
             "cache": cache,
         }
-        self._drive, self._number = drive, _registry.register(self)
-        if shape is None:
-            self._layout = _formats.described(drive, offset, name)
+        if shape is not None:
+            self._options.update(dtype=layout.dtype.name, shape=layout.shape)
+        self._attach(drive, [layout], cache, layout.header)
+
+    def _concat(
+        self, shards: list[Any], rows: dict[str, Any], options: dict[str, Any], cache: Size | None
+    ) -> None:
+        reading = {key: value for key, value in options.items() if key != "writable"}
+        self._options = {"shards": shards, "rows": rows, "options": reading, "cache": cache}
+        self._owns_drive = not any(isinstance(shard, Table) for shard in shards)
+        header = None
+        if self._owns_drive:
+            drive, layouts = _shards.join(shards, rows, options)
+        elif all(isinstance(it, Table) and it._drive is shards[0]._drive for it in shards):
+            _shards.check_alike(
+                [f"shard {n}" for n in range(len(shards))], [it._layout for it in shards]
+            )
+            drive, layouts = shards[0]._drive, [layout for it in shards for layout in it._shards]
+            header = shards[0]._layout.header
         else:
-            self._layout = _formats.raw(drive, offset, dtype, shape)
-            self._options.update(dtype=self.dtype, shape=self.shape)
-        header = (offset, self._layout.header_end) if shape is None else None
-        extent = self._layout.offset, self._layout.row_size, len(self)
-        self._native = _native.Table(drive._native, *extent, cache, header)
+            raise ValueError(
+                "tables can be joined only if all share one Drive\nhelp: pass their files' paths"
+            )
+        with _closing_on_failure(drive if self._owns_drive else None):
+            self._attach(drive, layouts, cache, header)
+
+    def _attach(
+        self, drive: Drive, shards: list[Layout], cache: Size | None, header: tuple[int, int] | None
+    ) -> None:
+        shape = (sum(shard.shape[0] for shard in shards), *shards[0].shape[1:])
+        self._drive, self._shards, self._layout = drive, shards, shards[0]._replace(shape=shape)
+        extents = [(shard.offset, shard.shape[0]) for shard in shards]
+        cache = None if cache is None else size_of("cache", cache)
+        self._native = _native.Table(drive._native, self._layout.row_size, extents, cache, header)
+        self._number, self._process = _registry.register(self), os.getpid()
+        vars(self).pop("_dense", None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -149,30 +295,74 @@ class Table:
                 return gather_traced(self, indices, out, bool(check), padding)
             if (dense := self._dense(indices, out, bool(check), padding, True)) is not None:
                 return dense
+        array = _tensors.as_array(out)
+        if self._process != os.getpid():
+            self._reopen_in_child(indices if out is None else array)
         self._native.ensure_open()
-        if isinstance(indices, (list, tuple, range)):
-            indices = np.asarray(indices, dtype=None if len(indices) else np.int64)
-        indices = _tensors.indices_for(indices, out)
+        indices = _tensors.indices_for(indices, array)
         if out is None:
-            place = _tensors.place_of(indices, "the index array")
-        else:
-            place = _tensors.place_of(out, "the output")
-        wanted = _tensors.borrow(indices, place, "the index array", writable=False)
-        if "int" not in wanted.dtype.name:
-            raise TypeError(f"indices must be integers, not {wanted.dtype.name}")
-        layout, shape = self._layout, (*wanted.tensor.shape, *self.shape[1:])
-        if out is None:
-            out = _tensors.empty_beside(indices, shape, layout.dtype)
-        rows = _tensors.borrow(out, place, "the output", writable=True)
-        if rows.dtype != layout.dtype:
-            raise TypeError(f"the output is {rows.dtype.name}, but the table is {self.dtype}")
-        if tuple(rows.tensor.shape) != shape:
-            raise ValueError(f"the output has shape {tuple(rows.tensor.shape)}, not {shape}")
-        self._native.gather(wanted.tensor, rows.tensor, place.stream, bool(check), padding)
+            _tensors.place_of(indices, "the index array")
+            shape = (*indices.shape, *self.shape[1:]) if hasattr(indices, "shape") else ()
+            out = array = _tensors.empty_beside(indices, shape, self._layout.dtype)
+        self._move(indices, array, False, check, padding)
         return out
 
+    @_tensors.untraced
+    def scatter(
+        self, indices: Any, rows: Any, *, check: bool = True, padding_index: int | None = None
+    ) -> None:
+        """Writes `rows`, of shape `indices.shape + table.shape[1:]`, where `indices` say.
+
+        The table must be writable. Later gathers see the rows with no flush. Of a repeated index
+        the last counts, `padding_index` is skipped, and if any other names no row, nothing is
+        written. Streams, `check` and graphs are as for `gather`.
+
+            table.scatter(ids, embeddings)
+        """
+        self._native.ensure_open()
+        padding = None if padding_index is None else signed("padding_index", padding_index)
+        rows = _tensors.contiguous(_tensors.as_array(rows))
+        _tensors.place_of(rows, "the rows")
+        self._move(_tensors.indices_for(indices, rows), rows, True, check, padding)
+
+    def _move(
+        self, indices: Any, array: Any, writes: bool, check: bool, padding: int | None
+    ) -> None:
+        what = "the array of rows" if writes else "the output"
+        place = _tensors.place_of(array, what)
+        wanted = _tensors.borrow_integers(indices, place, "indices", what)
+        rows = _tensors.borrow(array, place, what, writable=not writes)
+        if not self._layout.dtype.fits(rows.dtype):
+            raise TypeError(f"{what} is {rows.dtype.name}, but the table is {self.dtype}")
+        if tuple(rows.tensor.shape) != (shape := (*wanted.shape, *self.shape[1:])):
+            raise ValueError(f"{what} has shape {tuple(rows.tensor.shape)}, not {shape}")
+        self._native.move_rows(wanted, rows.tensor, place.stream, (writes, bool(check)), padding)
+
+    def _reopen_in_child(self, array: Any) -> None:
+        """A forked child has no use of its parent's drive, nor of its GPU."""
+        is_on_gpu = hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] != 1
+        if not (is_on_gpu or self._drive._writable):
+            self.__setstate__(copy.deepcopy(self.__getstate__()))
+
+    def __getitem__(self, key: Any) -> Any:
+        """A copy of what a NumPy array gives: `table[5]`, `table[-3:]`, `table[ids, :8]`.
+
+        With an array of indices or a mask, the result has its library and device.
+        """
+        indices, rest = _indexing.split(key, self.shape)
+        return self.gather(indices)[rest]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError("a table's rows can only be copied")
+        return np.asarray(self[:], dtype)
+
+    def flush(self) -> None:
+        """Waits for unchecked scatters, and moves all to stable storage. It raises as `check`."""
+        self._native.flush()
+
     def check(self) -> None:
-        """Waits for the gathers of all tables on its drive, and raises this table's failure.
+        """Waits for the unchecked calls on its drive, and raises this table's failure.
 
         If any is in a CUDA graph, it waits for all work on that GPU, and readies the graph for more
         replays.
@@ -214,16 +404,20 @@ class Table:
         self.close()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._drive, self._owns_drive, self._options, self.dtype, self.shape
+        drive = None if "shards" in self._options else self._drive
+        return drive, self._owns_drive, self._options, self.dtype, self.shape
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         drive, owns_drive, options, dtype, shape = state
-        self._open(drive, **options)
+        if drive is None:
+            self._concat(**options)
+        else:
+            self._open(drive, **options)
         self._owns_drive = owns_drive
         if (self.dtype, self.shape) != (dtype, shape):
             raise ValueError(
-                f"{drive.name} has changed: the table was {dtype} {shape} when it was pickled, "
-                f"and is now {self.dtype} {self.shape}"
+                f"{self._drive.name} has changed: the table was {dtype} {shape} when it was "
+                f"pickled, and is now {self.dtype} {self.shape}"
             )
 
     def __repr__(self) -> str:

@@ -3,8 +3,11 @@
 PyTorch and CuPy are never imported here: whoever has one of their arrays has done that.
 """
 
+import contextlib
+import functools
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -15,6 +18,9 @@ from ._dtypes import DType
 LEGACY_STREAM = 1
 NO_WAIT = -1
 _GPU_TYPES = (2, 13)
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class Place(NamedTuple):
@@ -36,6 +42,46 @@ def _library(array: object, name: str, kind: str) -> Any:
     """The module `name`, if the array is of its class `kind`."""
     module = sys.modules.get(name)
     return module if isinstance(array, getattr(module, kind, ())) else None
+
+
+def untraced(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Has torch.compile run `call` between two graphs, since it fails on tracing DLPack."""
+    disabled: list[Callable[_Arguments, _Result]] = []
+
+    @functools.wraps(call)
+    def wrapper(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        if not disabled and hasattr(dynamo := sys.modules.get("torch._dynamo"), "disable"):
+            disabled.append(dynamo.disable(call))  # type: ignore[union-attr]
+        return (disabled[0] if disabled else call)(*arguments, **options)
+
+    return wrapper
+
+
+def library_of(array: object) -> Any:
+    """PyTorch or CuPy if it is their array, and otherwise NumPy."""
+    return _library(array, "torch", "Tensor") or _library(array, "cupy", "ndarray") or np
+
+
+def as_array(value: Any) -> Any:
+    """The value, or if it has only the buffer protocol, a NumPy array of its memory."""
+    if hasattr(value, "__dlpack_device__"):
+        return value
+    try:
+        return np.asarray(memoryview(value))
+    except TypeError:
+        return value
+
+
+def contiguous(array: Any) -> Any:
+    """The array, or a copy in C's order if it is not, and its library can make one."""
+    if _library(array, "torch", "Tensor"):
+        return array.detach().resolve_conj().resolve_neg().contiguous()
+    if _library(array, "cupy", "ndarray"):
+        with array.device:
+            return array.astype(array.dtype, order="C", copy=False)
+    return (
+        np.require(array, requirements=["C", "ALIGNED"]) if isinstance(array, np.ndarray) else array
+    )
 
 
 def place_of(array: Any, what: str) -> Place:
@@ -79,15 +125,24 @@ def _borrow_numpy(array: np.ndarray[Any, Any], what: str, writable: bool) -> Bor
     return Borrowed(_export(array, None), dtype)
 
 
-def borrow(array: Any, place: Place, what: str, *, writable: bool) -> Borrowed:
+def borrow(
+    array: Any, place: Place, what: str, *, writable: bool, beside: str = "the output"
+) -> Borrowed:
     """Takes the array for work at `place`, which then comes after its library's own."""
     own = place_of(array, what)
     if own.device != place.device:
-        raise ValueError(f"{what} is on {own}, but the output is on {place}")
+        raise ValueError(f"{what} is on {own}, but {beside} is on {place}")
     if isinstance(array, np.ndarray):
         return _borrow_numpy(array, what, writable)
     stream = None if place.device is None else place.stream
     torch, cupy = _library(array, "torch", "Tensor"), _library(array, "cupy", "ndarray")
+    # A parameter may be filled. Autograd would not know of a write to what it has computed.
+    if (
+        torch
+        and array.requires_grad
+        and not (writable and array.grad_fn and torch.is_grad_enabled())
+    ):
+        array = array.detach()
     if stream is not None and own == place and (torch or cupy):
         stream = NO_WAIT
     # Both want the array's GPU to be the current one.
@@ -107,9 +162,7 @@ def borrow(array: Any, place: Place, what: str, *, writable: bool) -> Borrowed:
 def empty_beside(indices: Any, shape: tuple[int, ...], dtype: DType) -> Any:
     """A new array of the library and on the device that `indices` has."""
     if torch := _library(indices, "torch", "Tensor"):
-        if not hasattr(torch, dtype.name):
-            raise TypeError(f"PyTorch {torch.__version__} has no {dtype.name}")
-        return torch.empty(shape, dtype=getattr(torch, dtype.name), device=indices.device)
+        return torch.empty(shape, dtype=_dtypes.to_torch(torch, dtype), device=indices.device)
     if cupy := _library(indices, "cupy", "ndarray"):
         with indices.device:
             return cupy.empty(shape, _dtypes.to_numpy(dtype))
@@ -120,6 +173,10 @@ def empty_beside(indices: Any, shape: tuple[int, ...], dtype: DType) -> Any:
 
 def indices_for(indices: Any, out: Any) -> Any:
     """The indices, or a contiguous copy on the GPU of `out`, if their library can make one."""
+    if isinstance(indices, (list, tuple, range)):
+        indices = np.asarray(indices, dtype=None if len(indices) else np.int64)
+    elif isinstance(indices, (int, np.integer)):
+        indices = np.asarray(indices)
     if out is not None and place_of(indices, "the index array").device is None:
         if (torch := _library(out, "torch", "Tensor")) and out.is_cuda:
             own = indices if torch.is_tensor(indices) else np.array(indices, order="C")
@@ -127,14 +184,32 @@ def indices_for(indices: Any, out: Any) -> Any:
         elif cupy := _library(out, "cupy", "ndarray"):
             with out.device:
                 indices = cupy.asarray(np.asarray(indices))
-    if _library(indices, "torch", "Tensor"):
-        return indices.contiguous() if indices.ndim > 1 else indices
-    if _library(indices, "cupy", "ndarray") and indices.ndim > 1:
-        with indices.device:
-            return indices.astype(indices.dtype, order="C", copy=False)
-    if isinstance(indices, np.ndarray):
-        return np.require(indices, requirements=["C", "ALIGNED"])
-    return indices
+    return (
+        contiguous(indices)
+        if isinstance(indices, np.ndarray) or getattr(indices, "ndim", 0) > 1
+        else indices
+    )
+
+
+def borrow_integers(array: Any, place: Place, what: str, beside: str) -> _native.Tensor:
+    """`what` is in the plural. `beside` is the array whose `place` it is."""
+    borrowed = borrow(
+        array,
+        place,
+        "the index array" if what == "indices" else f"the list of {what}",
+        writable=False,
+        beside=beside,
+    )
+    if "int" not in borrowed.dtype.name:
+        raise TypeError(f"{what} must be integers, not {borrowed.dtype.name}")
+    return borrowed.tensor
+
+
+def repeated(number: int, like: Any) -> Any:
+    """An array of the shape, the library and the device of `like`, with `number` in every place."""
+    library = library_of(like)
+    with like.device if _library(like, "cupy", "ndarray") else contextlib.nullcontext():
+        return library.full_like(like, number, dtype=library.int64)
 
 
 def current_streams(device: int) -> list[Any]:

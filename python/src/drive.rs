@@ -1,14 +1,18 @@
 //! An open drive, and its reads and writes of a caller's arrays.
 
-use std::{ffi::OsString, slice, time::Duration};
+use std::{ffi::OsString, path::PathBuf};
 
-use nvm_gpu::{OpenOptions, PageCache};
+use nvm_gpu::{FilePart, raw::Ranges};
 use pyo3::{prelude::*, types::PyBytes};
 
 use crate::{
     call::{self, InfoFields, Owned, exception, released, usage},
+    options::Options,
     tensor::Tensor,
 };
+
+/// A start and an end.
+pub type Extent = (u64, u64);
 
 /// A drive. Calls that are under way when it is closed keep it open until they end.
 #[pyclass(frozen, module = "nvm_gpu._native")]
@@ -17,33 +21,27 @@ pub struct Drive(pub Owned<nvm_gpu::Drive>);
 #[pymethods]
 impl Drive {
     #[new]
-    fn new(
+    fn new(py: Python<'_>, names: Vec<OsString>, options: &Options) -> PyResult<Self> {
+        Ok(Self(released(py, || options.0.open_stripe(&names))?.into()))
+    }
+
+    #[staticmethod]
+    fn create(py: Python<'_>, path: PathBuf, size: u64, options: &Options) -> PyResult<Self> {
+        Ok(Self(released(py, || options.0.create(path, size))?.into()))
+    }
+
+    /// Each part is a path, its bytes and its header.
+    #[staticmethod]
+    fn join(
         py: Python<'_>,
-        names: Vec<OsString>,
-        writable: bool,
-        namespace: u32,
-        timeout: f64,
-        tuning: (Option<usize>, Option<bool>, String, Option<u64>),
-    ) -> PyResult<Self> {
-        // What is no duration becomes zero, which is refused with the range that is allowed.
-        let timeout = Duration::try_from_secs_f64(timeout).unwrap_or_default();
-        let ((threads, direct, page_cache, pin), mut options) = (tuning, OpenOptions::new());
-        options.write(writable).namespace(namespace).timeout(timeout).page_cache(
-            match &*page_cache {
-                "auto" => PageCache::Auto,
-                "fill" => PageCache::Fill,
-                "bypass" => PageCache::Bypass,
-                other => {
-                    let text =
-                        format!("page_cache must be 'auto', 'fill' or 'bypass', not '{other}'");
-                    return Err(exception(usage(text)));
-                }
-            },
-        );
-        threads.map(|threads| options.threads(threads));
-        direct.map(|direct| options.path(call::path(direct)));
-        pin.map(|bytes| options.pin(bytes));
-        Ok(Self(released(py, || options.open_stripe(&names))?.into()))
+        parts: Vec<(PathBuf, Extent, Option<Extent>)>,
+        options: &Options,
+    ) -> PyResult<(Self, Vec<u64>)> {
+        let parts = parts.into_iter().map(|(path, (start, end), header)| {
+            FilePart::new(path, start..end).header(header.map_or(0..0, |(start, end)| start..end))
+        });
+        let (drive, offsets) = released(py, || options.0.join(&parts.collect::<Vec<_>>()))?;
+        Ok((Self(drive.into()), offsets))
     }
 
     #[getter]
@@ -90,17 +88,66 @@ impl Drive {
         })
     }
 
-    fn write_from(&self, py: Python<'_>, data: &Tensor, offset: u64) -> PyResult<()> {
+    fn write_from(
+        &self,
+        py: Python<'_>,
+        data: &Tensor,
+        offset: u64,
+        stream: usize,
+    ) -> PyResult<()> {
         released(py, || {
-            if data.device.is_some() {
-                return Err(usage("the data is on a GPU").with_help("copy it to the host first"));
-            }
             let (_, bytes, _) = data.as_rows(0, "the data")?;
-            // SAFETY: the array is those bytes of host memory, and lives as long as `data`.
-            let data = (bytes > 0)
-                .then(|| unsafe { slice::from_raw_parts(data.address as _, bytes as usize) });
-            self.0.write_at(data.unwrap_or_default(), offset)
+            // SAFETY: the input is those bytes, and the package's own code passes a stream that the
+            // array's library has just named.
+            unsafe {
+                self.0.write_raw(data.input(stream)?.owned_by(data.memory.clone()), bytes, offset)
+            }
         })
+    }
+
+    /// Reads or writes the ranges that `lists` give: offsets, lengths, and perhaps places.
+    fn move_ranges(
+        &self,
+        py: Python<'_>,
+        lists: Vec<Py<Tensor>>,
+        array: &Tensor,
+        stream: usize,
+        writes: bool,
+        check: bool,
+    ) -> PyResult<()> {
+        released(py, || {
+            let lists: Vec<&Tensor> = lists.iter().map(Py::get).collect();
+            if lists.len() < 2 || lists.iter().any(|list| list.device != array.device) {
+                return Err(usage("the offsets and lengths do not suit the array"));
+            }
+            let ranges = Ranges {
+                offsets: lists[0].as_indices(None)?,
+                lengths: lists[1].as_indices(None)?,
+                places: lists.get(2).map(|places| places.as_indices(None)).transpose()?,
+                capacity: array.as_rows(0, if writes { "the data" } else { "the output" })?.1,
+            };
+            let owner: Vec<_> = lists.iter().chain([&array]).map(|it| it.memory.clone()).collect();
+            // SAFETY: the array has that capacity, and all are on one device. The package's own code
+            // passes a stream that the array's library has just named.
+            unsafe {
+                match writes {
+                    true => {
+                        self.0.write_ranges_raw(ranges, array.input(stream)?.owned_by(owner), check)
+                    }
+                    false => {
+                        self.0.read_ranges_raw(ranges, array.output(stream)?.owned_by(owner), check)
+                    }
+                }
+            }
+        })
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || self.0.check())
+    }
+
+    fn resize(&self, py: Python<'_>, size: u64) -> PyResult<()> {
+        released(py, || self.0.resize(size))
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {

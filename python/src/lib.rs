@@ -1,8 +1,10 @@
 //! `nvm_gpu._native`, on which the Python package is built. `_native.pyi` has its signatures.
 
 mod call;
+mod checkpoint;
 mod dlpack;
 mod drive;
+mod options;
 mod queues;
 mod table;
 mod tensor;
@@ -28,6 +30,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(search_packages, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)?;
+    module.add_function(wrap_pyfunction!(checkpoint::load, module)?)?;
+    module.add_function(wrap_pyfunction!(checkpoint::save, module)?)?;
+    module.add_class::<options::Options>()?;
     module.add("HAS_SIMULATOR", cfg!(feature = "simulator"))?;
     module.add_class::<table::Table>()?;
     module.add_class::<queues::Array>()?;

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use crate::{
     call::{self, Counts, InfoFields, Owned, exception, released, usage},
-    drive::Drive,
+    drive::{Drive, Extent},
     tensor::Tensor,
 };
 
@@ -23,25 +23,23 @@ pub struct Table(
 
 #[pymethods]
 impl Table {
+    /// Each shard is an offset and a number of rows.
     #[new]
     fn new(
         py: Python<'_>,
         drive: &Drive,
-        offset: u64,
         row_size: u64,
-        rows: u64,
+        shards: Vec<(u64, u64)>,
         cache: Option<u64>,
-        header: Option<(u64, u64)>,
+        header: Option<Extent>,
     ) -> PyResult<Self> {
         let mut options = TableOptions::new(row_size);
         if let Some(bytes) = cache {
             options.cache(bytes);
         }
         header.map(|(start, end)| options.header(start..end));
-        Ok(Self(
-            released(py, || options.offset(offset).rows(rows).open(&drive.0))?.into(),
-            Mutex::default(),
-        ))
+        shards.into_iter().for_each(|(offset, rows)| _ = options.shard(offset, rows));
+        Ok(Self(released(py, || options.open(&drive.0))?.into(), Mutex::default()))
     }
 
     /// Raises if it or its drive is closed, or is a parent process's.
@@ -49,33 +47,36 @@ impl Table {
         self.0.ensure_open().map_err(exception)
     }
 
-    fn gather(
+    /// Gathers into `rows`, or scatters from them. `mode` is whether it writes, and whether it checks.
+    fn move_rows(
         &self,
         py: Python<'_>,
         indices: &Tensor,
-        out: &Tensor,
+        rows: &Tensor,
         stream: usize,
-        check: bool,
+        mode: (bool, bool),
         padding: Option<i64>,
     ) -> PyResult<()> {
         released(py, || {
-            let list = indices.as_indices(padding)?;
-            let (places, place_bytes, stride) = out.as_rows(indices.rank(), "the output")?;
-            if (places, place_bytes, out.device) != (list.count, self.0.row_size(), indices.device)
+            let (list, (writes, check)) = (indices.as_indices(padding)?, mode);
+            let (places, place_bytes, stride) =
+                rows.as_rows(indices.rank(), if writes { "the rows" } else { "the output" })?;
+            if (places, place_bytes, rows.device) != (list.count, self.0.row_size(), indices.device)
             {
-                return Err(usage("the output does not suit the indices and the table"));
+                return Err(usage("the rows do not suit the indices and the table"));
             }
-            let output = out
-                .output(stream)?
-                .stride(stride)
-                .owned_by([indices.memory.clone(), out.memory.clone()]);
-            // SAFETY: the output has a row's place for each index, and both are on one device. The
+            let memory = if writes { rows.input(stream) } else { rows.output(stream) }?;
+            let memory =
+                memory.stride(stride).owned_by([indices.memory.clone(), rows.memory.clone()]);
+            let call =
+                if writes { nvm_gpu::Table::scatter_raw } else { nvm_gpu::Table::gather_raw };
+            // SAFETY: the array has a row's place for each index, and both are on one device. The
             // package's own code passes a stream that the array's library has just named.
-            unsafe { self.0.gather_raw(list, output, check) }
+            unsafe { call(&self.0, list, memory, check) }
         })
     }
 
-    /// The same for contiguous arrays on one GPU, by their addresses. `owner` keeps them allocated.
+    /// Gathers with contiguous arrays on one GPU, by their addresses. `owner` keeps them allocated.
     fn gather_dense(
         &self,
         py: Python<'_>,
@@ -119,6 +120,10 @@ impl Table {
 
     fn check(&self, py: Python<'_>) -> PyResult<()> {
         released(py, || self.0.check())
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || self.0.flush())
     }
 
     fn cache_counts(&self, py: Python<'_>) -> PyResult<Counts> {

@@ -4,7 +4,7 @@ use std::{slice, sync::Arc};
 
 use nvm_gpu::{
     Result,
-    raw::{Indices, Output, Stream},
+    raw::{Indices, Input, Output, Stream},
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 
@@ -55,10 +55,11 @@ impl Tensor {
                 return Err(PyValueError::new_err(text));
             }
         };
-        if tensor.bits == 0 || tensor.bits % 8 != 0 {
+        let bits = u64::from(tensor.bits) * u64::from(tensor.lanes);
+        if bits == 0 || bits % 8 != 0 {
             return Err(PyValueError::new_err("an item must be a whole number of bytes"));
         }
-        let item_bytes = u64::from(tensor.bits / 8) * u64::from(tensor.lanes);
+        let item_bytes = bits / 8;
         let numbers = |start: *const i64| match start.is_null() {
             true => &[],
             // SAFETY: DLPack's arrays have a number for each dimension, and live as the tensor does.
@@ -117,9 +118,14 @@ impl Tensor {
         if !self.memory.writable {
             return Err(usage("the output is read-only"));
         }
+        self.input(stream)
+    }
+
+    /// The array as an input, which on a GPU is read on `stream`.
+    pub fn input(&self, stream: usize) -> Result<Input> {
         Ok(match call::gpu(self.device)? {
-            Some(gpu) => Output::device(gpu, Stream(stream), self.address),
-            None => Output::host(self.address),
+            Some(gpu) => Input::device(gpu, Stream(stream), self.address),
+            None => Input::host(self.address),
         })
     }
 

@@ -81,7 +81,7 @@ def test_a_bad_cache_is_refused_when_the_table_is_opened(npy, data):
         with pytest.raises(ValueError, match=words):
             nvm_gpu.Table.open(path, cache=cache)
     with pytest.raises(TypeError, match="cache"):
-        nvm_gpu.Table.open(path, cache=1.5)
+        nvm_gpu.Table.open(path, cache=[1])
     with pytest.raises(ValueError, match="has no cache"):
         nvm_gpu.Table.open(path).cache_counts()
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -22,3 +23,32 @@ def test_gather(npy, data):
 def test_raw_kernel(cupy, npy, data):
     path = npy(data)
     assert last_line("raw_kernel.py", path) == f"sum: {sum(path.read_bytes())}"
+
+
+def test_load_into_transformers(tmp_path):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=32, initializer_range=0.5)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    model.save_pretrained(tmp_path, max_shard_size="30KB")
+    wanted = model(torch.tensor([[5, 6, 7]])).logits[0, -1].topk(3).indices.tolist()
+    assert last_line("load_transformers.py", tmp_path, "5", "6", "7") == f"next tokens: {wanted}"
+
+
+def test_graphsage():
+    pytest.importorskip("torch_geometric")
+    assert float(last_line("graphsage.py").removeprefix("accuracy: ")) > 0.9
+
+
+def test_decode_graph(torch, npy, random):
+    data = random.integers(1000, size=(500, 8))
+    ids = np.arange(16)
+    for _ in range(100):
+        ids = data[ids].sum(1) % len(data)
+    shards = [npy(part, f"{number}.npy") for number, part in enumerate(np.split(data, 5))]
+    assert last_line("decode_graph.py", *shards) == f"ids: {ids.tolist()}"
+
+
+def test_kv_blocks(tmp_path):
+    pytest.importorskip("torch")
+    assert last_line("kv_blocks.py", tmp_path / "blocks") == "restored 3 blocks: True"
+    assert (tmp_path / "blocks").stat().st_size == 64 << 18

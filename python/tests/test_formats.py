@@ -103,7 +103,7 @@ def safetensors(header):
         (safetensors({"dtype": "F32", "shape": [2], "data_offsets": [-8, 0]}), "lacks a valid"),
         (safetensors({"dtype": "F32", "shape": [2], "data_offsets": [0, 12]}), "in 12 bytes"),
         (safetensors({"dtype": "U8", "shape": [-2, -2], "data_offsets": [0, 4]}), "not -2"),
-        (safetensors({"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}), "dtype F4"),
+        (safetensors({"dtype": "F3", "shape": [8], "data_offsets": [0, 3]}), "dtype F3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

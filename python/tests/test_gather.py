@@ -169,8 +169,8 @@ def test_the_cpu_writes_and_flushes_any_range(tmp_path):
         assert path.read_bytes() == bytes(510) + b"hello" + bytes(482) + b"\1\0\2\0"
         with pytest.raises(ValueError, match="past the end"):
             drive.write_from(b"xx", 1000)
-        with pytest.raises(ValueError, match="not contiguous"):
-            drive.write_from(np.arange(4)[::2])
+        drive.write_from(np.arange(4, dtype="u1")[::-2])
+        assert path.read_bytes()[:3] == b"\3\1\0"
     with pytest.raises(ValueError, match="reading only"):
         nvm_gpu.open(path).write_from(b"x")
 

@@ -152,3 +152,55 @@ def test_a_caller_s_kernel_is_replayed_and_outlives_its_failure(torch, cupy):
     queues.close()
     graph.replay()
     torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("options", [{}, {"pin": 0}, {"cache": "1MiB"}], ids=str)
+def test_scatters_and_gathers_of_shards_in_one_graph(torch, npy, options):
+    paths = [npy(np.zeros((100, 25), np.int32), f"{number}.npy") for number in range(10)]
+    table, model = Table.concat(paths, writable=True, **options), torch.zeros(1000, 25).int().cuda()
+    ids, wrong = torch.arange(0, 900, 9, device="cuda"), torch.zeros((), device="cuda")
+    table.gather(ids)
+
+    def step():
+        rows = table.gather(ids, check=False)
+        wrong.add_((rows != model[ids]).sum())
+        model[ids] += 1
+        table.scatter(ids, rows + 1, check=False)
+        wrong.add_((table.gather(ids, check=False) != model[ids]).sum())
+        ids.add_(7).remainder_(1000)
+
+    graph, _ = captured(torch, step)
+    for _ in range(500):
+        graph.replay()
+    table.flush()
+    table.check()
+    assert wrong.item() == 0
+    assert np.array_equal(np.concatenate([np.load(path) for path in paths]), model.cpu())
+
+
+def test_ranges_that_change_from_one_replay_to_the_next(torch, tmp_path):
+    drive = nvm_gpu.Drive.create(tmp_path / "file", "4M")
+    data = torch.randint(256, (1 << 20,), dtype=torch.uint8, device="cuda")
+    out, offsets = torch.empty_like(data), torch.arange(300, device="cuda") * 10_001
+    lengths = torch.zeros_like(offsets)
+
+    def step():
+        drive.write_ranges(offsets, lengths, data, check=False)
+        drive.read_ranges(offsets, lengths, out.zero_(), check=False)
+
+    graph, _ = captured(torch, step)
+    for longest in (1, 50, 3400, 10_000, 3400):
+        total = lengths.random_(longest).sum().item()
+        data.random_(256)
+        graph.replay()
+        if total > len(data):
+            with pytest.raises(IndexError, match="does not fit"):
+                drive.check()
+        else:
+            drive.check()
+            assert torch.equal(out[:total], data[:total])
+            assert not out[total:].any()
+    with pytest.raises(ValueError, match="a CUDA graph"):
+        drive.resize(0)
+    with pytest.raises(ValueError, match="that a CUDA graph writes"):
+        Table.open(drive, dtype="uint8", shape=(-1, 512), cache="1M").gather(offsets[:1])

@@ -53,19 +53,25 @@ def test_pickled_tables_share_their_drive_and_notice_a_changed_file(npy, data):
 
 @one_of_each_way
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_is_refused_and_harms_nothing(backend, npy, data):
+def test_a_forked_child_reads_on_the_cpu_and_harms_nothing(backend, npy, data):
     tables, indices = [Table.open(npy(data))], backend.put(np.array([5]))
     tables[0].gather(indices, check=False)
+    joined, writable = (
+        Table.concat([npy(data, "a.npy")] * 2),
+        Table.open(npy(data, "b.npy"), writable=True),
+    )
 
     def child():
-        for use in (lambda: tables[0].gather(indices), lambda: tables[0].check()):
+        # The parent's GPU is of no use here, and the simulator is no exception.
+        os.environ.pop("NVM_TEST_SIMULATOR", None)
+        refused = [tables[0].check, lambda: writable[5]]
+        for use in refused + [lambda: tables[0].gather(indices)] * backend.on_gpu:
             with pytest.raises(RuntimeError, match="after fork(.|\n)*spawn"):
                 use()
         again = pickle.loads(pickle.dumps(tables[0]))
-        tables.pop().close()
-        # The parent's GPU is of no use here, and the simulator is no exception.
-        os.environ.pop("NVM_TEST_SIMULATOR", None)
-        assert np.array_equal(again.gather([5]), data[[5]])
+        writable.close()
+        for table, row in [(again, 5), (tables.pop(), 5), (joined, 305)]:
+            assert np.array_equal(table[row], data[5])
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()

@@ -1,0 +1,49 @@
+"""What `table[key]` means, which is what it means for a NumPy array."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from . import _tensors
+from ._errors import RowIndexError
+
+
+def _wrapped(indices: Any, rows: int) -> Any:
+    """Negative indices count from the end. One that lies before the start stays as it is."""
+    wide = indices.long() if hasattr(indices, "long") else indices.astype("int64")
+    return wide + ((wide < 0) & (wide >= -rows)) * rows
+
+
+def _rows(key: Any, rows: int) -> Any:
+    if isinstance(key, slice):
+        return np.arange(*key.indices(rows))
+    if isinstance(key, (bool, np.bool_)) or key is None:
+        raise TypeError(f"{key!r} cannot choose rows")
+    if isinstance(key, (list, tuple, range)):
+        key = np.asarray(key, dtype=None if len(key) else np.int64)
+    if not hasattr(key, "__dlpack_device__"):
+        index = operator.index(key)
+        if not -rows <= index < rows:
+            raise RowIndexError(f"index {index} is out of range for {rows} rows")
+        return np.array(index % rows)
+    kind = str(key.dtype).removeprefix("torch.")
+    if kind == "bool":
+        if tuple(key.shape) != (rows,):
+            raise IndexError(f"a mask of shape {tuple(key.shape)} does not fit {rows} rows")
+        return _tensors.library_of(key).where(key)[0]
+    return _tensors.library_of(key).asarray(_wrapped(key, rows)) if kind.startswith("int") else key
+
+
+def split(key: Any, shape: tuple[int, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """The indices of the rows that `key` takes, and the key that takes its part of those."""
+    first, *rest = (key or (...,)) if isinstance(key, tuple) else (key,)
+    for later in rest:
+        if not (later is None or later is ... or isinstance(later, (slice, int, np.integer))):
+            raise TypeError("only the first index of a table can be an array")
+    if first is ...:
+        if sum(later is not None for later in rest) == len(shape):
+            return split(tuple(rest), shape)
+        return np.arange(shape[0]), (..., *rest)
+    indices = _rows(first, shape[0])
+    return indices, (*[slice(None)] * indices.ndim, *rest)

@@ -1,0 +1,48 @@
+"""The shards of `Table.concat`, and the drive that has them all."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from . import _formats, _model, _source
+from ._drive import Drive, OneName, path_text
+from ._errors import InvalidError
+from ._layout import Layout
+
+Shard = OneName | tuple[OneName, str]
+"""A file, or a file or a model and the name of a tensor in it."""
+
+
+def located(shards: Iterable[Shard], name: str | None) -> list[tuple[str, str | None]]:
+    """Each one's file, by a path that holds in any working directory, and its tensor."""
+    pairs = (shard if isinstance(shard, tuple) else (shard, name) for shard in shards)
+    return [_model.locate(os.path.join(os.getcwd(), path_text(path)), it) for path, it in pairs]
+
+
+def check_alike(names: Sequence[str], layouts: Sequence[Layout]) -> None:
+    def rows(layout: Layout) -> str:
+        return f"rows of {layout.dtype.name} {layout.shape[1:]}"
+
+    for name, layout in zip(names, layouts, strict=True):
+        if (layout.dtype, layout.shape[1:]) != (layouts[0].dtype, layouts[0].shape[1:]):
+            raise InvalidError(f"{name} has {rows(layout)}, but {names[0]} has {rows(layouts[0])}")
+
+
+def join(
+    shards: Sequence[tuple[str, str | None]], rows: dict[str, Any], options: dict[str, Any]
+) -> tuple[Drive, list[Layout]]:
+    """A drive of the files, and each shard's place on it. `rows` has dtype, shape and offset."""
+    layouts = []
+    for path, name in shards:
+        _formats.check_options(name, rows["dtype"], rows["shape"])
+        with _source.of_file(path) as source:
+            layouts.append(_formats.table(source, name, **rows))
+    # A writer with no rows often does not know their shape either.
+    full = [(path, it) for (path, _), it in zip(shards, layouts, strict=True) if it.shape[0]]
+    full = full or [(shards[0][0], layouts[0])]
+    check_alike([path for path, _ in full], [layout for _, layout in full])
+    parts = [(path, (it.offset, it.offset + it.size), it.header) for path, it in full]
+    drive, starts = Drive._join(parts, **options)
+    return drive, [
+        it._replace(offset=start, header=None) for (_, it), start in zip(full, starts, strict=True)
+    ]

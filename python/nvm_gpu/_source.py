@@ -1,0 +1,100 @@
+"""The bytes that a header is read from."""
+
+from __future__ import annotations
+
+import io
+import os
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ._errors import InvalidError, system_error
+
+# Twice the longest tick of the clock from which Linux takes a file's times.
+_TICK_NS = 20_000_000
+
+
+class Source(NamedTuple):
+    """A drive or a file, of which a file's image may start at any byte."""
+
+    name: str
+    size: int
+    reader: Callable[[int, int], bytes]
+    """Takes an offset and a size."""
+    version: Hashable | None
+    """It differs for any other contents. A drive that is no file has none."""
+    may_have_header: bool = True
+
+    def require(self, end: int, what: str) -> None:
+        if end > self.size:
+            raise InvalidError(
+                f"{self.name} is truncated: {what} ends at byte {end}, but it has only {self.size}"
+            )
+
+    def header(self, offset: int, size: int) -> bytes:
+        self.require(offset + size, "the header")
+        return self.reader(offset, size)
+
+    def some(self, offset: int, size: int) -> bytes:
+        """As much of `size` bytes as there is."""
+        size = min(size, self.size - offset)
+        return self.reader(offset, size) if size > 0 else b""
+
+
+def stamp(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def version_of(found: os.stat_result) -> Hashable | None:
+    """None while another write could leave the file's times as they are."""
+    # Some file systems count in seconds, or in twos of them.
+    tick = _TICK_NS if found.st_ctime_ns % 10**9 else 2 * 10**9 + _TICK_NS
+    return stamp(found) if time.time_ns() > found.st_ctime_ns + tick else None
+
+
+@contextmanager
+def of_file(path: str) -> Iterator[Source]:
+    """A regular file, which is quicker to open this way than as a drive."""
+    try:
+        # Opening a pipe would wait for its writer.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        raise system_error(f"cannot open {path}", error) from None
+    try:
+        if not os.path.isfile(descriptor):
+            raise InvalidError(f"{path} is not a regular file")
+        found = os.fstat(descriptor)
+
+        def read(offset: int, size: int) -> bytes:
+            return os.pread(descriptor, size, offset)
+
+        yield Source(path, found.st_size, read, version_of(found))
+    finally:
+        os.close(descriptor)
+
+
+class Window(io.RawIOBase):
+    """A source from byte `start` on, for a library that wants a file."""
+
+    def __init__(self, source: Source, start: int) -> None:
+        self._source, self._start, self._position = source, start, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = (0, self._position, self._source.size - self._start)[whence] + offset
+        if position < 0:
+            raise OSError("cannot seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._source.some(self._start + self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -1,0 +1,156 @@
+"""Many files as one table."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import nvm_gpu
+from nvm_gpu import Table
+
+
+def rows(backend, table, indices, **options):
+    return backend.get(table.gather(backend.put(np.asarray(indices)), **options))
+
+
+@pytest.fixture
+def shards(npy, data):
+    parts = np.split(data, [1, 1, 120, 121, 290])
+    return [npy(part, f"{number}.npy") for number, part in enumerate(parts)]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"pin": 0}, {"pin": 0, "page_cache": "bypass"}, {"cache": "64K"}], ids=str
+)
+def test_npy_shards_of_any_length(backend, shards, data, random, options):
+    with Table.concat(shards, **options) as table:
+        assert (table.shape, table.dtype) == (data.shape, "int32")
+        for indices in (np.arange(300), random.integers(300, size=(2, 4200))):
+            assert np.array_equal(rows(backend, table, indices), data[indices])
+        assert not rows(backend, table, [300], padding_index=300).any()
+        with pytest.raises(IndexError, match="index 300, at position 1"):
+            rows(backend, table, [0, 300])
+        if backend.has_kernels and not options:
+            assert table.stats().page_cache > 0 == table.stats().drive
+
+
+def test_raw_shards_that_end_with_a_page(backend, tmp_path, random):
+    data = random.integers(256, size=(9000, 512), dtype=np.uint8)
+    paths = [tmp_path / str(number) for number in range(5)]
+    for path, part in zip(paths, np.split(data, [8, 16, 16, 4096]), strict=True):
+        part.tofile(path)
+    # Neighbours share a command, which then spans files.
+    table = Table.concat(paths, dtype="uint8", shape=(-1, 512), pin=0)
+    assert np.array_equal(rows(backend, table, np.arange(9000)), data)
+
+
+def test_tensors_of_safetensors_files(backend, tmp_path, data):
+    save_file({"w": data[:100], "v": data[200:], "odd": np.zeros(3, "u1")}, tmp_path / "a")
+    save_file({"w": data[100:200]}, tmp_path / "b")
+    table = Table.concat([tmp_path / "a", tmp_path / "b", (tmp_path / "a", "v")], name="w")
+    assert np.array_equal(rows(backend, table, np.arange(300)), data)
+
+
+def test_tables_of_one_raw_drive(backend):
+    drive = nvm_gpu.open("emu:size=1M")
+    late, early = (Table.open(drive, dtype="int64", shape=(5, 3), offset=at) for at in (70_008, 8))
+    table = Table.concat([Table.concat([late, early]), late])
+    assert rows(backend, table, [4, 5, 10])[:, 0].tolist() == [70_008 + 97, 9, 70_009]
+    with pytest.raises(ValueError, match="share one Drive"):
+        Table.concat([late, Table.open("emu", dtype="int64", shape=(5, 3))])
+
+
+def test_shards_with_no_rows(backend, npy, data):
+    nothing = npy(np.zeros(0), "nothing.npy")
+    assert Table.concat([nothing, npy(data)]).shape == data.shape
+    with pytest.raises(IndexError, match="for 0 rows"):
+        rows(backend, Table.concat([nothing, nothing]), [0])
+
+
+def test_what_cannot_be_joined(npy, data, tmp_path):
+    first = npy(data)
+    for shards, error, words in [
+        ([], ValueError, "is empty"),
+        (first, TypeError, "must be a list"),
+        ({first}, TypeError, "in order"),
+        ([first, npy(data[:, :9], "b.npy")], ValueError, r"b.npy has rows of int32 \(9,\), but"),
+        ([first, npy(data * 1.0, "c.npy")], ValueError, "c.npy has rows of float64"),
+        ([first, tmp_path / "gone"], FileNotFoundError, "gone"),
+        ([first, "/dev/null"], ValueError, "not a regular file"),
+    ]:
+        with pytest.raises(error, match=words):
+            Table.concat(shards)
+    with pytest.raises(ValueError, match="the same bytes"):
+        Table.concat([first, first], writable=True)
+
+
+def test_a_pickled_table_reads_its_headers_again(shards, data, npy):
+    pickled = pickle.dumps(Table.concat(shards))
+    assert np.array_equal(pickle.loads(pickled)[:], data)
+    npy(data[:2], "0.npy")
+    with pytest.raises(ValueError, match="has changed"):
+        pickle.loads(pickled)
+
+
+# After this many calls, inotify takes the place of a `stat` of each file.
+@pytest.mark.parametrize("calls", [1, 900])
+@pytest.mark.parametrize("backend", ["numpy", "simulator", "torch-gpu"], indirect=True)
+def test_a_shard_that_changes_gives_new_rows_or_an_error(backend, shards, data, calls, monkeypatch):
+    monkeypatch.setenv("NVM_TEST_GPU_IS", "stale")
+    table = Table.concat(shards)
+    for _ in range(calls):
+        table.check()
+    assert np.array_equal(rows(backend, table, [5]), data[[5]])
+    np.save(shards[2], -data[1:120])
+    assert np.array_equal(rows(backend, table, [5]), -data[[5]])
+    os.chmod(shards[2], 0o600)
+    assert np.array_equal(rows(backend, table, [5]), -data[[5]])
+    for change, words in [
+        (lambda: np.save(shards[2], data[1:120].view("f4")), "2.npy has been saved again"),
+        (lambda: os.truncate(shards[2], 200), "2.npy is now 200 bytes"),
+        (lambda: os.replace(shards[4], shards[2]), r"\d.npy has been replaced"),
+    ]:
+        change()
+        with pytest.raises(ValueError, match=words):
+            rows(backend, table, [5])
+
+
+def test_a_writable_shard_has_one_writer(shards):
+    with Table.concat(shards, writable=True), pytest.raises(ValueError, match="another writer"):
+        nvm_gpu.open(shards[2], writable=True)
+    nvm_gpu.open(shards[2], writable=True).close()
+
+
+MANY = """
+import resource, sys
+import numpy as np
+from conftest import Backend
+from nvm_gpu import Table
+
+backend, data = Backend(sys.argv[1]), np.arange(30_000 * 4).reshape(-1, 4)
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+paths = [f"{number}.npy" for number in range(10_000)]
+for path, part in zip(paths, np.split(data, 10_000)):
+    np.save(path, part)
+indices = np.random.default_rng(0).permutation(30_000)[:9000]
+for pin in (0, None):
+    with Table.concat(paths, pin=pin, writable=pin is None) as table:
+        assert np.array_equal(backend.get(table.gather(backend.put(indices))), data[indices])
+        if pin is None:
+            table.scatter(backend.put(indices[:500]), backend.put(-data[:500]))
+            found = backend.get(table.gather(backend.put(indices[:500])))
+            assert np.array_equal(found, -data[:500])
+"""
+
+
+@pytest.mark.parametrize("backend", ["simulator", "torch-gpu"], indirect=True)
+def test_ten_thousand_shards_with_1024_descriptors(backend, tmp_path):
+    path = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    command = [sys.executable, "-c", MANY, backend.name]
+    subprocess.run(
+        command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path}, check=True, timeout=120
+    )

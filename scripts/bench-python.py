@@ -9,21 +9,17 @@ on stderr, and then one JSON object.
 import argparse
 import functools
 import importlib.util
-import json
 import os
-import platform
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
 
 import bench_rivals as rivals
 import cupy
 import torch
+from bench_timing import OURS, Cost, Report, cost, timed
 
 import nvm_gpu
 
@@ -31,15 +27,6 @@ import nvm_gpu
 OFFSET = 128
 # The bytes of a row, and the rows in a batch.
 BATCHES = [(64, 1 << 20), (160, 1 << 20), (512, 1 << 20), (4096, 1 << 17)]
-WARM_UPS = 2
-OURS = "nvm_gpu"
-
-
-class Cost(NamedTuple):
-    """The median time of a call, and the CPU cores that this process kept busy meanwhile."""
-
-    seconds: float
-    cores: float
 
 
 class Batch:
@@ -70,38 +57,6 @@ class Batch:
         return cost(call, self.out, self.draw, rounds, idle)
 
 
-def timed(call: rivals.Gather) -> tuple[float, float]:
-    torch.cuda.synchronize()
-    cpu, start = time.process_time(), time.perf_counter()
-    call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start, time.process_time() - cpu
-
-
-def cost(
-    call: rivals.Gather,
-    out: torch.Tensor,
-    prepare: Callable[[], torch.Tensor],
-    rounds: int,
-    idle: float = 0,
-    warm_ups: int = WARM_UPS,
-) -> Cost:
-    """`prepare` sets a call up, and returns what it should leave in `out`."""
-    # The threads of the last contender may still be spinning.
-    time.sleep(0.2)
-    times = []
-    for _ in range(warm_ups + rounds):
-        wanted = prepare()
-        out.zero_()
-        if idle:
-            time.sleep(idle)
-        times.append(timed(call))
-        if not torch.equal(out, wanted):
-            sys.exit("error: a call gave wrong data")
-    walls, cpus = zip(*times[warm_ups:], strict=True)
-    return Cost(statistics.median(walls), sum(cpus) / sum(walls))
-
-
 @contextmanager
 def on_two_cpus() -> Iterator[None]:
     def hold(cpus: set[int]) -> None:
@@ -130,18 +85,7 @@ class Bench:
         self.path, self.rounds = path, rounds
         # This also brings all of the file into the page cache.
         self.content = rivals.mapping(path).cuda()
-        self.rows: list[dict[str, Any]] = []
-
-    def report(self, what: str, size: int | None, costs: dict[str, Cost]) -> None:
-        """A row shows a rate if it moves `size` bytes, and otherwise a time."""
-        named = {name: one._asdict() for name, one in costs.items()}
-        self.rows.append({"what": what, "bytes": size, "costs": named})
-        cells = [
-            f"{name} {f'{size / seconds / 1e9:.1f} GB/s' if size else f'{seconds * 1e6:.1f} µs'}"
-            f" on {cores:.1f} cores"
-            for name, (seconds, cores) in costs.items()
-        ]
-        print(f"{what}: {'; '.join(cells)}", file=sys.stderr)
+        self.report = Report()
 
     def large(self) -> None:
         with nvm_gpu.open(self.path) as drive, rivals.registered(self.path) as mapped:
@@ -157,19 +101,19 @@ class Bench:
         what = f"{len(batch.out)} rows of {batch.out[0].nbytes} B"
         if not table.stats().pinned:
             first = cost(ours, batch.out, batch.draw, 1, warm_ups=0)
-            self.report(f"The first call, {what}", None, {OURS: first})
+            self.report.add(f"The first call, {what}", None, {OURS: first})
             table.warm()
         zero_copy = rivals.zero_copy(rows, batch.indices, batch.out)
         calls = {OURS: ours, "zero-copy kernel": zero_copy}
         costs = {name: batch.cost(call, self.rounds) for name, call in calls.items()}
         select = rivals.index_select(rows, batch.cpu_indices, batch.out)
-        self.report(
+        self.report.add(
             what, batch.out.nbytes, {**costs, "index_select": batch.cost(select, self.rounds)}
         )
         for where, load in [("two CPUs", on_two_cpus), ("every core busy", beside_busy_loops)]:
             with load():
                 costs = {name: batch.cost(call, self.rounds) for name, call in calls.items()}
-            self.report(f"{what}, {where}", batch.out.nbytes, costs)
+            self.report.add(f"{what}, {where}", batch.out.nbytes, costs)
 
     def small(self) -> None:
         batch, stream = Batch(self.content, 4096, 16), torch.cuda.Stream()
@@ -185,7 +129,7 @@ class Bench:
                 costs = {
                     name: batch.cost(call, 5 * self.rounds, idle) for name, call in calls.items()
                 }
-                self.report(f"16 rows of 4096 B, {what}", None, costs)
+                self.report.add(f"16 rows of 4096 B, {what}", None, costs)
             calls[OURS] = lambda: table.gather(batch.indices, batch.out, check=False)
             for name, call in calls.items():
                 graph = torch.cuda.CUDAGraph()
@@ -195,7 +139,7 @@ class Bench:
                 ):
                     call()
                 costs[name] = batch.cost(graph.replay, 5 * self.rounds)
-            self.report("16 rows of 4096 B, a graph's replay", None, costs)
+            self.report.add("16 rows of 4096 B, a graph's replay", None, costs)
 
     def whole(self) -> None:
         out = torch.empty_like(self.content)
@@ -205,7 +149,7 @@ class Bench:
 
         with nvm_gpu.open(self.path) as drive:
             first = cost(lambda: drive.read_into(out), out, lambda: self.content, 1, warm_ups=0)
-            self.report("The first read_into of the whole file", len(out), {OURS: first})
+            self.report.add("The first read_into of the whole file", len(out), {OURS: first})
             nvm_gpu.Table.open(drive, dtype="uint8", shape=(-1,)).warm(out.device.index)
             costs = {OURS: of(lambda: drive.read_into(out))}
         pinned = torch.empty_like(out, device="cpu", pin_memory=True).copy_(self.content)
@@ -214,7 +158,7 @@ class Bench:
             reads = ((of(call, 3), name) for name, call in rivals.kvikio_reads(self.path, out))
             best, name = min(reads)
             costs[name] = best
-        self.report("read_into of the whole file", len(out), costs)
+        self.report.add("read_into of the whole file", len(out), costs)
 
     def budget(self) -> None:
         """Rows that are cached, but not all pinned; and rows in a cache on the GPU."""
@@ -233,7 +177,9 @@ class Bench:
                             table.gather(part.cuda())
                         call = functools.partial(table.gather, batch.indices, batch.out)
                         ours = batch.cost(call, self.rounds)
-                    self.report(f"{count} rows of {row} B, {what}", batch.out.nbytes, {OURS: ours})
+                    self.report.add(
+                        f"{count} rows of {row} B, {what}", batch.out.nbytes, {OURS: ours}
+                    )
 
     def cold(self) -> None:
         batch, costs = Batch(self.content[: 1 << 30], 512, 50_000), {}
@@ -262,7 +208,7 @@ class Bench:
                 wall, cpu = map(sum, zip(*times, strict=True))
                 # The second round counts, for which the disk is in the same state for both.
                 costs[name] = Cost(wall, cpu / wall)
-        self.report("A cold 1 GiB file, ten batches of 50,000 rows of 512 B", None, costs)
+        self.report.add("A cold 1 GiB file, ten batches of 50,000 rows of 512 B", None, costs)
 
 
 PARTS = ["large", "small", "whole", "budget", "cold"]
@@ -294,23 +240,7 @@ def main() -> None:
         bench = Bench(os.path.abspath(arguments.file or file.name), arguments.rounds)
         for name in arguments.only or PARTS:
             getattr(bench, name)()
-    machine = {
-        "gpu": torch.cuda.get_device_name(),
-        "cpus": len(os.sched_getaffinity(0)),
-        "kernel": platform.release(),
-    }
-    versions = {"nvm_gpu": nvm_gpu.__version__, "pytorch": torch.__version__}
-    report = {
-        "schema": 2,
-        "drive": "file",
-        "file_bytes": len(bench.content),
-        "rounds": bench.rounds,
-    }
-    print(
-        json.dumps(
-            {**report, "machine": machine, "versions": versions, "rows": bench.rows}, indent=2
-        )
-    )
+    bench.report.finish(file_bytes=len(bench.content), rounds=bench.rounds)
 
 
 if __name__ == "__main__":

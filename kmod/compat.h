@@ -4,11 +4,36 @@
 #define LIBNVM_COMPAT_H
 
 #include <linux/mm.h>
+#include <linux/pci.h>
 
 #ifndef HAVE_VM_FLAGS_SET
 static inline void vm_flags_set(struct vm_area_struct *vma, vm_flags_t flags)
 {
 	vma->vm_flags |= flags;
+}
+#endif
+
+/* Whether the PCI core matches a device only if its driver_override names the driver. */
+#ifdef HAVE_OVERRIDE_ONLY
+#define NVM_OVERRIDE_ONLY .override_only = 1
+#else
+#define NVM_OVERRIDE_ONLY
+#endif
+
+/* For a device that is being probed. One that names another driver never gets that far. */
+static inline bool nvm_is_overridden(struct pci_dev *pdev)
+{
+#ifdef HAVE_OVERRIDE_ONLY
+	return true;
+#else
+	return pdev->driver_override;
+#endif
+}
+
+#ifndef HAVE_PCIE_RESET_FLR
+static inline int pcie_reset_flr(struct pci_dev *pdev, bool probe)
+{
+	return pcie_has_flr(pdev) ? pcie_flr(pdev) : -ENOTTY;
 }
 #endif
 

@@ -8,6 +8,7 @@
 #include <linux/sched/signal.h>
 #include <linux/slab.h>
 
+#include "compat.h"
 #include "libnvm.h"
 
 static unsigned int num_ctrls = 64;
@@ -18,7 +19,18 @@ static DEFINE_IDA(nvm_indices);
 
 /* No MODULE_DEVICE_TABLE: without an alias, no device makes udev load the module. */
 static const struct pci_device_id nvm_ids[] = {
-	{ PCI_DEVICE_CLASS(PCI_CLASS_STORAGE_EXPRESS, 0xffffff), .override_only = 1 },
+	{ PCI_DEVICE_CLASS(PCI_CLASS_STORAGE_EXPRESS, 0xffffff), NVM_OVERRIDE_ONLY },
+	{ }
+};
+
+/* Amazon's controllers, which use only 48 bits of an address. */
+static const struct pci_device_id nvm_narrow_dma[] = {
+	{ PCI_DEVICE(0x1d0f, 0x0061) },
+	{ PCI_DEVICE(0x1d0f, 0x0065) },
+	{ PCI_DEVICE(0x1d0f, 0x8061) },
+	{ PCI_DEVICE(0x1d0f, 0xcd00) },
+	{ PCI_DEVICE(0x1d0f, 0xcd01) },
+	{ PCI_DEVICE(0x1d0f, 0xcd02) },
 	{ }
 };
 
@@ -50,6 +62,7 @@ void nvm_drive_put(struct nvm_drive *drive)
 static int nvm_claim_function(struct nvm_drive *drive)
 {
 	struct pci_dev *pdev = drive->pdev;
+	u64 mask = pci_match_id(nvm_narrow_dma, pdev) ? DMA_BIT_MASK(48) : DMA_BIT_MASK(64);
 	int err;
 
 	if (!(pci_resource_flags(pdev, 0) & IORESOURCE_MEM) ||
@@ -65,7 +78,7 @@ static int nvm_claim_function(struct nvm_drive *drive)
 		return err;
 	drive->regs = pcim_iomap_table(pdev)[0];
 
-	err = dma_set_mask_and_coherent(&pdev->dev, DMA_BIT_MASK(64));
+	err = dma_set_mask_and_coherent(&pdev->dev, mask);
 	if (err)
 		return err;
 	/* With no limits on segments, an IOMMU maps a list without gaps. */
@@ -118,7 +131,7 @@ static int nvm_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	int err;
 
 	/* Any other id comes from new_id, or from an override on a device that is not NVMe. */
-	if (id != &nvm_ids[0])
+	if (id != &nvm_ids[0] || !nvm_is_overridden(pdev))
 		return -ENODEV;
 
 	drive = kzalloc(sizeof(*drive), GFP_KERNEL);
@@ -189,7 +202,7 @@ static void nvm_shutdown(struct pci_dev *pdev)
 
 	mutex_lock(&drive->lock);
 	drive->unbinding = true;
-	nvm_dma_stop(drive);
+	nvm_dma_shut_down(drive);
 	mutex_unlock(&drive->lock);
 }
 
@@ -199,6 +212,7 @@ static struct pci_driver nvm_driver = {
 	.probe = nvm_probe,
 	.remove = nvm_remove,
 	.shutdown = nvm_shutdown,
+	.err_handler = &nvm_error_handlers,
 };
 module_pci_driver(nvm_driver);
 

@@ -72,7 +72,7 @@ void nvm_file_revoke(struct nvm_file *file)
 {
 	/* In this order: nobody can restart the controller, so nothing can write to a pin. */
 	nvm_bar_revoke(&file->bar);
-	nvm_dma_stop(file->drive);
+	nvm_dma_shut_down(file->drive);
 	nvm_pin_release_all(file);
 }
 

@@ -94,7 +94,8 @@ long nvm_ioctl(struct file *filp, unsigned int request, unsigned long arg)
 	err = mutex_lock_killable(&drive->lock);
 	if (err)
 		return err;
-	err = drive->revoked ? -ENODEV : nvm_dispatch(file, request, (void __user *)arg);
+	/* Removal and a fatal PCIe error both revoke BAR0, under this lock. */
+	err = file->bar.revoked ? -ENODEV : nvm_dispatch(file, request, (void __user *)arg);
 	mutex_unlock(&drive->lock);
 	return err;
 }

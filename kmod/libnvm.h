@@ -30,7 +30,7 @@
  * @holder_pid: the process that opened it, in the initial namespace
  * @closed: woken when the holder goes
  * @unbinding: no further open may succeed
- * @revoked: the holder has lost the drive
+ * @revoked: the drive has been removed, and its holder has lost it
  * @stuck: the last attempt to stop the controller failed
  */
 struct nvm_drive {
@@ -114,10 +114,15 @@ struct nvm_memory {
 /* driver.c */
 void nvm_drive_put(struct nvm_drive *drive);
 
-/* dma.c; stop and allow need the drive's lock once its node exists */
+/* dma.c; those that take a drive need its lock once its node exists */
 int nvm_dma_stop(struct nvm_drive *drive);
+void nvm_dma_shut_down(struct nvm_drive *drive);
 int nvm_dma_allow(struct nvm_drive *drive);
+void nvm_restore_config(struct nvm_drive *drive);
 struct iommu_domain *nvm_dma_translation(struct pci_dev *pdev);
+
+/* error.c */
+extern const struct pci_error_handlers nvm_error_handlers;
 
 /* file.c */
 extern const struct file_operations nvm_file_operations;

@@ -10,16 +10,17 @@
  *   EIO     the controller can be neither disabled nor reset
  *
  * mmap() maps BAR0, uncached, and fills the page tables before it returns.
- * fork() does not copy the mapping. Once the drive is removed, the mapping
- * leads to scratch memory that starts as all ones.
+ * fork() does not copy the mapping. Once the drive is removed, or has had a
+ * fatal PCIe error, the mapping leads to scratch memory that starts as all ones.
  *   EINVAL  not MAP_SHARED, or past the end of BAR0
  *   EBUSY   another process has mapped BAR0 through this open file
  *   ENODEV  the drive was removed
  *
- * The last close() or munmap() stops DMA and then releases every pin.
+ * The last close() or munmap() shuts down a controller that is still running,
+ * stops DMA, and then releases every pin.
  *
  * Every ioctl can fail with:
- *   ENODEV  the drive was removed; its pins have been released
+ *   ENODEV  the drive was removed, or has had a fatal PCIe error; close it
  *   EFAULT  a pointer is bad
  *   ENOTTY  the request is unknown
  */

@@ -21,8 +21,7 @@ fill_checkpatch() {
 }
 
 install_packages gcc make libelf1 kmod xz-utils perl sparse
-fetch_kernel "$SERIES"
-fetch_nvidia_header
+fetch_build_trees "$SERIES"
 cached checkpatch fill_checkpatch
 
 copy=$(mktemp -d)
@@ -37,11 +36,12 @@ perl "$CACHE/checkpatch/checkpatch.pl" --no-tree --strict --terse --show-types \
 # The ABI has no implicit padding.
 gcc -Wall -Wextra -Wpadded -Werror -fsyntax-only -x c include/nvm/ioctl.h
 
-# sparse reports without failing, so any output is a failure.
+# sparse reports without failing, so any output is a failure. NVIDIA's files, which the mock includes,
+# would fail two of its checks.
 findings=$({
     kernel_make "$SERIES" kmod C=1 W=1 &&
         kernel_make "$SERIES" kmod C=1 W=1 NO_GPU=1 &&
-        kernel_make "$SERIES" kmod/test C=1 W=1
+        kernel_make "$SERIES" kmod/test C=1 W=1 CF='-Wno-decl -Wno-address-space'
 } 2>&1) || findings+=$'\nthe build failed'
 [[ -z $findings ]] || die "$findings"
 echo "kmod: checkpatch and sparse found nothing"

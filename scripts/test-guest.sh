@@ -185,7 +185,6 @@ exec 9>"$WORK/lock"
 flock -w 1800 9 || die "another run holds $WORK"
 install_packages qemu-system-x86 busybox-static kmod gcc libc6-dev make libelf1 xz-utils pciutils \
     e2fsprogs jq dmsetup nvme-cli fdisk fio
-fetch_nvidia_header
 build_kmod_check "$WORK/bin/kmod-check"
 build_tools "$profile"
 mkdir -p "$WORK/cases"
@@ -195,7 +194,7 @@ chosen=() passed=0 failures=()
 for guest in "${GUESTS[@]}"; do
     [[ -v plan[$guest] ]] || continue
     chosen+=("$guest")
-    fetch_kernel "${guest%-*}"
+    fetch_build_trees "${guest%-*}"
     build_modules "${guest%-*}" "$WORK/modules-${guest%-*}"
     rm -rf "${WORK:?}/$guest"
 done

@@ -1,13 +1,13 @@
 # SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 #
-# Builds the mock of NVIDIA's driver. It is for test guests only.
+# Builds NVIDIA's nv-p2p.c and nv-dma.c over a mock of the rest of its driver, for test guests only.
 #
 #   KDIR=DIR          the kernel's build tree
-#   NV_P2P_DIR=DIR    the folder with NVIDIA's nv-p2p.h
+#   NV_SOURCE=DIR     the source of NVIDIA's open driver, with the conftest/ of that kernel
 #   NO_PERSISTENT=1   play a driver from before persistent pins
 
 .PHONY: modules clean
 
 modules clean:
-	$(if $(and $(KDIR),$(NV_P2P_DIR)),,$(error pass KDIR=DIR and NV_P2P_DIR=DIR))
+	$(if $(and $(KDIR),$(NV_SOURCE)),,$(error pass KDIR=DIR and NV_SOURCE=DIR))
 	$(MAKE) -C $(KDIR) M=$(CURDIR) $@

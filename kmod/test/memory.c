@@ -14,10 +14,11 @@
 #include "mock.h"
 
 #define IVSHMEM_DEVICE_ID	0x1110
-#define IVSHMEM_BAR		2
 
 /* Odd, so that stepping by it visits every page of a BAR, whose size is a power of two. */
 #define MOCK_STRIDE		37
+
+struct pci_dev *mock_gpu;
 
 static DEFINE_MUTEX(pool_lock);
 static struct {
@@ -163,7 +164,7 @@ static struct miscdevice mock_node = {
 
 static int mock_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 {
-	resource_size_t size = pci_resource_len(pdev, IVSHMEM_BAR);
+	resource_size_t size = pci_resource_len(pdev, MOCK_BAR);
 	int err;
 
 	if (pool.pages || size < SZ_1M)
@@ -172,7 +173,7 @@ static int mock_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	if (err)
 		return err;
 
-	pool.start = pci_resource_start(pdev, IVSHMEM_BAR);
+	pool.start = pci_resource_start(pdev, MOCK_BAR);
 	/* The BAR is the host's RAM, so caching is safe and atomics work. */
 	pool.memory = devm_memremap(&pdev->dev, pool.start, size, MEMREMAP_WB);
 	if (IS_ERR(pool.memory))
@@ -181,15 +182,25 @@ static int mock_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	if (!pool.used)
 		return -ENOMEM;
 	pool.pages = size / MOCK_PAGE_SIZE;
+	/* nv_dma_map_peer() refuses a BAR's last page. */
+	__set_bit(pool.pages - 1, pool.used);
 
+	err = mock_os_init();
+	if (err)
+		return err;
+	mock_gpu = pdev;
 	mock_node.parent = &pdev->dev;
-	return misc_register(&mock_node);
+	err = misc_register(&mock_node);
+	if (err)
+		mock_os_exit();
+	return err;
 }
 
 static void mock_remove(struct pci_dev *pdev)
 {
 	misc_deregister(&mock_node);
-	WARN(!bitmap_empty(pool.used, pool.pages), "GPU memory is still pinned\n");
+	mock_os_exit();
+	WARN(!bitmap_empty(pool.used, pool.pages - 1), "GPU memory is still pinned\n");
 }
 
 static const struct pci_device_id mock_ids[] = {
@@ -206,5 +217,5 @@ static struct pci_driver mock_driver = {
 };
 module_pci_driver(mock_driver);
 
-MODULE_DESCRIPTION("Mock of NVIDIA's nv-p2p calls, for test guests");
+MODULE_DESCRIPTION("NVIDIA's nv-p2p calls over a mock GPU, for test guests");
 MODULE_LICENSE("Dual BSD/GPL");

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* A mock of NVIDIA's driver, in which a BAR of QEMU's ivshmem device is the GPU's memory. */
+/* A mock under NVIDIA's nv-p2p code, in which a BAR of QEMU's ivshmem device is GPU memory. */
 #ifndef MOCK_H
 #define MOCK_H
 
@@ -7,7 +7,11 @@
 #include <linux/sizes.h>
 #include <linux/types.h>
 
-#define MOCK_PAGE_SIZE SZ_64K
+#define MOCK_PAGE_SIZE	SZ_64K
+#define MOCK_BAR	2
+
+struct nv_dma_device;
+struct pci_dev;
 
 /**
  * struct mock_allocation - the memory behind one mmap()
@@ -21,8 +25,21 @@ struct mock_allocation {
 	phys_addr_t physical[];
 };
 
+/* memory.c */
+extern struct pci_dev *mock_gpu;
 struct mock_allocation *mock_allocate(unsigned long pages);
 struct mock_allocation *mock_find(u64 address, u64 length, unsigned long *first_page);
 void mock_put(struct mock_allocation *allocation);
+
+/* nvidia.c */
+struct pci_dev *mock_pci_of(struct nv_dma_device *peer);
+u32 mock_map_page(struct nv_dma_device *peer, u64 *address);
+
+/* os.c */
+extern void *nvidia_p2p_page_t_cache;
+extern void *nvidia_stack_t_cache;
+int mock_os_init(void);
+void mock_os_exit(void);
+int mock_unused(void);
 
 #endif /* MOCK_H */

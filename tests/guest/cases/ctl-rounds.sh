@@ -14,7 +14,7 @@ for _ in {1..20}; do
     bound_to "$DRIVE_PLAIN" nvme
 done
 # Each run maps and unmaps two rings and three buffers in the BAR.
-(($(<"$MOCK/live_unmaps") >= 100))
+(($(<"$MOCK/live_unpins") >= 100))
 expect_no_pins
 scripts/insmod.sh
 exchange_with_linux "$DRIVE_PLAIN" 1 libnvm --path=direct

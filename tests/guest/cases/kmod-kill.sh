@@ -14,5 +14,6 @@ for _ in 1 2 3; do
     if is_bus_master "$DRIVE_SLOW"; then fail "the drive is still a bus master"; fi
     expect_no_pins
 done
-holds "$MOCK/live_unmaps" 0
+holds "$MOCK/live_unpins" 0
+kernel_logged "shut down a controller that was left running"
 compare_with_linux "$DRIVE_SLOW" 1 gpu

@@ -33,5 +33,5 @@ wait "$unbinder"
 kernel_logged "cannot disable the controller \((-ENXIO|-6)\); resetting"
 
 if kernel_logged "cannot reset"; then fail "a reset failed"; fi
-holds "$MOCK/live_unmaps" 0
+holds "$MOCK/live_unpins" 0
 compare_with_linux "$DRIVE_SLOW" 1 gpu

@@ -111,7 +111,7 @@ void check_close_orders(const char* node, char**) {
         orders++;
     }
     CHECK(orders == 24);
-    CHECK(mock_counter("live_unmaps") == 0);
+    CHECK(mock_counter("live_unpins") == 0);
 }
 
 static bool is_bus_master(int fd) {

@@ -8,19 +8,44 @@ copy_module_sources() {
         tar -x -C "$1"
 }
 
+# Of NVIDIA's 167 probes of the kernel, those that nv-p2p.c, nv-dma.c and their headers depend on.
+NVIDIA_PROBES='dma_(attr_macros|direct_map_resource|map_page_attrs|map_resource|ops)|get_dma_ops|phys_to_dma'
+NVIDIA_PROBES+='|(get|pin)_user_pages(_remote)?|get_num_physpages|ktime_get_(raw|real)_ts64|list_is_first'
+NVIDIA_PROBES+='|mm_has_mmap_lock|pci_bus_address|proc_ops|set_memory_uc|timer_setup|timespec64|vm_fault_t'
+NVIDIA_PROBES+='|vm_area_struct_has_const_vm_flags|vm_fault_has_address|vmf_insert_pfn_prot|is_export_.*'
+
+# NVIDIA's own build probes the kernel, and writes what it finds to conftest/.
+fill_nvidia_build() {
+    local dir=$1 build=$CACHE/linux-$2/build
+    cp -r "$CACHE"/nvidia-source/{Kbuild,Makefile,conftest.sh,common,nvidia} "$dir"
+    sed -Ei "/COMPILE_TESTS/{/= ($NVIDIA_PROBES)\$/!d}" "$dir/nvidia/nvidia.Kbuild"
+    sed -Ei '/^ (drm|soc|sound|linux\/platform)\/.*\\$/d' "$dir/Kbuild"
+    timeout 600 make -s -j"$(nproc)" -C "$build" M="$dir" ARCH=x86_64 NV_KERNEL_MODULES=nvidia \
+        NV_KERNEL_SOURCES="$(echo "$CACHE/linux-$2"/usr/src/*-common)" NV_KERNEL_OUTPUT="$build" \
+        NV_SPECTRE_V2=0 nvidia/nv-p2p.o >"$dir/log" 2>&1 || die "cannot configure $dir; see its log"
+}
+
+# fetch_build_trees SERIES: that kernel, and NVIDIA's source, configured for it.
+fetch_build_trees() {
+    fetch_kernel "$1"
+    fetch_nvidia_source
+    cached "nvidia-for-$(<"$CACHE/linux-$1/release")" fill_nvidia_build "$1"
+}
+
 # kernel_make SERIES DIR [MAKE ARGUMENT...]
 kernel_make() {
     local series=$1 dir=$2
     shift 2
     timeout 600 make -s -j"$(nproc)" -C "$dir" KDIR="$CACHE/linux-$series/build" \
-        NV_P2P_DIR="$CACHE/nvidia" CONFIG_DEBUG_INFO_BTF_MODULES= KCFLAGS=-Werror "$@"
+        NV_P2P_DIR="$CACHE/nvidia-source/nvidia" \
+        NV_SOURCE="$CACHE/nvidia-for-$(<"$CACHE/linux-$series/release")" CONFIG_DEBUG_INFO_BTF_MODULES= KCFLAGS=-Werror "$@"
 }
 
 # build_modules SERIES DIR: both modules, and a variant of each. Skipped if nothing has changed.
 build_modules() {
     local series=$1 dir=$2 stamp
     stamp=$(cd "$ROOT" && find kmod include/nvm/ioctl.h "${BASH_SOURCE[0]}" \
-        "$CACHE/linux-$series/release" "$CACHE/nvidia/nv-p2p.h" -type f -print0 |
+        "$CACHE/linux-$series/release" "$CACHE/nvidia-source/nvidia/nv-p2p.c" -type f -print0 |
         sort -z | xargs -0 sha256sum | sha256sum)
     [[ ! -e $dir/stamp || $(<"$dir/stamp") != "$stamp" ]] || return 0
 

@@ -28,7 +28,7 @@ add_faulty_drive() {
 
 add_drives() {
     local dir=$1 nsid blocks_4k=logical_block_size=4096,physical_block_size=4096
-    add_drive "$dir" plain addr=04.0
+    add_drive "$dir" plain addr=04.0 discard=unmap
     add_drive "$dir" blocks4k "addr=05.0,$blocks_4k"
     add_drive "$dir" small addr=06.0,mdts=3,max_ioqpairs=2
     add_drive "$dir" wide addr=08.0,max_ioqpairs=128,msix_qsize=129

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Debian's packages: tools are installed; kernels and NVIDIA's header are unpacked into a cache.
+# Debian's packages: tools are installed; kernels and NVIDIA's source are unpacked into a cache.
 
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/nvm-gpu-test
 
@@ -112,11 +112,12 @@ fetch_kernel() {
     cached "linux-$1" fill_kernel "$1"
 }
 
-fill_nvidia_header() {
-    unpack nvidia-open-kernel-dkms "$1" --wildcards '*/nvidia/nv-p2p.h' --transform 's|.*/||'
+fill_nvidia_source() {
+    unpack nvidia-open-kernel-dkms "$1" --wildcards './usr/src/*' --strip-components=4 \
+        --exclude='*.o_binary' --exclude='*/nvidia-'{drm,modeset,peermem,uvm}
 }
 
-# $CACHE/nvidia gets nv-p2p.h.
-fetch_nvidia_header() {
-    cached nvidia fill_nvidia_header
+# $CACHE/nvidia-source gets the source of NVIDIA's open driver, without its resource manager.
+fetch_nvidia_source() {
+    cached nvidia-source fill_nvidia_source
 }

@@ -64,8 +64,9 @@ pub use queue::Path;
 /// [`Path`], under a name that does not clash with [`std::path::Path`].
 pub use queue::Path as DataPath;
 pub use runtime::{
-    Array, ArrayArg, ArrayCounts, ArrayOptions, Buffer, BufferArg, Drive, DriveArg, Info, Item,
-    OpenOptions, QueueOptions, Queues, RowIndex, Scope, Stats, Table, TableOptions, compile, raw,
+    Array, ArrayArg, ArrayCounts, ArrayOptions, Buffer, BufferArg, Command, Completion, Drive,
+    DriveArg, Info, Item, OpenOptions, QueueOptions, Queues, RowIndex, Scope, Stats, Table,
+    TableOptions, compile, raw,
 };
 pub use soft::file::{FilePart, PageCache};
 pub use wait::interruptible;

@@ -7,7 +7,11 @@ use std::{
     process::Command,
 };
 
-use nvm_gpu::internals::system::{Machine, PciAddress};
+use nvm_gpu::internals::{
+    cuda::DeviceInfo,
+    queue::{PeerSupport, check_untranslated},
+    system::{Machine, PciAddress},
+};
 use nvm_gpu_tools::machine::topology::narrowest_link;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -118,6 +122,14 @@ impl Tree {
         self.write(&format!("sys/kernel/iommu_groups/{group}/type"), kind);
         let directory = self.path(&format!("sys/kernel/iommu_groups/{group}"));
         self.symlink(directory, &format!("sys/bus/pci/devices/{address}/iommu_group"));
+    }
+
+    /// Power management, and then the PCI Express capability with this Max Payload Size.
+    fn max_payload(&self, address: &str, bytes: u32) {
+        let mut config = [0; 4096];
+        (config[0x34], config[0x40], config[0x41], config[0x70]) = (0x40, 0x01, 0x70, 0x10);
+        config[0x78] = ((bytes / 128).ilog2() << 5) as u8 | 0x1f;
+        self.set(address, "config", config);
     }
 
     /// With any real GPU hidden, so that the tree's is the one that is judged.
@@ -346,6 +358,49 @@ fn doctor_warns_of_a_route_between_sockets_and_a_small_bar() {
 }
 
 #[test]
+fn the_tree_says_which_peer_transfers_to_trust() {
+    let support = |chain: &str, prepare: fn(&Tree)| {
+        let tree = Tree::with_drive();
+        tree.gpu(chain, 1 << 30);
+        prepare(&tree);
+        let find = |at| Machine::at(tree.0.path()).device(PciAddress::parse(at).unwrap()).unwrap();
+        format!("{:?}", PeerSupport::between(&find(DRIVE), &find(GPU)))
+    };
+    let far = "pci0000:80/0000:80:01.0/0000:04:00.0";
+    assert_eq!(support(TO_GPU, |_| {}), "Full");
+    assert_eq!(support("pci0000:00/0000:00:02.0/0000:04:00.0", |_| {}), "SlowReads");
+    assert!(support(far, |_| {}).starts_with("WritesOnly"));
+    let across_sockets = support(far, |tree| {
+        tree.set(DRIVE, "numa_node", "0");
+        tree.set(GPU, "numa_node", "1");
+    });
+    assert!(across_sockets.starts_with("Unreliable") && across_sockets.contains("NUMA node 0"));
+    let mismatched = support(TO_GPU, |tree| {
+        tree.max_payload(GPU, 256);
+        tree.max_payload(DRIVE, 256);
+        tree.finds("max-payload", "ok", "256 bytes at both ends");
+        tree.max_payload(DRIVE, 512);
+        tree.finds("max-payload", "warn", "512 bytes, and the GPU's is 256");
+    });
+    assert!(mismatched.starts_with("Unreliable") && mismatched.contains("Max Payload Size"));
+}
+
+#[test]
+fn a_gpu_may_ring_doorbells_only_if_it_is_known_to_be_untranslated() {
+    let tree = Tree::empty();
+    let usual = nvm_gpu_sim::Simulator::open().info().clone();
+    let gpu = DeviceInfo { index: Some(0), pci_address: Some(GPU.into()), ..usual };
+    let may_ring = || check_untranslated(&Machine::at(tree.0.path()), &gpu).is_ok();
+    assert!(!may_ring());
+    tree.gpu(TO_GPU, 1 << 30);
+    assert!(may_ring());
+    for kind in ["identity", "DMA", "DMA-FQ", "unmanaged", "unknown"] {
+        tree.iommu(GPU, 1, kind);
+        assert_eq!(may_ring(), kind == "identity", "{kind}");
+    }
+}
+
+#[test]
 fn a_device_knows_its_ceiling_and_its_cpus() {
     let tree = Tree::with_drive();
     tree.set(DRIVE, "local_cpulist", "0-2,8\n");
@@ -376,4 +431,43 @@ fn doctor_blames_the_leg_whose_command_was_lost() {
         let report = Tree::empty().json(&format!("doctor --gpu=cpu --ctrl=emu:{fault}"), 1);
         assert_eq!(trial_statuses(&report), statuses, "{fault}");
     }
+}
+
+/// Each route's status in a soak of `drive`, and the report of the soak.
+fn soak(drive: &str, code: i32) -> (String, Value) {
+    let report = Tree::empty().json(&format!("doctor --gpu=cpu --ctrl={drive} --soak=400ms"), code);
+    let routes = report["soak"]["routes"].as_array().unwrap();
+    let statuses: Vec<_> = routes.iter().map(|route| route["status"].as_str().unwrap()).collect();
+    (statuses.join(" "), report["soak"].clone())
+}
+
+#[test]
+fn a_soak_measures_every_route_and_gives_options_that_work() {
+    let (statuses, report) = soak("emu:size=8M", 0);
+    assert_eq!(statuses, "ok ok ok ok");
+    let points = report["routes"][0]["points"].as_array().unwrap();
+    assert!(points.iter().all(|it| it["iops"].as_f64() > Some(0.0) && it["late"] == 0));
+    assert_eq!([&points[0]["depth"], &points[points.len() - 1]["io_size"]], [1, 128 << 10]);
+    let mut bench = Command::new(env!("CARGO_BIN_EXE_nvm-cuda-bench"));
+    bench.args(["--gpu=cpu", "--verify"]).args(report["flags"].as_str().unwrap().split(' '));
+    assert!(bench.output().unwrap().status.success());
+
+    let tree = Tree::empty();
+    tree.write("file", [7; 1000]);
+    assert!(
+        tree.run("doctor --gpu=cpu --ctrl=file --soak=10ms").stdout.contains("No route failed")
+    );
+    tree.fails("doctor --soak=1s", 2, "--ctrl");
+}
+
+#[test]
+fn a_soak_tells_late_data_from_wrong_data() {
+    let (statuses, report) = soak("emu:size=8M,lazy-data=1", 1);
+    assert_eq!(statuses, "fail fail ok ok");
+    let native = &report["routes"][0];
+    assert!(native["late"].as_u64() > Some(0) && native["wrong"] == 0, "{native}");
+    assert_eq!((&native["points"], &report["options"]["path"]), (&json!([]), &json!("staged")));
+
+    let (statuses, report) = soak("emu:size=128K,lose=16", 1);
+    assert_eq!((&statuses[..], &report["routes"][0]["wrong"]), ("fail ok ok ok", &json!(1)));
 }

@@ -51,6 +51,9 @@ fn parse_all(given: nvm_drive_options) -> Result<OpenOptions> {
     if given.pin_bytes != 0 {
         options.pin(if given.pin_bytes == 1 { 0 } else { given.pin_bytes });
     }
+    if given.in_flight != 0 {
+        options.in_flight(given.in_flight.try_into().unwrap_or(u32::MAX));
+    }
     Ok(options)
 }
 

@@ -4,6 +4,7 @@
 mod arrays;
 mod batch;
 mod boundary;
+mod commands;
 mod handle;
 mod info;
 mod queues;

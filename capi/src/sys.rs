@@ -23,6 +23,7 @@ pub const NVM_PAGE_BYTES: _bindgen_ty_1 = 4096;
 pub const NVM_ALIGNMENT: _bindgen_ty_1 = 16;
 pub const NVM_ZONE_SHIFT: _bindgen_ty_1 = 21;
 pub const NVM_FLUSH_TIMEOUTS: _bindgen_ty_1 = 30;
+pub const NVM_OWN_COMMAND: _bindgen_ty_1 = 256;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub const NVM_FLAG_WRITABLE: nvm_drive_flag = 1;
 pub const NVM_FLAG_STAGED: nvm_drive_flag = 2;
@@ -30,6 +31,7 @@ pub const NVM_FLAG_ORDERING_READ: nvm_drive_flag = 4;
 pub const NVM_FLAG_POISON: nvm_drive_flag = 8;
 pub const NVM_FLAG_STRIPED: nvm_drive_flag = 16;
 pub const NVM_FLAG_IN_PLACE: nvm_drive_flag = 32;
+pub const NVM_FLAG_BOUNDARY: nvm_drive_flag = 64;
 pub type nvm_drive_flag = ::std::os::raw::c_uint;
 pub const NVM_TIMEOUT_ACK_NONE: nvm_timeout_ack = 0;
 pub const NVM_TIMEOUT_ACK_REQUESTED: nvm_timeout_ack = 1;
@@ -392,6 +394,43 @@ pub struct nvm_array_options {
     pub line_bytes: nvm_u32,
     pub flags: nvm_u32,
 }
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_command_fields {
+    pub opcode: nvm_u32,
+    pub nsid: nvm_u32,
+    pub cdw2: nvm_u32,
+    pub cdw3: nvm_u32,
+    pub cdw10: nvm_u32,
+    pub cdw11: nvm_u32,
+    pub cdw12: nvm_u32,
+    pub cdw13: nvm_u32,
+    pub cdw14: nvm_u32,
+    pub cdw15: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_command_result {
+    pub result: nvm_u32,
+    pub status: nvm_u32,
+    pub do_not_retry: nvm_u32,
+}
 pub const NVM_PAGE_CACHE_AUTO: nvm_page_cache = 0;
 pub const NVM_PAGE_CACHE_FILL: nvm_page_cache = 1;
 pub const NVM_PAGE_CACHE_BYPASS: nvm_page_cache = 2;
@@ -413,6 +452,7 @@ pub struct nvm_drive_options {
     pub page_cache: nvm_u32,
     pub threads: nvm_u64,
     pub pin_bytes: nvm_u64,
+    pub in_flight: nvm_u64,
 }
 #[repr(C)]
 #[derive(

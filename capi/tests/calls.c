@@ -145,6 +145,28 @@ static void the_cpu_gathers_under_options_of_any_version(void) {
     FAILS(nvm_table_open(NULL, &options.known, &table), NVM_ERROR_USAGE, "sizeof *options");
 }
 
+static void commands_of_our_own_reach_the_drive(void) {
+    const nvm_command_fields identify = {.opcode = 0x06, .cdw10 = 1}, zeroes = {.opcode = 0x08};
+    nvm_command_fields block = {.opcode = 0x02, .cdw10 = 1};
+    nvm_command_result answer;
+    nvm_handle* handle;
+    nvm_u64 page[512];
+    SUCCEEDS(nvm_open("emu", NULL, &handle));
+    SUCCEEDS(nvm_admin(handle, &identify, page, sizeof page, &answer));
+    CHECK(!answer.status && !memcmp(page + 3, "nvm-gpu", 7));
+    SUCCEEDS(nvm_command(handle, &block, page, 512, &answer));
+    CHECK(!answer.status && page[0] == 513);
+    block.cdw11 = 1;
+    SUCCEEDS(nvm_command(handle, &block, page, 512, &answer));
+    CHECK(answer.status == 0x80 && answer.do_not_retry);
+    FAILS(nvm_command(handle, &zeroes, NULL, 0, &answer), NVM_ERROR_INVALID, "reading only");
+    FAILS(nvm_admin(handle, &identify, page, 512, &answer), NVM_ERROR_USAGE, "moves 4096 bytes");
+    FAILS(nvm_admin(handle, &identify, page, sizeof page, NULL), NVM_ERROR_USAGE, "`result`");
+    block.opcode = 0x102;
+    FAILS(nvm_command(handle, &block, page, 512, &answer), NVM_ERROR_USAGE, "no opcode");
+    SUCCEEDS(nvm_close(handle));
+}
+
 int main(void) {
     CHECK(!*nvm_last_error());
     a_file_is_read_and_written_at_any_byte();
@@ -153,6 +175,7 @@ int main(void) {
     each_thread_has_its_own_message();
     a_failure_has_its_codes_and_a_lasting_message();
     the_cpu_gathers_under_options_of_any_version();
+    commands_of_our_own_reach_the_drive();
     puts(nvm_version());
     return 0;
 }

@@ -10,11 +10,12 @@
 // Any thread may make any call: a whole warp, one lane, or lanes that have diverged. Every call
 // returns, and the first failure reaches the host even if the kernel ignores it.
 //
-// Define NVM_DIRECT_ONLY to leave out the staged path, the ordering read and stripes, which saves
-// registers.
+// Define NVM_DIRECT_ONLY to leave out the staged path, the ordering read, stripes and splitting at
+// a drive's I/O boundary, which saves registers.
 #pragma once
 
 #include "nvm/detail/bytes.cuh"
+#include "nvm/detail/passthrough.cuh"
 
 namespace nvm {
 
@@ -71,6 +72,20 @@ NVM_FN Request submit_write(const Drive& drive, nvm_u64 block, nvm_u32 blocks, c
 // Starts moving completed writes to stable storage. A flush may take 30 timeouts.
 NVM_FN Request submit_flush(const Drive& drive, Completion* completion) {
     return Request(detail::start(drive, {detail::kFlush, 0, 0, 0, drive.bounce}, completion));
+}
+
+// Starts any I/O command, on a drive that is no stripe. Its data is `bytes` of `buffer` at
+// `offset`: both multiples of 16, and at most the queues' request size. `bytes` must be just what
+// the command moves, or the drive may write any memory; that is checked for the common commands.
+NVM_FN Request submit_command(const Drive& drive, const Command& command, const Buffer& buffer,
+                              nvm_u64 offset, nvm_u32 bytes, Completion* completion) {
+    const detail::Passthrough own = {command.opcode, bytes, offset, buffer, command};
+    return Request(detail::start_own(drive, own, completion));
+}
+
+// The same for a command that has no data.
+NVM_FN Request submit_command(const Drive& drive, const Command& command, Completion* completion) {
+    return submit_command(drive, command, drive.bounce, 0, 0, completion);
 }
 
 // Whether the request has ended; wait() then returns at once. A polling loop times out as wait()

@@ -20,7 +20,7 @@ enum nvm_code {
     NVM_DRIVE_ERROR = 1,
 
     /* Refused before submission. The drive carries on. */
-    NVM_BAD_RANGE = 2,      /* no blocks, or blocks past the end of the drive */
+    NVM_BAD_RANGE = 2,      /* no blocks, or past the drive's end; an own command to a stripe */
     NVM_BAD_BOUNDS = 3,     /* the transfer does not fit the buffer */
     NVM_BAD_ALIGNMENT = 4,  /* the buffer offset is not a multiple of 16 */
     NVM_BAD_BUFFER = 5,     /* the buffer was made for another drive */
@@ -41,6 +41,7 @@ enum {
     NVM_ALIGNMENT = 16,      /* of a buffer offset */
     NVM_ZONE_SHIFT = 21,     /* a file is pinned in zones of 2 MiB */
     NVM_FLUSH_TIMEOUTS = 30, /* a flush may take this many timeouts */
+    NVM_OWN_COMMAND = 256,   /* marks the opcode of a command from nvm::submit_command */
 };
 
 enum nvm_drive_flag {
@@ -50,6 +51,7 @@ enum nvm_drive_flag {
     NVM_FLAG_POISON = 8,        /* spoil bounce space before a read, so stale data cannot pass */
     NVM_FLAG_STRIPED = 16,      /* its blocks are spread over several drives, its members */
     NVM_FLAG_IN_PLACE = 32,     /* a file may be pinned in the page cache */
+    NVM_FLAG_BOUNDARY = 64,     /* a command that crosses the end of a unit is slow */
 };
 
 /* The handshake in which the host's timeout monitor confirms that a command has timed out. */
@@ -177,7 +179,7 @@ struct nvm_drive {
     nvm_u32 mark_bits;     /* a power of two: at least twice sq_entries */
     nvm_u32 members;       /* 1 unless it is a stripe */
     nvm_u32 member_queues; /* queues / members */
-    nvm_u32 unit_shift;    /* a stripe gives each member 2^unit_shift blocks in turn */
+    nvm_u32 unit_shift;    /* a stripe's unit, or the I/O boundary, is 2^unit_shift blocks */
     nvm_u32 array_serial;  /* inside an nvm_array: its serial number, which is never reused */
 };
 

@@ -93,6 +93,17 @@ nvm_result nvm_write(nvm_handle* handle, const void* data, nvm_u64 bytes, nvm_u6
 /* Waits for asynchronous writes, and moves all to stable storage. It fails as nvm_check does. */
 nvm_result nvm_flush(nvm_handle* handle);
 
+/*
+ * Send an admin or an I/O command, and wait for it. `bytes` of host memory must be just what it
+ * moves, or the drive may write any memory; that is checked for the common commands. One that would
+ * break the library's queues is refused, and so is, on a read-only drive, any that may change data.
+ * A status other than success is no failure of the call.
+ */
+nvm_result nvm_admin(nvm_handle* handle, const nvm_command_fields* command, void* data,
+                     nvm_u64 bytes, nvm_command_result* result);
+nvm_result nvm_command(nvm_handle* handle, const nvm_command_fields* command, void* data,
+                       nvm_u64 bytes, nvm_command_result* result);
+
 /* The path of the queues that were last made on the drive, why it was chosen, and any warnings. */
 nvm_result nvm_drive_info(nvm_handle* handle, nvm_info* info);
 

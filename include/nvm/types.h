@@ -62,6 +62,21 @@ typedef struct nvm_array_options {
     nvm_u32 flags;       /* of nvm_array_flag */
 } nvm_array_options;
 
+/* An NVMe command of the caller's own. The library sets the CID and the PRPs. */
+typedef struct nvm_command_fields {
+    nvm_u32 opcode;
+    nvm_u32 nsid; /* in an I/O command, 0 is the drive's own, and no other is allowed */
+    nvm_u32 cdw2, cdw3;
+    nvm_u32 cdw10, cdw11, cdw12, cdw13, cdw14, cdw15;
+} nvm_command_fields;
+
+/* What the drive answered to that. */
+typedef struct nvm_command_result {
+    nvm_u32 result; /* dword 0 of the CQE */
+    nvm_u32 status; /* with its type: 0 is success, and 0x285 a compare failure */
+    nvm_u32 do_not_retry;
+} nvm_command_result;
+
 /*
  * The structures below may grow. Set `size` to their sizeof, and all fields that you do not use to
  * zero. A program then works with any later library, and with an earlier one unless it uses a field
@@ -83,6 +98,7 @@ typedef struct nvm_drive_options {
     nvm_u32 page_cache; /* an nvm_page_cache */
     nvm_u64 threads;    /* the most that serve a file's commands: NVM_THREADS, or CPUs - 1 */
     nvm_u64 pin_bytes;  /* the most of a file to pin: NVM_PIN, or the shared budget; 1 pins none */
+    nvm_u64 in_flight;  /* the most commands of one set of queues on a drive: 512 on PCIe */
 } nvm_drive_options;
 
 /* A field that is zero has its default, but for the first two. */

@@ -70,12 +70,15 @@ class Drive:
         data_path: DataPath = "auto",
         page_cache: PageCache = "auto",
         pin: Size | None = None,
+        in_flight: int | None = None,
     ) -> None:
         is_list = isinstance(path, Sequence) and not isinstance(path, (str, bytes))
         names = [path_text(one) for one in cast("Sequence[OneName]", path if is_list else [path])]
         if len(names) > 1:
             _refuse_shards(names)
-        options = self._configure(writable, namespace, timeout, threads, data_path, page_cache, pin)
+        options = self._configure(
+            writable, namespace, timeout, threads, data_path, page_cache, pin, in_flight
+        )
         self._adopt(_native.Drive(names, options))
 
     def _configure(
@@ -87,6 +90,7 @@ class Drive:
         data_path: DataPath = "auto",
         page_cache: PageCache = "auto",
         pin: Size | None = None,
+        in_flight: int | None = None,
     ) -> _native.Options:
         self._writable = bool(writable)
         self._options = {
@@ -96,6 +100,7 @@ class Drive:
             "data_path": data_path,
             "page_cache": page_cache,
             "pin": pin,
+            "in_flight": in_flight,
         }
         return _native.Options(
             writable,
@@ -105,6 +110,7 @@ class Drive:
             _is_direct("data_path", data_path),
             str(page_cache),
             None if pin is None else size_of("pin", pin),
+            None if in_flight is None else unsigned("in_flight", in_flight, 32),
         )
 
     def _adopt(self, native: _native.Drive, name: str = "") -> None:
@@ -329,6 +335,7 @@ def open(
     data_path: DataPath = "auto",
     page_cache: PageCache = "auto",
     pin: Size | None = None,
+    in_flight: int | None = None,
 ) -> Drive:
     """Opens a file, a block device, a PCIe drive ("/dev/libnvm0", "0000:05:00.0") or "emu".
 
@@ -340,6 +347,8 @@ def open(
 
     `page_cache` says what reading a file adds to the page cache. `pin` is the most bytes of it, as
     in "16GiB", that are pinned for GPUs to read in place.
+
+    `in_flight` is the most commands that one set of GPU queues has on a drive: 512 on a PCIe drive.
     """
     return Drive(
         path,
@@ -350,4 +359,5 @@ def open(
         data_path=data_path,
         page_cache=page_cache,
         pin=pin,
+        in_flight=in_flight,
     )

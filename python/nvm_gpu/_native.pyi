@@ -46,6 +46,7 @@ class Options:
         direct: bool | None,
         page_cache: str,
         pin: int | None,
+        in_flight: int | None,
     ) -> Options: ...
 
 @final

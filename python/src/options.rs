@@ -14,6 +14,7 @@ pub struct Options(pub OpenOptions);
 #[pymethods]
 impl Options {
     #[new]
+    #[allow(clippy::too_many_arguments, reason = "they are the keywords of `nvm_gpu.open`")]
     fn new(
         writable: bool,
         namespace: u32,
@@ -22,6 +23,7 @@ impl Options {
         direct: Option<bool>,
         page_cache: &str,
         pin: Option<u64>,
+        in_flight: Option<u32>,
     ) -> PyResult<Self> {
         // What is no duration becomes zero, which is refused with the range that is allowed.
         let timeout = Duration::try_from_secs_f64(timeout).unwrap_or_default();
@@ -39,6 +41,7 @@ impl Options {
         threads.map(|threads| options.threads(threads));
         direct.map(|direct| options.path(call::path(direct)));
         pin.map(|bytes| options.pin(bytes));
+        in_flight.map(|commands| options.in_flight(commands));
         Ok(Self(options))
     }
 }

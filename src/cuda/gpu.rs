@@ -16,12 +16,13 @@ use super::{
     function::CudaFunction,
     graph, locate,
     nvrtc::Source,
-    registration::{pin_in_place, register},
+    registration::{explain_refused_registers, pin_in_place, register},
 };
 use crate::{
     Result,
     dma::{Capacity, Guard, HostMemory},
     error,
+    system::Machine,
     units::Bytes,
 };
 
@@ -123,7 +124,8 @@ impl CudaDevice {
                 found.get_or_init(|| compiler)
             }
         };
-        cache::native_code(compiler, source, self.architecture, defines)
+        let target = locate::target(compiler.architectures(), self.architecture);
+        cache::native_code(compiler, source, target.unwrap_or(self.architecture), defines)
     }
 
     fn new(context: Arc<Context>) -> Result<Self> {
@@ -242,8 +244,7 @@ impl Device for CudaDevice {
 
     fn share_registers(&self, registers: &Arc<HostMemory>) -> Result<Shared> {
         register(&self.context, registers, cu::CU_MEMHOSTREGISTER_IOMEMORY).map_err(|error| {
-            error!(Unsupported, "the GPU may not write the drive's doorbells: {}", error.message())
-                .with_help("run with CAP_SYS_ADMIN, or load nvidia.ko with NVreg_RegistryDwords=\"PeerMappingOverride=1;\"")
+            explain_refused_registers(&error, Machine::this().may_map_peer_registers())
         })
     }
 

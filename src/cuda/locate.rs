@@ -54,6 +54,13 @@ fn pip_directories() -> Vec<PathBuf> {
         .collect()
 }
 
+/// The best of a compiler's `targets` for a GPU of this architecture, which runs the code of every
+/// earlier minor version of its own major one.
+pub fn target(targets: &[u32], architecture: u32) -> Option<u32> {
+    let runs = architecture / 10 * 10..=architecture;
+    targets.iter().copied().filter(|target| runs.contains(target)).max()
+}
+
 fn suitable(path: &Path, architecture: u32, driver_major: u32) -> Result<Nvrtc> {
     let nvrtc = Nvrtc::load(path)?;
     let (major, minor) = nvrtc.version();
@@ -61,7 +68,7 @@ fn suitable(path: &Path, architecture: u32, driver_major: u32) -> Result<Nvrtc> 
     if major > driver_major {
         return Err(error!(Unsupported, "{name} is too new for this CUDA {driver_major} driver"));
     }
-    if !nvrtc.architectures().contains(&architecture) {
+    if target(nvrtc.architectures(), architecture).is_none() {
         return Err(error!(Unsupported, "{name} does not compile for sm_{architecture}"));
     }
     Ok(nvrtc)
@@ -99,4 +106,15 @@ pub fn find(architecture: u32, driver_major: u32) -> Result<Nvrtc> {
     Err(error.with_help(format!(
         "run `pip install {package}`, install the CUDA toolkit, or set {OVERRIDE} to libnvrtc.so"
     )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_that_the_compiler_does_not_list_gets_the_nearest_code_that_it_runs() {
+        let found = [80, 89, 90, 103, 110].map(|gpu| target(&[75, 80, 86, 90, 100, 120], gpu));
+        assert_eq!(found, [Some(80), Some(86), Some(90), Some(100), None]);
+    }
 }

@@ -19,6 +19,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "nvm/detail/replace.cuh",
     "nvm/detail/span.cuh",
     "nvm/detail/pin.cuh",
+    "nvm/detail/passthrough.cuh",
     "nvm/detail/command.cuh",
     "nvm/detail/cuda.cuh",
     "nvm/detail/group.cuh",

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::{Shared, context::Context};
 use crate::{
-    Result,
+    Error, Result,
     dma::{Guard, HostMemory},
     error,
 };
@@ -56,6 +56,18 @@ pub fn register(context: &Arc<Context>, memory: &Arc<HostMemory>, flags: u32) ->
         cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0)
     })?;
     Ok(Shared { address, guard })
+}
+
+/// For a drive's doorbells that CUDA would not register, in a process that `is_privileged` or not.
+pub fn explain_refused_registers(cause: &Error, is_privileged: bool) -> Error {
+    let help = if is_privileged {
+        "privilege is not the cause: this GPU or driver may not map another device's BAR; see dmesg"
+    } else {
+        "run with CAP_SYS_ADMIN, or load nvidia.ko with \
+         NVreg_RegistryDwords=\"PeerMappingOverride=1;\""
+    };
+    error!(Unsupported, "the GPU may not write the drive's doorbells: {}", cause.message())
+        .with_help(help)
 }
 
 /// A part of a file's mapping. It has one user, and so needs no place in `REGISTERED`, whose lock it

@@ -2,16 +2,12 @@
 
 use std::time::Duration;
 
-use super::{
-    bringup::Registers,
-    ring::{self, Rings},
-};
+use super::{bringup::Registers, readiness, ring::Rings};
 use crate::{
     Error, ErrorKind, Result,
     dma::{Contiguity, DmaMemory, Length, Poison},
     error,
-    spec::{Command, IDENTIFY_BYTES, PAGE, Prps},
-    wait,
+    spec::{Command, Completion, IDENTIFY_BYTES, PAGE, Prps},
 };
 
 /// One page of commands: some controllers take only whole pages, and none needs more.
@@ -42,28 +38,30 @@ impl AdminQueue {
         registers.enable(sq, cq, ENTRIES)
     }
 
-    /// Returns the command's result. After any error but [`ErrorKind::Command`] it may still be
-    /// running, and the controller must be reset.
-    pub fn run(&mut self, registers: &Registers, command: Command) -> Result<u32> {
+    /// Runs a command, whatever its status. After an error the controller must be reset.
+    pub fn exchange(
+        &mut self,
+        registers: &Registers,
+        command: Command,
+        timeout: Duration,
+    ) -> Result<Completion> {
         self.next_cid = (self.next_cid + 1) % 0x8000;
-        self.rings.push(Command { cid: self.next_cid, ..command });
-        self.rings.ring()?;
-        // Giving up here would leave the controller to be reset under every other queue.
-        let completion = wait::uninterrupted(|| {
-            ring::wait_for(|| self.rings.pop(), || registers.check_health(), TIMEOUT)
-        })?;
-        if completion.cid != self.next_cid {
-            let id = completion.cid;
-            return Err(error!(
-                Controller,
-                "the controller completed admin command {id}, not ours"
-            ));
+        self.rings.exchange(
+            registers,
+            Command { cid: self.next_cid, ..command },
+            timeout.max(TIMEOUT),
+        )
+    }
+
+    /// Returns the command's result, once the drive is ready for it. After any error but
+    /// [`ErrorKind::Command`] it may still be running, and the controller must be reset.
+    pub fn run(&mut self, registers: &Registers, command: Command) -> Result<u32> {
+        match readiness::retry(|| self.exchange(registers, command, TIMEOUT))? {
+            Completion { result, status, .. } if status.is_success() => Ok(result),
+            Completion { status, .. } => {
+                Err(Error::new(ErrorKind::Command(status), status.to_string()))
+            }
         }
-        if !completion.status.is_success() {
-            let status = completion.status;
-            return Err(Error::new(ErrorKind::Command(status), status.to_string()));
-        }
-        Ok(completion.result)
     }
 
     /// Runs a command that returns up to a page of data.

@@ -45,7 +45,10 @@ impl Registers {
         if (low, high) == (GONE, GONE) {
             return Err(gone());
         }
-        let capabilities = Capabilities::decode(u64::from(high) << 32 | u64::from(low));
+        let mut capabilities = Capabilities::decode(u64::from(high) << 32 | u64::from(low));
+        if let (1, Some(entries)) = (capabilities.max_entries, quirks.unreported_entries) {
+            capabilities.max_entries = entries;
+        }
         if !capabilities.nvm_commands {
             return Err(error!(Unsupported, "the controller lacks the NVM command set"));
         }

@@ -1,24 +1,29 @@
 //! A running controller: what it is, and how it is stopped and started again.
 
-use std::{collections::BTreeSet, sync::Arc, thread};
+use std::{collections::BTreeSet, sync::Arc, thread, time::Duration};
 
 use parking_lot::Mutex;
 
-use super::{admin::AdminQueue, bringup::Registers};
+use super::{admin::AdminQueue, bringup::Registers, host_memory::HostBuffer, readiness::Readiness};
 use crate::{
-    ErrorKind, Result,
+    Error, ErrorKind, Result,
     log::log,
     spec::{
-        Command, ControllerData, IDENTIFY_BYTES, PAGE, Prps, admin,
+        Command, Completion, ControllerData, IDENTIFY_BYTES, PAGE, Prps, admin,
         log::{self, Health},
         registers::Capabilities,
     },
     transport::Transport,
 };
 
+/// The queue pairs that we ask for. Some controllers fail a request for all that the field allows.
+const WANTED_QUEUES: u16 = 1024;
+
 pub(super) struct State {
     admin: AdminQueue,
+    host_buffer: Option<HostBuffer>,
     running: bool,
+    pub readiness: Readiness,
     /// Counts resets. A queue that was created under another value no longer exists.
     pub epoch: u64,
     pub used_ids: BTreeSet<u16>,
@@ -43,30 +48,58 @@ impl Controller {
     fn bring_up(name: &str, transport: Arc<dyn Transport>) -> Result<Arc<Self>> {
         let registers = Registers::new(transport)?;
         let admin = AdminQueue::allocate(&registers)?;
-        let state =
-            Mutex::new(State { admin, running: false, epoch: 0, used_ids: BTreeSet::new() });
+        let (host_buffer, running, readiness, epoch, used_ids) = Default::default();
+        let state = Mutex::new(State { admin, host_buffer, running, readiness, epoch, used_ids });
         // From here on, dropping it stops the controller before the admin queue is freed.
         let data = ControllerData::default();
         let mut controller = Self { name: name.into(), data, queue_pairs: 0, state, registers };
         let queue_pairs = controller.start(&mut controller.state.lock())?;
         controller.queue_pairs = queue_pairs;
         controller.data = ControllerData::decode(&controller.identify(admin::CNS_CONTROLLER, 0)?);
+        let (state, wish) = (controller.state.get_mut(), controller.data.host_memory);
+        state.host_buffer = HostBuffer::allocate(name, &*controller.registers.transport, wish);
+        controller.lend_host_buffer(&mut controller.state.lock())?;
         Ok(Arc::new(controller))
     }
 
     /// Returns the number of queue pairs granted, which can be asked only before any exists.
     fn start(&self, state: &mut State) -> Result<u16> {
         state.running = true;
-        let granted = state.admin.start(&self.registers).and_then(|()| {
-            let command = Command::set_queue_count(u16::MAX);
-            state
-                .admin
-                .run(&self.registers, command)
-                .map_err(|e| e.context("asking for I/O queues"))
-        });
+        let granted = (state.admin.start(&self.registers))
+            .and_then(|()| self.lend_host_buffer(state))
+            .and_then(|()| self.ask_for_queues(state));
         let granted = granted.inspect_err(|_| drop(self.halt_locked(state)))?;
-        let granted = (granted as u16).min((granted >> 16) as u16).saturating_add(1);
         Ok(granted.min(self.registers.reachable_queues()))
+    }
+
+    /// Runs a command without which we can go on. `None` if the controller refuses it.
+    fn try_optional(&self, state: &mut State, command: Command, what: &str) -> Result<Option<u32>> {
+        match state.admin.run(&self.registers, command) {
+            Err(error) if matches!(error.kind(), ErrorKind::Command(_)) => {
+                log!(WARN, "{}: {what}: {}", self.name, error.message());
+                Ok(None)
+            }
+            result => result.map(Some).map_err(|error: Error| error.context(what)),
+        }
+    }
+
+    /// A controller that refuses may still say what it has. With none, its logs can still be read.
+    fn ask_for_queues(&self, state: &mut State) -> Result<u16> {
+        for command in [Command::set_queue_count(WANTED_QUEUES), Command::get_queue_count()] {
+            if let Some(counts) = self.try_optional(state, command, "asking for I/O queues")? {
+                return Ok((counts as u16).min((counts >> 16) as u16).saturating_add(1));
+            }
+        }
+        Ok(0)
+    }
+
+    /// Each reset takes the buffer away from the controller.
+    fn lend_host_buffer(&self, state: &mut State) -> Result<()> {
+        let Some(command) = state.host_buffer.as_ref().map(|it| it.command) else { return Ok(()) };
+        if self.try_optional(state, command, "lending it host memory")?.is_none() {
+            state.host_buffer = None;
+        }
+        Ok(())
     }
 
     /// Runs `work` on the admin queue, first restarting a controller that was halted.
@@ -93,6 +126,15 @@ impl Controller {
             thread::sleep(self.registers.quirks.after_create);
         }
         Ok(result)
+    }
+
+    /// Runs any admin command, but for its CID, and returns its completion whatever the status.
+    ///
+    /// # Safety
+    /// The drive will use whatever memory the command names, until this returns.
+    pub unsafe fn admin(&self, command: Command, timeout: Duration) -> Result<Completion> {
+        let exchange = |admin: &mut AdminQueue| admin.exchange(&self.registers, command, timeout);
+        self.with_admin(&mut *crate::wait::lock(&self.state)?, exchange)
     }
 
     fn fetch(&self, command: impl FnOnce(Prps) -> Command) -> Result<[u8; IDENTIFY_BYTES]> {
@@ -128,6 +170,7 @@ impl Controller {
     pub(super) fn halt_locked(&self, state: &mut State) -> Result<()> {
         state.epoch += 1;
         state.running = false;
+        state.readiness.forget();
         self.registers.disable().or_else(|_| self.registers.transport.stop_dma())
     }
 

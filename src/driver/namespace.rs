@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Controller;
 use crate::{
     Error, ErrorKind, Result, error,
-    spec::{IDENTIFY_BYTES, NamespaceData, Status, admin, namespace_list},
+    spec::{IDENTIFY_BYTES, NamespaceData, PAGE, Status, admin, namespace_list},
 };
 
 /// A namespace of a running controller.
@@ -15,6 +15,7 @@ pub struct Namespace {
     id: u32,
     blocks: u64,
     block_shift: u32,
+    boundary: Option<u64>,
     writable: bool,
 }
 
@@ -87,7 +88,14 @@ impl Namespace {
         if writable && data.write_protected {
             return Err(error!(Invalid, "{name} is write protected"));
         }
-        Ok(Self { controller: controller.clone(), id, blocks: data.blocks, block_shift, writable })
+        let boundary = match controller.registers.quirks.has_internal_stripes {
+            true => controller.max_transfer(),
+            false => u64::from(data.boundary) << block_shift,
+        };
+        let boundary = Some(boundary).filter(|&bytes| bytes.is_power_of_two() && bytes >= PAGE);
+        controller.state.lock().readiness.add(id, 1 << block_shift);
+        let (controller, blocks) = (controller.clone(), data.blocks);
+        Ok(Self { controller, id, blocks, block_shift, boundary, writable })
     }
 
     /// What messages call it.
@@ -125,8 +133,14 @@ impl Namespace {
         self.writable
     }
 
-    /// The most bytes in one command: a power of two.
+    /// The power of two whose multiples, in bytes, no read or write should cross.
+    pub fn boundary(&self) -> Option<u64> {
+        self.boundary
+    }
+
+    /// The most bytes in one read or write: a power of two.
     pub fn max_transfer(&self) -> u64 {
-        self.controller.max_transfer().min(65536 << self.block_shift)
+        let most = self.controller.max_transfer().min(65536 << self.block_shift);
+        self.boundary.map_or(most, |boundary| most.min(boundary))
     }
 }

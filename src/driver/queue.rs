@@ -1,5 +1,7 @@
 //! An I/O queue pair that a CPU thread drives. Whoever uses it keeps track of the CIDs.
 
+use std::time::Duration;
+
 use zerocopy::IntoBytes;
 
 use super::{Namespace, QueueSet, RingShape, ring::Rings};
@@ -105,6 +107,23 @@ impl QueuePair {
         prps: Prps,
     ) {
         self.rings.push(Command { cid, ..Command::transfer(opcode, self.nsid, lba, blocks, prps) });
+    }
+
+    /// Runs any command on an idle queue, but for its CID, and returns its completion whatever the
+    /// status.
+    ///
+    /// # Safety
+    /// The drive will use whatever memory the command names, until this returns.
+    pub unsafe fn exchange(&mut self, command: Command, timeout: Duration) -> Result<Completion> {
+        self.ensure_created()?;
+        let controller = self.set.controller();
+        controller.transport().begin_io()?;
+        let completion =
+            self.rings.exchange(&controller.registers, Command { cid: 0, ..command }, timeout);
+        let ended = controller.transport().end_io();
+        let completion = completion.and_then(|completion| ended.map(|()| completion));
+        // The error to report is the first.
+        completion.inspect_err(|_| drop(controller.halt()))
     }
 
     /// Rings the SQ doorbell once for all that has been pushed.

@@ -2,13 +2,11 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::Controller;
-use crate::{
-    Result,
-    dma::BusAddr,
-    error,
-    spec::{Command, admin},
+use super::{
+    Controller,
+    pairs::{create_pair, delete_pairs, wait_for_media},
 };
+use crate::{Result, dma::BusAddr, error};
 
 /// Queue pairs with consecutive ids. Dropping it ends their DMA.
 pub struct QueueSet {
@@ -56,6 +54,11 @@ impl QueueSet {
         Ok(Self { controller: controller.clone(), ids: id.into()..u32::from(id) + 1, epoch: None })
     }
 
+    /// The controller that they are on.
+    pub fn controller(&self) -> &Arc<Controller> {
+        &self.controller
+    }
+
     /// The first id.
     pub fn first(&self) -> u16 {
         self.ids.start as u16
@@ -78,21 +81,12 @@ impl QueueSet {
     ) -> Result<()> {
         let controller = &self.controller;
         let state = &mut *controller.state.lock();
-        for (index, id) in (0..).zip(self.ids.clone().map(|id| id as u16)) {
-            let (sq, cq) = rings(index);
-            let commands = [
-                Command::create_cq(id, cq_entries, cq.0),
-                Command::create_sq(id, sq_entries, sq.0),
-            ];
-            for command in commands {
-                if let Err(error) = controller.run_locked(state, command) {
-                    let error = controller.transport().explain(error);
-                    // The surest way to be rid of the queues that were made.
-                    let _ = controller.halt_locked(state);
-                    let name = controller.name();
-                    return Err(error.context(format!("cannot create queue {id} on {name}")));
-                }
-            }
+        wait_for_media(controller, state, self.first())?;
+        let epoch = state.epoch;
+        for (index, id) in (0..).zip(self.ids.clone()) {
+            let created =
+                create_pair(controller, state, id as u16, (sq_entries, cq_entries), rings(index));
+            created.inspect_err(|_| delete_pairs(controller, state, self.ids.start..id, epoch))?;
         }
         self.epoch = Some(state.epoch);
         Ok(())
@@ -100,17 +94,9 @@ impl QueueSet {
 
     /// Deletes the queues if they exist, and keeps their ids.
     pub fn delete(&mut self) {
-        let (controller, epoch) = (&self.controller, self.epoch.take());
-        let state = &mut *controller.state.lock();
-        for id in self.ids.clone().map(|id| id as u16) {
-            // Deleting a submission queue completes only once its commands have ended.
-            for opcode in [admin::DELETE_SQ, admin::DELETE_CQ] {
-                if epoch == Some(state.epoch)
-                    && controller.run_locked(state, Command::delete_queue(opcode, id)).is_err()
-                {
-                    let _ = controller.halt_locked(state);
-                }
-            }
+        if let Some(epoch) = self.epoch.take() {
+            let state = &mut *self.controller.state.lock();
+            delete_pairs(&self.controller, state, self.ids.clone(), epoch);
         }
     }
 }

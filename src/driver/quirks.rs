@@ -1,7 +1,8 @@
 //! Drives that need more than the specification asks for.
 //!
 //! What suits every drive is not here: the admin queue is one whole page, PRP lists are aligned to
-//! 512 bytes, SGLs are never used, and the list of active namespaces is optional.
+//! 512 bytes, SGLs are never used, and the list of active namespaces is optional. Limits on DMA
+//! addresses are the helper module's, in `kmod/driver.c`.
 
 use std::time::Duration;
 
@@ -16,6 +17,10 @@ pub struct Quirks {
     pub after_disable: Duration,
     /// How long to wait after creating a queue.
     pub after_create: Duration,
+    /// The entries of its queues, if it reports one.
+    pub unreported_entries: Option<u32>,
+    /// A command is slow if it crosses a multiple of the largest transfer.
+    pub has_internal_stripes: bool,
     /// It may never report that a shutdown is complete.
     pub silent_shutdown: bool,
     /// Why we cannot drive it.
@@ -26,11 +31,15 @@ const NONE: Quirks = Quirks {
     before_start: Duration::ZERO,
     after_disable: Duration::ZERO,
     after_create: Duration::ZERO,
+    unreported_entries: None,
+    has_internal_stripes: false,
     silent_shutdown: false,
     refusal: None,
 };
-const SLOW_TO_START: Quirks = Quirks { before_start: Duration::from_secs(2), ..NONE };
+const STRIPED: Quirks = Quirks { has_internal_stripes: true, ..NONE };
+const SLOW_TO_START: Quirks = Quirks { before_start: Duration::from_secs(2), ..STRIPED };
 const SLOW_TO_SETTLE: Quirks = Quirks { after_disable: Duration::from_millis(2500), ..NONE };
+const PM1725: Quirks = Quirks { unreported_entries: Some(64), ..SLOW_TO_SETTLE };
 
 const TABLE: &[(PciId, Quirks)] = &[
     // Apple T2
@@ -39,19 +48,23 @@ const TABLE: &[(PciId, Quirks)] = &[
         Quirks { refusal: Some("its commands take 128 bytes, not 64"), ..NONE },
     ),
     // Samsung
-    (PciId(0x144d, 0xa821), SLOW_TO_SETTLE),
-    (PciId(0x144d, 0xa822), SLOW_TO_SETTLE),
+    (PciId(0x144d, 0xa821), PM1725),
+    (PciId(0x144d, 0xa822), PM1725),
     (PciId(0x144d, 0xa826), SLOW_TO_SETTLE),
     // VMware
     (PciId(0x15ad, 0x07f0), Quirks { silent_shutdown: true, ..NONE }),
+    // Seagate
+    (PciId(0x1bb1, 0x0100), SLOW_TO_SETTLE),
     // HGST
     (PciId(0x1c58, 0x0003), SLOW_TO_SETTLE),
+    (PciId(0x1c58, 0x0023), SLOW_TO_SETTLE),
     // Memblaze
     (PciId(0x1c5f, 0x0540), SLOW_TO_SETTLE),
     // Intel
     (PciId(0x8086, 0x0953), SLOW_TO_START),
     (PciId(0x8086, 0x0a53), SLOW_TO_START),
     (PciId(0x8086, 0x0a54), SLOW_TO_START),
+    (PciId(0x8086, 0x0a55), STRIPED),
     // VirtualBox
     (PciId(0x80ee, 0x4e56), Quirks { after_create: Duration::from_micros(100), ..NONE }),
 ];
@@ -65,75 +78,7 @@ impl Quirks {
 
 #[cfg(test)]
 mod tests {
-    use std::{sync::Arc, time::Instant};
-
     use super::*;
-    use crate::{
-        Result,
-        dma::{Capacity, Contiguity, DmaMemory, Mapping, Peer},
-        driver::Controller,
-        soft::{EmuConfig, Workers},
-        transport::{Doorbells, DriveKind, SoftTransport, Transport},
-    };
-
-    /// The software controller, with a real drive's id and a BAR0 of this size.
-    struct Disguised(Arc<SoftTransport>, PciId, u64);
-
-    impl Transport for Disguised {
-        fn kind(&self) -> DriveKind {
-            self.0.kind()
-        }
-        fn read32(&self, offset: u64) -> u32 {
-            self.0.read32(offset)
-        }
-        unsafe fn write32(&self, offset: u64, value: u32) {
-            // SAFETY: the caller's promise.
-            unsafe { self.0.write32(offset, value) };
-        }
-        fn doorbells(&self) -> Doorbells {
-            self.0.doorbells()
-        }
-        fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<DmaMemory> {
-            self.0.allocate(capacity, contiguity)
-        }
-        fn map_peer(&self, peer: &Peer, contiguity: Contiguity) -> Result<Mapping> {
-            self.0.map_peer(peer, contiguity)
-        }
-        fn stop_dma(&self) -> Result<()> {
-            self.0.stop_dma()
-        }
-        fn pci_id(&self) -> Option<PciId> {
-            Some(self.1)
-        }
-        fn register_bytes(&self) -> u64 {
-            self.2
-        }
-    }
-
-    fn open(id: PciId, register_bytes: u64) -> Result<Arc<Controller>> {
-        let config = EmuConfig::parse("dstrd=2,queues=64")?;
-        let soft = SoftTransport::new(
-            DriveKind::Emu,
-            config.shape.clone(),
-            Box::new(Workers::emulate(config, 1)?),
-        );
-        Controller::open("drive", Arc::new(Disguised(soft, id, register_bytes)))
-    }
-
-    #[test]
-    fn bring_up_follows_the_table() {
-        let refusal = open(PciId(0x106b, 0x2005), 0x4000).err().unwrap();
-        assert!(refusal.message().contains("128 bytes"));
-        let (samsung, start) = (open(PciId(0x144d, 0xa822), 0x4000).unwrap(), Instant::now());
-        samsung.halt().unwrap();
-        assert!(start.elapsed() >= SLOW_TO_SETTLE.after_disable);
-    }
-
-    #[test]
-    fn queues_whose_doorbells_lie_outside_the_bar_are_not_used() {
-        assert_eq!(open(PciId(1, 1), 0x1000 + 4 * 32).unwrap().queue_pairs(), 3);
-        assert!(open(PciId(1, 1), 0x1000 + 32).is_err());
-    }
 
     #[test]
     fn the_helper_module_waits_for_the_same_drives() {

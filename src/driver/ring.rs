@@ -216,6 +216,25 @@ impl Rings {
         Ok(())
     }
 
+    /// Runs the only command in flight to its end. After an error it may still be running, and the
+    /// controller must be reset.
+    pub fn exchange(
+        &mut self,
+        registers: &Registers,
+        command: Command,
+        timeout: Duration,
+    ) -> Result<Completion> {
+        self.push(command);
+        self.ring()?;
+        // Giving up here would leave the controller to be reset under every other queue.
+        let completion =
+            wait::uninterrupted(|| wait_for(|| self.pop(), || registers.check_health(), timeout))?;
+        match completion.cid {
+            cid if cid == command.cid => Ok(completion),
+            cid => Err(error!(Controller, "the controller completed command {cid}, not ours")),
+        }
+    }
+
     fn copy_to_peer(&self) -> Result<()> {
         let Some(peer) = &self.peer_sq else { return Ok(()) };
         let (from, to) = (self.rung_tail as usize, self.tail.index as usize);

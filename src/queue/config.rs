@@ -29,6 +29,15 @@ pub enum Placement {
     Host,
 }
 
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Gpu => "gpu",
+            Self::Host => "host",
+        })
+    }
+}
+
 /// How the direct path knows that data has landed when its completion has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ordering {
@@ -38,13 +47,22 @@ pub enum Ordering {
     Read,
 }
 
+impl fmt::Display for Ordering {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Native => "native",
+            Self::Read => "read",
+        })
+    }
+}
+
 /// What is `None` is chosen to suit the drive and the GPU. What is set is never silently changed,
 /// but for `depth`, which the memory may cap.
 #[derive(Clone, Debug)]
 pub struct QueueConfig {
     /// The path.
     pub path: Option<Path>,
-    /// Where the direct path keeps submission queues.
+    /// Where the direct path keeps submission queues. The topology sets the default.
     pub sq: Option<Placement>,
     /// How the direct path orders data.
     pub ordering: Option<Ordering>,
@@ -56,6 +74,9 @@ pub struct QueueConfig {
     pub has_pread: bool,
     /// Commands in flight on each.
     pub depth: Option<u32>,
+    /// The most commands in flight on each member, over all of these queues. A PCIe drive has a
+    /// limit by default, unless `queues` or `depth` is set.
+    pub in_flight: Option<u32>,
     /// How many threads will submit. With the next two, it sizes what was left open.
     pub threads: u64,
     /// How many requests each will have in flight.
@@ -66,6 +87,9 @@ pub struct QueueConfig {
     pub timeout: Duration,
     /// Whether to poison bounce space before each read, so that stale data cannot pass a check.
     pub poison: bool,
+    /// Whether a route is refused if the data of its first read is not there. Without that, the
+    /// caller must check data itself.
+    pub checks_first_read: bool,
     /// Whether a CPU thread must relay the doorbells, even if the GPU could ring them.
     pub relay: bool,
 }
@@ -80,11 +104,13 @@ impl Default for QueueConfig {
             leave_room: false,
             has_pread: false,
             depth: None,
+            in_flight: None,
             threads: 16384,
             requests_per_thread: 1,
             request_bytes: 4096,
             timeout: Duration::from_secs(10),
             poison: false,
+            checks_first_read: true,
             relay: false,
         }
     }

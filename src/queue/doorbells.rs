@@ -10,12 +10,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::peers::check_untranslated;
 use crate::{
     Error, Result,
     cuda::{Device, Shared},
     dma::{HostMemory, Length},
     driver::Controller,
     spec::{PAGE, registers::DOORBELLS},
+    system::Machine,
     transport::Doorbells,
     wait::Backoff,
 };
@@ -75,7 +77,10 @@ impl GpuDoorbells {
         first: u16,
     ) -> Option<Result<Self>> {
         let (kind, shared) = match controller.transport().doorbells() {
-            Doorbells::Mmio(registers) => (DoorbellKind::Mmio, device.share_registers(&registers)),
+            Doorbells::Mmio(registers) => {
+                let is_safe = check_untranslated(&Machine::this(), device.info());
+                (DoorbellKind::Mmio, is_safe.and_then(|()| device.share_registers(&registers)))
+            }
             Doorbells::Memory(memory) => (DoorbellKind::Memory, device.share(&memory)),
             Doorbells::Relayed => return None,
         };

@@ -6,6 +6,7 @@ use super::{GpuQueues, sys};
 use crate::{
     Error, ErrorKind, error,
     spec::{Status, io},
+    units::Bytes,
 };
 
 /// For a kernel whose queues went with a reset that it did not cause.
@@ -32,7 +33,8 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
     if drive.members > 1 && matches!(code, sys::NVM_DRIVE_ERROR | sys::NVM_TIMEOUT) {
         what += &format!(", on {name},");
     }
-    let is_flush = code == sys::NVM_TIMEOUT && first.opcode == u32::from(io::FLUSH);
+    let is_flush = code == sys::NVM_TIMEOUT && first.opcode as u8 == io::FLUSH;
+    let is_own = first.opcode & sys::NVM_OWN_COMMAND != 0;
     let timeouts = if is_flush { sys::NVM_FLUSH_TIMEOUTS } else { 1 };
     let timeout = Duration::from_nanos(drive.timeout_ns) * timeouts;
     let more = match first.count - 1 {
@@ -53,6 +55,16 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
             let status = Status::from_field((first.status >> 8) as u16);
             let message = format!("{what} failed: {status}, on queue {queue}, id {id}{more}");
             controller.transport().explain(Error::new(ErrorKind::Command(status), message))
+        }
+        sys::NVM_BAD_RANGE if is_own => {
+            refused("a command goes to one drive, and this is a stripe")
+        }
+        sys::NVM_BAD_BOUNDS if is_own => refused(&format!(
+            "its bytes are not those that it moves, or exceed its buffer or the request size of {}",
+            Bytes(1 << (drive.command_shift + drive.block_shift))
+        )),
+        sys::NVM_BAD_ALIGNMENT if is_own => {
+            refused("its buffer offset or its length is not a multiple of 16")
         }
         sys::NVM_BAD_RANGE => {
             refused(&format!("it has no blocks, or reaches past the drive's {}", volume.blocks()))

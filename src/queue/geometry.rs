@@ -11,6 +11,9 @@ const MOST_QUEUES: u32 = 1024;
 const MOST_CIDS: u32 = 16383;
 /// A submission ring of this many, and one, fills a GPU page.
 const USUAL_CIDS: u32 = 1023;
+/// The commands in flight on a PCIe drive. This covers 100 µs at 5 million a second, and flash can get
+/// slower with more.
+const USUAL_IN_FLIGHT: u32 = 512;
 /// Its PRP list fits one page, so a kernel never chains lists.
 const LARGEST_COMMAND: u64 = 2 << 20;
 /// Larger commands gain nothing on the staged path, and leave room for fewer.
@@ -25,6 +28,8 @@ pub struct Limits {
     pub members: u32,
     pub queue_pairs: u32,
     pub useful_queues: u32,
+    /// The most commands in flight on each member.
+    pub in_flight: u32,
     pub max_entries: u32,
     pub max_transfer: u64,
     pub block_bytes: u64,
@@ -38,7 +43,13 @@ impl Limits {
         };
         let share =
             if config.leave_room { least(Controller::free_queue_pairs) / 2 } else { u32::MAX };
+        let is_limited = volume.crosses_pcie() && config.queues.or(config.depth).is_none();
         Self {
+            in_flight: config.in_flight.unwrap_or(if is_limited {
+                USUAL_IN_FLIGHT
+            } else {
+                u32::MAX
+            }),
             members: volume.members().len() as u32,
             queue_pairs: least(|one| one.queue_pairs().into())
                 - u32::from(route.has_ordering_queue()),
@@ -79,13 +90,14 @@ impl Geometry {
             .min(limits.max_transfer);
         // A warp keeps to one queue, so more queues than warps would stand idle.
         let warps = config.threads.clamp(1, limits.resident_threads.into()).div_ceil(32);
-        let useful = limits.useful_queues.min(limits.queue_pairs).min(warps as u32).max(1);
-        let queues = config.queues.unwrap_or(useful);
+        let useful = limits.useful_queues.min(limits.queue_pairs).min(warps as u32);
+        let queues = config.queues.unwrap_or(useful.min(limits.in_flight / 32).max(1));
 
         let per_warp = (config.threads.min(32).saturating_mul(config.requests_per_thread))
             .saturating_mul(config.request_bytes.div_ceil(command_bytes));
         let wanted = per_warp.saturating_mul(warps.div_ceil(queues.into()));
-        let mut cids = config.depth.unwrap_or(wanted.clamp(1, USUAL_CIDS.into()) as u32);
+        let most = USUAL_CIDS.min(limits.in_flight / queues).max(1);
+        let mut cids = config.depth.unwrap_or(wanted.clamp(1, most.into()) as u32);
         if path == Path::Staged {
             let pool = if config.depth.is_some() { LARGEST_POOL } else { USUAL_POOL };
             cids =
@@ -156,6 +168,7 @@ mod tests {
             (queues, depth) in (option::of(1..=MOST_QUEUES), option::of(1..=MOST_CIDS)),
             (threads, requests_per_thread) in (prop_oneof![1..100u64, any::<u64>()], 1..1000u64),
             request_bytes in prop_oneof![1..(4u64 << 20), any::<u64>()],
+            in_flight in prop_oneof![1..2000u32, Just(u32::MAX)],
             (staged, max_entries) in (any::<bool>(), prop_oneof![2..10u32, 2..=65536u32]),
             (block_shift, transfer_shift, contiguous_shift) in (9..=16u32, 16..30u32, 6..17u32),
         ) {
@@ -166,6 +179,7 @@ mod tests {
                 members: 1,
                 queue_pairs: 64,
                 useful_queues: 128,
+                in_flight,
                 max_entries,
                 max_transfer: 1 << transfer_shift,
                 block_bytes: 1 << block_shift,
@@ -179,6 +193,7 @@ mod tests {
                 prop_assert!((1..entries).contains(&plan.cids));
             }
             prop_assert!(plan.cids + plan.cq_batch() - 1 < plan.cq_entries);
+            prop_assert!(queues.or(depth).is_some() || plan.queues * plan.cids <= in_flight);
             prop_assert!(plan.command_bytes.is_power_of_two());
             let most = limits.max_transfer.min(LARGEST_COMMAND);
             prop_assert!((limits.block_bytes..=most).contains(&plan.command_bytes));

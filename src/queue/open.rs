@@ -1,68 +1,92 @@
-//! Choosing a route, and proving it with a read: a mapping that succeeds shows nothing.
+//! Choosing a route: the best that the topology suits, and that works.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use super::{GpuQueues, QueueConfig, route, sys};
+use parking_lot::Mutex;
+
+use super::{
+    GpuQueues, QueueConfig,
+    peers::PeerSupport,
+    probe::PROBE,
+    route::{Candidates, Route},
+};
 use crate::{
-    ErrorKind, Result,
-    cuda::{Device, Grid, Kernel, Program},
-    dma::{Length, Poison},
-    error,
+    Error, ErrorKind, Result,
+    cuda::{Device, Kernel},
     log::log,
+    system::{Machine, PciAddress},
     volume::Volume,
 };
 
-/// The kernel that reads one block of each member.
-pub const PROBE: Program = crate::program!(nvm_probe, "", "probe.cu", ["probe.h"]);
+/// A GPU, the drives of a volume, and a route between them.
+type Link = (Option<String>, Vec<Option<PciAddress>>, Route);
 
-/// A route that does not work should not cost a long timeout.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The links whose first read failed where that of another route then worked. The hardware stays as
+/// it is, so this process does not try them again.
+static BROKEN: Mutex<Vec<(Link, Error)>> = Mutex::new(Vec::new());
+
+/// Whether another route could avoid `error`.
+fn may_be_the_routes(error: &Error, volume: &Volume) -> bool {
+    match error.kind() {
+        ErrorKind::Unsupported => true,
+        ErrorKind::Usage | ErrorKind::Invalid | ErrorKind::Aborted => false,
+        // Only hardware has routes that fail. Elsewhere a failure is the drive's own.
+        _ => volume.crosses_pcie(),
+    }
+}
 
 impl GpuQueues {
     /// Makes queues on the best route that `config` allows and that works.
     pub fn open(device: &Arc<dyn Device>, volume: &Volume, config: &QueueConfig) -> Result<Self> {
-        let mut routes = route::routes(&**device, volume, config)?.into_iter().peekable();
-        let (probe, info) = (Kernel::load(&**device, &PROBE, &[])?, device.info());
-        let (name, mut refusals) = (volume.name(), Vec::new());
-        // A drive that would write GPU memory is left to do so only with GPUDirect, or when asked.
-        if volume.transports().any(|transport| transport.writes_gpu_memory())
-            && routes.len() > 1
-            && !routes.peek().is_some_and(|route| route.is_staged())
-            && let Err(error) = info.check_peer_dma()
-        {
-            routes.next();
-            refusals.push(error.message().to_owned());
-        }
-        while let Some(route) = routes.next() {
-            let created = Self::create(device, volume, config, route);
-            let error = match created.and_then(|mut queues| queues.probe(&probe).map(|()| queues)) {
-                Ok(mut queues) => {
-                    queues.reason = match (config.path, refusals.is_empty()) {
-                        (_, false) => refusals.join("; "),
-                        (Some(_), true) => "as asked".into(),
-                        (None, true) if volume.crosses_pcie() && info.pci_address.is_none() => {
-                            "host memory plays the GPU's, so this is no peer DMA".into()
-                        }
-                        (None, true) => "the drive can write GPU memory".into(),
-                    };
-                    let (gpu, path, bells, why) =
-                        (&info.name, route.path, queues.doorbell(), &queues.reason);
-                    log!(INFO, "{name} to {gpu}: the {path} path, with {bells} doorbells ({why})");
-                    queues.warnings.iter().for_each(|warning| log!(WARN, "{name}: {warning}"));
-                    return Ok(queues);
+        Self::open_with(device, volume, config, Ok)
+    }
+
+    /// The same, and has `equip` add their buffers. If those do not fit a route, it takes the next.
+    pub fn open_with<T>(
+        device: &Arc<dyn Device>,
+        volume: &Volume,
+        config: &QueueConfig,
+        mut equip: impl FnMut(Self) -> Result<T>,
+    ) -> Result<T> {
+        let (gpu, name) = (device.info(), volume.name());
+        let support = PeerSupport::of(&Machine::this(), gpu, volume);
+        let Candidates { mut routes, ruled_out } = Candidates::new(gpu, volume, config, support)?;
+        let probe = Kernel::load(&**device, &PROBE, &[])?;
+        let drives: Vec<_> = volume.transports().map(|transport| transport.pci_address()).collect();
+        let (mut refusals, mut broken) = (Vec::from_iter(ruled_out), Vec::new());
+        loop {
+            let route = routes.remove(0);
+            let link = (gpu.pci_address.clone(), drives.clone(), route);
+            let mut attempt = || {
+                if let Some((_, error)) = BROKEN.lock().iter().find(|(known, _)| *known == link) {
+                    return Err(error.clone());
                 }
+                let mut queues = Self::create(device, volume, config, route)?;
+                queues.probe(&probe, config.checks_first_read).inspect_err(|error| {
+                    if drives.iter().all(Option::is_some) && error.kind() != ErrorKind::OutOfMemory
+                    {
+                        broken.push((link.clone(), error.clone()));
+                    }
+                })?;
+                for (link, error) in broken.drain(..) {
+                    log!(
+                        DEBUG,
+                        "{name}: the route {} is broken, and will not be tried again",
+                        link.2
+                    );
+                    BROKEN.lock().push((link, error));
+                }
+                queues.announce(config, &refusals);
+                equip(queues)
+            };
+            let error = match attempt() {
+                Ok(equipped) => return Ok(equipped),
                 Err(error) => error,
             };
-            // Only hardware has routes that fail silently. Elsewhere a failure is the drive's own.
-            let another_may_work = match error.kind() {
-                ErrorKind::Unsupported => true,
-                ErrorKind::Usage
-                | ErrorKind::Invalid
-                | ErrorKind::Command(_)
-                | ErrorKind::Aborted => false,
-                _ => volume.crosses_pcie(),
-            };
-            if routes.peek().is_none() || !another_may_work {
+            if error.kind() == ErrorKind::OutOfMemory {
+                routes.retain(|next| next.path != route.path);
+            }
+            if routes.is_empty() || !may_be_the_routes(&error, volume) {
                 return Err(match error.kind() {
                     ErrorKind::Unsupported => {
                         error.context(format!("cannot use the {} path", route.path))
@@ -70,45 +94,26 @@ impl GpuQueues {
                     _ => error,
                 });
             }
-            log!(DEBUG, "{name}: falling back from {route:?}: {}", error.message());
-            refusals.push(error.message().to_owned());
-        }
-        unreachable!("there is always a route to try")
-    }
-
-    /// Reads each member's first block, and checks that its data arrives.
-    fn probe(&mut self, kernel: &Kernel<sys::nvm_probe_params>) -> Result<()> {
-        let (block, usual) = (self.volume.block_bytes(), self.descriptor);
-        let buffer = self.buffer(Length(block * u64::from(usual.members)))?;
-        let poison = |member: u32| {
-            let poison = Poison::new(buffer.memory(), block * u64::from(member), block)?;
-            // A member's first command gets the first CID of its first queue.
-            let slot = u64::from(member * usual.cids) << (usual.command_shift + usual.block_shift);
-            self.memory
-                .bounce()
-                .map_or(Ok(()), |bounce| poison.copy_to(bounce, slot))
-                .map(|()| poison)
-        };
-        let poisons = (0..usual.members).map(poison).collect::<Result<Vec<_>>>()?;
-        if self.volume.crosses_pcie() {
-            self.descriptor.timeout_ns = usual.timeout_ns.min(PROBE_TIMEOUT.as_nanos() as u64);
-        }
-        self.descriptor.flags &= !sys::NVM_FLAG_POISON;
-        let params = sys::nvm_probe_params { drive: self.descriptor, buffer: buffer.descriptor() };
-        // SAFETY: this is the kernel's structure, and it names only these queues and `buffer`.
-        let ran = unsafe { self.run(kernel, Grid::covering(usual.members), &params) };
-        self.descriptor = usual;
-        ran.map_err(|error| error.context("the first read"))?;
-        for (poison, member) in poisons.iter().zip(self.volume.members()) {
-            if poison.replaced(buffer.memory())?.is_none() {
-                let name = member.namespace.name();
-                return Err(error!(
-                    Controller,
-                    "the first read of {name} succeeded, but its data did not arrive"
-                )
-                .with_help("look for IOMMU faults in dmesg"));
+            log!(DEBUG, "{name}: falling back from {route}: {}", error.message());
+            if !refusals.iter().any(|earlier| earlier == error.message()) {
+                refusals.push(error.message().to_owned());
             }
         }
-        Ok(())
+    }
+
+    /// Records and logs why the queues have their route.
+    fn announce(&mut self, config: &QueueConfig, refusals: &[String]) {
+        let (gpu, name) = (self.device.info(), self.volume.name());
+        self.reason = match (config.path, refusals.is_empty()) {
+            (_, false) => refusals.join("; "),
+            (Some(_), true) => "as asked".into(),
+            (None, true) if self.volume.crosses_pcie() && gpu.pci_address.is_none() => {
+                "host memory plays the GPU's, so this is no peer DMA".into()
+            }
+            (None, true) => "the drive can write GPU memory".into(),
+        };
+        let (gpu, path, bells, why) = (&gpu.name, self.path(), self.doorbell(), &self.reason);
+        log!(INFO, "{name} to {gpu}: the {path} path, with {bells} doorbells ({why})");
+        self.warnings.iter().for_each(|warning| log!(WARN, "{name}: {warning}"));
     }
 }

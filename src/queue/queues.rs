@@ -35,6 +35,8 @@ pub struct GpuQueues {
     pub(super) reaped: Vec<u64>,
     /// The doorbell relays, from `begin` to `end`.
     pub(super) active: Option<Vec<Option<Relay>>>,
+    /// Whether the route crosses a PCIe bus, and has yet to be proven.
+    pub(super) may_lose_transfers: bool,
     pub(super) reason: String,
     pub(super) warnings: Vec<String>,
 }
@@ -53,7 +55,6 @@ impl GpuQueues {
         let pairs = planned.queues + u32::from(route.has_ordering_queue());
         let sets = volume.controllers().map(|controller| QueueSet::reserve(controller, pairs));
         let sets = sets.collect::<Result<Vec<_>>>()?;
-        let memory = QueueMemory::new(device, volume, route, planned, owner)?;
         let doorbells = volume.controllers().zip(&sets).map(|(controller, set)| {
             let direct =
                 (!route.relay).then(|| GpuDoorbells::direct(&**device, controller, set.first()));
@@ -62,6 +63,7 @@ impl GpuQueues {
                 .unwrap_or_else(|| GpuDoorbells::relayed(&**device, controller, set.first(), pairs))
         });
         let doorbells = doorbells.collect::<Result<Vec<_>>>()?;
+        let memory = QueueMemory::new(device, volume, route, planned, owner)?;
         let needs_cpu = doorbells.iter().any(|doorbells| doorbells.kind != DoorbellKind::Mmio)
             && !device.info().simulated_time;
         let mut queues = Self {
@@ -73,6 +75,7 @@ impl GpuQueues {
             descriptor: memory.descriptor(),
             reaped: vec![0; pairs as usize * sets.len()],
             warnings: memory.geometry.shortfall(config, &limits).into_iter().collect(),
+            may_lose_transfers: volume.crosses_pcie(),
             reason: String::new(),
             active: None,
             access: sys::nvm_byte_access::default(),
@@ -88,6 +91,7 @@ impl GpuQueues {
     fn describe(&self, config: &QueueConfig, owner: u32) -> sys::nvm_drive {
         let (volume, route, geometry) = (&self.volume, self.route, &self.memory.geometry);
         let (members, block_shift) = (self.sets.len() as u32, volume.block_shift());
+        let unit = volume.striping().map(|striping| striping.unit).or(volume.boundary());
         let flag = |on: bool, flag| if on { flag } else { 0 };
         sys::nvm_drive {
             blocks: volume.blocks(),
@@ -103,11 +107,12 @@ impl GpuQueues {
                 | flag(route.is_staged(), sys::NVM_FLAG_STAGED)
                 | flag(route.has_ordering_queue(), sys::NVM_FLAG_ORDERING_READ)
                 | flag(route.is_staged() && config.poison, sys::NVM_FLAG_POISON)
-                | flag(volume.striping().is_some(), sys::NVM_FLAG_STRIPED),
+                | flag(volume.striping().is_some(), sys::NVM_FLAG_STRIPED)
+                | flag(volume.boundary().is_some(), sys::NVM_FLAG_BOUNDARY),
             owner,
             queues: geometry.queues * members,
             members,
-            unit_shift: volume.striping().map_or(0, |striping| striping.unit.ilog2() - block_shift),
+            unit_shift: unit.map_or(0, |unit| unit.ilog2() - block_shift),
             ..self.memory.descriptor()
         }
     }
@@ -180,6 +185,7 @@ impl GpuQueues {
         let plain = !self.route.is_staged()
             && !self.route.has_ordering_queue()
             && self.volume.is_identity()
+            && self.volume.boundary().is_none()
             && self.access.file == 0;
         if plain { &["NVM_DIRECT_ONLY"] } else { &[] }
     }
@@ -197,6 +203,11 @@ impl GpuQueues {
     /// The path in use.
     pub fn path(&self) -> Path {
         self.route.path
+    }
+
+    /// The whole route.
+    pub fn route(&self) -> Route {
+        self.route
     }
 
     /// Why it is that one.

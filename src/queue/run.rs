@@ -11,6 +11,7 @@ use super::{GpuQueues, failure, sys};
 use crate::{
     Error, Result,
     cuda::{Grid, Kernel, Launch},
+    driver::QueueSet,
     error,
     volume::MOST_MEMBERS,
     wait::{self, Backoff},
@@ -99,7 +100,10 @@ impl GpuQueues {
         let (result, is_idle) = ran
             .and_then(|elapsed| self.collect(elapsed))
             .unwrap_or_else(|error| (Err(error), false));
-        if !is_idle {
+        if !is_idle && self.may_lose_transfers {
+            // The drive is likely sound, and a reset would stop its other queues.
+            self.sets.iter_mut().for_each(QueueSet::delete);
+        } else if !is_idle {
             // If even this fails, the transport keeps the memory. The error to report is the first.
             self.volume.controllers().for_each(|controller| drop(controller.halt()));
         }

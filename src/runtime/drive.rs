@@ -47,12 +47,13 @@ pub struct OpenOptions {
     path: Option<Path>,
     page_cache: PageCache,
     pin: Option<u64>,
+    in_flight: Option<u32>,
 }
 
 impl Default for OpenOptions {
     /// The timeout is Linux's own for NVMe.
     fn default() -> Self {
-        let (writable, threads, path, page_cache, pin) = Default::default();
+        let (writable, threads, path, page_cache, pin, in_flight) = Default::default();
         Self {
             writable,
             namespace: 1,
@@ -61,6 +62,7 @@ impl Default for OpenOptions {
             path,
             page_cache,
             pin,
+            in_flight,
         }
     }
 }
@@ -115,6 +117,13 @@ impl OpenOptions {
     /// Otherwise `NVM_PIN` says, or all processes together pin at most half of the free memory.
     pub fn pin(&mut self, bytes: u64) -> &mut Self {
         self.pin = Some(bytes);
+        self
+    }
+
+    /// The most commands that one set of GPU queues keeps in flight on a drive, or on each member of a
+    /// stripe. Otherwise it is 512 on a PCIe drive, and files have no limit.
+    pub fn in_flight(&mut self, commands: u32) -> &mut Self {
+        self.in_flight = Some(commands);
         self
     }
 
@@ -188,14 +197,17 @@ impl OpenOptions {
         &self,
         open: impl FnOnce(&VolumeOptions) -> Result<Volume>,
     ) -> Result<OpenDrive> {
-        let Self { writable, namespace, timeout, path, page_cache, .. } = *self;
+        let Self { writable, namespace, timeout, path, page_cache, in_flight, .. } = *self;
         if timeout.is_zero() || timeout > Duration::from_secs(u32::MAX.into()) {
             return Err(error!(Usage, "the timeout must be above 0 and below 2^32 seconds"));
         }
         let (threads, usual) = (self.thread_count()?, VolumeOptions::default());
         let pin = or_variable(self.pin, "NVM_PIN")?;
+        if in_flight == Some(0) {
+            return Err(error!(Usage, "the number of commands in flight must not be zero"));
+        }
         let volume = open(&VolumeOptions { namespace, writable, page_cache, threads, ..usual })?;
-        OpenDrive::new(Source::new(volume, timeout, path, pin))
+        OpenDrive::new(Source::new(volume, timeout, path, pin, in_flight))
     }
 }
 

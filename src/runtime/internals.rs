@@ -27,11 +27,10 @@ impl Gpu {
 impl Queues<()> {
     /// Queues with every choice open.
     pub fn open(device: &Arc<dyn Device>, volume: &Volume, config: &QueueConfig) -> Result<Self> {
-        let queues = GpuQueues::open(device, volume, config)?;
-        Ok(Self::new(
-            LaunchState::new(queues, RangeLocks::new(volume, None), None, config.has_pread)?,
-            (),
-        ))
+        let equip = |queues| {
+            LaunchState::new(queues, RangeLocks::new(volume, None), None, config.has_pread)
+        };
+        Ok(Self::new(GpuQueues::open_with(device, volume, config, equip)?, ()))
     }
 
     /// Asks the queues about themselves.

@@ -35,6 +35,7 @@ const SWEEP_THREADS: u64 = 32768;
 const WATCHDOG_BYTES: u64 = 16 << 20;
 
 /// One launch of the sweep kernel: an array's serial number, the operation, and the slots.
+/// Those of a write-back are places in the cache's write order.
 type Sweep = (u32, sys::nvm_sweep_op, Range<u64>);
 
 /// The time from `begin` to `end`.
@@ -285,12 +286,21 @@ impl LaunchState {
         &(serial, op, ref slots): &Sweep,
     ) -> Result<Box<dyn Launch>> {
         let kernel = self.sweep.as_ref().expect("it is loaded with the first array");
+        let (cache, volume) = (self.array(serial)?, self.queues.volume());
+        let (order, most) = match op {
+            // Only one warp's commands are sure to reach a drive in order.
+            sys::NVM_SWEEP_WRITE_BACK if volume.crosses_pcie() => {
+                (cache.write_order(), 32 * volume.members().len() as u64)
+            }
+            sys::NVM_SWEEP_WRITE_BACK => (cache.write_order(), SWEEP_THREADS),
+            _ => (0, SWEEP_THREADS),
+        };
         let resident = self.queues.device().info().resident_threads;
-        let threads = (slots.end - slots.start).min(SWEEP_THREADS).min(resident.into());
+        let threads = (slots.end - slots.start).min(most).min(resident.into());
         let threads = threads.next_multiple_of(32) as u32;
         let (array, first_slot, end_slot) =
-            (self.array(serial)?.descriptor(), slots.start as u32, slots.end as u32);
-        let params = sys::nvm_sweep_params { array, op, threads, first_slot, end_slot };
+            (cache.descriptor(), slots.start as u32, slots.end as u32);
+        let params = sys::nvm_sweep_params { array, order, op, threads, first_slot, end_slot };
         // SAFETY: this is the kernel's structure, and the caller vouches for the rest.
         unsafe { kernel.launch(stream, Grid::covering(threads), &params) }
     }
@@ -356,8 +366,9 @@ impl LaunchState {
         {
             return Err(error);
         }
-        let (slots, has_watchdog) = (cache.slots(), self.queues.device().info().watchdog);
-        let share = if has_watchdog { WATCHDOG_BYTES / cache.line_bytes() } else { slots };
+        let (slots, has_watchdog) =
+            (cache.plan_write_back()?, self.queues.device().info().watchdog);
+        let share = if has_watchdog { WATCHDOG_BYTES / cache.line_bytes() } else { cache.slots() };
         let part = |first| (serial, sys::NVM_SWEEP_WRITE_BACK, first..slots.min(first + share));
         let mut sweeps: Vec<_> = (0..slots).step_by(share as usize).map(part).collect();
         sweeps.extend(flush.then_some((serial, sys::NVM_SWEEP_FLUSH, 0..1)));

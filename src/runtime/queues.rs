@@ -80,9 +80,9 @@ impl QueueOptions {
         let source = &drive.shared.get()?.source;
         // A kernel may read what it has just written, which only commands put in order. And a path that is named never degrades.
         let may_pin = !source.volume.is_writable() && self.0.path != Some(Path::Direct);
-        let (queues, tier) =
-            (source.open_queues(&gpu.0, self.0.clone())?, source.tier.clone().filter(|_| may_pin));
-        Ok(Queues::new(LaunchState::new(queues, source.locks.clone(), tier, true)?, stream))
+        let tier = source.tier.clone().filter(|_| may_pin);
+        let equip = |queues| LaunchState::new(queues, source.locks.clone(), tier.clone(), true);
+        Ok(Queues::new(source.open_queues(&gpu.0, self.0.clone(), equip)?, stream))
     }
 }
 

@@ -23,10 +23,18 @@ pub struct Source {
     pub timeout: Duration,
     /// The path that was asked for by name.
     pub path: Option<Path>,
+    /// The most commands that a set of queues has in flight on each member.
+    in_flight: Option<u32>,
 }
 
 impl Source {
-    pub fn new(volume: Volume, timeout: Duration, path: Option<Path>, pin: Option<u64>) -> Self {
+    pub fn new(
+        volume: Volume,
+        timeout: Duration,
+        path: Option<Path>,
+        pin: Option<u64>,
+        in_flight: Option<u32>,
+    ) -> Self {
         // The tier stands in front of the staged path, and a path that is named never degrades.
         let tier = if path == Some(Path::Direct) { Ok(None) } else { PageTier::open(&volume, pin) };
         let (no_tier, tier) =
@@ -39,15 +47,23 @@ impl Source {
             volume,
             timeout,
             path,
+            in_flight,
         }
     }
 
-    pub fn open_queues(&self, device: &Arc<dyn Device>, config: QueueConfig) -> Result<GpuQueues> {
-        let (timeout, path) = (self.timeout, config.path.or(self.path));
-        let config = QueueConfig { timeout, path, leave_room: true, ..config };
-        let queues = GpuQueues::open(device, &self.volume, &config)?;
-        *self.latest.lock() = Info::of(&queues);
-        Ok(queues)
+    /// Makes queues on a route that also has room for the buffers that `equip` adds.
+    pub fn open_queues<T>(
+        &self,
+        device: &Arc<dyn Device>,
+        config: QueueConfig,
+        equip: impl Fn(GpuQueues) -> Result<T>,
+    ) -> Result<T> {
+        let (timeout, path, in_flight) = (self.timeout, config.path.or(self.path), self.in_flight);
+        let config = QueueConfig { timeout, path, in_flight, leave_room: true, ..config };
+        GpuQueues::open_with(device, &self.volume, &config, |queues| {
+            let info = Info::of(&queues);
+            equip(queues).inspect(|_| *self.latest.lock() = info)
+        })
     }
 
     /// Records that a GPU has begun to use it, in place until it makes queues.

@@ -200,6 +200,7 @@ fn identify(shape: &Shape, cns: u32, nsid: u32) -> Result<[u8; IDENTIFY_BYTES], 
             shutdown_time: Duration::ZERO,
             max_nsid: 1,
             write_cache: true,
+            ..ControllerData::default()
         }
         .encode()),
         (admin::CNS_NAMESPACE, 1) => Ok(NamespaceData {

@@ -27,6 +27,8 @@ pub mod admin {
     pub const CNS_ACTIVE_LIST: u32 = 2;
     /// Feature: the number of I/O queues.
     pub const FEATURE_QUEUES: u32 = 7;
+    /// Feature: the host memory buffer.
+    pub const FEATURE_HOST_MEMORY: u32 = 0x0d;
 }
 
 /// Opcodes of the NVM command set.
@@ -37,6 +39,10 @@ pub mod io {
     pub const WRITE: u8 = 0x01;
     /// Read.
     pub const READ: u8 = 0x02;
+    /// Compare.
+    pub const COMPARE: u8 = 0x05;
+    /// Dataset Management.
+    pub const DATASET_MANAGEMENT: u8 = 0x09;
     /// FUA, in CDW12: complete only from stable storage.
     pub const FORCE_UNIT_ACCESS: u32 = 1 << 30;
 
@@ -46,7 +52,7 @@ pub mod io {
             FLUSH => format!("flush of {drive}"),
             WRITE => format!("write at block {lba} of {drive}"),
             READ => format!("read at block {lba} of {drive}"),
-            _ => format!("command at block {lba} of {drive}"),
+            _ => format!("command {opcode:#04x} to {drive}"),
         }
     }
 }
@@ -73,7 +79,7 @@ pub struct Command {
     pub cid: u16,
     /// The namespace.
     pub nsid: u32,
-    /// Command dwords 2 and 3, which we never use.
+    /// Command dwords 2 and 3.
     pub cdw2_3: u64,
     /// The metadata pointer, which we never use.
     pub mptr: u64,
@@ -85,7 +91,7 @@ pub struct Command {
     pub cdw11: u32,
     /// For a read or write, the number of blocks less one (NLB), and flags.
     pub cdw12: u32,
-    /// Command dwords 13 to 15, which we never use.
+    /// Command dwords 13 to 15.
     pub cdw13_15: [u32; 3],
 }
 
@@ -124,6 +130,18 @@ impl Command {
         let zero_based = u32::from(pairs - 1);
         let dwords = [admin::FEATURE_QUEUES, zero_based << 16 | zero_based, 0];
         Self::new(admin::SET_FEATURES, 0, Prps::default(), dwords)
+    }
+
+    /// Asks how many I/O queue pairs there are.
+    pub fn get_queue_count() -> Self {
+        Self::new(admin::GET_FEATURES, 0, Prps::default(), [admin::FEATURE_QUEUES, 0, 0])
+    }
+
+    /// Gives the controller `pages` of host memory, in the `parts` that the descriptors at `list` name.
+    pub fn enable_host_memory(pages: u32, list: u64, parts: u32) -> Self {
+        let dwords = [admin::FEATURE_HOST_MEMORY, 1, pages];
+        let command = Self::new(admin::SET_FEATURES, 0, Prps::default(), dwords);
+        Self { cdw13_15: [list as u32, (list >> 32) as u32, parts], ..command }
     }
 
     /// Creates a contiguous completion queue without interrupts.

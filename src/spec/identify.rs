@@ -2,6 +2,8 @@
 
 use std::{ops::Range, time::Duration};
 
+use super::PAGE;
+
 /// The size of every identify structure.
 pub const IDENTIFY_BYTES: usize = 4096;
 
@@ -52,6 +54,21 @@ pub struct ControllerData {
     pub max_nsid: u32,
     /// Whether writes can sit in a volatile cache until a flush.
     pub write_cache: bool,
+    /// The host memory that it would like to have.
+    pub host_memory: HostMemoryWish,
+}
+
+/// What a controller without DRAM asks of a host memory buffer (HMB). Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct HostMemoryWish {
+    /// HMPRE: the size that it prefers. Zero if it wants none.
+    pub preferred: u64,
+    /// HMMIN: the least that it can use.
+    pub least: u64,
+    /// HMMINDS: the least that a contiguous part may have.
+    pub least_part: u64,
+    /// HMMAXD: the most parts. Zero is no limit.
+    pub most_parts: u16,
 }
 
 impl ControllerData {
@@ -62,6 +79,10 @@ impl ControllerData {
     const MDTS: usize = 77;
     const VERSION: Range<usize> = 80..84;
     const RTD3E: Range<usize> = 88..92;
+    const HMPRE: Range<usize> = 272..276;
+    const HMMIN: Range<usize> = 276..280;
+    const HMMINDS: Range<usize> = 332..336;
+    const HMMAXD: Range<usize> = 336..338;
     const ENTRY_SIZES: Range<usize> = 512..514;
     const MAX_NSID: Range<usize> = 516..520;
     const WRITE_CACHE: usize = 525;
@@ -78,6 +99,12 @@ impl ControllerData {
             shutdown_time: Duration::from_micros(get(page, Self::RTD3E)),
             max_nsid: get(page, Self::MAX_NSID) as u32,
             write_cache: page[Self::WRITE_CACHE] & 1 == 1,
+            host_memory: HostMemoryWish {
+                preferred: get(page, Self::HMPRE) * PAGE,
+                least: get(page, Self::HMMIN) * PAGE,
+                least_part: get(page, Self::HMMINDS) * PAGE,
+                most_parts: get(page, Self::HMMAXD) as u16,
+            },
         }
     }
 
@@ -85,6 +112,10 @@ impl ControllerData {
     pub fn encode(&self) -> Page {
         let mut page = [0; IDENTIFY_BYTES];
         put(&mut page, Self::VENDOR, self.vendor.into());
+        put(&mut page, Self::HMPRE, self.host_memory.preferred / PAGE);
+        put(&mut page, Self::HMMIN, self.host_memory.least / PAGE);
+        put(&mut page, Self::HMMINDS, self.host_memory.least_part / PAGE);
+        put(&mut page, Self::HMMAXD, self.host_memory.most_parts.into());
         put_text(&mut page, Self::SERIAL, &self.serial);
         put_text(&mut page, Self::MODEL, &self.model);
         put_text(&mut page, Self::FIRMWARE, &self.firmware);
@@ -115,6 +146,8 @@ pub struct NamespaceData {
     pub inline_metadata: bool,
     /// Whether writes are refused.
     pub write_protected: bool,
+    /// NOIOB: a command that crosses a multiple of this many blocks is slow. Zero if none is.
+    pub boundary: u16,
 }
 
 impl NamespaceData {
@@ -122,6 +155,7 @@ impl NamespaceData {
     const CAPACITY: Range<usize> = 8..16;
     const LAST_FORMAT: usize = 25;
     const FLBAS: usize = 26;
+    const NOIOB: Range<usize> = 46..48;
     const ATTRIBUTES: usize = 99;
     const FORMATS: usize = 128;
 
@@ -140,6 +174,7 @@ impl NamespaceData {
             metadata: get(page, at..at + 2) as u16,
             inline_metadata: flbas & 0x10 != 0,
             write_protected: page[Self::ATTRIBUTES] & 1 == 1,
+            boundary: get(page, Self::NOIOB) as u16,
         }
     }
 
@@ -151,6 +186,7 @@ impl NamespaceData {
         page[Self::LAST_FORMAT] = self.format;
         page[Self::FLBAS] =
             self.format >> 4 << 5 | u8::from(self.inline_metadata) << 4 | self.format & 0xf;
+        put(&mut page, Self::NOIOB, self.boundary.into());
         page[Self::ATTRIBUTES] = self.write_protected.into();
         let at = Self::FORMATS + 4 * usize::from(self.format);
         put(&mut page, at..at + 2, self.metadata.into());

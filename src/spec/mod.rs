@@ -2,6 +2,7 @@
 
 mod command;
 mod completion;
+pub mod effects;
 mod identify;
 pub mod log;
 pub mod registers;
@@ -9,7 +10,9 @@ mod status;
 
 pub use command::{Command, Prps, admin, io};
 pub use completion::Completion;
-pub use identify::{ControllerData, IDENTIFY_BYTES, NamespaceData, namespace_list, text};
+pub use identify::{
+    ControllerData, HostMemoryWish, IDENTIFY_BYTES, NamespaceData, namespace_list, text,
+};
 pub use status::Status;
 
 /// The controller memory page that we program: the smallest there is, and the one Linux uses.

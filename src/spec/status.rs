@@ -2,9 +2,18 @@
 
 use std::fmt;
 
-/// A status code with its type. The retry and "more" bits are not part of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A status code with its type, and the do-not-retry bit (DNR), which comparisons leave out.
+#[derive(Clone, Copy, Debug, Eq)]
 pub struct Status(u16);
+
+const CODE: u16 = 0x7ff;
+const DO_NOT_RETRY: u16 = 0x4000;
+
+impl PartialEq for Status {
+    fn eq(&self, other: &Self) -> bool {
+        self.code() == other.code()
+    }
+}
 
 macro_rules! statuses {
     ($($code:literal $($name:ident)? $text:literal,)*) => {
@@ -12,7 +21,7 @@ macro_rules! statuses {
             $($(#[doc = $text] pub const $name: Self = Self($code);)?)*
 
             fn text(self) -> Option<&'static str> {
-                match self.0 {
+                match self.code() {
                     $($code => Some($text),)*
                     _ => None,
                 }
@@ -45,10 +54,10 @@ statuses! {
     0x021 "command interrupted",
     0x022 "transient transport error",
     0x023 "prohibited by lockdown",
-    0x024 "media not ready",
+    0x024 MEDIA_NOT_READY "media not ready",
     0x080 OUT_OF_RANGE "block out of range",
     0x081 CAPACITY_EXCEEDED "capacity exceeded",
-    0x082 "namespace not ready",
+    0x082 NAMESPACE_NOT_READY "namespace not ready",
     0x083 "reservation conflict",
     0x084 "format in progress",
     0x100 INVALID_CQ "invalid completion queue",
@@ -81,17 +90,27 @@ statuses! {
 impl Status {
     /// From the 15 bits of a completion's status field.
     pub fn from_field(field: u16) -> Self {
-        Self(field & 0x7ff)
+        Self(field & (CODE | DO_NOT_RETRY))
     }
 
     /// The type and the code: 0x281 is an unrecovered read error.
     pub fn code(self) -> u16 {
-        self.0
+        self.0 & CODE
+    }
+
+    /// Whether the drive says that the same command would fail again.
+    pub fn do_not_retry(self) -> bool {
+        self.0 & DO_NOT_RETRY != 0
+    }
+
+    /// Whether the drive is still starting, and will take the same command later.
+    pub fn is_not_ready_yet(self) -> bool {
+        [Self::NAMESPACE_NOT_READY, Self::MEDIA_NOT_READY].contains(&self) && !self.do_not_retry()
     }
 
     /// The status field that our controllers post: an error says "do not retry".
     pub fn field(self) -> u16 {
-        if self.is_success() { 0 } else { 0x4000 | self.0 }
+        if self.is_success() { 0 } else { DO_NOT_RETRY | self.0 }
     }
 
     /// Whether the command succeeded.
@@ -102,7 +121,7 @@ impl Status {
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unlisted = match self.0 >> 8 {
+        let unlisted = match self.code() >> 8 {
             0 => "unlisted generic error",
             1 => "unlisted command-specific error",
             2 => "unlisted media error",
@@ -110,7 +129,7 @@ impl fmt::Display for Status {
             7 => "vendor-specific error",
             _ => "error of a reserved type",
         };
-        write!(f, "{} (NVMe status {:#x})", self.text().unwrap_or(unlisted), self.0)
+        write!(f, "{} (NVMe status {:#x})", self.text().unwrap_or(unlisted), self.code())
     }
 }
 

@@ -8,6 +8,7 @@ mod namespaces;
 mod pci;
 mod privilege;
 mod sysfs;
+mod topology;
 
 pub use address::{PciAddress, PciId};
 pub use drives::{Disk, HELPER_DRIVER, PciDrive, VFIO_DRIVER};
@@ -19,3 +20,4 @@ pub use namespaces::NamespaceName;
 pub use pci::{IommuDomain, PciDevice};
 pub use privilege::Capability;
 pub use sysfs::{names, read};
+pub use topology::Turn;

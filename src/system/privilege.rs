@@ -22,6 +22,13 @@ impl Machine {
         bits >> capability as u32 & 1 == 1 && self.read("/proc/self/uid_map").is_none_or(all_users)
     }
 
+    /// Whether NVIDIA's driver lets this process map another device's BAR for a GPU.
+    pub fn may_map_peer_registers(&self) -> bool {
+        let keys = self.field("/proc/driver/nvidia/params", "RegistryDwords:").unwrap_or_default();
+        let mut keys = keys.split(['"', ';']).map(|key| key.replace(' ', "").replace("0x", ""));
+        self.is_capable(Capability::SysAdmin) || keys.any(|key| key == "PeerMappingOverride=1")
+    }
+
     /// RLIMIT_MEMLOCK in bytes, if there is such a limit.
     pub fn memlock_limit(&self) -> Option<u64> {
         self.field("/proc/self/limits", "Max locked memory")?.split(' ').next()?.parse().ok()

@@ -7,7 +7,7 @@ use crate::{
     Result,
     dma::{DmaMemory, Length, Mapping, Memory},
     driver::QueuePair,
-    spec::io,
+    spec::{Command, Completion, io},
 };
 
 /// Larger commands gain nothing, and each CID has a PRP list for this much.
@@ -69,6 +69,15 @@ impl CpuQueue {
     /// The opposite transfer.
     pub fn write(&mut self, lba: u64, blocks: u64, data: &[Mapping], offset: u64) -> Result<()> {
         self.pipeline(data)?.transfer(io::WRITE, lba, blocks, offset)
+    }
+
+    /// Runs any command on the first member.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::exchange`].
+    pub unsafe fn exchange(&mut self, command: Command, timeout: Duration) -> Result<Completion> {
+        // SAFETY: the caller's promise. A pipeline leaves its queues idle.
+        unsafe { self.pairs[0].exchange(command, timeout) }
     }
 
     /// Moves completed writes to stable storage, on every member even after one has failed to.

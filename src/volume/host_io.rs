@@ -54,7 +54,8 @@ impl Piece {
 /// A CPU queue and its buffer.
 pub struct HostIo {
     volume: Volume,
-    queue: CpuQueue,
+    /// It is idle between calls.
+    pub queue: CpuQueue,
     buffer: DmaMemory,
     /// Whether the buffer is overwritten before each read, so that stale data cannot pass a check.
     pub poison: bool,

@@ -46,7 +46,7 @@ pub struct Pipeline<'a> {
     max_blocks: u32,
     block_shift: u32,
     writable: bool,
-    /// The buffer's mapping, if each LBA of the volume is the same LBA of its one member.
+    /// The buffer's mapping, if each request is one command, with the same LBA on the only member.
     only_mapping: Option<&'a Mapping>,
     timeout: Duration,
     /// One bit for each member that has not answered as a drive should.
@@ -83,7 +83,9 @@ impl<'a> Pipeline<'a> {
             max_blocks: (max_bytes >> volume.block_shift()) as u32,
             block_shift: volume.block_shift(),
             writable: volume.is_writable(),
-            only_mapping: data.first().filter(|_| volume.is_identity()),
+            only_mapping: data
+                .first()
+                .filter(|_| volume.is_identity() && volume.boundary().is_none()),
             timeout,
             unsound: 0,
             polled: 0,

@@ -114,13 +114,14 @@ impl Volume {
         Ok(Self { name, members, map: AddressMap::Striped(striping), bytes })
     }
 
-    /// The longest extent that starts at byte `offset`.
+    /// The longest extent that starts at byte `offset`, and crosses no I/O boundary of its member.
     pub fn locate(&self, offset: u64) -> Extent {
         let (member, offset, bytes) = match self.map {
             AddressMap::Identity => (0, offset, u64::MAX - offset),
             AddressMap::Striped(striping) => striping.locate(offset),
         };
-        Extent { member, offset, bytes }
+        let boundary = self.members[member].namespace.boundary();
+        Extent { member, offset, bytes: boundary.map_or(bytes, |it| bytes.min(it - offset % it)) }
     }
 
     /// The extents that make up a range of bytes, in order.
@@ -136,6 +137,11 @@ impl Volume {
     /// Whether each of its LBAs is the same LBA of its one member.
     pub fn is_identity(&self) -> bool {
         self.map == AddressMap::Identity
+    }
+
+    /// The I/O boundary of a single drive, if it has one.
+    pub fn boundary(&self) -> Option<u64> {
+        self.members[0].namespace.boundary().filter(|_| self.is_identity())
     }
 
     /// Its layout, if it is a stripe.

@@ -90,9 +90,15 @@ expect_no_pins() {
 
 # Modules and drives
 
+# With an IOMMU, the mock GPU is identity-mapped unless GPU_DOMAIN is DMA.
+load_mock() {
+    [[ $IOMMU == off ]] || echo "${GPU_DOMAIN:-identity}" >"$PCI/$MOCK_GPU/iommu_group/type"
+    insmod "$MOCK_KO"
+}
+
 load_modules() {
     insmod "$LIBNVM_KO"
-    insmod "$MOCK_KO"
+    load_mock
 }
 
 # The scripts look for the module beside themselves, and the guest's is built elsewhere.
@@ -165,6 +171,15 @@ remove_device() {
 restore_power() {
     setpci -s "$HOTPLUG_PORT" CAP_EXP+18.w=0000:0400
     echo 1 >"$PCI/$HOTPLUG_PORT/rescan"
+}
+
+# with SWITCH VALUE COMMAND...: sets one of the mock's parameters for a command.
+with() {
+    local before
+    before=$(<"$MOCK/$1")
+    echo "$2" >"$MOCK/$1"
+    "${@:3}"
+    echo "$before" >"$MOCK/$1"
 }
 
 # Data

@@ -5,17 +5,19 @@ use std::sync::Arc;
 use nvm_gpu::{
     Result,
     internals::{
-        dma::{Capacity, Contiguity, DmaMemory, Mapping, Peer},
         queue::{GpuQueues, Path, QueueConfig},
         soft::{EmuConfig, Workers},
         spec::registers::{CAP, CC, CSTS, GONE, cc, csts},
-        transport::{Doorbells, DriveKind, SoftTransport, Transport},
+        transport::{DriveKind, SoftTransport, Transport},
         volume::{CpuQueue, Volume, VolumeOptions},
     },
 };
 use nvm_gpu_sim::Simulator;
 
-use crate::rig::{self, assert_fails};
+use crate::{
+    interposer::{Interposer, Oddities},
+    rig::{self, assert_fails},
+};
 
 fn emu() -> Arc<dyn Transport> {
     let config = EmuConfig::parse("").unwrap();
@@ -26,49 +28,13 @@ fn emu() -> Arc<dyn Transport> {
     )
 }
 
-/// A controller whose registers read differently, and whose memory is never contiguous.
-struct Odd {
-    inner: Arc<dyn Transport>,
-    read: fn(u64, u32) -> u32,
-}
-
-impl Transport for Odd {
-    fn kind(&self) -> DriveKind {
-        self.inner.kind()
-    }
-
-    fn read32(&self, offset: u64) -> u32 {
-        (self.read)(offset, self.inner.read32(offset))
-    }
-
-    unsafe fn write32(&self, offset: u64, value: u32) {
-        // SAFETY: the caller's promise.
-        unsafe { self.inner.write32(offset, value) };
-    }
-
-    fn doorbells(&self) -> Doorbells {
-        self.inner.doorbells()
-    }
-
-    fn allocate(&self, capacity: Capacity, _: Contiguity) -> Result<DmaMemory> {
-        self.inner.allocate(capacity, Contiguity::Any)
-    }
-
-    fn map_peer(&self, peer: &Peer, _: Contiguity) -> Result<Mapping> {
-        self.inner.map_peer(peer, Contiguity::Any)
-    }
-
-    fn stop_dma(&self) -> Result<()> {
-        self.inner.stop_dma()
-    }
-}
-
 fn open(transport: &Arc<dyn Transport>) -> Result<Volume> {
     rig::on_transport("odd", transport.clone(), &VolumeOptions::default())
 }
 
 fn open_odd(read: fn(u64, u32) -> u32) -> Result<Volume> {
-    open(&(Arc::new(Odd { inner: emu(), read }) as _))
+    Interposer::new("", Oddities { read, is_scattered: true, ..Oddities::default() })
+        .open(&VolumeOptions::default())
 }
 
 fn assert_reads(drive: &Volume) {

@@ -48,6 +48,8 @@ fn builds(supported: &[u32]) -> Vec<(Program, &'static str, &'static [&'static s
     let kernels = USERS.into_iter().chain([
         (CONTROLLER, "sim/src/emu_gpu/controller.cu"),
         (nvm_gpu_tools::ctl::doctor::p2p::RING, "bins/src/ctl/doctor/ring.cu"),
+        (nvm_gpu_tools::ctl::doctor::load::SOAK, "bins/src/ctl/doctor/soak.cu"),
+        (script::command::SENDER, "tests/src/script/command.cu"),
         (GATHER, "src/runtime/gather/commands.cu"),
         (IN_PLACE, "src/runtime/gather/in_place.cu"),
         (SORT, "src/runtime/gather/sort.cu"),

@@ -143,7 +143,7 @@ pub struct Cli {
     #[arg(long, value_name = "COUNT", value_parser = flags::positive::<u32>, help_heading = "Queues")]
     depth: Option<u32>,
 
-    /// Where the direct path keeps submission queues [default: gpu]
+    /// Where the direct path keeps submission queues [default: host for reads through a host bridge, otherwise gpu]
     #[arg(long, value_enum, help_heading = "Queues")]
     sq: Option<SqFlag>,
 

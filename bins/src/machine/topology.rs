@@ -1,8 +1,8 @@
-//! The PCIe tree: links, the route between two functions, and what redirects traffic on it.
+//! The PCIe tree: links, and the route between two functions.
 
-use std::{fmt, fs};
+use std::fmt;
 
-use nvm_gpu::internals::system::{Machine, PciAddress, PciDevice};
+use nvm_gpu::internals::system::{Machine, PciAddress, PciDevice, Turn};
 
 /// The speed and width of a link.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,41 +52,12 @@ pub fn narrowest_link(device: &PciDevice) -> Option<Link> {
     narrowest(&device.chain())
 }
 
-/// Whether this port's ACS sends peer traffic up to the root complex. `None` if its extended
-/// configuration space cannot be read, which takes CAP_SYS_ADMIN.
-pub fn acs_redirects(device: &PciDevice) -> Option<bool> {
-    const FIRST_EXTENDED: usize = 0x100;
-    const ACS: u32 = 0x000d;
-    /// Request redirect, completion redirect and egress control.
-    const REDIRECTS: u32 = 1 << 2 | 1 << 3 | 1 << 5;
-    let config = fs::read(device.file("config")).ok().filter(|all| all.len() >= FIRST_EXTENDED)?;
-    let word = |at: usize| Some(u32::from_le_bytes(*config.get(at..)?.first_chunk()?));
-    let next = |&at: &usize| Some((word(at)? >> 20 & 0xffc) as usize).filter(|&at| at != 0);
-    // The limit ends a list that loops.
-    let mut list = std::iter::successors(Some(FIRST_EXTENDED), next).take(1024);
-    let acs = list.find(|&at| word(at).is_some_and(|header| header & 0xffff == ACS));
-    Some(acs.and_then(|at| word(at + 4)).is_some_and(|both| both >> 16 & REDIRECTS != 0))
-}
-
 /// Both ends of each link are in `devices`. An idle GPU lowers its link's speed, so this takes the
 /// most that each end supports, at the width in use.
 fn narrowest(devices: &[PciDevice]) -> Option<Link> {
     let links =
         devices.iter().filter_map(|it| link_from(it, "max_link_speed", "current_link_width"));
     links.min_by_key(Link::bytes_per_second)
-}
-
-/// Where traffic between two functions turns round.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Turn {
-    /// In a switch, which is named by its upstream port.
-    Switch(PciAddress),
-    /// In the host bridge that both are under.
-    HostBridge,
-    /// Between two host bridges.
-    BetweenHostBridges,
-    /// Between two NUMA nodes.
-    BetweenNodes(u32, u32),
 }
 
 /// The way from one function to another.
@@ -105,17 +76,11 @@ impl Route {
     pub fn between(from: &PciDevice, to: &PciDevice) -> Self {
         let (mut up, down) = (from.chain(), to.chain());
         let shared = up.iter().zip(&down).take_while(|(a, b)| a == b).count();
-        let turn = match (from.numa_node(), to.numa_node()) {
-            _ if shared > 0 => Turn::Switch(up[shared - 1].address()),
-            _ if from.host_bridge() == to.host_bridge() => Turn::HostBridge,
-            (Some(a), Some(b)) if a != b => Turn::BetweenNodes(a, b),
-            _ => Turn::BetweenHostBridges,
-        };
         let mut ports: Vec<_> = up.drain(shared..).rev().collect();
         ports.extend_from_slice(&down[shared..]);
         let narrowest = narrowest(&ports);
         ports.retain(|port| port != from && port != to);
-        Self { turn, ports, narrowest }
+        Self { turn: Turn::between(from, to), ports, narrowest }
     }
 }
 

@@ -23,6 +23,13 @@ struct Transfer {
     }
 };
 
+// Why a command must not name these bytes of `buffer`, or NVM_OK.
+NVM_FN u32 check_buffer(const nvm_drive& drive, const nvm_buffer& buffer, u64 offset, u64 bytes) {
+    if (buffer.owner != drive.owner) return NVM_BAD_BUFFER;
+    if (offset > buffer.bytes || bytes > buffer.bytes - offset) return NVM_BAD_BOUNDS;
+    return offset % NVM_ALIGNMENT ? NVM_BAD_ALIGNMENT : NVM_OK;
+}
+
 // Why the drive must not see `transfer`, or NVM_OK. No sum here can overflow.
 NVM_FN u32 check(const nvm_drive& drive, const Transfer& transfer) {
     if (drive.flags & kCompiledOut) return NVM_WRONG_PATH;
@@ -32,23 +39,18 @@ NVM_FN u32 check(const nvm_drive& drive, const Transfer& transfer) {
         transfer.blocks > drive.blocks - transfer.lba) {
         return NVM_BAD_RANGE;
     }
-    const nvm_buffer& buffer = transfer.buffer;
-    if (buffer.owner != drive.owner) return NVM_BAD_BUFFER;
-    if (transfer.offset > buffer.bytes ||
-        u64{transfer.blocks} << drive.block_shift > buffer.bytes - transfer.offset) {
-        return NVM_BAD_BOUNDS;
-    }
-    return transfer.offset % NVM_ALIGNMENT ? NVM_BAD_ALIGNMENT : NVM_OK;
+    return check_buffer(drive, transfer.buffer, transfer.offset,
+                        u64{transfer.blocks} << drive.block_shift);
 }
 
 NVM_FN u32 count_commands(const nvm_drive& drive, u32 blocks) {
     return blocks ? ((blocks - 1) >> drive.command_shift) + 1 : 1;
 }
 
-// No command crosses the end of a stripe's unit. A unit is a whole number of the largest commands,
+// No command crosses the end of a unit. A unit is a whole number of the largest commands,
 // so only the first such end adds one.
 NVM_FN u32 count_commands(const nvm_drive& drive, const Transfer& transfer) {
-    if (!is_striped(drive)) return count_commands(drive, transfer.blocks);
+    if (!has_units(drive)) return count_commands(drive, transfer.blocks);
     if (transfer.opcode == kFlush) return drive.members;
     const u32 head = rest_of_unit(drive, transfer.lba);
     if (transfer.blocks <= head) return count_commands(drive, transfer.blocks);
@@ -58,7 +60,7 @@ NVM_FN u32 count_commands(const nvm_drive& drive, const Transfer& transfer) {
 // The blocks of the transfer's next command.
 NVM_FN u32 next_blocks(const nvm_drive& drive, const Transfer& transfer) {
     u32 most = 1u << drive.command_shift;
-    if (is_striped(drive)) {
+    if (has_units(drive)) {
         const u32 rest = rest_of_unit(drive, transfer.lba);
         most = rest < most ? rest : most;
     }
@@ -114,8 +116,8 @@ struct Sqe {
     u64 address;
 
     // Dwords 0 to 3.
-    NVM_FN void set_header(u32 opcode, u32 cid, u32 nsid) const {
-        store_chunk(address, {u64{nsid} << 32 | cid << 16 | opcode, 0});
+    NVM_FN void set_header(u32 opcode, u32 cid, u32 nsid, u64 cdw2_3 = 0) const {
+        store_chunk(address, {u64{nsid} << 32 | cid << 16 | opcode, cdw2_3});
     }
 
     // Dwords 4 to 7.
@@ -126,9 +128,28 @@ struct Sqe {
         store_chunk(address + 32, {prp2, slba});
     }
 
-    // Dwords 12 to 15. NLB is the number of blocks, minus one.
-    NVM_FN void set_nlb(u32 nlb) const { store_chunk(address + 48, {nlb, 0}); }
+    // Dwords 12 to 15. In a read or write, CDW12 has NLB: the number of blocks, minus one.
+    NVM_FN void set_cdw12_to_15(Chunk dwords) const { store_chunk(address + 48, dwords); }
 };
+
+// Leaves what the reaper must know of the command that has `cid`.
+NVM_FN void write_record(Queue queue, u32 cid, u64 completion, u64 lba, u64 data, u32 opcode,
+                         u32 bytes) {
+    store_chunk(queue.record(cid), {completion, lba});
+    if (queue.has(NVM_FLAG_STAGED)) store_word(NVM_AT(queue.record(cid), nvm_record, data), data);
+    store_word(NVM_AT(queue.record(cid), nvm_record, bytes), u64{opcode} << 32 | bytes);
+}
+
+// Where the drive finds a command's data: in `buffer`, or on the staged path in the CID's bounce
+// space.
+NVM_FN Place place_of(Queue queue, u32 cid, const nvm_buffer& buffer, u64 offset) {
+    const nvm_buffer& bounce = queue.drive.bounce;
+    const bool staged = queue.has(NVM_FLAG_STAGED);
+    const u32 page_shift = staged ? bounce.page_shift : buffer.page_shift;
+    const u64 view = view_of(queue, staged ? bounce.bytes : buffer.bytes, page_shift);
+    return Place(staged ? bounce.pages : buffer.pages, page_shift,
+                 view + (staged ? queue.bounce_offset(cid) : offset));
+}
 
 // Writes the SQE of the transfer's next command into the ticket's slot, and its record for the
 // reaper.
@@ -136,23 +157,14 @@ NVM_FN void write_sqe(Queue queue, u32 ticket, u32 cid, const Transfer& transfer
     const nvm_drive& drive = queue.drive;
     const u32 blocks = next_blocks(drive, transfer);
     const u32 bytes = blocks << drive.block_shift;
-    store_chunk(queue.record(cid), {completion, transfer.lba});
-    if (queue.has(NVM_FLAG_STAGED)) {
-        store_word(NVM_AT(queue.record(cid), nvm_record, data),
-                   transfer.buffer.data + transfer.offset);
-    }
-    store_word(NVM_AT(queue.record(cid), nvm_record, bytes), u64{transfer.opcode} << 32 | bytes);
+    write_record(queue, cid, completion, transfer.lba, transfer.buffer.data + transfer.offset,
+                 transfer.opcode, bytes);
 
     const Sqe sqe = {queue.sqe(ticket)};
     sqe.set_header(transfer.opcode, cid, queue.nsid());
-    const bool staged = queue.has(NVM_FLAG_STAGED);
-    const u32 page_shift = staged ? drive.bounce.page_shift : transfer.buffer.page_shift;
-    const u64 view =
-        view_of(queue, staged ? drive.bounce.bytes : transfer.buffer.bytes, page_shift);
-    const Place place(staged ? drive.bounce.pages : transfer.buffer.pages, page_shift,
-                      view + (staged ? queue.bounce_offset(cid) : transfer.offset));
+    const Place place = place_of(queue, cid, transfer.buffer, transfer.offset);
     sqe.set_prp1(blocks ? place.bus_address(place.within) : 0);
-    sqe.set_nlb(blocks ? blocks - 1 : 0);
+    sqe.set_cdw12_to_15({blocks ? blocks - 1 : 0, 0});
     const u64 prp2 = second_prp(queue, cid, place, bytes);
     sqe.set_prp2_and_slba(prp2, is_striped(drive) ? locate(drive, transfer.lba).lba : transfer.lba);
 }

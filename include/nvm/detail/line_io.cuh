@@ -192,13 +192,16 @@ struct Backoff {
     }
 };
 
-// Ends the prefetches of every `stride`-th slot from `slot` to `end`, and if it `cleans`, writes
-// the dirty ones back. Returns this lane's first failure to do that.
-NVM_FN u32 sweep(Cache cache, Group all, u32 slot, u32 end, u32 stride, bool cleans) {
+// Ends the prefetches of every `stride`-th slot from `place` to `end`, and if it `cleans`, writes
+// the dirty ones back. With an `order`, those are places in that list of slots. Returns this lane's
+// first failure to write back.
+NVM_FN u32 sweep(Cache cache, Group all, u32 place, u32 end, u32 stride, bool cleans,
+                 u64 order = 0) {
     u32 failure = NVM_OK;
-    for (Backoff backoff; all.ballot(slot < end);) {
+    for (Backoff backoff; all.ballot(place < end);) {
         LineIo line_io;
-        bool done = slot < end;
+        bool done = place < end;
+        const u32 slot = done && order ? load32(order + place * sizeof(u32)) : place;
         // Acquires the end of another thread's write-back, which a flush must follow.
         const u32 state = done ? acquire32(cache.state(slot)) : 0;
         if (state & NVM_LINE_PREFETCHING) {
@@ -209,7 +212,7 @@ NVM_FN u32 sweep(Cache cache, Group all, u32 slot, u32 end, u32 stride, bool cle
         }
         const u32 status = line_io.run(cache, all);
         if (line_io.writes() && !failure) failure = status;
-        if (done) slot += stride;
+        if (done) place += stride;
         backoff.sleep_unless(all.ballot(done));
     }
     return failure;

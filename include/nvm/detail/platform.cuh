@@ -18,7 +18,7 @@ struct alignas(16) Chunk {
 
 // A call site at which lanes converge. The CPU simulator has no program counter to tell sites
 // apart.
-enum class Site : u32 { kSubmit, kWait, kTest, kBlocking, kBytes, kOther };
+enum class Site : u32 { kSubmit, kWait, kTest, kBlocking, kBytes, kCommand, kOther };
 
 }  // namespace detail
 }  // namespace nvm

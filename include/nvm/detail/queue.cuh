@@ -12,6 +12,10 @@ constexpr u32 kFlush = 0x00;
 constexpr u32 kWrite = 0x01;
 constexpr u32 kRead = 0x02;
 
+// The low bits of every opcode say which way its data goes.
+constexpr u32 kToDrive = 1;
+constexpr u32 kFromDrive = 2;
+
 constexpr u32 kNoCid = 0xffff;
 constexpr u64 kInUse = 1ull << 63;
 
@@ -30,6 +34,12 @@ constexpr u32 kCompiledOut = 0;
 
 NVM_FN bool is_striped(const nvm_drive& drive) {
     return drive.flags & NVM_FLAG_STRIPED & ~kCompiledOut;
+}
+
+// Whether commands are split at the ends of units. An I/O boundary is only advice, which
+// NVM_DIRECT_ONLY ignores.
+NVM_FN bool has_units(const nvm_drive& drive) {
+    return !kCompiledOut && drive.flags & (NVM_FLAG_STRIPED | NVM_FLAG_BOUNDARY);
 }
 
 NVM_FN u32 count_members(const nvm_drive& drive) { return kCompiledOut ? 1 : drive.members; }

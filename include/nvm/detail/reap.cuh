@@ -49,7 +49,7 @@ NVM_FN Reaped claim_completions(Queue queue, Group group, u32 due, u32 attempts,
 NVM_FN bool land_data(Queue queue, Group group, bool succeeded, u32 cid) {
     if (!queue.has(NVM_FLAG_STAGED) && !queue.has(NVM_FLAG_ORDERING_READ)) return true;
     const Chunk record = succeeded ? load_chunk(queue.record(cid) + 16) : Chunk{0, 0};
-    const bool is_read = succeeded && record.high >> 32 == kRead;
+    const bool is_read = succeeded && record.high >> 32 & kFromDrive;
     if (queue.has(NVM_FLAG_STAGED)) {
         copy_each(group, is_read, record.low, queue.drive.bounce.data + queue.bounce_offset(cid),
                   static_cast<u32>(record.high));

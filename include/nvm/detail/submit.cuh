@@ -66,8 +66,9 @@ NVM_FN void stage(Queue queue, Group group, bool mine, u32 cid, const Transfer& 
 }
 
 // Submits the command at block `done` of each lane in `waiting`, and leaves `first` after their
-// tickets. Returns false if the drive stopped.
-NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Transfer& transfer, u32 done,
+// tickets. Returns false if the drive stopped. `Work` is a Transfer or a Passthrough.
+template <class Work>
+NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Work& transfer, u32 done,
                          u64 completion, u32& first) {
     first = group.is_leader() ? fetch_add32(queue.tickets(), count_ones(waiting)) : 0;
     if (group.ballot(queue.stopped())) return false;
@@ -121,7 +122,7 @@ NVM_FN u32 submit(Queue queue, Group group, const Transfer& transfer, u64 comple
             group.sync();
             return more ? target.stopped() : status;
         }
-        if (!is_striped(drive)) {
+        if (!has_units(drive)) {
             more = more && transfer.blocks - done > 1u << drive.command_shift;
             done += 1u << drive.command_shift;
         } else if (waiting & lane_bit()) {

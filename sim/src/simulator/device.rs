@@ -131,12 +131,16 @@ impl Device for Simulator {
         Ok(Box::new(memory.clone()))
     }
 
-    /// For tests, it can play a GPU that may not write registers, or whose writes are dropped.
+    /// For tests, it can play a GPU that may not write registers, or whose writes are dropped; or it
+    /// can show that nobody asks.
     fn share_registers(&self, registers: &Arc<HostMemory>) -> Result<Shared> {
         match env::var(DOORBELL_FAULT).as_deref() {
             Ok("refused") => {
                 Err(error!(Unsupported, "the GPU may not write the drive's doorbells")
                     .with_help(format!("unset {DOORBELL_FAULT}")))
+            }
+            Ok("forbidden") => {
+                panic!("the GPU was given registers, with {DOORBELL_FAULT}=forbidden")
             }
             Ok("lost") => {
                 let elsewhere = HostMemory::anonymous(Length(registers.bytes()).padded(PAGE)?)?;

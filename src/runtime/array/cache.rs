@@ -96,6 +96,8 @@ pub struct Cache {
     sets: Span,
     counter_shards: Span,
     fault: Span,
+    /// The slots to write back, in the order of their lines.
+    write_order: Span,
     lock: RangeLock,
     descriptor: sys::nvm_array,
     /// Whether kernels have had a chance to write it since its last write-back.
@@ -128,6 +130,7 @@ impl Cache {
             layout.array::<sys::nvm_array_counts>(sys::NVM_ARRAY_COUNTER_SHARDS.into())?;
         let sets = layout.array::<sys::nvm_array_set>(set_count)?;
         let line_ios = layout.array::<sys::nvm_array_line_io>(set_count * WAYS)?;
+        let write_order = layout.array::<u32>(if shape.writable { set_count * WAYS } else { 0 })?;
         let tables = DeviceMemory::new(queues.device(), layout.length()).map_err(in_context)?;
         let at = |span: Span| tables.address() + span.offset;
         let descriptor = sys::nvm_array {
@@ -155,6 +158,7 @@ impl Cache {
             sets,
             counter_shards,
             fault,
+            write_order,
             lock,
             descriptor,
             may_be_dirty: false,
@@ -196,12 +200,32 @@ impl Cache {
         })
     }
 
-    /// How many lines have yet to be written back.
-    pub fn dirty_lines(&self) -> Result<usize> {
+    /// The tag and the index of each dirty slot. A tag starts with its line's number.
+    fn dirty_slots(&self) -> Result<Vec<(u64, u32)>> {
         let sets: Vec<sys::nvm_array_set> =
             self.tables.to_vec(self.sets.offset, self.descriptor.set_count as usize)?;
-        let states = sets.iter().flat_map(|set| set.states);
-        Ok(states.filter(|state| state & sys::NVM_LINE_DIRTY != 0).count())
+        let slots = sets.iter().flat_map(|set| set.tags.into_iter().zip(set.states)).zip(0..);
+        let dirty = slots.filter(|((_, state), _)| state & sys::NVM_LINE_DIRTY != 0);
+        Ok(dirty.map(|((tag, _), slot)| (tag, slot)).collect())
+    }
+
+    /// How many lines have yet to be written back.
+    pub fn dirty_lines(&self) -> Result<usize> {
+        Ok(self.dirty_slots()?.len())
+    }
+
+    /// Lists the dirty slots at [`Self::write_order`], by address, and returns their number. Flash
+    /// that was written out of order reads back much more slowly.
+    pub fn plan_write_back(&self) -> Result<u64> {
+        let mut dirty = self.dirty_slots()?;
+        dirty.sort_unstable();
+        let slots: Vec<u32> = dirty.into_iter().map(|(_, slot)| slot).collect();
+        self.tables.upload(self.write_order.offset, &slots[..]).map(|()| slots.len() as u64)
+    }
+
+    /// The GPU's address of that list.
+    pub fn write_order(&self) -> u64 {
+        self.tables.address() + self.write_order.offset
     }
 
     fn fault(&self) -> Result<sys::nvm_array_fault> {

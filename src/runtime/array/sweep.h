@@ -13,6 +13,7 @@ enum nvm_sweep_op {
 
 struct nvm_sweep_params {
     struct nvm_array array;
+    nvm_u64 order; /* a list of slots, into which the range below points; or 0 for all in turn */
     nvm_u32 op;
     nvm_u32 threads; /* whole warps */
     nvm_u32 first_slot;

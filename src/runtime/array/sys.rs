@@ -122,6 +122,7 @@ pub type nvm_sweep_op = ::std::os::raw::c_uint;
 )]
 pub struct nvm_sweep_params {
     pub array: nvm_array,
+    pub order: nvm_u64,
     pub op: nvm_u32,
     pub threads: nvm_u32,
     pub first_slot: nvm_u32,

@@ -79,17 +79,25 @@ impl Commands {
         table: &TableState,
     ) -> Result<Self> {
         let config = key.queue_config(device.info(), &source.volume);
-        let mut queues = source.open_queues(device, config.clone())?;
+        let threads = config.threads;
+        source.open_queues(device, config, |queues| Self::on(queues, source, key, table, threads))
+    }
+
+    /// `threads` is the number that the queues were planned for.
+    fn on(
+        mut queues: GpuQueues,
+        source: &Source,
+        key: Key,
+        table: &TableState,
+        threads: u64,
+    ) -> Result<Self> {
         let access = ByteAccess::new(&mut queues, source.tier.as_ref(), false)?;
-        let defines = queues.defines();
+        let (device, defines) = (queues.device(), queues.defines());
         let (variant, threads) = match table.cache_shape(&source.volume) {
             _ if key.writes => {
                 let locks =
                     DeviceMemory::small(device, Length(4 * u64::from(sys::NVM_WINDOW_LOCKS)))?;
-                (
-                    Variant::Writes(Kernel::load(&**device, &SCATTER, defines)?, locks),
-                    config.threads,
-                )
+                (Variant::Writes(Kernel::load(&**device, &SCATTER, defines)?, locks), threads)
             }
             Some(shape) => {
                 let cache = Box::new(Cache::new(&queues, &source.locks, &shape, 0, None)?);
@@ -100,7 +108,7 @@ impl Commands {
                 let evict = source.volume.is_writable().then(|| load(&EVICT)).transpose()?;
                 (Variant::Cached { gather: load(&CACHED_GATHER)?, evict, cache }, threads)
             }
-            None => (Variant::Plain(Kernel::load(&**device, &GATHER, defines)?), config.threads),
+            None => (Variant::Plain(Kernel::load(&**device, &GATHER, defines)?), threads),
         };
         Ok(Self { variant, queues, access, command_bytes: key.command_bytes, threads })
     }

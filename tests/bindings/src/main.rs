@@ -28,7 +28,7 @@ const ALL: &[Bindings] = &[
     },
     Bindings {
         output: "bins/src/ctl/doctor/sys.rs",
-        headers: &["bins/src/ctl/doctor/ring.h"],
+        headers: &["bins/src/ctl/doctor/ring.h", "bins/src/ctl/doctor/soak.h"],
         import: Some(QUEUE),
     },
     Bindings {
@@ -73,7 +73,11 @@ const ALL: &[Bindings] = &[
     },
     Bindings {
         output: "tests/src/script/sys.rs",
-        headers: &["tests/src/script/script.h", "tests/src/script/soak.h"],
+        headers: &[
+            "tests/src/script/script.h",
+            "tests/src/script/soak.h",
+            "tests/src/script/command.h",
+        ],
         import: Some(QUEUE),
     },
 ];

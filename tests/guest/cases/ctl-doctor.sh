@@ -33,12 +33,26 @@ says route "to GPU $MOCK_GPU through their host bridge"
 says iommu "$DRIVE_4K $([[ $IOMMU == on ]] && echo translated || echo behind no IOMMU)"
 nvm-ctl doctor --gpu=cpu --ctrl=/dev/libnvm0
 
-NVM_TEST_GPU_DOORBELLS=lost doctor 1 staged "ok fail ok ok ok"
-says doorbell "no completion.*iommu=pt"
-NVM_TEST_GPU_DOORBELLS=refused doctor 0 staged "ok warn ok ok ok"
+NVM_TEST_GPU_DOORBELLS=lost doctor 1 direct "ok fail ok ok ok"
+says doorbell "no completion.*relays"
+NVM_TEST_GPU_DOORBELLS=refused doctor 0 direct "ok warn ok ok ok"
+
+# soak EXIT STATUSES: those of its routes.
+soak() {
+    local status=0
+    nvm-ctl doctor --gpu=cpu --ctrl="$DRIVE_4K" --soak=1s --json >result || status=$?
+    ((status == $1)) || fail "doctor exited with $status: $(<result)"
+    result_is "([.soak.routes[].status] | join(\" \")) == \"$2\""
+}
+
+soak 0 "ok ok ok ok"
+result_is '.hardware.drive.id == "1b36:0010" and all(.soak.routes[]; .doorbell == "mmio")'
+if grep -e blocks4k -e "$HOSTNAME" result; then fail "the report names the drive or the host"; fi
 
 echo 1 >"$MOCK/misroute"
-doctor 1 staged "ok ok fail fail fail"
+soak 1 "fail fail fail ok"
+result_is '.soak.options.path == "staged" and (.soak.flags | startswith("--path=staged"))'
+result_is '.path == "staged"'
 says command-fetch "a command that we did not write"
 says data-write "did not arrive"
 says completion-write "no completion"

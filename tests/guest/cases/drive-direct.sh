@@ -12,9 +12,9 @@ give_to_libnvm "$DRIVE_WIDE"
 direct --rw=write --force --io-size=16K
 
 # The mock counts the pins that a run gives back.
-before=$(<"$MOCK/live_unmaps")
-direct
-(($(<"$MOCK/live_unmaps") - before >= 3)) || fail "the rings and the data were not in the BAR"
+before=$(<"$MOCK/live_unpins")
+direct --sq=gpu
+(($(<"$MOCK/live_unpins") - before >= 3)) || fail "the rings and the data were not in the BAR"
 result_is '.commands == 256 and .ordering_commands == 0'
 
 direct --ordering=read

@@ -3,22 +3,20 @@
 # asked for by name fails, with the remedy.
 # guests: 6.1-iommu
 
-# falls_back DOORBELL REASON [REMEDY]
+# falls_back REASON [REMEDY]
 falls_back() {
     bench --ctrl="$DRIVE_PLAIN" --verify --chunks=2
-    result_is ".verified and .path == \"staged\" and .doorbell == \"$1\""
-    grep -q "^Path .*$2" summary || fail "the reason is not '$2': $(<summary)"
-    expect_failure "$2.*help: .*${3:-}" nvm-cuda-bench --gpu=cpu --ctrl="$DRIVE_PLAIN" --path=direct
+    result_is '.verified and .path == "staged" and .doorbell == "mmio"'
+    grep -q "^Path .*$1" summary || fail "the reason is not '$1': $(<summary)"
+    expect_failure "$1.*help: .*${2:-}" nvm-cuda-bench --gpu=cpu --ctrl="$DRIVE_PLAIN" --path=direct
     expect_no_pins
 }
 
-# with SWITCH VALUE COMMAND...
-with() {
-    local before
-    before=$(<"$MOCK/$1")
-    echo "$2" >"$MOCK/$1"
-    "${@:3}"
-    echo "$before" >"$MOCK/$1"
+# relays REASON
+relays() {
+    bench --ctrl="$DRIVE_PLAIN" --verify --chunks=2
+    result_is '.verified and .path == "direct" and .doorbell == "relayed"'
+    grep -q "^Path .*$1" summary || fail "the reason is not '$1': $(<summary)"
 }
 
 load_modules
@@ -27,12 +25,12 @@ give_to_libnvm "$DRIVE_PLAIN"
 bench --ctrl="$DRIVE_PLAIN" --rw=write --force --chunks=2
 result_is '.path == "direct"'
 
-with bar_limit 65536 falls_back mmio "BAR1 is 256 MiB, 64 KiB in use" "resizable BAR"
-with refuse_pin 1 falls_back mmio "no persistent pins" "--path=staged"
-with table_version 0x30000 falls_back mmio "page tables"
-with misroute 1 falls_back mmio "did not complete"
-NVM_TEST_GPU_DOORBELLS=refused falls_back relayed "may not write the drive's doorbells"
-NVM_TEST_GPU_DOORBELLS=lost falls_back relayed "did not complete"
+with bar_limit 65536 falls_back "BAR1 is 256 MiB, 64 KiB in use" "resizable BAR"
+with refuse_pin 1 falls_back "no persistent pins" "--path=staged"
+with table_version 0x30000 falls_back "page tables"
+with misroute 1 falls_back "did not complete"
+NVM_TEST_GPU_DOORBELLS=refused relays "may not write the drive's doorbells"
+NVM_TEST_GPU_DOORBELLS=lost relays "did not complete"
 
 # The queues fit BAR1, and then the buffer does not.
 with bar_limit $((1 << 20)) expect_failure "cannot pin 2 MiB of GPU $MOCK_GPU for $DRIVE_PLAIN: BAR1" \
@@ -40,5 +38,5 @@ with bar_limit $((1 << 20)) expect_failure "cannot pin 2 MiB of GPU $MOCK_GPU fo
 
 rmmod libnvm
 insmod "$MODULES/libnvm-no-gpu.ko"
-falls_back mmio "NO_GPU=1"
+falls_back "NO_GPU=1"
 compare_with_linux "$DRIVE_PLAIN" 1 host

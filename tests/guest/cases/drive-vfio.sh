@@ -6,7 +6,7 @@ as_nobody() {
     setpriv --reuid=65534 --regid=65534 --clear-groups "$@"
 }
 
-insmod "$MOCK_KO"
+load_mock
 modprobe -a vfio-pci vfio_iommu_type1
 nvm-ctl bind --driver=vfio-pci "$DRIVE_PLAIN" "$DRIVE_SLOW"
 (

@@ -10,7 +10,12 @@ use std::{
 
 use nvm_gpu::{
     ArrayOptions, Drive, OpenOptions, Result, TableOptions,
-    internals::cuda::{Device, DeviceMemory, Grid},
+    internals::{
+        cuda::{Device, DeviceMemory, Grid},
+        queue::QueueConfig,
+        runtime::ArrayShape,
+        spec::io,
+    },
     raw::Stream,
 };
 use nvm_gpu_sim::Simulator;
@@ -20,6 +25,7 @@ use super::{Player, Scripts, sys::*};
 use crate::{
     api::tables::Batch,
     files::sandbox::{Needs, isolated},
+    interposer::{Interposer, Oddities},
     rig,
 };
 
@@ -30,6 +36,23 @@ on_simulator_and_gpu![
     a_file_keeps_the_times_that_its_writes_gave_it,
     a_scope_reports_what_its_kernel_ignored_and_ends_in_a_panic,
 ];
+
+#[test]
+fn dirty_lines_are_written_back_in_address_order() {
+    let (drive, device) = (Interposer::new("", Oddities::default()), Simulator::with_threads(2));
+    let shape = ArrayShape { cache_bytes: 8 << 20, writable: true, ..ArrayShape::default() };
+    let volume = drive.open(&rig::writable()).unwrap();
+    let mut player = Player::new(&device, &volume, &QueueConfig::default(), &shape);
+    let (mut scripts, mut lines) = (Scripts::new(64), Vec::from_iter(0..volume.bytes() / 4096));
+    fastrand::Rng::with_seed(1).shuffle(&mut lines);
+    for (index, line) in lines[..300].iter().enumerate() {
+        scripts.push(index % 64, ARRAY_SET, line * 1024, &[7]);
+    }
+    player.play(&mut scripts).unwrap();
+    player.flush().unwrap();
+    let writes = drive.seen(|seen| seen.is_io(io::WRITE));
+    assert!(writes.len() == 300 && writes.is_sorted_by_key(|write| write.lba()));
+}
 
 fn player(device: &Arc<dyn Device>, drive: &Drive, writable: bool) -> Player {
     let mut options = ArrayOptions::new(4096);

@@ -5,7 +5,7 @@ mod transport;
 use std::{fs, os::unix::fs::FileExt, path::Path, sync::Arc};
 
 use nvm_gpu::{
-    Result,
+    Queues, Result,
     internals::{
         cuda::Device,
         queue::{DoorbellKind, GpuQueues, QueueConfig},
@@ -15,19 +15,21 @@ use nvm_gpu::{
 
 use self::transport::Qemu;
 use crate::{
+    commands::command,
     rig::{self, assert_fails},
-    script::{Player, Stress, checksum, step, sys::*},
+    script::{Player, Stress, checksum, command::send, step, sys::*},
 };
 
 on_simulator_and_gpu![
     kernels_read_and_write_the_right_bytes,
     a_warp_rings_one_doorbell,
-    block_numbers_past_32_bits
+    block_numbers_past_32_bits,
+    kernels_compare_zero_and_deallocate
 ];
 
 /// A namespace over `image`, with more properties.
 fn namespace(image: &Path, id: u32, properties: &str) -> Vec<String> {
-    let drive = format!("file={},format=raw,if=none,id=d{id}", image.display());
+    let drive = format!("file={},format=raw,if=none,discard=unmap,id=d{id}", image.display());
     vec![
         "-drive".into(),
         drive,
@@ -166,4 +168,31 @@ fn block_numbers_past_32_bits(device: &Arc<dyn Device>) {
         .play_alone(&mut scripts)
         .unwrap();
     assert_eq!(scripts[0][0].checksum, checksum(&data));
+}
+
+fn kernels_compare_zero_and_deallocate(device: &Arc<dyn Device>) {
+    const PART: usize = 64 << 10;
+    let mut model = rig::random_bytes(1, 120 * PART);
+    let image = rig::file_with(&model);
+    let qemu = Qemu::start("", &namespace(image.path(), 1, ""));
+    let options = QueueConfig { request_bytes: PART as u64, ..QueueConfig::default() };
+    let queues = Queues::open(device, &open(&qemu, 1).unwrap(), &options).unwrap();
+    let one = |(index, part): (u32, &mut [u8])| {
+        let (lba, blocks) = (index * 128, 128u32);
+        let sent = match index % 4 {
+            0 | 1 => (command(0x05, [lba, 0, blocks - 1]), part.to_vec()),
+            2 => (command(0x08, [lba, 0, blocks - 1]), vec![]),
+            _ => (command(0x09, [0, 4, 0]), [0, blocks, lba, 0].map(u32::to_le_bytes).concat()),
+        };
+        part.iter_mut().filter(|_| index % 4 >= 2).for_each(|byte| *byte = 0);
+        sent
+    };
+    let mut commands: Vec<_> = (0..).zip(model.chunks_mut(PART)).map(one).collect();
+    commands[41].1[PART - 1] ^= 1;
+    let (statuses, result) = send(&queues, &mut commands);
+    assert_fails(result, "compare failure");
+    assert_eq!(statuses, Vec::from_iter((0..120).map(|index| if index == 41 { 0x285 } else { 0 })));
+    drop(queues);
+    assert!(fs::read(&image).unwrap() == model);
+    assert_well_behaved(&qemu);
 }

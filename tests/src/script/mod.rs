@@ -1,5 +1,6 @@
 //! Running a script for each GPU thread, and random scripts that are checked against a model.
 
+pub mod command;
 #[rustfmt::skip]
 pub mod sys;
 
@@ -189,8 +190,10 @@ impl Stress {
         {
             assert_eq!((step.ended, step.code), (1, NVM_OK), "{self:?}: {step:?}");
             let flushes = matches!(step.action, SCRIPT_FLUSH | SCRIPT_SUBMIT_FLUSH);
-            // A stripe's commands end where its units do.
-            let unit = |block: &u64| (drive.members > 1).then(|| block >> drive.unit_shift);
+            // Commands end where a stripe's units do, and at I/O boundaries.
+            let unit = |block: &u64| {
+                (drive.unit_shift > 0 || drive.members > 1).then(|| block >> drive.unit_shift)
+            };
             let blocks: Vec<_> = (step.block..step.block + u64::from(step.blocks)).collect();
             let parts = blocks.chunk_by(|a, b| unit(a) == unit(b));
             let moves = parts.map(|part| (part.len() as u64).div_ceil(1 << drive.command_shift));

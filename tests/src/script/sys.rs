@@ -94,3 +94,38 @@ pub struct soak_params {
     pub threads: nvm_u32,
     pub commands: nvm_u32,
 }
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct command_job {
+    pub completion: nvm_completion,
+    pub offset: nvm_u64,
+    pub bytes: nvm_u32,
+    pub opcode: nvm_u32,
+    pub dwords: [nvm_u32; 4usize],
+    pub code: nvm_u32,
+    pub status: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct command_params {
+    pub drive: nvm_drive,
+    pub buffer: nvm_buffer,
+    pub jobs: nvm_u64,
+    pub count: nvm_u64,
+}

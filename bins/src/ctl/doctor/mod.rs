@@ -1,13 +1,17 @@
 //! `nvm-ctl doctor`: whether this machine can do it, and if not, what to change.
 
 mod findings;
+mod hardware;
 mod inventory;
+pub mod load;
 pub mod p2p;
 mod reads;
+mod soak;
 #[rustfmt::skip]
 mod sys;
+mod verdict;
 
-use std::ffi::OsString;
+use std::{ffi::OsString, time::Duration};
 
 use clap::Args;
 use nvm_gpu::{
@@ -15,7 +19,7 @@ use nvm_gpu::{
     internals::{queue::Path, volume::Target},
 };
 
-use self::findings::Findings;
+use self::{findings::Findings, verdict::Verdict};
 use super::print::{print, print_json, print_json_error};
 use crate::{
     flags::{self, Gpu},
@@ -38,7 +42,11 @@ pub struct Doctor {
     #[arg(short = 'i', long, value_name = "ID", default_value = "1", requires = "ctrl", value_parser = flags::positive::<u32>)]
     namespace: u32,
 
-    /// Print one JSON object on stdout
+    /// Then read the drive under load for this long, over each route in turn, and check every byte
+    #[arg(long, value_name = "TIME", requires = "ctrl", value_parser = flags::time)]
+    soak: Option<Duration>,
+
+    /// Print one JSON object on stdout: a report with no serial number or host name
     #[arg(long)]
     json: bool,
 }
@@ -66,30 +74,42 @@ impl Doctor {
         }
         let mut findings = Findings { checks: Vec::new(), quiet: self.json };
         let gpu = Gpu::open(self.gpu, false).map(|(device, _)| device);
+        let machine = crate::machine::current();
         findings.add(inventory::checks(
-            &crate::machine::current(),
+            &machine,
             &gpu,
-            self.gpu.is_some(),
+            self.gpu.is_some() || self.soak.is_some(),
             target.as_ref(),
         ))?;
 
         process::catch_signals()?;
         let gpu = gpu.ok();
-        let path = match (&target, &gpu) {
+        let (drive, path) = match (&target, &gpu) {
             (Some(target), _) => reads::run(target, self.namespace, gpu.as_ref(), &mut findings)?,
             // It shows that kernels compile and run, and that files can be read. It is no drive.
             (None, Some(_)) => {
                 reads::run(&Target::parse("emu".as_ref())?, 1, gpu.as_ref(), &mut findings)?;
-                None
+                (None, None)
             }
-            (None, None) => {
-                findings.add(reads::skipped("there is no GPU, and no --ctrl")).map(|()| None)?
-            }
+            (None, None) => findings
+                .add(reads::skipped("there is no GPU, and no --ctrl"))
+                .map(|()| (None, None))?,
         };
+
+        let verdict = self.soak.zip(drive.as_ref()).zip(gpu.as_ref());
+        let verdict =
+            verdict.map(|((time, drive), gpu)| Verdict::reach(drive, gpu, time, &mut findings));
+        let verdict = verdict.transpose()?;
 
         let failed = findings.failed();
         if self.json {
-            print_json(findings.to_json(path))?;
+            let mut report = findings.to_json(path);
+            let gpu = gpu.as_ref().map(|gpu| gpu.info());
+            report["hardware"] = hardware::describe(&machine, gpu, drive.as_ref());
+            report["soak"] = verdict.as_ref().map(Verdict::to_json).into();
+            print_json(report)?;
+        } else if let Some(verdict) = verdict {
+            print(format_args!("\n{verdict}"))?;
         } else {
             let on_host = gpu.as_ref().map(|gpu| gpu.info().is_simulator());
             let summary = summary(target.is_some(), on_host, path, failed.is_empty());

@@ -57,8 +57,7 @@ impl Transfer {
     fn remedy(self) -> &'static str {
         match self {
             Self::Doorbell => {
-                "boot with iommu=pt, since the write passes the GPU's IOMMU domain; until then, the \
-                 staged path relays doorbells"
+                "put both under one switch; until then, a CPU thread relays the doorbells"
             }
             Self::CommandFetch => {
                 "some host bridges pass no peer reads: pass --sq=host, or put both under one switch"

@@ -6,7 +6,7 @@ use nvm_gpu::{
     ErrorKind, Result,
     internals::{
         cuda::Device,
-        queue::{GpuQueues, Path, QueueConfig},
+        queue::{DoorbellKind, GpuQueues, Path, QueueConfig},
         volume::{Target, Volume, VolumeOptions},
     },
 };
@@ -66,7 +66,8 @@ fn try_path(drive: &Volume, gpu: &Arc<dyn Device>, on_pcie: bool) -> (Check, Opt
     match GpuQueues::open(gpu, drive, &options) {
         Ok(queues) => {
             let (path, doorbell, reason) = (queues.path(), queues.doorbell(), queues.reason());
-            let status = if on_pcie && path == Path::Staged { Status::Warn } else { Status::Ok };
+            let needs_cpu = path == Path::Staged || doorbell == DoorbellKind::Relayed;
+            let status = if on_pcie && needs_cpu { Status::Warn } else { Status::Ok };
             let message = format!("{path}, with {doorbell} doorbells ({reason})");
             (Check::new(PATH, status, message), Some(path))
         }
@@ -74,13 +75,13 @@ fn try_path(drive: &Volume, gpu: &Arc<dyn Device>, on_pcie: bool) -> (Check, Opt
     }
 }
 
-/// Returns the path that a program would get.
+/// Returns the drive, if the CPU can read it, and the path that a program would get.
 pub fn run(
     target: &Target,
     namespace: u32,
     gpu: Option<&Arc<dyn Device>>,
     findings: &mut Findings,
-) -> Result<Option<Path>> {
+) -> Result<(Option<Volume>, Option<Path>)> {
     let options = VolumeOptions { namespace, ..nvm_gpu_sim::volume_options(gpu) };
     let drive = Volume::open(target, &options);
     let opened = drive.as_ref().map_err(Clone::clone);
@@ -88,7 +89,7 @@ pub fn run(
         Ok(both) => both,
         Err(error) => {
             findings.add([Check::of_error(HOST_READ, Status::Fail, &error)])?;
-            return findings.add(skipped("the CPU cannot read the drive")).map(|()| None);
+            return findings.add(skipped("the CPU cannot read the drive")).map(|()| (None, None));
         }
     };
     let (controller, transport) =
@@ -101,11 +102,13 @@ pub fn run(
         format!("the CPU read block 0 of {model}, which has {pairs} queue pairs"),
     ))?;
 
-    let Some(gpu) = gpu else { return skipped("there is no GPU").try_for_each(add).map(|()| None) };
+    let Some(gpu) = gpu else {
+        return skipped("there is no GPU").try_for_each(add).map(|()| (Some(drive.clone()), None));
+    };
     let on_pcie = drive.crosses_pcie();
     Transfer::ALL
         .into_iter()
         .try_for_each(|transfer| add(check_transfer(&checks, gpu, transfer, on_pcie)))?;
     let (check, path) = try_path(drive, gpu, on_pcie);
-    add(check).map(|()| path)
+    add(check).map(|()| (Some(drive.clone()), path))
 }

@@ -16,3 +16,43 @@ use nvm_gpu::internals::queue::sys::*;
 pub struct nvm_ring_params {
     pub doorbell: nvm_u64,
 }
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct doctor_soak_counts {
+    pub reads: nvm_u64,
+    pub late: nvm_u64,
+    pub wrong: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct doctor_soak_params {
+    pub drive: nvm_drive,
+    pub buffer: nvm_buffer,
+    pub sample: nvm_u64,
+    pub extents: nvm_u64,
+    pub extent_bytes: nvm_u64,
+    pub extent_stride: nvm_u64,
+    pub request_bytes: nvm_u64,
+    pub counts: nvm_u64,
+    pub latencies: nvm_u64,
+    pub kept: nvm_u64,
+    pub warps: nvm_u64,
+    pub duration_ns: nvm_u64,
+    pub seed: nvm_u64,
+}

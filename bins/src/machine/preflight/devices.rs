@@ -1,14 +1,16 @@
 //! A GPU, a drive, and the PCIe route between them.
 
 use nvm_gpu::internals::{
-    system::{HELPER_DRIVER, IommuDomain, Machine, PciAddress, PciDevice, PciDrive, VFIO_DRIVER},
+    system::{
+        HELPER_DRIVER, IommuDomain, Machine, PciAddress, PciDevice, PciDrive, Turn, VFIO_DRIVER,
+    },
     units::Bytes,
 };
 
 use super::Check;
 use crate::machine::{
     holders::holders,
-    topology::{self, Link, Route, Turn},
+    topology::{self, Link, Route},
 };
 
 /// A BAR1 below this has not been resized.
@@ -35,8 +37,8 @@ fn iommu(machine: &Machine, device: &PciDevice, is_gpu: bool) -> Check {
         IommuDomain::Unknown => Check::skip(NAME, "behind an IOMMU whose mode sysfs does not show"),
         IommuDomain::Translated(kind) if is_gpu => Check::warn(
             NAME,
-            format!("translated ({kind}), which may drop the GPU's doorbell writes"),
-            "if the doorbell check fails, boot with iommu=pt",
+            format!("translated ({kind}), so a CPU thread must relay the GPU's doorbell writes"),
+            "boot with iommu=pt",
         ),
         IommuDomain::Translated(kind) => Check::ok(NAME, say(&format!("translated ({kind})"))),
     }
@@ -109,7 +111,7 @@ pub fn check_drive(machine: &Machine, drive: &PciDrive) -> Vec<Check> {
 
 fn acs(machine: &Machine, route: &Route) -> Check {
     const NAME: &str = "acs";
-    let states: Option<Vec<_>> = route.ports.iter().map(topology::acs_redirects).collect();
+    let states: Option<Vec<_>> = route.ports.iter().map(PciDevice::acs_redirects).collect();
     let Some(states) = states else {
         return Check::skip(NAME, "only root can read the ports' ACS settings");
     };
@@ -131,20 +133,33 @@ fn acs(machine: &Machine, route: &Route) -> Check {
     }
 }
 
-/// The route from a drive to a GPU, and ACS on it.
+fn max_payload(machine: &Machine, drive: &PciDevice, gpu: &PciDevice) -> Check {
+    const NAME: &str = "max-payload";
+    match (drive.max_payload(), gpu.max_payload()) {
+        (Some(drive), Some(gpu)) if drive == gpu => {
+            Check::ok(NAME, format!("{drive} bytes at both ends{}", caveat(machine)))
+        }
+        (Some(drive), Some(gpu)) => Check::warn(
+            NAME,
+            format!("{drive} bytes, and the GPU's is {gpu}; a packet that is too large is fatal"),
+            "set both alike in the firmware, or boot with pci=pcie_bus_peer2peer",
+        ),
+        _ => Check::skip(NAME, "only root can read it, and only of PCI Express devices"),
+    }
+}
+
+/// The route from a drive to a GPU, and the settings on it.
 pub fn check_route(machine: &Machine, drive: &PciDevice, gpu: &PciDevice) -> Vec<Check> {
     const NAME: &str = "route";
     const MOVE: &str = "peer DMA may be slow or dropped there; put both under one PCIe switch";
     let route = Route::between(drive, gpu);
     let ceiling = route.narrowest.map(|link| format!("; {}", rate(link))).unwrap_or_default();
-    let say = |way: &str| format!("to GPU {} {way}{ceiling}{}", gpu.address(), caveat(machine));
+    let message = format!("to GPU {} {}{ceiling}{}", gpu.address(), route.turn, caveat(machine));
     let way = match route.turn {
-        Turn::Switch(port) => Check::ok(NAME, say(&format!("through the switch at {port}"))),
-        Turn::HostBridge => Check::ok(NAME, say("through their host bridge")),
-        Turn::BetweenHostBridges => Check::warn(NAME, say("across two host bridges"), MOVE),
-        Turn::BetweenNodes(from, to) => {
-            Check::warn(NAME, say(&format!("from NUMA node {from} to node {to}")), MOVE)
-        }
+        Turn::Switch(_) | Turn::HostBridge => Check::ok(NAME, message),
+        Turn::BetweenHostBridges | Turn::BetweenNodes(..) => Check::warn(NAME, message, MOVE),
     };
-    [way, acs(machine, &route)].map(|check| check.about(drive.address())).into()
+    [way, acs(machine, &route), max_payload(machine, drive, gpu)]
+        .map(|check| check.about(drive.address()))
+        .into()
 }

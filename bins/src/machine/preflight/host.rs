@@ -71,9 +71,7 @@ fn doorbell_privilege(machine: &Machine) -> Check {
     if machine.is_capable(Capability::SysAdmin) {
         return Check::ok(NAME, "this process has CAP_SYS_ADMIN");
     }
-    let keys = machine.field("/proc/driver/nvidia/params", "RegistryDwords:").unwrap_or_default();
-    let mut keys = keys.split(['"', ';']).map(|key| key.replace(' ', "").replace("0x", ""));
-    if keys.any(|key| key == "PeerMappingOverride=1") {
+    if machine.may_map_peer_registers() {
         return Check::ok(NAME, "NVIDIA's driver has PeerMappingOverride=1");
     }
     Check::warn(

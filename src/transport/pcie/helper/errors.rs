@@ -126,7 +126,9 @@ pub fn gpu_pin(errno: Errno, bar1: Option<u64>, pinned: u64) -> Error {
         Errno::EIO => (error!(Gpu, "NVIDIA's driver failed"), "look in dmesg for its reason"),
         _ => return any_pin(errno),
     };
-    error.with_help(format!("{remedy}, or pass --path=staged"))
+    error.with_help(format!(
+        "{remedy}, or use the staged path (--path=staged, or the option `path`)"
+    ))
 }
 
 #[cfg(test)]

@@ -62,6 +62,12 @@ static int nvm_bar_map(struct nvm_file *file, struct vm_area_struct *vma)
 		return -ENODEV;
 	if (bar->mm && bar->mm != vma->vm_mm)
 		return -EBUSY;
+	/* Only the holder may reset the controller. */
+	if (file->lent && !vma->vm_pgoff) {
+		if (vma->vm_flags & VM_WRITE)
+			return -EPERM;
+		vm_flags_clear(vma, VM_MAYWRITE);
+	}
 	if (!bar->mm) {
 		mmgrab(vma->vm_mm);
 		bar->mm = vma->vm_mm;

@@ -139,6 +139,7 @@ static int nvm_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 		return -ENOMEM;
 	kref_init(&drive->ref);
 	mutex_init(&drive->lock);
+	INIT_LIST_HEAD(&drive->files);
 	init_waitqueue_head(&drive->closed);
 	drive->pdev = pdev;
 	pci_set_drvdata(pdev, drive);
@@ -159,7 +160,7 @@ static bool nvm_must_wait(struct nvm_drive *drive)
 {
 	pid_t holder = READ_ONCE(drive->holder_pid);
 
-	if (!holder || !pci_device_is_present(drive->pdev))
+	if (list_empty(&drive->files) || !pci_device_is_present(drive->pdev))
 		return false;
 	return holder != task_tgid_nr(current) || !fatal_signal_pending(current);
 }
@@ -180,14 +181,12 @@ static void nvm_remove(struct pci_dev *pdev)
 		pci_notice(pdev, "waiting for process %d to close /dev/%s\n",
 			   READ_ONCE(drive->holder_pid), drive->name);
 	while (nvm_must_wait(drive))
-		wait_event_timeout(drive->closed, !READ_ONCE(drive->holder_pid), HZ / 4);
+		wait_event_timeout(drive->closed, list_empty(&drive->files), HZ / 4);
 
 	mutex_lock(&drive->lock);
-	if (drive->holder) {
+	if (drive->holder)
 		pci_warn(pdev, "removed while open; revoking its mappings\n");
-		nvm_file_revoke(drive->holder);
-	}
-	drive->revoked = true;
+	nvm_revoke_files(drive);
 	mutex_unlock(&drive->lock);
 
 	misc_deregister(&drive->node);

@@ -20,7 +20,7 @@ static pci_ers_result_t nvm_error_detected(struct pci_dev *pdev, pci_channel_sta
 	mutex_lock(&drive->lock);
 	if (drive->holder) {
 		pci_warn(pdev, "fatal PCIe error while open; revoking its registers\n");
-		nvm_bar_revoke(&drive->holder->bar);
+		nvm_revoke_registers(drive);
 	}
 	pci_clear_master(pdev);
 	drive->stuck = true;

@@ -10,7 +10,7 @@ static int nvm_do_info(struct pci_dev *pdev, struct nvm_ioctl_info __user *arg)
 {
 	struct nvm_ioctl_info info = {
 		.abi_version = NVM_ABI_VERSION,
-		.features = nvm_gpu_features(),
+		.features = nvm_gpu_features() | NVM_FEATURE_LEND,
 		.bar0_size = pci_resource_len(pdev, 0),
 		.host_page_size = nvm_host_memory.page_size,
 		.gpu_page_size = nvm_gpu_memory.page_size,
@@ -59,8 +59,9 @@ static int nvm_do_legacy_map(struct nvm_file *file, u32 memory, u64 page_size,
 	return handle < 0 ? handle : 0;
 }
 
-static int nvm_dispatch(struct nvm_file *file, unsigned int request, void __user *arg)
+static int nvm_dispatch(struct file *filp, unsigned int request, void __user *arg)
 {
+	struct nvm_file *file = filp->private_data;
 	u64 name;
 
 	switch (request) {
@@ -71,9 +72,16 @@ static int nvm_dispatch(struct nvm_file *file, unsigned int request, void __user
 	case NVM_IOCTL_UNPIN:
 		return get_user(name, (u64 __user *)arg) ?: nvm_pin_release(file, name);
 	case NVM_IOCTL_STOP_DMA:
-		return nvm_dma_stop(file->drive);
+		return file->lent ? -EPERM : nvm_dma_stop(file->drive);
 	case NVM_IOCTL_ALLOW_DMA:
-		return nvm_dma_allow(file->drive);
+		return file->lent ? -EPERM : nvm_dma_allow(file->drive);
+	case NVM_IOCTL_LEND:
+		return file->lent ? -EPERM : nvm_file_lend(filp);
+	case NVM_IOCTL_RECLAIM:
+		if (!file->lent)
+			return -EPERM;
+		nvm_file_cut_off(file);
+		return 0;
 	case NVM_IOCTL_LEGACY_MAP_HOST:
 		return nvm_do_legacy_map(file, NVM_MEMORY_HOST, PAGE_SIZE, arg);
 	case NVM_IOCTL_LEGACY_MAP_GPU:
@@ -95,7 +103,10 @@ long nvm_ioctl(struct file *filp, unsigned int request, unsigned long arg)
 	if (err)
 		return err;
 	/* Removal and a fatal PCIe error both revoke BAR0, under this lock. */
-	err = file->bar.revoked ? -ENODEV : nvm_dispatch(file, request, (void __user *)arg);
+	if (file->bar.revoked || file->cut_off)
+		err = -ENODEV;
+	else
+		err = nvm_dispatch(filp, request, (void __user *)arg);
 	mutex_unlock(&drive->lock);
 	return err;
 }

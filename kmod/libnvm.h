@@ -18,7 +18,7 @@
 
 /**
  * struct nvm_drive - a bound controller
- * @ref: held by the binding and by the open file, which can outlive it
+ * @ref: held by the binding and by each open file, which can outlive it
  * @pdev: the PCI function; valid until the drive is revoked
  * @regs: the controller's registers; likewise
  * @config: PCI configuration as of binding, to restore after a reset
@@ -26,11 +26,11 @@
  * @name: the node's name
  * @index: the N in it
  * @lock: guards the fields below, and is taken before any mmap lock
- * @holder: the open file, if there is one
+ * @files: the holder, and the files that it or the last holder has lent
+ * @holder: the file that was opened by its node, if there is one
  * @holder_pid: the process that opened it, in the initial namespace
- * @closed: woken when the holder goes
+ * @closed: woken when a file goes
  * @unbinding: no further open may succeed
- * @revoked: the drive has been removed, and its holder has lost it
  * @stuck: the last attempt to stop the controller failed
  */
 struct nvm_drive {
@@ -43,11 +43,11 @@ struct nvm_drive {
 	int index;
 
 	struct mutex lock;
+	struct list_head files;
 	struct nvm_file *holder;
 	pid_t holder_pid;
 	wait_queue_head_t closed;
 	bool unbinding;
-	bool revoked;
 	bool stuck;
 };
 
@@ -69,13 +69,21 @@ struct nvm_bar {
 
 /**
  * struct nvm_file - an open /dev/libnvmN
- * @drive: its drive, whose lock guards @pins and @last_handle
+ * @drive: its drive, whose lock guards the fields up to @bar
+ * @link: in the drive's list of files
+ * @lent: the holder made it, for another process
+ * @node: if it was lent, the inode that has its address_space
+ * @cut_off: the drive has finished with its memory, and it has no pins
  * @pins: every struct nvm_pin, by handle
  * @last_handle: the latest handle given out
  * @bar: the mappings of BAR0
  */
 struct nvm_file {
 	struct nvm_drive *drive;
+	struct list_head link;
+	bool lent;
+	struct inode *node;
+	bool cut_off;
 	struct xarray pins;
 	unsigned long last_handle;
 	struct nvm_bar bar;
@@ -124,9 +132,12 @@ struct iommu_domain *nvm_dma_translation(struct pci_dev *pdev);
 /* error.c */
 extern const struct pci_error_handlers nvm_error_handlers;
 
-/* file.c */
+/* file.c; all need the drive's lock */
 extern const struct file_operations nvm_file_operations;
-void nvm_file_revoke(struct nvm_file *file);
+int nvm_file_lend(struct file *holder);
+void nvm_file_cut_off(struct nvm_file *file);
+void nvm_revoke_registers(struct nvm_drive *drive);
+void nvm_revoke_files(struct nvm_drive *drive);
 
 /* ioctl.c */
 long nvm_ioctl(struct file *filp, unsigned int request, unsigned long arg);

@@ -36,12 +36,13 @@ perl "$CACHE/checkpatch/checkpatch.pl" --no-tree --strict --terse --show-types \
 # The ABI has no implicit padding.
 gcc -Wall -Wextra -Wpadded -Werror -fsyntax-only -x c include/nvm/ioctl.h
 
-# sparse reports without failing, so any output is a failure. NVIDIA's files, which the mock includes,
-# would fail two of its checks.
+# sparse reports without failing, so any output is a failure. The object that holds NVIDIA's files is
+# built beforehand, without it.
 findings=$({
     kernel_make "$SERIES" kmod C=1 W=1 &&
         kernel_make "$SERIES" kmod C=1 W=1 NO_GPU=1 &&
-        kernel_make "$SERIES" kmod/test C=1 W=1 CF='-Wno-decl -Wno-address-space'
+        kernel_make "$SERIES" kmod/test W=1 nvidia.o &&
+        kernel_make "$SERIES" kmod/test C=1 W=1
 } 2>&1) || findings+=$'\nthe build failed'
 [[ -z $findings ]] || die "$findings"
 echo "kmod: checkpatch and sparse found nothing"

@@ -5,7 +5,8 @@
  *
  * open() takes the drive, with its controller disabled and DMA allowed.
  *   EPERM   no CAP_SYS_RAWIO, and the parameter "unprivileged" is off
- *   EBUSY   already open; /sys/class/misc/libnvmN/holder has the process id
+ *   EBUSY   already open; /sys/class/misc/libnvmN/holder has the process id,
+ *           or 0 if only files that the last holder lent are still open
  *   ENODEV  the drive is being unbound, or is gone
  *   EIO     the controller can be neither disabled nor reset
  *
@@ -13,14 +14,22 @@
  * fork() does not copy the mapping. Once the drive is removed, or has had a
  * fatal PCIe error, the mapping leads to scratch memory that starts as all ones.
  *   EINVAL  not MAP_SHARED, or past the end of BAR0
+ *   EPERM   a lent file may not write the page of registers
  *   EBUSY   another process has mapped BAR0 through this open file
  *   ENODEV  the drive was removed
  *
  * The last close() or munmap() shuts down a controller that is still running,
  * stops DMA, and then releases every pin.
  *
+ * The holder can share the drive: NVM_IOCTL_LEND makes a further file, with pins
+ * and mappings of its own, for another process. When the holder closes, DMA
+ * stops and every lent file is cut off as by a removal. So are all files if one
+ * that was lent closes with pins, and has not been reclaimed.
+ *
  * Every ioctl can fail with:
- *   ENODEV  the drive was removed, or has had a fatal PCIe error; close it
+ *   ENODEV  the drive was removed, or has had a fatal PCIe error, or the file was
+ *           lent and has been cut off; close it
+ *   EPERM   the request is not for this kind of file
  *   EFAULT  a pointer is bad
  *   ENOTTY  the request is unknown
  */
@@ -39,6 +48,8 @@
 #define NVM_FEATURE_GPU_DRIVER	0x2
 /* An IOMMU translates the drive's DMA, so it reaches pinned memory only. */
 #define NVM_FEATURE_IOMMU	0x4
+/* NVM_IOCTL_LEND and NVM_IOCTL_RECLAIM exist. */
+#define NVM_FEATURE_LEND	0x8
 
 /**
  * struct nvm_ioctl_info - what NVM_IOCTL_INFO reports
@@ -137,6 +148,11 @@ struct nvm_ioctl_legacy_map {
  *	failed too; bus mastering is off even then. The argument is ignored.
  * @NVM_IOCTL_ALLOW_DMA: Set bus mastering again. EIO if the controller can
  *	still be neither disabled nor reset. The argument is ignored.
+ * @NVM_IOCTL_LEND: Returns the descriptor of a new file, which can pin memory
+ *	and ring doorbells, but neither stop nor allow DMA, nor lend. The argument
+ *	is ignored.
+ * @NVM_IOCTL_RECLAIM: On a lent file: release its pins, and refuse all further
+ *	requests. Its queues must have been deleted. The argument is ignored.
  */
 enum nvm_ioctl_request {
 	NVM_IOCTL_LEGACY_MAP_HOST = _IOW(NVM_IOCTL_TYPE, 1, struct nvm_ioctl_legacy_map),
@@ -147,6 +163,8 @@ enum nvm_ioctl_request {
 	NVM_IOCTL_UNPIN = _IOW(NVM_IOCTL_TYPE, 0x12, __u64),
 	NVM_IOCTL_STOP_DMA = _IO(NVM_IOCTL_TYPE, 0x13),
 	NVM_IOCTL_ALLOW_DMA = _IO(NVM_IOCTL_TYPE, 0x14),
+	NVM_IOCTL_LEND = _IO(NVM_IOCTL_TYPE, 0x15),
+	NVM_IOCTL_RECLAIM = _IO(NVM_IOCTL_TYPE, 0x16),
 };
 
 #endif /* NVM_IOCTL_H */

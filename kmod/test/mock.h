@@ -40,6 +40,5 @@ extern void *nvidia_p2p_page_t_cache;
 extern void *nvidia_stack_t_cache;
 int mock_os_init(void);
 void mock_os_exit(void);
-int mock_unused(void);
 
 #endif /* MOCK_H */

@@ -25,12 +25,6 @@ void mock_os_exit(void)
 	kmem_cache_destroy(nvidia_p2p_page_t_cache);
 }
 
-/* Kbuild gives this the names of the functions that the mock lacks. */
-int mock_unused(void)
-{
-	return WARN(1, "NVIDIA's code called a function that the mock lacks\n");
-}
-
 NV_STATUS os_alloc_mem(void **address, u64 bytes)
 {
 	*address = kvmalloc(bytes, GFP_KERNEL | __GFP_NOWARN);

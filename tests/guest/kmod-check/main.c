@@ -24,6 +24,7 @@ static const struct {
     {"removal", check_removal, 0, ""},
     {"close-orders", check_close_orders, 0, ""},
     {"stop-dma", check_stop_dma, 0, ""},
+    {"lending", check_lending, 0, ""},
     {"pin-rounds", check_pin_rounds, 0, ""},
 };
 

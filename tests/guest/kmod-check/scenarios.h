@@ -28,3 +28,6 @@ void check_removal(const char* node, char** arguments);
 void check_close_orders(const char* node, char** arguments);
 void check_stop_dma(const char* node, char** arguments);
 void check_pin_rounds(const char* node, char** arguments);
+
+// lending.c
+void check_lending(const char* node, char** arguments);

@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 # shellcheck source=tests/guest/rig/packages.sh
 source tests/guest/rig/packages.sh
-install_packages clang-format shellcheck g++
+install_packages clang-format shellcheck g++ libclang-dev
 
 sources() {
     git ls-files --cached --others --exclude-standard -- "$@"

@@ -18,13 +18,14 @@ source "$ROOT/tests/guest/rig/machine.sh"
 
 usage() {
     cat <<EOF
-usage: scripts/test-guest.sh [--guest PATTERN]... [--everywhere] [--release] [--list] [--verbose] [CASE]...
+usage: scripts/test-guest.sh [--guest PATTERN]... [--everywhere] [--rounds N] [--release] [--list] [--verbose] [CASE]...
 
 Runs the cases in tests/guest/cases/, or those whose names match a CASE pattern. A CASE with a
 slash is the path of a case that is kept elsewhere.
 
   --guest PATTERN  only these guests, of: ${GUESTS[*]}
   --everywhere     also in the guests that a case leaves out to save time
+  --rounds N       how often the cases of sharing repeat their faults (default: 1)
   --release        with the release build of the tools
   --list           print what would run
   --verbose        print the output of cases that pass, too
@@ -34,13 +35,18 @@ EOF
 }
 
 parse_arguments() {
-    guest_patterns=() case_patterns=() case_files=() everywhere=0 profile=dev list=0 verbose=0
+    guest_patterns=() case_patterns=() case_files=() everywhere=0 rounds=1 profile=dev list=0 verbose=0
     while (($#)); do
         case $1 in
             --guest=*) guest_patterns+=("${1#*=}") ;;
             --guest)
                 (($# > 1)) || { usage >&2 && exit 2; }
                 guest_patterns+=("$2")
+                shift
+                ;;
+            --rounds)
+                [[ ${2:-} =~ ^[1-9][0-9]*$ ]] || { usage >&2 && exit 2; }
+                rounds=$2
                 shift
                 ;;
             --everywhere) everywhere=1 ;;
@@ -98,7 +104,7 @@ make_plan() {
             ((everywhere)) || matches "$guest" "${guests[@]}" || continue
             planned[$name]=$file
             matches "$guest" "${guest_patterns[@]}" || continue
-            plan[$guest]+="$name:${seconds:-$DEFAULT_CASE_SECONDS} "
+            plan[$guest]+="$name:$((rounds * ${seconds:-$DEFAULT_CASE_SECONDS})) "
         done
         [[ -v planned[$name] ]] || die "the settings of case $name leave it no guest"
     done
@@ -115,6 +121,7 @@ IOMMU=$2
 CASES='${plan[$1]}'
 CASE_FOLDER='$WORK/cases'
 VERBOSE=$verbose
+ROUNDS=$rounds
 MODULES='$WORK/modules-$series'
 MODPROBE_OPTIONS='-C /dev/null -d $CACHE/linux-$series'
 PATH='$WORK/bin:$tools:$tools/examples':\$PATH
@@ -184,7 +191,7 @@ mkdir -p "$WORK/bin"
 exec 9>"$WORK/lock"
 flock -w 1800 9 || die "another run holds $WORK"
 install_packages qemu-system-x86 busybox-static kmod gcc libc6-dev make libelf1 xz-utils pciutils \
-    e2fsprogs jq dmsetup nvme-cli fdisk fio
+    e2fsprogs jq dmsetup nvme-cli fdisk fio libclang-dev xfsprogs
 build_kmod_check "$WORK/bin/kmod-check"
 build_tools "$profile"
 mkdir -p "$WORK/cases"

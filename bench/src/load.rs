@@ -1,6 +1,6 @@
 //! One kernel on one drive, and how fast it goes.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use nvm_gpu::{
     Buffer, Queues, Result, error,
@@ -8,7 +8,7 @@ use nvm_gpu::{
         cuda::{Device, DeviceMemory, Grid, Kernel, Program},
         dma::Length,
         queue::{Outcome, QueueConfig, sys::nvm_completion},
-        volume::{Target, Volume},
+        volume::{Blocks, Target, Volume},
     },
 };
 use nvm_gpu_sim::emu_gpu;
@@ -42,6 +42,8 @@ pub struct Shape {
     pub ctrl: String,
     /// How many such drives are striped.
     pub drives: usize,
+    /// The drive is read as a file with this many extents of uneven lengths, unless it is zero.
+    pub extents: usize,
     pub options: QueueConfig,
 }
 
@@ -50,7 +52,7 @@ impl Shape {
     pub fn reader(ctrl: &str, queues: Option<u32>, threads: u32, bytes: u32) -> Self {
         let (threads, request_bytes) = (threads.into(), bytes.into());
         let options = QueueConfig { queues, threads, request_bytes, ..QueueConfig::default() };
-        Self { program: READER, ctrl: ctrl.into(), drives: 1, options }
+        Self { program: READER, ctrl: ctrl.into(), drives: 1, extents: 0, options }
     }
 
     #[must_use]
@@ -67,6 +69,18 @@ impl Shape {
     fn is(&self, program: Program) -> bool {
         self.program.entry == program.entry
     }
+}
+
+/// Each extent leads to its own blocks, so that the pattern can be checked. A lookup costs the same.
+fn as_file(drive: &Volume, extents: usize) -> Volume {
+    let (mut random, pages) = (fastrand::Rng::with_seed(1), drive.blocks() / 8);
+    let mut ends: BTreeSet<_> = (1..extents).map(|_| 8 * random.u64(1..pages)).collect();
+    ends.extend([0, drive.blocks()]);
+    let extents = ends.iter().zip(ends.iter().skip(1));
+    nvm_gpu_sim::behind_extents(
+        drive,
+        extents.map(|(&start, &end)| (start..end, Blocks::At(start))).collect(),
+    )
 }
 
 /// A kernel that is ready to run.
@@ -101,6 +115,7 @@ impl Bench {
         let for_device = nvm_gpu_sim::volume_options(Some(device));
         let drive =
             Volume::open(&Target::parse_all(&vec![&shape.ctrl; shape.drives])?, &for_device)?;
+        let drive = if shape.extents > 0 { as_file(&drive, shape.extents) } else { drive };
         let queues = Queues::open(device, &drive, &options)?;
         let kernel = queues.load(&shape.program, defines)?;
 

@@ -61,6 +61,21 @@ pub fn stripe(bench: &Bench) -> Result<Row> {
     Ok(row.beside("one such drive", PerSecond(bench.rate(&one)?)))
 }
 
+/// The rows of a file on the direct path. `emu-gpu` plays its drive.
+pub fn extents(bench: &Bench) -> Result<Vec<Row>> {
+    let shapes = [
+        ("peak", heads(128, 128 * WIDTH)),
+        ("peak with whole 512 B blocks", Shape { ctrl: WHOLE.into(), ..heads(128, 128 * WIDTH) }),
+        ("32 queues, 4096 threads", heads(32, 4096)),
+    ];
+    let row = |(what, raw): (&str, Shape)| {
+        let rate = bench.rate(&Shape { extents: 4096, ..raw.clone() })?;
+        let row = Row::new(format!("A file of 4096 extents: {what}"), PerSecond(rate));
+        Ok(row.beside("raw drive", PerSecond(bench.rate(&raw)?)))
+    };
+    shapes.into_iter().map(row).collect()
+}
+
 fn seconds(load: &mut Load, form: sys::load_form, work: u32) -> Result<f64> {
     (load.params.form, load.params.work) = (form, work);
     median(|| Ok(load.run()?.elapsed.as_secs_f64()))
@@ -137,6 +152,7 @@ pub fn measure(bench: &Bench, results: &mut Results) -> Result<()> {
             (Some(Placement::Host), Some(Ordering::Native));
     })?);
     results.queue.push(stripe(bench)?);
+    results.queue.extend(extents(bench)?);
 
     let queues =
         [1, 2, 4, 8, 16, 32, 64, 128].map(|queues| (queues, heads(queues, queues * WIDTH)));

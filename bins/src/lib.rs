@@ -14,6 +14,7 @@ mod process;
 mod progress;
 mod report;
 mod sample;
+pub mod serve;
 mod verify;
 
 pub use report::Sweep;

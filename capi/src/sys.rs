@@ -32,6 +32,7 @@ pub const NVM_FLAG_POISON: nvm_drive_flag = 8;
 pub const NVM_FLAG_STRIPED: nvm_drive_flag = 16;
 pub const NVM_FLAG_IN_PLACE: nvm_drive_flag = 32;
 pub const NVM_FLAG_BOUNDARY: nvm_drive_flag = 64;
+pub const NVM_FLAG_MAPPED: nvm_drive_flag = 128;
 pub type nvm_drive_flag = ::std::os::raw::c_uint;
 pub const NVM_TIMEOUT_ACK_NONE: nvm_timeout_ack = 0;
 pub const NVM_TIMEOUT_ACK_REQUESTED: nvm_timeout_ack = 1;
@@ -154,11 +155,41 @@ pub struct nvm_byte_access {
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
+pub struct nvm_extent {
+    pub first: nvm_u64,
+    pub lba: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_extent_table {
+    pub extents: nvm_u64,
+    pub index: nvm_u64,
+    pub index_shift: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
 pub struct nvm_drive_state {
     pub failure: nvm_failure,
     pub not_unpinned_start: nvm_u64,
     pub unpinned_end: nvm_u64,
     pub access: nvm_byte_access,
+    pub table: nvm_extent_table,
 }
 #[repr(C)]
 #[derive(

@@ -4,6 +4,7 @@ pub mod controller;
 mod machine;
 pub mod namespace;
 pub mod pages;
+pub mod server;
 pub mod specifications;
 pub mod transfers;
 
@@ -24,6 +25,7 @@ mod tests {
     fn the_checks_hold_for_seeded_inputs() {
         sample(super::controller::check);
         sample(super::namespace::check);
+        sample(super::server::check);
         sample(super::transfers::check);
         sample(|bytes: Vec<u8>| super::pages::check(&bytes));
         include_str!("../specifications.dict").split('"').for_each(super::specifications::check);

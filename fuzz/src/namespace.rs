@@ -126,7 +126,7 @@ pub fn check(Input { id, writable, blocks, lies }: Input) {
     let (all, most) = (namespace.blocks(), namespace.max_transfer());
     assert!(all > 0 && all.checked_mul(namespace.block_bytes()).is_some());
     assert!(most.is_power_of_two() && most >= namespace.block_bytes());
-    let volume = Volume::from(Member { namespace: namespace.clone(), file: None, joined: None });
+    let volume = Volume::from(Member::of(namespace.clone()));
     assert!(volume.check_blocks(all, 1).is_err());
     let blocks = u64::from(blocks).clamp(1, all.min(BUFFER >> namespace.block_shift()));
     let data = transport.allocate(Length(BUFFER).padded(PAGE).unwrap(), Contiguity::Any).unwrap();

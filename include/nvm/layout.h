@@ -52,6 +52,7 @@ enum nvm_drive_flag {
     NVM_FLAG_STRIPED = 16,      /* its blocks are spread over several drives, its members */
     NVM_FLAG_IN_PLACE = 32,     /* a file may be pinned in the page cache */
     NVM_FLAG_BOUNDARY = 64,     /* a command that crosses the end of a unit is slow */
+    NVM_FLAG_MAPPED = 128,      /* it is a file, whose blocks are in extents of a drive */
 };
 
 /* The handshake in which the host's timeout monitor confirms that a command has timed out. */
@@ -124,6 +125,19 @@ struct nvm_byte_access {
     nvm_u32 slot_mask; /* their number, a power of two, minus one */
 };
 
+/* Blocks of a file that follow each other on its drive. They end where the next extent starts. */
+struct nvm_extent {
+    nvm_u64 first;
+    nvm_u64 lba; /* of the first; or all ones for zeros, and one less for blocks that are gone */
+};
+
+/* With NVM_FLAG_MAPPED, where the blocks are. */
+struct nvm_extent_table {
+    nvm_u64 extents; /* from block 0 on, and then one that starts past every block */
+    nvm_u64 index; /* for each 2^index_shift blocks, the 32-bit number of the first one's extent */
+    nvm_u64 index_shift;
+};
+
 /* What is at an nvm_drive's `failure`. */
 struct nvm_drive_state {
     struct nvm_failure failure;
@@ -131,6 +145,7 @@ struct nvm_drive_state {
     nvm_u64 not_unpinned_start; /* inverted, so that zeros are no range and both only grow */
     nvm_u64 unpinned_end;
     struct nvm_byte_access access;
+    struct nvm_extent_table table;
 };
 
 /* The member drive that one queue of a stripe belongs to. */
@@ -165,6 +180,10 @@ struct nvm_drive {
     nvm_u32 command_shift;    /* a command moves at most 2^command_shift blocks */
     nvm_u32 nsid;
     nvm_u32 flags;
+    /*
+     * That of its buffers. With NVM_FLAG_MAPPED the top bit is set too, so that a kernel which was
+     * compiled before that flag existed is refused, and does not read the wrong blocks.
+     */
     nvm_u32 owner;
     nvm_u32 queues;
     nvm_u32 cids;       /* commands in flight on a queue: fewer than either ring's entries */

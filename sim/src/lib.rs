@@ -2,6 +2,7 @@
 //! the drive `emu-gpu`, and overrides that make a GPU a lesser one. It is no interface.
 
 pub mod emu_gpu;
+mod fixed_extents;
 mod overrides;
 pub mod simulator;
 #[rustfmt::skip]
@@ -20,7 +21,7 @@ use nvm_gpu::{
 };
 
 use self::emu_gpu::EmuGpu;
-pub use self::simulator::Simulator;
+pub use self::{fixed_extents::behind_extents, simulator::Simulator};
 
 /// The GPU with this index, under the overrides of `NVM_TEST_GPU_IS`.
 pub fn open_gpu(index: u32) -> Result<Arc<dyn Device>> {

@@ -18,6 +18,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "nvm/detail/line_io.cuh",
     "nvm/detail/replace.cuh",
     "nvm/detail/span.cuh",
+    "nvm/detail/extents.cuh",
     "nvm/detail/pin.cuh",
     "nvm/detail/passthrough.cuh",
     "nvm/detail/command.cuh",

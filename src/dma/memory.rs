@@ -1,8 +1,12 @@
 //! Memory that others write while we hold it.
 
-use std::sync::atomic::AtomicU32;
+use std::{fs::File, io, sync::atomic::AtomicU32};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::{
+    fcntl::{FcntlArg, SealFlag, fcntl},
+    sys::memfd::{MFdFlags, memfd_create},
+};
 
 use super::{Capacity, GPU_PAGE};
 use crate::{Error, Result};
@@ -64,6 +68,30 @@ impl HostMemory {
         let _ = map.advise(Advice::DontFork);
         let start = map.as_ptr().align_offset(alignment as usize);
         Ok(Self { map, start, bytes })
+    }
+
+    /// Zeroed memory, and a file by which another process can map it.
+    pub fn shareable(capacity: Capacity) -> Result<(Self, File)> {
+        let create = || {
+            let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+            let file = File::from(memfd_create("nvm-gpu", flags)?);
+            file.set_len(capacity.bytes())?;
+            fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
+            io::Result::Ok(file)
+        };
+        let what = || format!("cannot allocate {capacity} of shared memory");
+        let file = create().map_err(|cause| Error::os(what(), cause))?;
+        Ok((Self::of_shared(&file)?, file))
+    }
+
+    /// Maps such a file. It must be sealed, or its maker could shrink it and so kill us with SIGBUS.
+    pub fn of_shared(file: &File) -> Result<Self> {
+        let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
+        if !seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK)) {
+            return Err(crate::error!(Invalid, "shared memory must be a memfd that cannot shrink"));
+        }
+        let map = MmapOptions::new().map_raw(file);
+        map.map(Self::from_map).map_err(|cause| Error::os("cannot map shared memory", cause))
     }
 
     /// Takes over a page-aligned mapping. If that is read-only, nothing may write through this.

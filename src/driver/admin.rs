@@ -7,7 +7,7 @@ use crate::{
     Error, ErrorKind, Result,
     dma::{Contiguity, DmaMemory, Length, Poison},
     error,
-    spec::{Command, Completion, IDENTIFY_BYTES, PAGE, Prps},
+    spec::{Command, Completion, IDENTIFY_BYTES, PAGE, Prps, Status},
 };
 
 /// One page of commands: some controllers take only whole pages, and none needs more.
@@ -15,7 +15,8 @@ const ENTRIES: u32 = 64;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct AdminQueue {
-    rings: Rings,
+    /// A server has them, if the drive is shared.
+    rings: Option<Rings>,
     page: DmaMemory,
     next_cid: u16,
 }
@@ -23,18 +24,17 @@ pub struct AdminQueue {
 impl AdminQueue {
     pub fn allocate(registers: &Registers) -> Result<Self> {
         let page = registers.transport.allocate(Length(PAGE).padded(PAGE)?, Contiguity::Any)?;
-        Ok(Self {
-            rings: Rings::allocate(registers, 0, ENTRIES, ENTRIES, None)?,
-            page,
-            next_cid: 0,
-        })
+        let is_ours = registers.transport.server().is_none();
+        let rings = is_ours.then(|| Rings::allocate(registers, 0, ENTRIES, ENTRIES, None));
+        Ok(Self { rings: rings.transpose()?, page, next_cid: 0 })
     }
 
     /// Resets the controller and enables it with this queue.
     pub fn start(&mut self, registers: &Registers) -> Result<()> {
+        let rings = self.rings.as_mut().expect("a client never starts its controller");
         registers.disable()?;
-        self.rings.clear();
-        let (sq, cq) = self.rings.addresses();
+        rings.clear();
+        let (sq, cq) = rings.addresses();
         registers.enable(sq, cq, ENTRIES)
     }
 
@@ -45,12 +45,13 @@ impl AdminQueue {
         command: Command,
         timeout: Duration,
     ) -> Result<Completion> {
+        if let Some(server) = registers.transport.server() {
+            let (result, status) = server.admin(zerocopy::transmute!(command))?;
+            return Ok(Completion { result, cid: 0, status: Status::from_field(status) });
+        }
         self.next_cid = (self.next_cid + 1) % 0x8000;
-        self.rings.exchange(
-            registers,
-            Command { cid: self.next_cid, ..command },
-            timeout.max(TIMEOUT),
-        )
+        let rings = self.rings.as_mut().expect("with no server they are ours");
+        rings.exchange(registers, Command { cid: self.next_cid, ..command }, timeout.max(TIMEOUT))
     }
 
     /// Returns the command's result, once the drive is ready for it. After any error but

@@ -11,7 +11,7 @@ use crate::{
         PAGE,
         registers::{ACQ, AQA, ASQ, CAP, CC, CRTO, CSTS, Capabilities, GONE, cc, csts},
     },
-    transport::Transport,
+    transport::{Transport, shared::Client},
     units::Bytes,
     wait::Backoff,
 };
@@ -39,7 +39,9 @@ impl Registers {
             return Err(error!(Unsupported, "the controller is not standard NVMe: {why}")
                 .with_help("leave it with Linux's driver, and pass its block device"));
         }
-        thread::sleep(quirks.before_start);
+        if transport.server().is_none() {
+            thread::sleep(quirks.before_start);
+        }
         // Two halves, low first, is the form that every controller takes.
         let (low, high) = (transport.read32(CAP), transport.read32(CAP + 4));
         if (low, high) == (GONE, GONE) {
@@ -76,7 +78,9 @@ impl Registers {
     }
 
     fn read(&self, offset: u64) -> Result<u32> {
-        Some(self.transport.read32(offset)).filter(|&value| value != GONE).ok_or_else(gone)
+        let of_server = || self.transport.server().map(|_| Client::ended());
+        let value = Some(self.transport.read32(offset)).filter(|&value| value != GONE);
+        value.ok_or_else(|| of_server().unwrap_or_else(gone))
     }
 
     fn write(&self, offset: u64, value: u32) {

@@ -31,4 +31,15 @@ impl CommandData {
         };
         Ok(Self { dma, prps })
     }
+
+    /// The data pointer of a command that moves only its first `bytes`. All of it must be at most 2 MiB,
+    /// so that its list is one page.
+    pub fn prps_of(&self, bytes: u64) -> Prps {
+        match bytes.div_ceil(PAGE) {
+            0 => Prps::default(),
+            1 => Prps { second: 0, ..self.prps },
+            2 => Prps { second: self.dma.mappings[0].bus(PAGE).0, ..self.prps },
+            _ => self.prps,
+        }
+    }
 }

@@ -13,7 +13,7 @@ use crate::{
         log::{self, Health},
         registers::Capabilities,
     },
-    transport::Transport,
+    transport::{Transport, shared::protocol::Export},
 };
 
 /// The queue pairs that we ask for. Some controllers fail a request for all that the field allows.
@@ -29,7 +29,7 @@ pub(super) struct State {
     pub used_ids: BTreeSet<u16>,
 }
 
-/// A controller that has been reset and identified. Dropping it shuts it down.
+/// A controller that has been reset and identified. Dropping it shuts it down, unless a server owns it.
 pub struct Controller {
     name: String,
     data: ControllerData,
@@ -53,9 +53,14 @@ impl Controller {
         // From here on, dropping it stops the controller before the admin queue is freed.
         let data = ControllerData::default();
         let mut controller = Self { name: name.into(), data, queue_pairs: 0, state, registers };
-        let queue_pairs = controller.start(&mut controller.state.lock())?;
+        let share = controller.transport().server().map(|server| server.welcome.share);
+        let queue_pairs =
+            share.map_or_else(|| controller.start(&mut controller.state.lock()), Ok)?;
         controller.queue_pairs = queue_pairs;
         controller.data = ControllerData::decode(&controller.identify(admin::CNS_CONTROLLER, 0)?);
+        if controller.is_shared() {
+            return Ok(Arc::new(controller));
+        }
         let (state, wish) = (controller.state.get_mut(), controller.data.host_memory);
         state.host_buffer = HostBuffer::allocate(name, &*controller.registers.transport, wish);
         controller.lend_host_buffer(&mut controller.state.lock())?;
@@ -108,6 +113,9 @@ impl Controller {
         state: &mut State,
         work: impl FnOnce(&mut AdminQueue) -> Result<T>,
     ) -> Result<T> {
+        if self.is_shared() {
+            return work(&mut state.admin).inspect_err(|_| self.outlast_server());
+        }
         if !state.running {
             log!(INFO, "starting {} again after a reset", self.name);
             self.start(state)?;
@@ -118,6 +126,29 @@ impl Controller {
                 let _ = self.halt_locked(state);
             }
         })
+    }
+
+    /// After a request has failed: if that is because the server has gone, waits until its drive can no
+    /// longer reach our memory. Should that not happen, the transport keeps the memory.
+    pub(super) fn outlast_server(&self) {
+        if self.transport().server().is_some_and(|server| server.check().is_err()) {
+            let _ = self.transport().stop_dma();
+        }
+    }
+
+    /// Whether a server owns its admin queue and its resets.
+    pub fn is_shared(&self) -> bool {
+        self.transport().server().is_some()
+    }
+
+    /// The block device that its server has made of it.
+    pub fn export(&self) -> Option<&Export> {
+        self.transport().server()?.welcome.export.as_ref()
+    }
+
+    /// How often it has been reset.
+    pub fn resets(&self) -> u64 {
+        self.state.lock().epoch
     }
 
     pub(super) fn run_locked(&self, state: &mut State, command: Command) -> Result<u32> {
@@ -163,6 +194,9 @@ impl Controller {
     /// Resets it, which ends all DMA, so that memory which commands name can be reused. Every queue
     /// is lost; its owner creates it again when it is next used.
     pub fn halt(&self) -> Result<()> {
+        if self.is_shared() {
+            return Err(crate::error!(Usage, "only its server may reset {}", self.name));
+        }
         log!(WARN, "resetting {}, which may have commands in flight", self.name);
         self.halt_locked(&mut self.state.lock())
     }
@@ -209,7 +243,7 @@ impl Controller {
         &self.data
     }
 
-    /// How many I/O queue pairs it granted.
+    /// How many I/O queue pairs it granted, or our share of them.
     pub fn queue_pairs(&self) -> u16 {
         self.queue_pairs
     }

@@ -88,6 +88,12 @@ impl Namespace {
         if writable && data.write_protected {
             return Err(error!(Invalid, "{name} is write protected"));
         }
+        if let Some(export) = controller.export().filter(|_| writable) {
+            let why =
+                format!("it is exported as /dev/{}, and a file system may be on it", export.disk);
+            return Err(error!(Invalid, "cannot write to {}: {why}", controller.name())
+                .with_help("write to that device, or to its files"));
+        }
         let boundary = match controller.registers.quirks.has_internal_stripes {
             true => controller.max_transfer(),
             false => u64::from(data.boundary) << block_shift,

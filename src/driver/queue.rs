@@ -57,11 +57,23 @@ impl QueuePair {
         self.rings.depth()
     }
 
+    /// Whether the queue exists on the controller.
+    pub fn is_live(&self) -> bool {
+        self.set.is_live()
+    }
+
+    /// Ends its DMA, though its commands may never complete.
+    pub fn abandon(&mut self) {
+        self.set.abandon();
+    }
+
     /// Creates the queue on the controller, if it is new or a reset has removed it.
     pub fn ensure_created(&mut self) -> Result<()> {
         if self.set.is_live() {
             return Ok(());
         }
+        // The drive must be done with the rings before they are cleared.
+        self.set.delete();
         self.rings.clear();
         let ((sq_entries, cq_entries), addresses) = (self.rings.entries(), self.rings.addresses());
         // SAFETY: these are our rings, and `drop` deletes the queue before they are freed.
@@ -116,14 +128,14 @@ impl QueuePair {
     /// The drive will use whatever memory the command names, until this returns.
     pub unsafe fn exchange(&mut self, command: Command, timeout: Duration) -> Result<Completion> {
         self.ensure_created()?;
-        let controller = self.set.controller();
+        let controller = self.set.controller().clone();
         controller.transport().begin_io()?;
         let completion =
             self.rings.exchange(&controller.registers, Command { cid: 0, ..command }, timeout);
         let ended = controller.transport().end_io();
         let completion = completion.and_then(|completion| ended.map(|()| completion));
         // The error to report is the first.
-        completion.inspect_err(|_| drop(controller.halt()))
+        completion.inspect_err(|_| self.abandon())
     }
 
     /// Rings the SQ doorbell once for all that has been pushed.

@@ -94,6 +94,18 @@ pub struct QueueConfig {
     pub relay: bool,
 }
 
+impl QueueConfig {
+    /// Whether it asks for something that exists on the direct path alone.
+    pub(super) fn implies_direct(&self) -> bool {
+        self.sq == Some(Placement::Gpu) || self.ordering == Some(Ordering::Read)
+    }
+
+    /// The path that it asks for, by name or in that way.
+    pub(super) fn named_path(&self) -> Option<Path> {
+        self.path.or(self.implies_direct().then_some(Path::Direct))
+    }
+}
+
 impl Default for QueueConfig {
     fn default() -> Self {
         Self {

@@ -29,8 +29,11 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
     let controller = volume.members()[member].namespace.controller();
     let name = controller.name();
     let queue = u32::from(queues.sets[member].first()).wrapping_add(pair);
-    let mut what = io::describe(first.opcode as u8, first.lba, volume.name());
-    if drive.members > 1 && matches!(code, sys::NVM_DRIVE_ERROR | sys::NVM_TIMEOUT) {
+    // A command has the drive's LBA, and a request that was refused its file's.
+    let is_command = matches!(code, sys::NVM_DRIVE_ERROR | sys::NVM_TIMEOUT);
+    let name_of_blocks = if is_command { volume.name() } else { queues.volume().name() };
+    let mut what = io::describe(first.opcode as u8, first.lba, name_of_blocks);
+    if drive.members > 1 && is_command {
         what += &format!(", on {name},");
     }
     let is_flush = code == sys::NVM_TIMEOUT && first.opcode as u8 == io::FLUSH;
@@ -57,7 +60,7 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
             controller.transport().explain(Error::new(ErrorKind::Command(status), message))
         }
         sys::NVM_BAD_RANGE if is_own => {
-            refused("a command goes to one drive, and this is a stripe")
+            refused("a command goes to one drive, and this is a stripe or a file on one")
         }
         sys::NVM_BAD_BOUNDS if is_own => refused(&format!(
             "its bytes are not those that it moves, or exceed its buffer or the request size of {}",
@@ -66,6 +69,9 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
         sys::NVM_BAD_ALIGNMENT if is_own => {
             refused("its buffer offset or its length is not a multiple of 16")
         }
+        sys::NVM_BAD_RANGE if queues.file.is_some() => refused(
+            "it has no blocks, or reaches past the end that the file has now, or had at first",
+        ),
         sys::NVM_BAD_RANGE => {
             refused(&format!("it has no blocks, or reaches past the drive's {}", volume.blocks()))
         }

@@ -5,6 +5,7 @@ mod config;
 mod doorbells;
 mod failure;
 mod geometry;
+mod mapped_file;
 mod memory;
 mod open;
 mod peers;

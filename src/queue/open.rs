@@ -5,7 +5,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{
-    GpuQueues, QueueConfig,
+    GpuQueues, Path, QueueConfig,
+    mapped_file::MappedFile,
     peers::PeerSupport,
     probe::PROBE,
     route::{Candidates, Route},
@@ -13,9 +14,10 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     cuda::{Device, Kernel},
+    error,
     log::log,
     system::{Machine, PciAddress},
-    volume::Volume,
+    volume::{Member, Volume},
 };
 
 /// A GPU, the drives of a volume, and a route between them.
@@ -48,12 +50,49 @@ impl GpuQueues {
         config: &QueueConfig,
         mut equip: impl FnMut(Self) -> Result<T>,
     ) -> Result<T> {
+        let Some(found) = volume.on_drive().filter(|_| config.path != Some(Path::Staged)) else {
+            return Self::try_routes(device, (volume, None), config, Vec::new(), &mut equip);
+        };
+        let from_drive = found.and_then(|map| {
+            let (drive, file) =
+                (Volume::from(Member::of(map.namespace().clone())), MappedFile::new(volume, map));
+            Self::try_routes(device, (&drive, Some(file)), config, Vec::new(), &mut equip)
+        });
+        match from_drive {
+            Err(error) if config.named_path().is_none() && error.kind() != ErrorKind::Aborted => {
+                let staged = QueueConfig { path: Some(Path::Staged), ..config.clone() };
+                Self::try_routes(
+                    device,
+                    (volume, None),
+                    &staged,
+                    vec![error.message().into()],
+                    &mut equip,
+                )
+            }
+            result => result,
+        }
+    }
+
+    /// Tries the routes to the drives of `volume`. Only the direct ones can read a `file` on those.
+    /// `refusals` says why better routes are not taken.
+    fn try_routes<T>(
+        device: &Arc<dyn Device>,
+        (volume, file): (&Volume, Option<MappedFile>),
+        config: &QueueConfig,
+        mut refusals: Vec<String>,
+        equip: &mut impl FnMut(Self) -> Result<T>,
+    ) -> Result<T> {
         let (gpu, name) = (device.info(), volume.name());
         let support = PeerSupport::of(&Machine::this(), gpu, volume);
         let Candidates { mut routes, ruled_out } = Candidates::new(gpu, volume, config, support)?;
+        if let Some(why) = ruled_out.as_ref().filter(|_| file.is_some()) {
+            return Err(error!(Unsupported, "{why}"));
+        }
+        routes.retain(|route| file.is_none() || !route.is_staged());
+        refusals.extend(ruled_out);
         let probe = Kernel::load(&**device, &PROBE, &[])?;
         let drives: Vec<_> = volume.transports().map(|transport| transport.pci_address()).collect();
-        let (mut refusals, mut broken) = (Vec::from_iter(ruled_out), Vec::new());
+        let mut broken = Vec::new();
         loop {
             let route = routes.remove(0);
             let link = (gpu.pci_address.clone(), drives.clone(), route);
@@ -61,7 +100,7 @@ impl GpuQueues {
                 if let Some((_, error)) = BROKEN.lock().iter().find(|(known, _)| *known == link) {
                     return Err(error.clone());
                 }
-                let mut queues = Self::create(device, volume, config, route)?;
+                let mut queues = Self::create(device, (volume, file.clone()), config, route)?;
                 queues.probe(&probe, config.checks_first_read).inspect_err(|error| {
                     if drives.iter().all(Option::is_some) && error.kind() != ErrorKind::OutOfMemory
                     {
@@ -103,7 +142,7 @@ impl GpuQueues {
 
     /// Records and logs why the queues have their route.
     fn announce(&mut self, config: &QueueConfig, refusals: &[String]) {
-        let (gpu, name) = (self.device.info(), self.volume.name());
+        let (gpu, name) = (self.device.info(), self.volume().name().to_owned());
         self.reason = match (config.path, refusals.is_empty()) {
             (_, false) => refusals.join("; "),
             (Some(_), true) => "as asked".into(),

@@ -38,7 +38,8 @@ impl GpuQueues {
         if self.volume.crosses_pcie() {
             self.descriptor.timeout_ns = usual.timeout_ns.min(PROBE_TIMEOUT.as_nanos() as u64);
         }
-        self.descriptor.flags &= !sys::NVM_FLAG_POISON;
+        // A file's first block may be a hole, which would prove nothing.
+        self.descriptor.flags &= !(sys::NVM_FLAG_POISON | sys::NVM_FLAG_MAPPED);
         let params = sys::nvm_probe_params { drive: self.descriptor, buffer: buffer.descriptor() };
         // SAFETY: this is the kernel's structure, and it names only these queues and `buffer`.
         let ran = unsafe { self.run(kernel, Grid::covering(usual.members), &params) };

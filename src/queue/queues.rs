@@ -12,17 +12,26 @@ use super::{
     Buffer, DoorbellKind, GpuDoorbells, Path, QueueConfig,
     doorbells::Relay,
     geometry::{Geometry, Limits},
+    mapped_file::MappedFile,
     memory::{QueueMemory, Rings},
     route::Route,
     sys,
     timeout::TimeoutMonitor,
 };
-use crate::{Result, cuda::Device, dma::Length, driver::QueueSet, volume::Volume};
+use crate::{Result, cuda::Device, dma::Length, driver::QueueSet, error, volume::Volume};
+
+/// In a descriptor's owner, and in no buffer's.
+const MAPPED_OWNER: u32 = 1 << 31;
+/// How often a file is mapped again because it changed while that was done.
+const MAPPING_ATTEMPTS: u32 = 10;
 
 /// Queue pairs on each member of a volume. [`GpuQueues::open`] makes them.
 pub struct GpuQueues {
     pub(super) device: Arc<dyn Device>,
+    /// The drives that have the queues.
     pub(super) volume: Volume,
+    /// What they read, if that is a file on such a drive.
+    pub(super) file: Option<MappedFile>,
     /// Each member's queue pairs, and their doorbells.
     pub(super) sets: Vec<QueueSet>,
     pub(super) doorbells: Vec<GpuDoorbells>,
@@ -44,12 +53,12 @@ pub struct GpuQueues {
 impl GpuQueues {
     pub(super) fn create(
         device: &Arc<dyn Device>,
-        volume: &Volume,
+        (volume, file): (&Volume, Option<MappedFile>),
         config: &QueueConfig,
         route: Route,
     ) -> Result<Self> {
         static OWNERS: AtomicU32 = AtomicU32::new(1);
-        let owner = OWNERS.fetch_add(1, Relaxed);
+        let owner = OWNERS.fetch_add(1, Relaxed) & !MAPPED_OWNER;
         let limits = Limits::of(device.info(), volume, config, route);
         let planned = Geometry::plan(config, route.path, &limits)?;
         let pairs = planned.queues + u32::from(route.has_ordering_queue());
@@ -79,6 +88,7 @@ impl GpuQueues {
             reason: String::new(),
             active: None,
             access: sys::nvm_byte_access::default(),
+            file,
             sets,
             doorbells,
             memory,
@@ -94,7 +104,7 @@ impl GpuQueues {
         let unit = volume.striping().map(|striping| striping.unit).or(volume.boundary());
         let flag = |on: bool, flag| if on { flag } else { 0 };
         sys::nvm_drive {
-            blocks: volume.blocks(),
+            blocks: self.volume().blocks(),
             timeout_ns: config.timeout.as_nanos().min(1 << 62) as u64,
             timeout_ack: self.monitor.as_ref().map_or(0, TimeoutMonitor::address),
             doorbells: self.doorbells[0].address,
@@ -108,8 +118,9 @@ impl GpuQueues {
                 | flag(route.has_ordering_queue(), sys::NVM_FLAG_ORDERING_READ)
                 | flag(route.is_staged() && config.poison, sys::NVM_FLAG_POISON)
                 | flag(volume.striping().is_some(), sys::NVM_FLAG_STRIPED)
-                | flag(volume.boundary().is_some(), sys::NVM_FLAG_BOUNDARY),
-            owner,
+                | flag(volume.boundary().is_some(), sys::NVM_FLAG_BOUNDARY)
+                | flag(self.file.is_some(), sys::NVM_FLAG_MAPPED),
+            owner: owner | flag(self.file.is_some(), MAPPED_OWNER),
             queues: geometry.queues * members,
             members,
             unit_shift: unit.map_or(0, |unit| unit.ilog2() - block_shift),
@@ -117,16 +128,41 @@ impl GpuQueues {
         }
     }
 
-    /// Whether no reset has removed any of the queues.
+    /// Whether no reset has removed any of the queues, and their file is as it was mapped.
     pub fn is_live(&self) -> bool {
-        self.sets.iter().all(QueueSet::is_live)
+        self.sets.iter().all(QueueSet::is_live) && self.check_file().is_ok()
     }
 
-    /// Creates the queues on the controllers, if they are new or a reset has removed them.
+    /// An error if they read a file from its drive, and that has changed since it was mapped.
+    pub fn check_file(&self) -> Result<()> {
+        self.file.as_ref().map_or(Ok(()), |file| file.check(&self.sets[0]))
+    }
+
+    /// Creates the queues and maps their file, unless they are live.
     pub(super) fn ensure_created(&mut self) -> Result<()> {
         if self.is_live() {
             return Ok(());
         }
+        // Queues with no true table must not pass for live.
+        self.create_and_map().inspect_err(|_| self.sets.iter_mut().for_each(QueueSet::delete))
+    }
+
+    fn create_and_map(&mut self) -> Result<()> {
+        for _ in 0..MAPPING_ATTEMPTS {
+            self.create_queues()?;
+            let Some(file) = &mut self.file else { return Ok(()) };
+            if let Some(extents) = file.lease(&self.sets[0])? {
+                let (tables, field) =
+                    (&self.memory.tables, offset_of!(sys::nvm_drive_state, table));
+                let table = file.upload(&self.device, &extents)?;
+                return tables.memory.upload(tables.failure.offset + field as u64, &table);
+            }
+        }
+        Err(error!(Invalid, "cannot map {}: it keeps changing", self.volume().name())
+            .with_help("wait for its writer, or use the staged path"))
+    }
+
+    fn create_queues(&mut self) -> Result<()> {
         // The members start afresh together, so those that were not reset give up their queues.
         self.sets.iter_mut().for_each(QueueSet::delete);
         let (drive, members) = (&self.descriptor, self.sets.len());
@@ -172,7 +208,7 @@ impl GpuQueues {
     /// Allocates a zeroed buffer that requests on these queues may name.
     pub fn buffer(&self, length: Length) -> Result<Buffer> {
         let writer = (!self.route.is_staged()).then_some(&self.volume);
-        Buffer::new(&self.device, writer, length, self.descriptor.owner)
+        Buffer::new(&self.device, writer, length, self.descriptor.owner & !MAPPED_OWNER)
     }
 
     /// What a kernel takes as an `nvm::Drive`.
@@ -187,7 +223,11 @@ impl GpuQueues {
             && self.volume.is_identity()
             && self.volume.boundary().is_none()
             && self.access.file == 0;
-        if plain { &["NVM_DIRECT_ONLY"] } else { &[] }
+        match (plain, self.file.is_some()) {
+            (true, false) => &["NVM_DIRECT_ONLY"],
+            (true, true) => &["NVM_DIRECT_ONLY", "NVM_MAPPED_ONLY"],
+            (false, _) => &[],
+        }
     }
 
     /// The device whose kernels drive them.
@@ -195,9 +235,9 @@ impl GpuQueues {
         &self.device
     }
 
-    /// The volume that they are on.
+    /// The volume that they read.
     pub fn volume(&self) -> &Volume {
-        &self.volume
+        self.file.as_ref().map_or(&self.volume, |file| &file.volume)
     }
 
     /// The path in use.

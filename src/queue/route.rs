@@ -64,10 +64,8 @@ impl Candidates {
         let staged =
             Route { path: Path::Staged, sq: Placement::Host, ordering: Ordering::Native, ..direct };
 
-        // These exist on the direct path alone, so asking for one asks for that path.
-        let implied = config.sq == Some(Placement::Gpu) || config.ordering == Some(Ordering::Read);
-        let asked = config.path.or(implied.then_some(Path::Direct));
-        if asked == Some(Path::Staged) && implied {
+        let asked = config.named_path();
+        if asked == Some(Path::Staged) && config.implies_direct() {
             return Err(error!(Usage, "the staged path keeps its queues in host memory")
                 .with_help(
                     "it has no use for a submission queue in the GPU, or for an ordering read",

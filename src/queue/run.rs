@@ -79,7 +79,8 @@ impl GpuQueues {
     /// The same as `end`, for kernels that are known to have ended with no failure. It costs no copy
     /// from the GPU.
     pub fn pause(&mut self) -> Result<()> {
-        self.active.take().map(drop).map_or(Ok(()), |()| self.volume.end_io())
+        let was_active = self.active.take().is_some();
+        if was_active { self.volume.end_io().and_then(|()| self.check_file()) } else { Ok(()) }
     }
 
     /// Waits for `launches`, which must cover every kernel since `begin`. It is an error if any
@@ -104,15 +105,16 @@ impl GpuQueues {
             // The drive is likely sound, and a reset would stop its other queues.
             self.sets.iter_mut().for_each(QueueSet::delete);
         } else if !is_idle {
-            // If even this fails, the transport keeps the memory. The error to report is the first.
-            self.volume.controllers().for_each(|controller| drop(controller.halt()));
+            self.sets.iter_mut().for_each(QueueSet::abandon);
         }
         result
     }
 
-    /// An error if the running kernels wait in vain: a controller has failed, or was reset.
+    /// An error if the running kernels wait in vain: a controller has failed or was reset, or their
+    /// file has changed.
     pub fn check_health(&self) -> Result<()> {
         self.volume.check_health()?;
+        self.check_file()?;
         if self.is_live() { Ok(()) } else { Err(failure::reset_by_another(self)) }
     }
 

@@ -206,7 +206,9 @@ impl OpenOptions {
         if in_flight == Some(0) {
             return Err(error!(Usage, "the number of commands in flight must not be zero"));
         }
-        let volume = open(&VolumeOptions { namespace, writable, page_cache, threads, ..usual })?;
+        let from_drive = path.map(|path| path == Path::Direct);
+        let volume =
+            open(&VolumeOptions { namespace, writable, page_cache, threads, from_drive, ..usual })?;
         OpenDrive::new(Source::new(volume, timeout, path, pin, in_flight))
     }
 }

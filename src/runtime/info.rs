@@ -19,7 +19,9 @@ pub struct Info {
 
 impl Info {
     pub(super) fn unused(volume: &Volume) -> Self {
-        let warnings = volume.files().flat_map(|file| file.warnings()).cloned().collect();
+        let warnings = volume.files().flat_map(|file| file.warnings()).cloned();
+        let refusal = volume.on_drive().and_then(Result::err).map(|it| it.message().to_owned());
+        let warnings = warnings.chain(refusal).collect();
         Self { path: None, reason: "no GPU has used it yet".into(), warnings }
     }
 

@@ -36,7 +36,8 @@ impl Source {
         in_flight: Option<u32>,
     ) -> Self {
         // The tier stands in front of the staged path, and a path that is named never degrades.
-        let tier = if path == Some(Path::Direct) { Ok(None) } else { PageTier::open(&volume, pin) };
+        let is_direct = path == Some(Path::Direct) || matches!(volume.on_drive(), Some(Ok(_)));
+        let tier = if is_direct { Ok(None) } else { PageTier::open(&volume, pin) };
         let (no_tier, tier) =
             (tier.as_ref().err().map(|it| it.message().into()), tier.ok().flatten());
         Self {

@@ -1,5 +1,7 @@
 //! Submission queue entries (SQEs).
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 /// Admin opcodes and their selectors.
 pub mod admin {
     /// Delete an I/O submission queue.
@@ -58,7 +60,7 @@ pub mod io {
 }
 
 /// A command's data pointer, as bus addresses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::IntoBytes, zerocopy::Immutable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Prps {
     /// The first byte.
@@ -68,7 +70,7 @@ pub struct Prps {
 }
 
 /// One submission queue entry (SQE).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::IntoBytes, zerocopy::Immutable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Command {
     /// What to do.

@@ -54,6 +54,8 @@ pub struct ControllerData {
     pub max_nsid: u32,
     /// Whether writes can sit in a volatile cache until a flush.
     pub write_cache: bool,
+    /// Whether it has Dataset Management, by which blocks are discarded.
+    pub has_dataset_management: bool,
     /// The host memory that it would like to have.
     pub host_memory: HostMemoryWish,
 }
@@ -85,6 +87,7 @@ impl ControllerData {
     const HMMAXD: Range<usize> = 336..338;
     const ENTRY_SIZES: Range<usize> = 512..514;
     const MAX_NSID: Range<usize> = 516..520;
+    const ONCS: usize = 520;
     const WRITE_CACHE: usize = 525;
 
     /// Decodes the structure.
@@ -99,6 +102,7 @@ impl ControllerData {
             shutdown_time: Duration::from_micros(get(page, Self::RTD3E)),
             max_nsid: get(page, Self::MAX_NSID) as u32,
             write_cache: page[Self::WRITE_CACHE] & 1 == 1,
+            has_dataset_management: page[Self::ONCS] & 4 != 0,
             host_memory: HostMemoryWish {
                 preferred: get(page, Self::HMPRE) * PAGE,
                 least: get(page, Self::HMMIN) * PAGE,
@@ -112,6 +116,7 @@ impl ControllerData {
     pub fn encode(&self) -> Page {
         let mut page = [0; IDENTIFY_BYTES];
         put(&mut page, Self::VENDOR, self.vendor.into());
+        page[Self::ONCS] = 4 * u8::from(self.has_dataset_management);
         put(&mut page, Self::HMPRE, self.host_memory.preferred / PAGE);
         put(&mut page, Self::HMMIN, self.host_memory.least / PAGE);
         put(&mut page, Self::HMMINDS, self.host_memory.least_part / PAGE);

@@ -98,6 +98,11 @@ impl Status {
         self.0 & CODE
     }
 
+    /// What [`Status::from_field`] makes this of.
+    pub fn as_received(self) -> u16 {
+        self.0
+    }
+
     /// Whether the drive says that the same command would fail again.
     pub fn do_not_retry(self) -> bool {
         self.0 & DO_NOT_RETRY != 0

@@ -1,7 +1,9 @@
 //! What the operating system says about this machine.
 
 mod address;
+mod block_device;
 mod drives;
+mod extents;
 mod host;
 mod machine;
 mod namespaces;
@@ -12,6 +14,7 @@ mod topology;
 
 pub use address::{PciAddress, PciId};
 pub use drives::{Disk, HELPER_DRIVER, PciDrive, VFIO_DRIVER};
+pub use extents::{FileExtent, file_extents};
 pub use host::{
     available_cpus, available_memory, check_memory, cpu_model, kernel_release, memory_limits,
 };

@@ -2,6 +2,7 @@
 //! not what kind it is.
 
 mod pcie;
+pub mod shared;
 mod soft;
 
 use std::{
@@ -9,7 +10,7 @@ use std::{
     sync::{Arc, atomic::AtomicU32},
 };
 
-pub use pcie::PcieTransport;
+pub use pcie::{LentFile, PcieTransport};
 pub use soft::SoftTransport;
 
 use crate::{
@@ -66,6 +67,16 @@ pub trait Transport: Send + Sync {
     /// Whether it can write the memory of a real GPU, given GPUDirect RDMA.
     fn writes_gpu_memory(&self) -> bool {
         self.crosses_pcie()
+    }
+
+    /// The server that owns the controller's admin queue and resets, if this process does not.
+    fn server(&self) -> Option<&shared::Client> {
+        None
+    }
+
+    /// A file by which a client can pin memory and ring doorbells. A software controller needs none.
+    fn lend(&self) -> Result<Option<LentFile>> {
+        Ok(None)
     }
 
     /// Reads a register. A controller that is gone reads all ones.

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{Member, Target};
+use super::{ExtentMap, Member, Target, exported::ExportedFiles};
 use crate::{
     Result,
     driver::{Controller, Namespace},
     error,
     log::log,
     soft::{
-        Backend, EmuConfig, Shape, Threads, Workers,
-        file::{Engine, FileStore, Joined, PageCache},
+        Backend, EmuConfig, Shape, Store, Threads, Workers,
+        file::{Engine, FileStore, Files, Joined, PageCache},
     },
     system,
     transport::{DriveKind, PcieTransport, SoftTransport, Transport},
@@ -32,6 +32,9 @@ pub struct VolumeOptions {
     pub page_cache: PageCache,
     /// The most threads of the software controller, which a stripe's members share.
     pub threads: usize,
+    /// Whether GPUs must, or must not, read files on an exported drive from that drive. `None` if they
+    /// should where they can.
+    pub from_drive: Option<bool>,
     /// Without it, `emu-gpu` is refused.
     pub emu_gpu: Option<EmuGpuFactory>,
 }
@@ -47,6 +50,7 @@ impl Default for VolumeOptions {
             engine: Engine::Auto,
             page_cache: PageCache::Bypass,
             threads,
+            from_drive: None,
             emu_gpu: None,
         }
     }
@@ -67,8 +71,47 @@ impl VolumeOptions {
     }
 }
 
-/// A drive's name, its transport, and its file.
-type Connection = (String, Arc<dyn Transport>, Option<Arc<FileStore>>);
+/// A drive, before its controller has been started.
+struct Connection {
+    name: String,
+    transport: Arc<dyn Transport>,
+    file: Option<Arc<FileStore>>,
+    on_drive: Option<Result<Arc<dyn ExtentMap>>>,
+}
+
+impl Connection {
+    fn new(name: impl ToString, transport: Arc<dyn Transport>) -> Self {
+        Self { name: name.to_string(), transport, file: None, on_drive: None }
+    }
+
+    /// A software controller of this shape for `files`, but with the block size of their export.
+    fn to_files(
+        name: impl ToString,
+        files: Arc<impl Files + Store + 'static>,
+        (mut shape, threads): (Shape, Threads),
+        options: &VolumeOptions,
+    ) -> Result<Self> {
+        let may_use_drive = options.from_drive != Some(false) && options.engine == Engine::Auto;
+        let find =
+            || ExportedFiles::find(files.clone(), options.writable, options.from_drive.is_some());
+        let on_drive = may_use_drive.then(find).flatten();
+        if let Some(Ok(exported)) = &on_drive {
+            shape = Shape::new(files.bytes(), exported.namespace().block_shift(), false);
+        }
+        let workers = Box::new(Workers::new(shape.clone(), files, threads)?);
+        let on_drive = on_drive.map(|found| found.map(|it| Arc::new(it) as _));
+        Ok(Self {
+            on_drive,
+            ..Self::new(name, SoftTransport::new(DriveKind::File, shape, workers))
+        })
+    }
+
+    fn start(self, options: &VolumeOptions) -> Result<Member> {
+        let Self { name, transport, file, on_drive } = self;
+        log!(DEBUG, "opening {name}, a drive of the kind {}", transport.kind());
+        Ok(Member { file, on_drive, ..Member::on(&Controller::open(&name, transport)?, options)? })
+    }
+}
 
 fn connect(target: &Target, options: &VolumeOptions, members: usize) -> Result<Connection> {
     if !matches!(target, Target::Path(_)) {
@@ -78,7 +121,7 @@ fn connect(target: &Target, options: &VolumeOptions, members: usize) -> Result<C
     let emulate = |kind: DriveKind, config: &EmuConfig, make: &dyn Fn(EmuConfig) -> Result<_>| {
         let shape = Shape { writable: options.writable, ..config.shape.clone() };
         let backend = make(EmuConfig { shape: shape.clone(), ..config.clone() })?;
-        Ok((kind.to_string(), SoftTransport::new(kind, shape, backend) as _, None))
+        Ok(Connection::new(kind, SoftTransport::new(kind, shape, backend)))
     };
     match (target, &options.emu_gpu) {
         (Target::Emu(EmuConfig { heads_only: true, .. }), _) => {
@@ -97,24 +140,31 @@ fn connect(target: &Target, options: &VolumeOptions, members: usize) -> Result<C
         (Target::Manifest(_) | Target::Stripe(_), _) => {
             Err(error!(Usage, "a stripe is several drives, and this needs one"))
         }
-        (Target::Pci(address), _) => {
-            Ok((address.to_string(), PcieTransport::open(*address)?, None))
-        }
+        (Target::Pci(address), _) => Ok(Connection::new(address, PcieTransport::open(*address)?)),
         (Target::Node(node), _) => {
-            Ok((node.display().to_string(), PcieTransport::open_node(node)?, None))
+            Ok(Connection::new(node.display(), PcieTransport::open_node(node)?))
         }
         (Target::Path(path), _) => {
             let file = FileStore::open(path, options.writable, options.engine, options.page_cache)?;
-            let workers = Box::new(Workers::new(file.shape(), file.clone(), threads)?);
-            let transport = SoftTransport::new(DriveKind::File, file.shape(), workers);
-            Ok((path.display().to_string(), transport, Some(file)))
+            let served = Connection::to_files(
+                path.display(),
+                file.clone(),
+                (file.shape(), threads),
+                options,
+            );
+            Ok(Connection { file: Some(file), ..served? })
         }
     }
 }
 
 /// Opens only a drive's controller, whatever namespaces it has.
 pub fn open_controller(target: &Target, options: &VolumeOptions) -> Result<Arc<Controller>> {
-    let (name, transport, _) = connect(target, options, 1)?;
+    target.served()?.map_or_else(|| own_controller(target, options), Ok)
+}
+
+/// The same with no server's help.
+pub fn own_controller(target: &Target, options: &VolumeOptions) -> Result<Arc<Controller>> {
+    let Connection { name, transport, .. } = connect(target, options, 1)?;
     Controller::open(&name, transport)
 }
 
@@ -126,26 +176,30 @@ impl Member {
         index: usize,
         members: usize,
     ) -> Result<Self> {
-        let (mut name, transport, file) = connect(target, options, members)?;
-        if members > 1 && matches!(target, Target::Emu(_) | Target::EmuGpu(_)) {
-            name += &format!("#{index}");
+        // Each `emu` of a stripe is a drive of its own.
+        if (members == 1 || !matches!(target, Target::Emu(_)))
+            && let Some(controller) = target.served()?
+        {
+            options.require_no_engine()?;
+            return Self::on(&controller, options);
         }
-        log!(DEBUG, "opening {name}, a drive of the kind {}", transport.kind());
-        Ok(Self { file, ..Self::on(&Controller::open(&name, transport)?, options)? })
+        let mut connection = connect(target, options, members)?;
+        if members > 1 && matches!(target, Target::Emu(_) | Target::EmuGpu(_)) {
+            connection.name += &format!("#{index}");
+        }
+        connection.start(options)
     }
 
     /// Serves `joined` as a drive that messages call `name`.
     pub fn of_joined(name: &str, joined: Arc<Joined>, options: &VolumeOptions) -> Result<Self> {
-        let workers =
-            Box::new(Workers::new(joined.shape(), joined.clone(), options.threads_of(1))?);
-        let controller =
-            Controller::open(name, SoftTransport::new(DriveKind::File, joined.shape(), workers))?;
-        Ok(Self { joined: Some(joined), ..Self::on(&controller, options)? })
+        let controller = (joined.shape(), options.threads_of(1));
+        let member =
+            Connection::to_files(name, joined.clone(), controller, options)?.start(options)?;
+        Ok(Self { joined: Some(joined), ..member })
     }
 
     /// Opens a namespace of a running controller.
     pub fn on(controller: &Arc<Controller>, options: &VolumeOptions) -> Result<Self> {
-        let namespace = Namespace::open(controller, options.namespace, options.writable)?;
-        Ok(Self { namespace, file: None, joined: None })
+        Namespace::open(controller, options.namespace, options.writable).map(Self::of)
     }
 }

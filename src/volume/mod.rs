@@ -2,6 +2,8 @@
 
 mod connect;
 mod cpu_queue;
+mod exported;
+mod extent_map;
 mod host_io;
 mod identity;
 mod manifest;
@@ -9,12 +11,14 @@ mod open;
 mod pipeline;
 mod rows;
 mod selection;
+mod served;
 mod space;
 mod striping;
 mod target;
 
-pub use connect::{EmuGpuFactory, VolumeOptions, open_controller};
+pub use connect::{EmuGpuFactory, VolumeOptions, open_controller, own_controller};
 pub use cpu_queue::CpuQueue;
+pub use extent_map::{Blocks, ExtentMap, Extents};
 pub use host_io::HostIo;
 pub use manifest::Manifest;
 pub use pipeline::Pipeline;

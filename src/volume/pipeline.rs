@@ -3,7 +3,7 @@
 //! A request has the same CID on every member, so it has at most one command in flight on each. One
 //! that returns to a member waits for its earlier commands.
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use super::{MOST_MEMBERS, Volume};
 use crate::{
@@ -215,10 +215,29 @@ impl<'a> Pipeline<'a> {
     }
 
     fn wait_for(&mut self, timeout: Duration) -> Result<u16> {
-        let (volume, unsound) = (self.volume, self.unsound);
-        let health = || first_failed(volume, unsound).map_or(Ok(()), |(_, error)| Err(error));
-        driver::wait_for(|| self.poll().transpose(), health, timeout)
+        let (volume, unsound, is_slow) = (self.volume, self.unsound, Cell::new(false));
+        let health = || {
+            is_slow.set(true);
+            first_failed(volume, unsound).map_or(Ok(()), |(_, error)| Err(error))
+        };
+        let poll =
+            || self.poll().transpose().or_else(|| is_slow.take().then(|| self.lost_queue())?);
+        driver::wait_for(poll, health, timeout)
             .unwrap_or_else(|error| Err(self.give_up(None, error)))
+    }
+
+    /// An error if a reset has removed a queue that has commands in flight.
+    #[cold]
+    fn lost_queue(&mut self) -> Option<Result<u16>> {
+        let is_lost = |&at: &usize| self.busy() & 1 << at != 0 && !self.pairs[at].is_live();
+        let member = (0..self.pairs.len()).find(is_lost)?;
+        self.unsound |= 1 << member;
+        let name = self.volume.members()[member].namespace.name();
+        Some(Err(error!(
+            Controller,
+            "{name} was reset during a transfer, after a failure on other queues"
+        )
+        .with_help("the error of those queues names the cause; try again")))
     }
 
     /// Returns the CID if this completion ends its request.
@@ -425,9 +444,9 @@ impl Drop for Pipeline<'_> {
         while self.busy() != 0 {
             let _ = self.wait();
         }
-        for (index, controller) in self.volume.controllers().enumerate() {
-            if controller.transport().end_io().is_err() || self.unsound & 1 << index != 0 {
-                let _ = controller.halt();
+        for (index, transport) in self.volume.transports().enumerate() {
+            if transport.end_io().is_err() || self.unsound & 1 << index != 0 {
+                self.pairs[index].abandon();
             }
         }
     }

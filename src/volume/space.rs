@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::Striping;
+use super::{ExtentMap, Striping};
 use crate::{
     Result,
     dma::{Contiguity, DmaMemory, Length},
@@ -23,9 +23,16 @@ pub struct Member {
     pub file: Option<Arc<FileStore>>,
     /// Or else the joined files that it serves.
     pub joined: Option<Arc<Joined>>,
+    /// If its files are on an exported drive: their blocks there, or why a GPU cannot read those.
+    pub on_drive: Option<Result<Arc<dyn ExtentMap>>>,
 }
 
 impl Member {
+    /// One that is no file.
+    pub fn of(namespace: Namespace) -> Self {
+        Self { namespace, file: None, joined: None, on_drive: None }
+    }
+
     /// The bytes that it holds. A file's last block may be only partly among them.
     fn bytes(&self) -> u64 {
         let whole = self.namespace.blocks() << self.namespace.block_shift();
@@ -172,6 +179,14 @@ impl Volume {
     /// The members' files and block devices.
     pub fn files(&self) -> impl Iterator<Item = &Arc<FileStore>> {
         self.members.iter().filter_map(|member| member.file.as_ref())
+    }
+
+    /// If it has files on an exported drive: their blocks there, or why a GPU cannot read those.
+    pub fn on_drive(&self) -> Option<Result<Arc<dyn ExtentMap>>> {
+        let found = self.members.iter().find_map(|member| member.on_drive.clone())?;
+        let striped =
+            || error!(Unsupported, "a stripe of files cannot be read directly from their drives");
+        Some(if self.is_identity() { found } else { Err(striped()) })
     }
 
     /// Its joined files, if it is such a drive.

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Random 4 KiB reads by nvm-latency-bench and by fio over Linux's driver, in turns on one drive.
+# Random 4 KiB reads by nvm-latency-bench, and by fio over Linux's driver and our export, in turns on one drive.
 # A measurement, which CI does not run:
 #     scripts/test-guest.sh --release --verbose tests/guest/beside-fio.sh
 # guests: 6.12-noiommu
@@ -20,20 +20,33 @@ with_ours() {
     note nvm-latency-bench "$1" '{commands, seconds} + .latency_ns'
 }
 
-with_fio() {
-    give_to_linux "$DRIVE_PLAIN"
-    fio --name=nvm --filename="$DISK" --ioengine=io_uring --direct=1 --rw=randread --bs=4096 \
-        --iodepth="$1" --time_based --runtime="$TIME" --norandommap --readonly --lat_percentiles=1 \
+# fio_on NAME DEPTH DEVICE
+fio_on() {
+    fio --name=nvm --filename="$3" --ioengine=io_uring --direct=1 --rw=randread --bs=4096 \
+        --iodepth="$2" --time_based --runtime="$TIME" --norandommap --readonly --lat_percentiles=1 \
         --output-format=json >result
     # shellcheck disable=SC2016 # It is jq's variable.
-    note fio "$1" '.jobs[0] | select(.error == 0).read | .lat_ns.percentile as $at
+    note "$1" "$2" '.jobs[0] | select(.error == 0).read | .lat_ns.percentile as $at
         | {commands: .total_ios, seconds: (.runtime / 1000), p50: $at."50.000000", p99: $at."99.000000"}'
 }
 
+with_fio() {
+    give_to_linux "$DRIVE_PLAIN"
+    fio_on fio "$1" "$DISK"
+}
+
+with_export() {
+    give_to_libnvm "$DRIVE_PLAIN"
+    start_server "$DRIVE_PLAIN" --export
+    fio_on "fio on the export" "$1" "$EXPORT"
+    stop_server
+}
+
+modprobe ublk_drv
 insmod "$LIBNVM_KO"
 give_to_libnvm "$DRIVE_PLAIN"
 nvm-ctl fill --ctrl="$NODE" --force 2>/dev/null
-contenders=(with_ours with_fio "${MORE_CONTENDERS[@]}")
+contenders=(with_ours with_fio with_export "${MORE_CONTENDERS[@]}")
 for ((round = 0; round < ROUNDS; round++)); do
     for depth in 1 32; do
         for contender in "${contenders[@]}"; do "$contender" "$depth"; done

@@ -182,6 +182,49 @@ with() {
     echo "$before" >"$MOCK/$1"
 }
 
+# Sharing
+
+# start_server DRIVE [ARGUMENT...]: sets SERVER, and with --export, EXPORT to its block device.
+start_server() {
+    rm -f server.out
+    nvm-ctl serve "$@" >server.out 2>&1 &
+    SERVER=$!
+    wait_until 30 test -s server.out
+    [[ $(<server.out) =~ ^serving.*client(, exported as (.*))? ]] || fail "$(<server.out)"
+    EXPORT=${BASH_REMATCH[2]}
+}
+
+stop_server() {
+    kill "$SERVER"
+    wait "$SERVER" || fail "the server failed: $(<server.out)"
+}
+
+kill_server() {
+    HOLDER=$SERVER kill_holder
+}
+
+# server_is FILTER: a jq filter finds the server's entry in the list true.
+server_is() {
+    nvm-ctl list --json | jq -e ".servers[0] | $1" >/dev/null
+}
+
+# Makes ext4 and XFS on two partitions of an export, and mounts them on those names.
+mount_export() {
+    modprobe ublk_drv
+    load_modules
+    use_peer_bar
+    give_to_libnvm "$DRIVE_WIDE"
+    start_server "$DRIVE_WIDE" --export
+    blkdiscard -f "$EXPORT" 2>/dev/null
+    printf ',20M\n,\n' | sfdisk --quiet "$EXPORT"
+    mkfs.ext4 -q -b 4096 -E lazy_itable_init=0,lazy_journal_init=0 "${EXPORT}p1"
+    # Only with these does mkfs.xfs make a file system below 300 MB.
+    TEST_DIR=1 TEST_DEV=1 QA_CHECK_FS=1 mkfs.xfs -q "${EXPORT}p2" >/dev/null
+    mkdir ext4 xfs
+    mount "${EXPORT}p1" ext4
+    mount "${EXPORT}p2" xfs
+}
+
 # Data
 
 # compare_with_linux DRIVE NSID MEMORY: what either driver writes, the other reads back.

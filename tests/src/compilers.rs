@@ -66,7 +66,8 @@ fn builds(supported: &[u32]) -> Vec<(Program, &'static str, &'static [&'static s
         .filter(|(program, .., target)| program.entry != script::KERNEL.entry || *target == oldest);
     let direct =
         targets.iter().map(|&target| (USERS[1].0, USERS[1].1, &["NVM_DIRECT_ONLY"][..], target));
-    plain.chain(direct).collect()
+    let mapped = (USERS[3].0, USERS[3].1, &["NVM_DIRECT_ONLY", "NVM_MAPPED_ONLY"][..], 90);
+    plain.chain(direct).chain([mapped]).collect()
 }
 
 fn compile_all(nvrtc: &Nvrtc) {

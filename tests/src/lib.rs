@@ -31,6 +31,7 @@ mod compilers;
 mod cpu_queue;
 mod device_faults;
 mod device_queue;
+mod extents;
 mod fences;
 mod files;
 mod interleavings;

@@ -2,14 +2,18 @@
 
 use clap::Args;
 use nvm_gpu::{
-    Result,
-    internals::{system::PciDrive, units::Bytes},
+    Error, Result,
+    internals::{
+        system::{PciDrive, names},
+        transport::shared::{Client, protocol::ServerStatus, socket_directory},
+        units::Bytes,
+    },
 };
 use serde::Serialize;
 use serde_json::json;
 
 use super::print::{print, print_json};
-use crate::machine::holders::holders;
+use crate::{machine::holders::holders, process};
 
 #[derive(Args)]
 pub struct List {
@@ -58,12 +62,45 @@ impl Entry {
     }
 }
 
+/// Each server that answers, or why it does not.
+fn servers() -> Vec<Result<ServerStatus>> {
+    let directory = socket_directory();
+    let paths = names(&directory).into_iter().map(|name| directory.join(name));
+    let sockets = paths.filter(|it| it.extension() == Some("sock".as_ref()) && !it.is_symlink());
+    sockets.filter_map(|path| Client::status(&path).transpose()).collect()
+}
+
+fn print_server(server: &ServerStatus) -> Result<()> {
+    let (ServerStatus { drive, queue_pairs, share, resets, .. }, machine) =
+        (server, crate::machine::current());
+    let export =
+        server.export.as_ref().map(|it| format!(", as /dev/{} too", it.disk)).unwrap_or_default();
+    let (process, pairs) =
+        (machine.describe_process(server.pid), format!("{queue_pairs} queue pairs"));
+    print(format_args!(
+        "\n{drive} is served by {process}{export}: {pairs}, {share} for each client, {resets} resets"
+    ))?;
+    server.clients.iter().try_for_each(|client| {
+        let (process, uid) = (machine.describe_process(client.pid), client.uid);
+        let (pairs, leases) = (client.queue_pairs, client.leases);
+        print(format_args!("  {process}, of user {uid}: {pairs} queue pairs, {leases} leases"))
+    })
+}
+
 impl List {
     pub fn run(&self) -> Result<()> {
+        let warn = |error: &Error| process::say(format_args!("warning: {error}"));
+        let servers: Vec<_> =
+            servers().into_iter().filter_map(|it| it.inspect_err(warn).ok()).collect();
         let entries: Vec<_> = crate::machine::current().drives().iter().map(Entry::of).collect();
         if self.json {
-            return print_json(json!({ "drives": entries }));
+            return print_json(json!({ "drives": entries, "servers": servers }));
         }
+        Self::print_drives(&entries)?;
+        servers.iter().try_for_each(print_server)
+    }
+
+    fn print_drives(entries: &[Entry]) -> Result<()> {
         if entries.is_empty() {
             return print("There is no NVMe drive on the PCI bus. Files and emu need none.");
         }

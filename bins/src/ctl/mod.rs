@@ -7,6 +7,7 @@ mod inspect;
 mod list;
 mod manuals;
 mod print;
+mod serve;
 mod stripe;
 mod transfer;
 
@@ -32,6 +33,8 @@ enum Command {
     Bind(bind::Bind),
     /// Give drives back to the driver that they had
     Unbind(bind::Unbind),
+    /// Share drives among processes, and with --export, with Linux
+    Serve(serve::Serve),
     /// Say whether this machine can do it, and if not, what to change
     Doctor(doctor::Doctor),
     /// Show what a controller says of itself and its namespaces
@@ -59,6 +62,7 @@ pub fn main() -> ExitCode {
         Command::List(list) => list.run(),
         Command::Bind(bind) => bind.run(),
         Command::Unbind(unbind) => unbind.run(),
+        Command::Serve(serve) => serve.run(),
         Command::Doctor(doctor) => doctor.run(),
         Command::Identify(identify) => identify.run(),
         Command::Smart(smart) => smart.run(),

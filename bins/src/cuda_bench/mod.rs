@@ -16,7 +16,7 @@ use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use nvm_gpu::{
-    Queues, Result,
+    Path, Queues, Result,
     internals::{
         cuda::Device,
         queue::GpuQueues,
@@ -67,6 +67,7 @@ fn open(cli: &Cli) -> Result<(Arc<dyn Device>, Volume, Option<String>)> {
         namespace: cli.namespace,
         writable: cli.writes(),
         engine: cli.engine,
+        from_drive: cli.queue_config().path.map(|path| path == Path::Direct),
         ..nvm_gpu_sim::volume_options(device)
     };
     // A mistake in the drive's name is worth more to the user than the news that there is no GPU.

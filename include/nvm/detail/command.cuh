@@ -25,7 +25,8 @@ struct Transfer {
 
 // Why a command must not name these bytes of `buffer`, or NVM_OK.
 NVM_FN u32 check_buffer(const nvm_drive& drive, const nvm_buffer& buffer, u64 offset, u64 bytes) {
-    if (buffer.owner != drive.owner) return NVM_BAD_BUFFER;
+    const u32 owner = kCompiledOut & NVM_FLAG_MAPPED ? drive.owner : drive.owner << 1 >> 1;
+    if (buffer.owner != owner) return NVM_BAD_BUFFER;
     if (offset > buffer.bytes || bytes > buffer.bytes - offset) return NVM_BAD_BOUNDS;
     return offset % NVM_ALIGNMENT ? NVM_BAD_ALIGNMENT : NVM_OK;
 }

@@ -53,7 +53,7 @@ struct Passthrough {
 // Why the drive must not see `own`, or NVM_OK.
 NVM_FN u32 check(const nvm_drive& drive, const Passthrough& own) {
     if (drive.flags & kCompiledOut) return NVM_WRONG_PATH;
-    if (is_striped(drive)) return NVM_BAD_RANGE;
+    if (is_striped(drive) || is_mapped(drive)) return NVM_BAD_RANGE;
     if (!own.keeps_data() && !(drive.flags & NVM_FLAG_WRITABLE)) return NVM_READ_ONLY;
     const u32 most = 1u << (drive.command_shift + drive.block_shift);
     if (own.bytes != own.bytes_moved(drive) || own.bytes > most) return NVM_BAD_BOUNDS;

@@ -25,15 +25,26 @@ NVM_FN u32 drive_error(u32 nvme_status) { return NVM_DRIVE_ERROR | nvme_status <
 // Compares tickets or completion numbers, which wrap.
 NVM_FN bool precedes(u32 a, u32 b) { return static_cast<int>(a - b) < 0; }
 
+// The library adds NVM_MAPPED_ONLY to NVM_DIRECT_ONLY for its own kernels on a file's extents.
+#ifdef NVM_MAPPED_ONLY
+constexpr bool kIsAlwaysMapped = true;
+#else
+constexpr bool kIsAlwaysMapped = false;
+#endif
+
 #ifdef NVM_DIRECT_ONLY
-constexpr u32 kCompiledOut =
-    NVM_FLAG_STAGED | NVM_FLAG_ORDERING_READ | NVM_FLAG_POISON | NVM_FLAG_STRIPED;
+constexpr u32 kCompiledOut = NVM_FLAG_STAGED | NVM_FLAG_ORDERING_READ | NVM_FLAG_POISON |
+                             NVM_FLAG_STRIPED | (kIsAlwaysMapped ? 0 : NVM_FLAG_MAPPED);
 #else
 constexpr u32 kCompiledOut = 0;
 #endif
 
 NVM_FN bool is_striped(const nvm_drive& drive) {
     return drive.flags & NVM_FLAG_STRIPED & ~kCompiledOut;
+}
+
+NVM_FN bool is_mapped(const nvm_drive& drive) {
+    return kIsAlwaysMapped || drive.flags & NVM_FLAG_MAPPED & ~kCompiledOut;
 }
 
 // Whether commands are split at the ends of units. An I/O boundary is only advice, which

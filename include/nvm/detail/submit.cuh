@@ -10,9 +10,8 @@
 // Nothing gives up between 1 and 4 without stopping the drive, so the SQ never has a hole.
 #pragma once
 
-#include "nvm/detail/command.cuh"
+#include "nvm/detail/extents.cuh"
 #include "nvm/detail/publish.cuh"
-#include "nvm/detail/reap.cuh"
 
 namespace nvm {
 namespace detail {
@@ -102,7 +101,7 @@ NVM_FN u32 submit(Queue queue, Group group, const Transfer& transfer, u64 comple
     if (status) {
         queue.report(status, kNoCid, transfer.opcode, transfer.lba);
     } else {
-        store64(completion, kInUse | count_commands(drive, transfer));
+        store64(completion, kInUse | (is_mapped(drive) ? 1 : count_commands(drive, transfer)));
         if (!kCompiledOut) store64(NVM_AT(completion, nvm_completion, finished), 0);
     }
     bool more = !status;
@@ -116,13 +115,23 @@ NVM_FN u32 submit(Queue queue, Group group, const Transfer& transfer, u64 comple
             waiting = group.ballot(more && own == chosen);
             target.index += chosen;
         }
+        Run run = {};
+        if (is_mapped(drive))
+            waiting = begin_runs(queue, group, more, transfer.after(drive, done), completion, run);
+        // After `done` blocks, what is left of this is the run.
+        const Transfer sent = {
+            transfer.opcode, is_mapped(drive) ? done + run.blocks : transfer.blocks,
+            is_mapped(drive) ? run.lba - done : transfer.lba, transfer.offset, transfer.buffer};
         const u32 earlier = end;
-        if (!submit_round(target, group, waiting, transfer, done, completion, end)) {
+        if (!submit_round(target, group, waiting, sent, done, completion, end)) {
             // Another lane may have seen the flag first.
             group.sync();
             return more ? target.stopped() : status;
         }
-        if (!has_units(drive)) {
+        if (is_mapped(drive)) {
+            done += run.blocks;
+            more = more && done < transfer.blocks;
+        } else if (!has_units(drive)) {
             more = more && transfer.blocks - done > 1u << drive.command_shift;
             done += 1u << drive.command_shift;
         } else if (waiting & lane_bit()) {

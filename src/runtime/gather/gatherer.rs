@@ -227,7 +227,10 @@ impl Gatherer {
                 .running()
                 .any(|gather| gather.serial <= last && is_wanted(&gather.owner.table))
             {
-                let has_failed = state.faults.waiting().any(&is_wanted);
+                let is_stale =
+                    |it: &Commands| it.queues.is_active() && it.queues.check_file().is_err();
+                let has_failed =
+                    state.faults.waiting().any(&is_wanted) || state.commands.iter().any(is_stale);
                 return if has_failed { state.end() } else { state.rest() };
             }
             let queues = state

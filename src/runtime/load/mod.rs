@@ -104,6 +104,8 @@ impl Drive {
         let (source, volume) = (&drive.source, &drive.source.volume);
         // Only commands are put in order with a writable drive's own writes and arrays.
         let suits_copies = volume.is_identity() && !volume.is_writable() && source.path.is_none();
+        let is_direct = out.gpu.is_some() && matches!(volume.on_drive(), Some(Ok(_)));
+        let suits_copies = suits_copies && !is_direct;
         let files =
             volume.contents().find(|it| suits_copies && it.page_cache() != PageCache::Bypass);
         let Some(files) = files else {

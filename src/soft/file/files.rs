@@ -1,12 +1,15 @@
 //! The files under a drive, as the caches above it see them.
 
-use std::{ops::Range, sync::Arc};
+use std::{fs::File, ops::Range, sync::Arc};
 
 use super::{FileVersion, PageCache, StrictVersion};
 use crate::{Result, dma::HostMemory};
 
 /// Fills a slice from an offset of the drive, through the page cache.
 pub type Reader<'a> = Box<dyn FnMut(u64, &mut [u8]) -> Result<()> + 'a>;
+
+/// Gets a file, the bytes of it that its drive has, and the drive's address of the first.
+pub type Visitor<'a> = dyn FnMut(&File, Range<u64>, u64) -> Result<()> + 'a;
 
 /// One file, or several that are joined.
 pub trait Files: Send + Sync {
@@ -25,6 +28,9 @@ pub trait Files: Send + Sync {
     /// A read-only mapping of their drive, in whole pages. An error says why their cached pages cannot
     /// be read in place.
     fn map(&self) -> Result<Arc<HostMemory>>;
+
+    /// Visits each file, in the order of their addresses.
+    fn each_file(&self, visit: &mut Visitor<'_>) -> Result<()>;
 
     /// For one thread, with read-ahead of its own.
     fn reader(&self) -> Reader<'_>;

@@ -25,7 +25,7 @@ mod version;
 mod zones;
 
 pub use engine::{Engine, PageCache};
-pub use files::{Files, Reader};
+pub use files::{Files, Reader, Visitor};
 pub use joined::{FilePart, Joined};
 pub use mapped::Mapped;
 pub use medium::Interceptor;

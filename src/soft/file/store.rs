@@ -12,7 +12,7 @@ use std::{
 use memmap2::MmapOptions;
 
 use super::{
-    Backing, Engine, FileVersion, Files, Mapped, PageCache, Reader, StrictVersion,
+    Backing, Engine, FileVersion, Files, Mapped, PageCache, Reader, StrictVersion, Visitor,
     medium::Medium,
     pool::Pool,
     probe::{Probe, page_bytes},
@@ -165,6 +165,10 @@ impl Files for FileStore {
         let map = MmapOptions::new().len(bytes as usize).map_raw_read_only(self.backing.file());
         let map = map.map_err(|cause| Error::os("cannot map the file", cause))?;
         Ok(Arc::new(HostMemory::from_map(map)))
+    }
+
+    fn each_file(&self, visit: &mut Visitor<'_>) -> Result<()> {
+        visit(self.backing.file(), 0..self.backing.bytes(), 0)
     }
 
     fn reader(&self) -> Reader<'_> {

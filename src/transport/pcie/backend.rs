@@ -30,6 +30,12 @@ pub(super) trait DmaBackend: Send + Sync {
     fn stop_dma(&self) -> Result<()>;
 
     fn allow_dma(&self) -> Result<()>;
+
+    /// A further file of the drive, for another process.
+    fn lend(&self) -> Result<File> {
+        Err(error!(Unsupported, "VFIO gives a drive to one process")
+            .with_help("`nvm-ctl bind` gives it to the helper module, which can share it"))
+    }
 }
 
 /// Memory that a drive can reach until `release` is dropped.

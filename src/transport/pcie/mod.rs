@@ -6,7 +6,7 @@ mod huge;
 mod vfio;
 
 use std::{
-    fs::{self},
+    fs::{self, File},
     mem,
     path::Path,
     sync::{
@@ -16,11 +16,13 @@ use std::{
 };
 
 use self::backend::{DmaBackend, OpenDevice, Pinned};
-use super::{Doorbells, DriveKind, Transport};
+pub use self::helper::LentFile;
+use super::{Doorbells, DriveKind, Transport, shared::Client};
 use crate::{
     Result,
     dma::{self, Capacity, Contiguity, DmaMemory, Guard, HostMemory, Length, Mapping, Peer},
     error,
+    spec::registers::DOORBELLS,
     system::{self, HELPER_DRIVER, Machine, PciAddress, PciId, VFIO_DRIVER},
 };
 
@@ -38,7 +40,8 @@ impl Drop for Hold {
     }
 }
 
-/// A controller on the PCIe bus. No other process can use it until this is dropped.
+/// A controller on the PCIe bus. Unless a server has lent it, no other process can use it until this
+/// is dropped.
 pub struct PcieTransport {
     address: PciAddress,
     id: Option<PciId>,
@@ -47,6 +50,8 @@ pub struct PcieTransport {
     backend: Box<dyn DmaBackend>,
     /// Set from when DMA could not be stopped until the controller has been reset.
     runaway: Arc<AtomicBool>,
+    /// It is dropped last, since the server then lends our doorbells to others.
+    server: Option<Client>,
 }
 
 fn host_page() -> u64 {
@@ -71,7 +76,9 @@ impl PcieTransport {
                     .with_help(help))
             }
         };
-        opened.map(Self::new).map_err(|error| error.context(format!("cannot open {address}")))
+        opened
+            .map(|it| Self::new(it, None))
+            .map_err(|error| error.context(format!("cannot open {address}")))
     }
 
     /// Whether `path` is named like a node of the helper module, or is a link to one.
@@ -84,13 +91,27 @@ impl PcieTransport {
     /// Opens the drive behind a `/dev/libnvmN`.
     pub fn open_node(node: &Path) -> Result<Arc<Self>> {
         let what = || format!("cannot open {}", node.display());
-        helper::open(node).map(Self::new).map_err(|error| error.context(what()))
+        helper::open(node).map(|it| Self::new(it, None)).map_err(|error| error.context(what()))
     }
 
-    fn new(OpenDevice { device, registers, doorbells, backend }: OpenDevice) -> Arc<Self> {
+    /// Takes the `file` that `server` has lent.
+    pub fn lent(file: File, server: Client) -> Result<Arc<Self>> {
+        Ok(Self::new(helper::adopt(file, true)?, Some(server)))
+    }
+
+    fn new(opened: OpenDevice, server: Option<Client>) -> Arc<Self> {
+        let OpenDevice { device, registers, doorbells, backend } = opened;
         let doorbells = doorbells.map_or(Doorbells::Relayed, |it| Doorbells::Mmio(Arc::new(it)));
         let (address, id) = (device.address(), device.id());
-        Arc::new(Self { address, id, registers, doorbells, backend, runaway: Arc::default() })
+        Arc::new(Self {
+            address,
+            id,
+            registers,
+            doorbells,
+            backend,
+            runaway: Arc::default(),
+            server,
+        })
     }
 
     fn hold(&self, Pinned { pages, page_shift, release }: Pinned, memory: Guard) -> Mapping {
@@ -106,13 +127,26 @@ impl PcieTransport {
     }
 
     fn register(&self, offset: u64) -> *mut u32 {
-        self.registers.word(offset).as_ptr()
+        match &self.doorbells {
+            // A client may write through this mapping alone.
+            Doorbells::Mmio(doorbells) if offset >= DOORBELLS => doorbells.word(offset - DOORBELLS),
+            _ => self.registers.word(offset),
+        }
+        .as_ptr()
     }
 }
 
 impl Transport for PcieTransport {
     fn kind(&self) -> DriveKind {
         DriveKind::Pcie
+    }
+
+    fn server(&self) -> Option<&Client> {
+        self.server.as_ref()
+    }
+
+    fn lend(&self) -> Result<Option<LentFile>> {
+        self.backend.lend().map(|file| Some(LentFile(file)))
     }
 
     fn read32(&self, offset: u64) -> u32 {

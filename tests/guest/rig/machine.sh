@@ -31,7 +31,7 @@ add_drives() {
     add_drive "$dir" plain addr=04.0 discard=unmap
     add_drive "$dir" blocks4k "addr=05.0,$blocks_4k"
     add_drive "$dir" small addr=06.0,mdts=3,max_ioqpairs=2
-    add_drive "$dir" wide addr=08.0,max_ioqpairs=128,msix_qsize=129
+    add_drive "$dir" wide addr=08.0,max_ioqpairs=128,msix_qsize=129 discard=unmap
     add_drive "$dir" slow addr=09.0 throttling.iops-total=200
     add_faulty_drive "$dir"
 

@@ -8,7 +8,7 @@ source "$ROOT/tests/guest/lib.sh"
 restore() {
     local mount drive
     while read -r _ mount _; do
-        [[ $mount != "$TMPDIR"/* ]] || umount "$mount"
+        [[ $mount != "$TMPDIR"/* ]] || umount -l "$mount"
     done </proc/mounts
     [[ ! -d /sys/module/libnvm ]] || rmmod libnvm
     [[ ! -d /sys/module/nv_p2p_mock ]] || rmmod nv_p2p_mock

@@ -161,8 +161,8 @@ fn read(drive: &Volume, on_gpu: OnGpu<'_>, expected: Option<&[u8]>) -> Result<Ve
         result.and_then(|block| ended.map(|()| block))
     });
     if result.is_err() {
-        // The command may still be running. The error to report is the first.
-        let _ = controller.halt();
+        // The command may still be running.
+        set.abandon();
     }
     set.delete();
     result

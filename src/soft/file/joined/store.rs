@@ -26,7 +26,7 @@ use crate::{
     soft::{
         Shape,
         file::{
-            Backing, FileVersion, Files, Mapped, PageCache, Reader, StrictVersion,
+            Backing, FileVersion, Files, Mapped, PageCache, Reader, StrictVersion, Visitor,
             medium::Medium,
             pool::Pool,
             probe::{Probe, all_cached, page_bytes},
@@ -236,6 +236,11 @@ impl Files for Joined {
         let Some(hidden) = self.hidden else { return Ok(self.in_place.clone()) };
         let name = self.layout.files[hidden].path.display();
         Err(error!(Unsupported, "the file system of {name} tells only its writers what is cached"))
+    }
+
+    fn each_file(&self, visit: &mut Visitor<'_>) -> Result<()> {
+        let mut files = self.layout.files.iter();
+        files.try_for_each(|file| visit(file.open(false)?.file(), file.bytes.clone(), file.start))
     }
 
     fn reader(&self) -> Reader<'_> {

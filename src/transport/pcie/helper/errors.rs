@@ -17,8 +17,10 @@ fn errno_of(cause: &io::Error) -> Errno {
 /// What any request can fail with.
 pub fn request(errno: Errno) -> Error {
     match errno {
-        Errno::ENODEV => error!(Controller, "the drive is gone, or is being unbound")
-            .with_help("see `nvm-ctl list`, and look for PCIe errors in dmesg"),
+        Errno::ENODEV => {
+            error!(Controller, "the drive is gone, or is being unbound, or its server has ended")
+                .with_help("see `nvm-ctl list`, and look for PCIe errors in dmesg")
+        }
         Errno::ENOTTY | Errno::ENOSYS => {
             error!(Unsupported, "the module does not know our requests; it may be libnvm's own")
                 .with_help(REBUILD)
@@ -49,10 +51,11 @@ pub fn open(cause: io::Error, node: &Path) -> Error {
             let machine = Machine::this();
             let drive = machine.device_behind(node).and_then(|it| machine.drive(it.address()).ok());
             let holder = drive.and_then(|drive| drive.helper_holder());
-            let holder =
-                holder.map_or("another process".into(), |pid| machine.describe_process(pid));
-            error!(Os, "{holder} has it open")
-                .with_help("one process holds a drive at a time; wait for that one, or end it")
+            let unknown = "another process, or a client of a server that has ended,";
+            let holder = holder.map_or(unknown.into(), |pid| machine.describe_process(pid));
+            error!(Os, "{holder} has it open").with_help(
+                "wait for that one, or end it; `nvm-ctl serve` lets processes share a drive",
+            )
         }
         errno => control(errno),
     }

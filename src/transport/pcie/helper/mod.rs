@@ -6,25 +6,31 @@ mod sys;
 
 use std::{
     fs::{File, OpenOptions},
-    os::fd::AsRawFd,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd},
     path::Path,
     ptr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
+use memmap2::MmapOptions;
 use nix::errno::Errno;
 
 use super::backend::{DmaBackend, OpenDevice, Pinned, map_registers, register_bytes};
 use crate::{
     Result,
-    dma::{BusAddr, Capacity, GPU_PAGE, Peer},
+    dma::{BusAddr, Capacity, GPU_PAGE, HostMemory, Peer},
     error,
     spec::registers::DOORBELLS,
     system::{Machine, PciAddress},
+    wait::Backoff,
 };
+
+/// How long the module may take to stop the drive of a server that has died.
+const CUT_OFF_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The open file. Each pin holds it, since closing it would release them all.
 struct Node {
@@ -64,11 +70,16 @@ impl Drop for Pin {
 struct Helper {
     node: Arc<Node>,
     info: sys::nvm_ioctl_info,
+    is_lent: bool,
 }
 
 pub(super) fn open(path: &Path) -> Result<OpenDevice> {
     let file = OpenOptions::new().read(true).write(true).open(path);
-    let file = file.map_err(|cause| errors::open(cause, path))?;
+    adopt(file.map_err(|cause| errors::open(cause, path))?, false)
+}
+
+/// Takes a file of the module: the holder's, or one that `is_lent`.
+pub(super) fn adopt(file: File, is_lent: bool) -> Result<OpenDevice> {
     let (node, mut info) = (Node { file, gpu_bytes: 0.into() }, sys::nvm_ioctl_info::default());
     // SAFETY: the request fills this structure.
     unsafe { node.call(sys::NVM_IOCTL_INFO, &mut info) }.map_err(errors::request)?;
@@ -86,8 +97,14 @@ pub(super) fn open(path: &Path) -> Result<OpenDevice> {
     let device = Machine::this().drive(address)?.device().clone();
     let bytes = register_bytes(info.bar0_size)?;
     let map = |offset| map_registers(&node.file, offset, bytes - offset).map_err(errors::map);
-    let (registers, doorbells) = (map(0)?, Some(map(DOORBELLS)?));
-    let backend = Box::new(Helper { node: Arc::new(node), info });
+    let registers = if is_lent {
+        let map = MmapOptions::new().len(bytes as usize).map_raw_read_only(&node.file);
+        HostMemory::from_map(map.map_err(errors::map)?)
+    } else {
+        map(0)?
+    };
+    let doorbells = Some(map(DOORBELLS)?);
+    let backend = Box::new(Helper { node: Arc::new(node), info, is_lent });
     Ok(OpenDevice { device, registers, doorbells, backend })
 }
 
@@ -126,7 +143,19 @@ impl DmaBackend for Helper {
         self.info.features & sys::NVM_FEATURE_IOMMU != 0
     }
 
+    /// A client cannot stop the drive. It waits for the module or the server to cut it off.
     fn stop_dma(&self) -> Result<()> {
+        if self.is_lent {
+            let is_cut_off = || self.node.command(sys::NVM_IOCTL_INFO) == Err(Errno::ENODEV);
+            return Backoff::SLEEP.until(CUT_OFF_TIMEOUT, is_cut_off).then_some(()).ok_or_else(
+                || {
+                    error!(
+                        Timeout,
+                        "its server has not deleted our queues, so their memory stays pinned"
+                    )
+                },
+            );
+        }
         match self.node.command(sys::NVM_IOCTL_STOP_DMA) {
             // A drive that is gone does no DMA.
             Ok(()) | Err(Errno::ENODEV) => Ok(()),
@@ -136,5 +165,33 @@ impl DmaBackend for Helper {
 
     fn allow_dma(&self) -> Result<()> {
         self.node.command(sys::NVM_IOCTL_ALLOW_DMA).map_err(errors::control)
+    }
+
+    fn lend(&self) -> Result<File> {
+        if self.info.features & sys::NVM_FEATURE_LEND == 0 {
+            return Err(error!(Unsupported, "the helper module is too old to share a drive")
+                .with_help(errors::REBUILD));
+        }
+        // SAFETY: the request takes no argument.
+        let lent = unsafe { libc::ioctl(self.node.file.as_raw_fd(), sys::NVM_IOCTL_LEND as _, 0) };
+        // SAFETY: it returns a new descriptor.
+        Ok(unsafe { File::from_raw_fd(Errno::result(lent).map_err(errors::request)?) })
+    }
+}
+
+/// The server's copy of a client's file. Dropping it releases the client's pins, so the client's queues
+/// must have been deleted.
+pub struct LentFile(pub(super) File);
+
+impl AsFd for LentFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for LentFile {
+    fn drop(&mut self) {
+        // SAFETY: the request takes no argument. It fails only if the file is cut off already.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), sys::NVM_IOCTL_RECLAIM as _, 0) };
     }
 }

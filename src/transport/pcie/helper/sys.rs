@@ -7,6 +7,7 @@ pub const NVM_ABI_VERSION: u32 = 1;
 pub const NVM_FEATURE_GPU: u32 = 1;
 pub const NVM_FEATURE_GPU_DRIVER: u32 = 2;
 pub const NVM_FEATURE_IOMMU: u32 = 4;
+pub const NVM_FEATURE_LEND: u32 = 8;
 pub const NVM_MEMORY_HOST: u32 = 1;
 pub const NVM_MEMORY_GPU: u32 = 2;
 pub const NVM_PIN_MAX_LENGTH: u64 = 549755813888;
@@ -114,6 +115,8 @@ pub const NVM_IOCTL_PIN: nvm_ioctl_request = 3223879697;
 pub const NVM_IOCTL_UNPIN: nvm_ioctl_request = 1074298898;
 pub const NVM_IOCTL_STOP_DMA: nvm_ioctl_request = 32787;
 pub const NVM_IOCTL_ALLOW_DMA: nvm_ioctl_request = 32788;
+pub const NVM_IOCTL_LEND: nvm_ioctl_request = 32789;
+pub const NVM_IOCTL_RECLAIM: nvm_ioctl_request = 32790;
 /** enum nvm_ioctl_request - the requests, as an enum so that bindgen evaluates them
  @NVM_IOCTL_LEGACY_MAP_HOST: libnvm's NVM_MAP_HOST_MEMORY
  @NVM_IOCTL_LEGACY_MAP_GPU: libnvm's NVM_MAP_DEVICE_MEMORY
@@ -127,5 +130,10 @@ pub const NVM_IOCTL_ALLOW_DMA: nvm_ioctl_request = 32788;
 	fails, and clear bus mastering. Pins and mappings stay. EIO if the reset
 	failed too; bus mastering is off even then. The argument is ignored.
  @NVM_IOCTL_ALLOW_DMA: Set bus mastering again. EIO if the controller can
-	still be neither disabled nor reset. The argument is ignored.*/
+	still be neither disabled nor reset. The argument is ignored.
+ @NVM_IOCTL_LEND: Returns the descriptor of a new file, which can pin memory
+	and ring doorbells, but neither stop nor allow DMA, nor lend. The argument
+	is ignored.
+ @NVM_IOCTL_RECLAIM: On a lent file: release its pins, and refuse all further
+	requests. Its queues must have been deleted. The argument is ignored.*/
 pub type nvm_ioctl_request = ::std::os::raw::c_uint;

@@ -1,0 +1,137 @@
+//! Where a file system keeps a file's bytes on its device (FIEMAP).
+
+use std::{
+    fs::File,
+    ops::Range,
+    os::{fd::AsRawFd, unix::fs::FileExt},
+};
+
+use nix::{
+    sys::statfs::{EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, fstatfs},
+    unistd::{Whence, lseek},
+};
+use zerocopy::{FromBytes, FromZeros};
+
+use super::Machine;
+use crate::{Error, Result, error};
+
+/// Linux's `struct fiemap`.
+#[derive(FromBytes)]
+#[repr(C)]
+struct Query {
+    start: u64,
+    length: u64,
+    flags: u32,
+    found: u32,
+    room: u32,
+    reserved: u32,
+}
+
+/// Linux's `struct fiemap_extent`.
+#[derive(FromBytes)]
+#[repr(C)]
+struct Found {
+    logical: u64,
+    physical: u64,
+    length: u64,
+    reserved: [u64; 2],
+    flags: [u32; 4],
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Batch(Query, [Found; 512]);
+
+const FIEMAP_FLAG_SYNC: u32 = 1;
+const EXTENT_LAST: u32 = 0x1;
+const EXTENT_UNWRITTEN: u32 = 0x800;
+/// Those, and merged and shared. Any other flag says that the bytes are not simply in their blocks.
+const HARMLESS: u32 = EXTENT_LAST | EXTENT_UNWRITTEN | 0x1000 | 0x2000;
+
+/// The inode flags of `FS_IOC_GETFLAGS` that rule out reading its blocks.
+const NOT_PLAIN: [(libc::c_long, &str); 5] = [
+    (0x4, "it is compressed"),
+    (0x800, "it is encrypted"),
+    (0x4000, "its data goes through the journal"),
+    (0x10_0000, "fs-verity must check its data"),
+    (0x1000_0000, "its data is inline"),
+];
+const XFLAG_REALTIME: u32 = 1;
+
+nix::ioctl_readwrite!(fiemap, b'f', 11, Query);
+nix::ioctl_read!(inode_flags, b'f', 1, libc::c_long);
+nix::ioctl_read!(extended_flags, b'X', 31, [u32; 7]);
+
+/// Bytes that are consecutive both in a file and on its device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FileExtent {
+    /// Where they are in the file.
+    pub bytes: Range<u64>,
+    /// Where they start on the device.
+    pub physical: u64,
+    /// Whether they read as zeros, whatever the device holds.
+    pub is_unwritten: bool,
+}
+
+/// An error unless the file's extents lead to its very bytes on the device called `device`.
+fn check_plain(file: &File, device: &str) -> Result<()> {
+    let failed = |cause| Error::os("cannot ask its file system", cause);
+    let (kind, mut flags, mut extended) =
+        (fstatfs(file).map_err(failed)?.filesystem_type(), 0, [0; 7]);
+    if ![EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC].contains(&kind) {
+        return Err(error!(Unsupported, "its file system is neither ext4 nor XFS"));
+    }
+    // SAFETY: each call fills just its argument.
+    unsafe {
+        inode_flags(file.as_raw_fd(), &mut flags)
+            .and(extended_flags(file.as_raw_fd(), &mut extended))
+    }
+    .map_err(failed)?;
+    let options =
+        Machine::this().read(format!("/proc/fs/ext4/{device}/options")).unwrap_or_default();
+    let reasons = NOT_PLAIN.map(|(flag, why)| (flags & flag != 0, why)).into_iter().chain([
+        (options.lines().any(|option| option == "data=journal"), NOT_PLAIN[2].1),
+        (extended[0] & XFLAG_REALTIME != 0, "it is on XFS's real-time device"),
+    ]);
+    reasons.filter(|(holds, _)| *holds).try_for_each(|(_, why)| Err(error!(Unsupported, "{why}")))
+}
+
+/// The extents within `bytes` of a file on the block device called `device`, once all that has been written
+/// to it is there. What lies between them is a hole. It stops when it has more than `most`.
+pub fn file_extents(
+    file: &File,
+    device: &str,
+    bytes: Range<u64>,
+    most: usize,
+) -> Result<Vec<FileExtent>> {
+    check_plain(file, device)?;
+    // These take the inode's lock on ext4 and on XFS, and so wait for a write or a truncation that has
+    // set the file's times, and not yet changed its data.
+    let _ = (lseek(file, 0, Whence::SeekHole), file.read_at(&mut [], 0));
+    let (mut batch, mut extents, mut start) = (Batch::new_zeroed(), Vec::new(), bytes.start);
+    while start < bytes.end && extents.len() <= most {
+        let (length, room) = (bytes.end - start, batch.1.len() as u32);
+        batch.0 = Query { start, length, flags: FIEMAP_FLAG_SYNC, found: 0, room, reserved: 0 };
+        // SAFETY: the query is followed by room for as many extents as it says.
+        unsafe { fiemap(file.as_raw_fd(), (&raw mut batch).cast()) }
+            .map_err(|cause| Error::os("cannot get its extents", cause))?;
+        let found = &batch.1[..batch.0.found as usize];
+        for &Found { logical, physical, length, flags: [flags, ..], .. } in found {
+            if flags & !HARMLESS != 0 {
+                let why = "it is inline, encoded or still being written";
+                return Err(error!(Unsupported, "its byte {logical} has no plain block: {why}"));
+            }
+            let own = logical.max(start)..(logical + length).min(bytes.end);
+            let (physical, is_unwritten) =
+                (physical + (own.start - logical), flags & EXTENT_UNWRITTEN != 0);
+            extents.extend((!own.is_empty()).then_some(FileExtent {
+                bytes: own,
+                physical,
+                is_unwritten,
+            }));
+        }
+        let last = found.last().filter(|last| last.flags[0] & EXTENT_LAST == 0);
+        start = last.map_or(bytes.end, |last| last.logical + last.length);
+    }
+    Ok(extents)
+}

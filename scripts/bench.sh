@@ -11,8 +11,8 @@ usage: scripts/bench.sh [FLAG...]             build, measure, and rewrite docs/p
        scripts/bench.sh --from DIR [FLAG...]  the same from what was packed
 
 The JSON is left in DIR/results.json, or target/bench/results.json. A fio in DIR is preferred.
-FLAGs go to "nvm-gpu-bench measure": --gpu=N, --only-arrays, and --directory=DIR for the 4 GiB test
-file.
+FLAGs go to "nvm-gpu-bench measure": --gpu=N, --only=queue, file or arrays, and --directory=DIR for
+the 4 GiB test file.
 EOF
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
-use clap::{Args, Parser};
+use clap::{Args, Parser, ValueEnum};
 use nvm_gpu::{
     Error, Result, error,
     internals::{
@@ -25,6 +25,13 @@ struct Setting {
     duration: Duration,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Table {
+    Queue,
+    File,
+    Arrays,
+}
+
 #[derive(Parser)]
 enum Cli {
     /// Measures every row, and prints JSON
@@ -40,8 +47,11 @@ enum Cli {
         /// The baseline of the uncached row
         #[arg(long, default_value = "fio")]
         fio: PathBuf,
-        /// Leaves the other tables as they are
-        #[arg(long)]
+        /// Measures this table, and leaves the others as they are; may be repeated
+        #[arg(long, value_name = "TABLE")]
+        only: Vec<Table>,
+        /// The same as --only=arrays
+        #[arg(long, hide = true)]
         only_arrays: bool,
     },
     /// Searches a CSR file as the bfs example does, and saves the levels
@@ -77,7 +87,7 @@ fn print(value: &impl serde::Serialize) {
 
 fn run(cli: Cli) -> Result<()> {
     match cli {
-        Cli::Measure { setting, directory, size, fio, only_arrays } => {
+        Cli::Measure { setting, directory, size, fio, mut only, only_arrays } => {
             // The longest run takes five durations, and a kernel's clock has 32 bits.
             let durations = Duration::from_millis(1)..=Duration::from_millis(800);
             if !durations.contains(&setting.duration) || size < 1 << 20 {
@@ -96,14 +106,20 @@ fn run(cli: Cli) -> Result<()> {
                 Bytes(size),
             );
             let mut results = Results { machine, ..Results::default() };
-            if !only_arrays {
+            only.extend(only_arrays.then_some(Table::Arrays));
+            let wanted = |table| only.is_empty() || only.contains(&table);
+            if wanted(Table::Queue) {
                 queues::measure(&bench, &mut results)?;
                 eprintln!("{}\n\nOn emu-gpu:\n{}", results.machine, render::table(&results.queue));
+            }
+            if wanted(Table::File) {
                 files::measure(&bench, &directory, size, &fio, &mut results)?;
                 eprintln!("On a file:\n{}", render::table(&results.file));
             }
-            arrays::measure(&bench, &directory, size, &mut results)?;
-            eprintln!("Arrays:\n{}", render::table(&results.array));
+            if wanted(Table::Arrays) {
+                arrays::measure(&bench, &directory, size, &mut results)?;
+                eprintln!("Arrays:\n{}", render::table(&results.array));
+            }
             print(&results);
         }
         Cli::Search { setting, graph, levels } => {

@@ -165,6 +165,37 @@ impl Manifest {
         self.assemble(options).map_err(|error| error.context(what))
     }
 
+    /// A file that has taken another member's name is known by its serial.
+    fn file_with(&self, serial: &str) -> Option<PathBuf> {
+        self.paths().into_iter().find(|path| serial_of(path).as_deref() == Some(serial))
+    }
+
+    /// A copy has a new serial. If all members are copies, each is taken for what its name says; one
+    /// among the originals has taken a member's place.
+    fn check_serials(&self) -> Result<()> {
+        let is_original = |member: &Entry| match member {
+            Entry::Nvme { .. } => true,
+            Entry::File { serial, .. } => {
+                serial.as_ref().and_then(|it| self.file_with(it)).is_some()
+            }
+        };
+        let replaced = self.members.iter().find_map(|member| match member {
+            Entry::File { path, serial: Some(_) } if !is_original(member) && path.exists() => {
+                Some(path)
+            }
+            _ => None,
+        });
+        match replaced.filter(|_| self.members.iter().any(is_original)) {
+            None => Ok(()),
+            Some(path) => Err(error!(
+                Invalid,
+                "{} is not the file that the stripe was made with, though other members are",
+                path.display()
+            )
+            .with_help("put the member back; if this is a true copy of it, delete its \"serial\" in the manifest")),
+        }
+    }
+
     fn assemble(&self, options: &VolumeOptions) -> Result<Volume> {
         let (mut names, mut likely) = (Vec::new(), Vec::new());
         for member in &self.members {
@@ -179,18 +210,16 @@ impl Manifest {
         }
         identity::check_repeats(names.iter().map(|name| (name, name.to_string())))?;
 
-        let (paths, mut names, mut search) = (self.paths(), names.iter(), None);
+        self.check_serials()?;
+        let (mut names, mut search) = (names.iter(), None);
         let mut find = |member: &Entry| match member {
             Entry::Nvme { .. } => {
                 let name = names.next().expect("each has a name");
                 Ok((search.get_or_insert_with(|| Search::new(&likely)).find(name)?, name.id))
             }
-            // A file that has taken another member's name is known by its serial. A copy has a new
-            // one, and is taken for what its name says.
             Entry::File { path, serial } => {
-                let is_it = |other: &&PathBuf| serial.is_some() && serial_of(other) == *serial;
-                let moved = [path].into_iter().chain(&paths).find(is_it);
-                Ok((Found::Disk(moved.unwrap_or(path).clone()), 1))
+                let moved = serial.as_ref().and_then(|serial| self.file_with(serial));
+                Ok((Found::Disk(moved.unwrap_or_else(|| path.clone())), 1))
             }
         };
         let found = self.members.iter().map(&mut find).collect::<Result<Vec<_>>>()?;

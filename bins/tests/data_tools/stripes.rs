@@ -102,6 +102,25 @@ fn swapped_members_are_put_right_and_a_copy_opens() {
     shelf.ctl(&format!("verify -c stripe:{} -i data", copy.path("list").display())).succeeded();
 }
 
+#[test]
+fn a_member_that_was_replaced_is_refused() {
+    for source in ["c", "blank", "b"] {
+        let shelf = Shelf::with_manifest();
+        fs::write(shelf.path("blank"), vec![0; 1 << 20]).unwrap();
+        fs::copy(shelf.path(source), shelf.path("new")).unwrap();
+        fs::rename(shelf.path("new"), shelf.path("b")).unwrap();
+        shelf
+            .ctl("read -c stripe:list -o out")
+            .failed(1, "/b is not the file that the stripe was made with");
+        if source == "b" {
+            let mut manifest: Value = serde_json::from_slice(&shelf.bytes("list")).unwrap();
+            manifest["members"][1].as_object_mut().unwrap().remove("serial");
+            fs::write(shelf.path("list"), manifest.to_string()).unwrap();
+            shelf.ctl("verify -c stripe:list -i data").succeeded();
+        }
+    }
+}
+
 /// This text is what users have stored, so it must always open.
 #[test]
 fn a_manifest_of_version_1_opens_and_a_damaged_one_is_refused() {

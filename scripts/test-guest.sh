@@ -15,6 +15,8 @@ source "$ROOT/tests/guest/rig/packages.sh"
 source "$ROOT/tests/guest/rig/build.sh"
 # shellcheck source=tests/guest/rig/machine.sh
 source "$ROOT/tests/guest/rig/machine.sh"
+# shellcheck source=tests/guest/rig/stall.sh
+source "$ROOT/tests/guest/rig/stall.sh"
 
 usage() {
     cat <<EOF
@@ -111,14 +113,15 @@ make_plan() {
     ((${#plan[@]})) || die "no case runs in the chosen guests; see --list and --everywhere"
 }
 
-# write_environment GUEST IOMMU: the variables that init.sh exports to every case.
+# write_environment GUEST IOMMU ATTEMPT CASES: the variables that init.sh exports to every case.
 write_environment() {
     local series=${1%-*} tools=$TARGET/${profile/dev/debug}
     cat <<EOF
 ROOT='$ROOT'
 GUEST=$1
 IOMMU=$2
-CASES='${plan[$1]}'
+ATTEMPT=$3
+CASES='$4'
 CASE_FOLDER='$WORK/cases'
 VERBOSE=$verbose
 ROUNDS=$rounds
@@ -130,18 +133,35 @@ HOME=/run/scratch
 EOF
 }
 
-# run_guest GUEST: leaves its logs in $WORK/GUEST/, and a file "ended" if QEMU ended well.
-run_guest() {
+# run_cases GUEST ATTEMPT CASES: leaves its logs in $WORK/GUEST/, and a file "ended" if QEMU ended well.
+run_cases() {
     local guest=$1 series=${1%-*} dir=$WORK/$1 iommu=on seconds=$BOOT_SECONDS entry
     [[ $guest == *-iommu ]] || iommu=off
     mkdir -p "$dir/initramfs"
-    write_environment "$guest" "$iommu" >"$dir/initramfs/environment"
+    write_environment "$guest" "$iommu" "$2" "$3" >"$dir/initramfs/environment"
     build_initramfs "$series" "$dir/initramfs"
 
-    for entry in ${plan[$guest]}; do seconds=$((seconds + ${entry#*:})); done
-    boot "$series" "$iommu" "$dir" "$seconds" | sed -u 's/\r$//' | tee "$dir/cases.log" |
-        sed -u "s/^/[$guest] /" && touch "$dir/ended"
-    rm -r "$dir"/*.img "$dir"/initramfs*
+    for entry in $3; do seconds=$((seconds + ${entry#*:})); done
+    boot "$series" "$iommu" "$dir" "$seconds" | sed -u 's/\r$//' | tee -a "$dir/cases.log" &&
+        touch "$dir/ended"
+    rm -r "$dir"/*.img "$dir"/initramfs* "$dir"/monitor.* "$dir/pulse"
+}
+
+# run_guest GUEST: if it stalls, a new one gets the cases that are left, once.
+run_guest() {
+    local guest=$1 dir=$WORK/$1 entry left=
+    run_cases "$guest" 1 "${plan[$guest]}"
+    [[ -e $dir/stalled ]] || return 0
+    echo "the guest has stopped making progress; its console ends:"
+    tail -n 60 "$dir/console.log"
+    only_stalled "$dir" || return 0
+    for entry in ${plan[$guest]}; do
+        grep -qE "^(ok  |FAIL) ${entry%:*} " "$dir/cases.log" || left+="$entry "
+    done
+    mkdir "$dir/first"
+    mv "$dir"/{stalled,console.log,qemu.log} "$dir/first"
+    echo "running the remaining cases once more, in a new guest; see ${dir#"$ROOT"/}/first/"
+    run_cases "$guest" 2 "$left"
 }
 
 # A guest keeps about one CPU busy.
@@ -150,7 +170,7 @@ run_guests() {
     for guest; do
         ((running++ < $(nproc))) || wait -n || true
         # A background job would otherwise ignore Ctrl-C.
-        (trap - INT && run_guest "$guest") &
+        (trap - INT && run_guest "$guest" | sed -u "s/^/[$guest] /") &
     done
     wait
 }
@@ -159,6 +179,8 @@ run_guests() {
 judge_guest() {
     local guest=$1 dir=$WORK/$1 entry trouble=
     [[ -e $dir/ended ]] || trouble="QEMU failed, or ran out of time"
+    [[ ! -e $dir/stalled ]] || trouble="it stopped making progress"
+    [[ ! -d $dir/first ]] || echo "note: $guest stalled, and its remaining cases ran in a new guest"
     for entry in ${plan[$guest]}; do
         if grep -q "^ok   ${entry%:*} " "$dir/cases.log"; then
             passed=$((passed + 1))
@@ -190,8 +212,7 @@ fi
 mkdir -p "$WORK/bin"
 exec 9>"$WORK/lock"
 flock -w 1800 9 || die "another run holds $WORK"
-install_packages qemu-system-x86 busybox-static kmod gcc libc6-dev make libelf1 xz-utils pciutils \
-    e2fsprogs jq dmsetup nvme-cli fdisk fio libclang-dev xfsprogs
+install_packages "${GUEST_PACKAGES[@]}"
 build_kmod_check "$WORK/bin/kmod-check"
 build_tools "$profile"
 mkdir -p "$WORK/cases"

@@ -28,10 +28,18 @@ unpack_wheels() {
     touch "$dir/complete"
 }
 
+packages=(g++ libclang-dev qemu-system-x86 util-linux valgrind fio e2fsprogs fdisk man-db fish zsh cmake
+    make pkg-config python3-pip python3-venv)
+((!guests)) || packages+=("${GUEST_PACKAGES[@]}")
+fold -sw 100 <<EOF
+On two cores this takes about $((guests ? 25 : 17)) minutes the first time.
+With apt, and sudo if need be, it installs those of these that are missing: \
+$(printf '%s\n' "${packages[@]}" | sort -u | xargs).
+Into $CACHE it downloads NVIDIA's compilers and Python tools, and for the guests two of Debian's kernels and \
+NVIDIA's driver source: about 1.2 GB in all.
+EOF
 if command -v apt-get >/dev/null; then
-    install_packages g++ libclang-dev qemu-system-x86 util-linux valgrind fio e2fsprogs fdisk man-db \
-        fish zsh
-    python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
+    install_packages "${packages[@]}"
 else
     echo "no apt here: install a C++ compiler, libclang, qemu-system-x86_64, pip, valgrind, fio,"
     echo "mkfs.ext4, sfdisk, man, fish and zsh yourself"
@@ -58,6 +66,7 @@ scripts/test-install.sh
 if ((!guests)); then
     echo "skipped: the guest tests"
 elif grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then
+    scripts/test-rig.sh
     scripts/test-guest.sh
 else
     echo "skipped: the guest tests, which need Debian 12"

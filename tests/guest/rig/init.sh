@@ -28,5 +28,10 @@ exec /bin/chroot /host /sbin/modprobe $MODPROBE_OPTIONS "\$@"
 EOF
 chmod +x /sbin/modprobe
 
+# The pulse, by which the host sees that each CPU still takes timer interrupts.
+while taskset 1 sleep 2 && taskset 2 sleep 2; do echo; done >/host/dev/ttyS2 &
+pulse=$!
+
 chroot /host /bin/bash "$ROOT/tests/guest/rig/run-cases.sh" </host/dev/null >/host/dev/ttyS1 2>&1
+kill $pulse
 poweroff -f

@@ -60,21 +60,25 @@ add_shared_memory() {
 }
 
 # boot SERIES IOMMU DIR SECONDS: runs DIR/initramfs.cpio until it powers off. The kernel writes to
-# DIR/console.log, and the guest's second serial port to stdout.
+# DIR/console.log, the guest's second serial port to stdout, and its third to DIR/pulse.
 boot() {
     local series=$1 iommu=$2 dir=$3 seconds=$4
     local arguments="console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off no_timer_check"
     # Linux would otherwise take the HPET, and each reading of that is a slow trip through QEMU.
     arguments+=" tsc=reliable"
     QEMU=(qemu-system-x86_64 -machine q35 -accel tcg -cpu max -smp 2 -m 6G -nodefaults -nic none
-        -display none -no-reboot -serial "file:$dir/console.log" -serial stdio)
+        -display none -no-reboot -serial "file:$dir/console.log" -serial stdio -serial "file:$dir/pulse"
+        -monitor "pipe:$dir/monitor")
+    mkfifo "$dir/monitor.in"
+    touch "$dir"/{monitor.out,pulse}
     [[ $iommu == off ]] || QEMU+=(-device "intel-iommu,intremap=on")
     QEMU+=(-fsdev "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap")
     QEMU+=(-device "virtio-9p-pci,fsdev=host,mount_tag=host,addr=03.0")
     add_drives "$dir"
     add_shared_memory "$dir"
 
-    timeout --foreground -k 5 "$seconds" nice "${QEMU[@]}" -kernel "$CACHE/linux-$series/vmlinuz" \
+    timeout --foreground -k 5 "$seconds" "${QEMU[@]}" -kernel "$CACHE/linux-$series/vmlinuz" \
         -initrd "$dir/initramfs.cpio" -append "$arguments intel_iommu=$iommu" \
-        </dev/null 2>"$dir/qemu.log"
+        </dev/null 2>"$dir/qemu.log" &
+    watch_pulse "$dir" $!
 }

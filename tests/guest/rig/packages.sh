@@ -6,6 +6,10 @@ CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/nvm-gpu-test
 # The suffix of Debian 12's metapackages for each series, as in linux-image-amd64.
 declare -A KERNEL_FLAVOUR=([6.1]=amd64 [6.12]=6.12-amd64)
 
+# shellcheck disable=SC2034 # It is for the scripts that load this one.
+GUEST_PACKAGES=(qemu-system-x86 busybox-static kmod gcc libc6-dev make libelf1 xz-utils pciutils e2fsprogs jq
+    dmsetup nvme-cli fdisk fio libclang-dev xfsprogs)
+
 die() {
     echo "error: $*" >&2
     exit 1

@@ -17,6 +17,8 @@ use nvm_gpu::{
 };
 use nvm_gpu_sim::Simulator;
 
+use crate::progress::Progress;
+
 type Parsed<T> = std::result::Result<T, String>;
 
 /// A number or size of at least zero.
@@ -104,6 +106,7 @@ impl Gpu {
             Some(Self::Cuda(index)) => index,
             None => 0,
         };
+        let _starting = Progress::new("starting CUDA", None, None);
         let why = match cuda::count() {
             Ok(0) => "CUDA finds none".into(),
             Ok(_) => return Ok((nvm_gpu_sim::open_gpu(index)?, None)),

@@ -3,6 +3,7 @@
 #![doc(hidden)]
 #![allow(missing_docs)]
 
+mod arguments;
 pub mod ctl;
 pub mod cuda_bench;
 mod flags;
@@ -15,6 +16,7 @@ mod progress;
 mod report;
 mod sample;
 pub mod serve;
+mod stderr;
 mod verify;
 
 pub use report::Sweep;

@@ -190,7 +190,7 @@ fn bad_usage_exits_with_2_and_help_with_0() {
 
 #[test]
 fn list_shows_drives_and_nothing_else() {
-    assert_eq!(Tree::empty().json("list", 0), json!({ "schema": 1, "drives": [] }));
+    assert_eq!(Tree::empty().json("list", 0), json!({ "schema": 1, "drives": [], "servers": [] }));
     let tree = Tree::with_drive();
     tree.gpu(TO_GPU, 1 << 28);
     let drive = json!({

@@ -258,3 +258,14 @@ fn the_export_repeats_its_requests_after_a_reset() {
     assert_eq!(run(&mut io, 0, Operation::Read(900..901)), (0, false));
     assert_eq!((run(&mut io, 0, Operation::Flush), drive.status().resets), ((0, true), 1));
 }
+
+#[test]
+fn a_served_drive_is_guarded_and_its_samples_are_owned_up_to() {
+    let server = Server::start("emu:size=1G");
+    let bench = "--gpu=cpu --ctrl=emu --rw=write --random --chunks=1";
+    assert_ends(server.run(GPU_BENCH, bench), 0, "only samples of emu were checked for data: 1008");
+    let small = server.run(CTL, "fill --ctrl=emu --length=1M");
+    assert!(small.status.success() && !String::from_utf8_lossy(&small.stderr).contains("samples"));
+    assert_ends(server.run(CTL, "write --ctrl=emu --input=/bin/sh"), 0, "wrote");
+    assert_ends(server.run(GPU_BENCH, bench), 1, "holds data");
+}

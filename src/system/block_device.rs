@@ -15,14 +15,18 @@ impl Machine {
     /// The device of a file's file system.
     pub fn block_device_of(&self, file: &File) -> Option<BlockDevice> {
         let number = file.metadata().ok()?.dev();
-        let path = match (libc::major(number), libc::minor(number)) {
-            // btrfs gives its files numbers of its own.
-            (0, _) => {
-                format!("/sys/class/block/{}", self.mount_source(file)?.strip_prefix("/dev/")?)
-            }
-            (major, minor) => format!("/sys/dev/block/{major}:{minor}"),
-        };
+        if libc::major(number) != 0 {
+            return self.block_device(number);
+        }
+        // btrfs gives its files numbers of its own.
+        let path = format!("/sys/class/block/{}", self.mount_source(file)?.strip_prefix("/dev/")?);
         BlockDevice::at(&self.path(path))
+    }
+
+    /// The device that has this number.
+    pub fn block_device(&self, number: u64) -> Option<BlockDevice> {
+        let (major, minor) = (libc::major(number), libc::minor(number));
+        BlockDevice::at(&self.path(format!("/sys/dev/block/{major}:{minor}")))
     }
 
     fn mount_source(&self, file: &File) -> Option<String> {

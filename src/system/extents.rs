@@ -96,6 +96,52 @@ fn check_plain(file: &File, device: &str) -> Result<()> {
     reasons.filter(|(holds, _)| *holds).try_for_each(|(_, why)| Err(error!(Unsupported, "{why}")))
 }
 
+/// Calls `visit` with each extent within `bytes` and its flags, until that returns false.
+fn each_extent(
+    file: &File,
+    bytes: Range<u64>,
+    flags: u32,
+    mut visit: impl FnMut(FileExtent, u32) -> Result<bool>,
+) -> Result<()> {
+    let (mut batch, mut start) = (Batch::new_zeroed(), bytes.start);
+    while start < bytes.end {
+        let (length, room) = (bytes.end - start, batch.1.len() as u32);
+        batch.0 = Query { start, length, flags, found: 0, room, reserved: 0 };
+        // SAFETY: the query is followed by room for as many extents as it says.
+        unsafe { fiemap(file.as_raw_fd(), (&raw mut batch).cast()) }
+            .map_err(|cause| Error::os("cannot get its extents", cause))?;
+        let found = &batch.1[..batch.0.found as usize];
+        for &Found { logical, physical, length, flags: [flags, ..], .. } in found {
+            let bytes = logical.max(start)..(logical + length).min(bytes.end);
+            let (physical, is_unwritten) =
+                (physical + (bytes.start - logical), flags & EXTENT_UNWRITTEN != 0);
+            if !bytes.is_empty() && !visit(FileExtent { bytes, physical, is_unwritten }, flags)? {
+                return Ok(());
+            }
+        }
+        let last = found.last().filter(|last| last.flags[0] & EXTENT_LAST == 0);
+        start = last.map_or(bytes.end, |last| last.logical + last.length);
+    }
+    Ok(())
+}
+
+/// How many of a file's `bytes` have been written.
+pub fn written_bytes(file: &File, bytes: Range<u64>) -> Result<u64> {
+    let count = |flags| {
+        let mut sums = [0, 0];
+        let add = |extent: FileExtent, _| {
+            sums[usize::from(extent.is_unwritten)] += extent.bytes.end - extent.bytes.start;
+            Ok(true)
+        };
+        each_extent(file, bytes.clone(), flags, add).map(|()| sums)
+    };
+    match count(0)? {
+        [written, 0] => Ok(written),
+        // An extent is unwritten until its dirty pages have reached it.
+        _ => Ok(count(FIEMAP_FLAG_SYNC)?[0]),
+    }
+}
+
 /// The extents within `bytes` of a file on the block device called `device`, once all that has been written
 /// to it is there. What lies between them is a hole. It stops when it has more than `most`.
 pub fn file_extents(
@@ -108,30 +154,14 @@ pub fn file_extents(
     // These take the inode's lock on ext4 and on XFS, and so wait for a write or a truncation that has
     // set the file's times, and not yet changed its data.
     let _ = (lseek(file, 0, Whence::SeekHole), file.read_at(&mut [], 0));
-    let (mut batch, mut extents, mut start) = (Batch::new_zeroed(), Vec::new(), bytes.start);
-    while start < bytes.end && extents.len() <= most {
-        let (length, room) = (bytes.end - start, batch.1.len() as u32);
-        batch.0 = Query { start, length, flags: FIEMAP_FLAG_SYNC, found: 0, room, reserved: 0 };
-        // SAFETY: the query is followed by room for as many extents as it says.
-        unsafe { fiemap(file.as_raw_fd(), (&raw mut batch).cast()) }
-            .map_err(|cause| Error::os("cannot get its extents", cause))?;
-        let found = &batch.1[..batch.0.found as usize];
-        for &Found { logical, physical, length, flags: [flags, ..], .. } in found {
-            if flags & !HARMLESS != 0 {
-                let why = "it is inline, encoded or still being written";
-                return Err(error!(Unsupported, "its byte {logical} has no plain block: {why}"));
-            }
-            let own = logical.max(start)..(logical + length).min(bytes.end);
-            let (physical, is_unwritten) =
-                (physical + (own.start - logical), flags & EXTENT_UNWRITTEN != 0);
-            extents.extend((!own.is_empty()).then_some(FileExtent {
-                bytes: own,
-                physical,
-                is_unwritten,
-            }));
+    let mut extents = Vec::new();
+    each_extent(file, bytes, FIEMAP_FLAG_SYNC, |extent, flags| {
+        if flags & !HARMLESS != 0 {
+            let (byte, why) = (extent.bytes.start, "it is inline, encoded or still being written");
+            return Err(error!(Unsupported, "its byte {byte} has no plain block: {why}"));
         }
-        let last = found.last().filter(|last| last.flags[0] & EXTENT_LAST == 0);
-        start = last.map_or(bytes.end, |last| last.logical + last.length);
-    }
+        extents.push(extent);
+        Ok(extents.len() <= most)
+    })?;
     Ok(extents)
 }

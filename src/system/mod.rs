@@ -14,7 +14,7 @@ mod topology;
 
 pub use address::{PciAddress, PciId};
 pub use drives::{Disk, HELPER_DRIVER, PciDrive, VFIO_DRIVER};
-pub use extents::{FileExtent, file_extents};
+pub use extents::{FileExtent, file_extents, written_bytes};
 pub use host::{
     available_cpus, available_memory, check_memory, cpu_model, kernel_release, memory_limits,
 };

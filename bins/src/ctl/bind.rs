@@ -12,6 +12,7 @@ use super::print::print;
 use crate::{
     machine::binding::{self, Move},
     process,
+    progress::waiting,
 };
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -50,7 +51,7 @@ fn move_each(drives: &[PciDrive], step: impl Fn(&PciDrive) -> Result<Move>) -> R
     process::catch_signals()?;
     drives.iter().try_for_each(|drive| {
         process::check_interrupt()?;
-        let Move { from, to } = step(drive)?;
+        let Move { from, to } = waiting(&format!("moving {}", drive.address()), || step(drive))?;
         let [from, to] = [from, to].map(|driver| driver.unwrap_or("no driver".into()));
         let what = if from == to { format!("stays with {to}") } else { format!("{from} -> {to}") };
         let nodes = drive.nodes().iter().map(|node| node.display().to_string()).collect::<Vec<_>>();
@@ -68,7 +69,8 @@ impl Bind {
         };
         let drives = find(&self.drives)?;
         // If one would be refused, none is touched.
-        drives.iter().try_for_each(|drive| binding::check_bind(drive, driver))?;
+        let check = |drive| binding::check_bind(drive, driver);
+        waiting("looking for users of the drives", || drives.iter().try_for_each(check))?;
         move_each(&drives, |drive| binding::bind(drive, driver))
     }
 }

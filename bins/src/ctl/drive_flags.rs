@@ -15,7 +15,8 @@ use serde_json::Value;
 use super::print;
 use crate::{
     flags::{self, Gpu},
-    process,
+    output, process,
+    progress::waiting,
 };
 
 #[derive(Args)]
@@ -50,7 +51,11 @@ impl DriveFlags {
 
     /// Runs `work`, which returns its JSON object and its text, and prints one of them.
     pub fn report(&self, work: impl FnOnce() -> Result<(Value, String)>) -> Result<()> {
-        match process::catch_signals().and_then(|()| work()) {
+        if self.json {
+            output::reserve_stdout();
+        }
+        let work = |()| waiting("waiting for the drive", work);
+        match process::catch_signals().and_then(work).map_err(process::explain) {
             Ok((object, _)) if self.json => print::print_json(object),
             Ok((_, text)) if text.is_empty() => Ok(()),
             Ok((_, text)) => print::print(text),

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::print::{print, print_json};
-use crate::{machine::holders::holders, process};
+use crate::{machine::holders::holders, stderr};
 
 #[derive(Args)]
 pub struct List {
@@ -89,7 +89,7 @@ fn print_server(server: &ServerStatus) -> Result<()> {
 
 impl List {
     pub fn run(&self) -> Result<()> {
-        let warn = |error: &Error| process::say(format_args!("warning: {error}"));
+        let warn = |error: &Error| stderr::say(format_args!("warning: {error}"));
         let servers: Vec<_> =
             servers().into_iter().filter_map(|it| it.inspect_err(warn).ok()).collect();
         let entries: Vec<_> = crate::machine::current().drives().iter().map(Entry::of).collect();

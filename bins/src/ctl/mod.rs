@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::process;
+use crate::{arguments, process};
 
 /// Lists, binds, checks, reads and writes NVMe drives.
 #[derive(Parser)]
@@ -58,7 +58,8 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    process::exit_code(match Cli::parse().command {
+    let (Cli { command }, _) = arguments::parse();
+    process::main(|| match command {
         Command::List(list) => list.run(),
         Command::Bind(bind) => bind.run(),
         Command::Unbind(unbind) => unbind.run(),

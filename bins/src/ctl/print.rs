@@ -8,11 +8,11 @@ use std::{
 use nvm_gpu::{Error, Result};
 use serde_json::json;
 
-use crate::report;
+use crate::{report, stderr};
 
 /// Prints a line on stdout. A reader that has seen enough, such as `head`, is no failure.
 pub(super) fn print(line: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{line}") {
+    match stderr::without_bar(|| writeln!(io::stdout(), "{}", stderr::printable(line))) {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::os("cannot print the result", cause))
         }

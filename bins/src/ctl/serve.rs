@@ -15,8 +15,10 @@ use signal_hook::{
 
 use super::print::print;
 use crate::{
-    flags, process,
+    flags,
+    progress::Progress,
     serve::{Access, Listener, SharedDrive, export::Export},
+    stderr,
 };
 
 #[derive(Args)]
@@ -65,6 +67,7 @@ impl Serve {
                 "see `nvm-ctl list`; processes can share a file or a block device with no server",
             ));
         };
+        let _starting = Progress::new(&format!("starting to serve {socket}"), None, None);
         let mut listener = Listener::claim(&socket)?;
         let options = VolumeOptions { writable: true, ..VolumeOptions::default() };
         let drive = SharedDrive::new(volume::own_controller(&target, &options)?, self.clients)?;
@@ -97,13 +100,15 @@ impl Serve {
         let exports = || served.iter().filter_map(|it| it.export.as_ref());
         let claims = loop {
             signals.forever().next();
+            let _flushing = Progress::new("flushing the exports", None, None);
             match exports().map(Export::claim).collect::<Result<Vec<_>>>() {
                 Err(error) if error.kind() == ErrorKind::Invalid => {
-                    process::say(format_args!("not stopping: {error}"));
+                    stderr::say(format_args!("not stopping: {error}"));
                 }
                 claims => break claims,
             }
         };
+        let _stopping = Progress::new("shutting the drives down", None, None);
         let controllers: Vec<_> = served.iter().map(|it| it.drive.controller.clone()).collect();
         drop(served);
         let stopped = controllers.iter().map(|controller| controller.shut_down());

@@ -50,8 +50,9 @@ pub fn run(cli: &Cli, path: &Path) -> Result<Report> {
     )?;
     let (device, _) = Gpu::open(cli.gpu, false)?;
     plan.check_memory(&*device)?;
-    let mut sink =
-        Sink::new(&plan, plan.verify.then_some(Reference::File(&file, 0)), cli.create_output()?);
+    let reference =
+        plan.verify.then_some(Reference::File { file: &file, start: 0, is_there: true });
+    let mut sink = Sink::new(&plan, &*device, reference, cli.create_output()?)?;
     let window = DeviceMemory::new(&device, Length(plan.round_bytes()))?;
     let length = plan.round_bytes().min(STAGING_BYTES);
     let pinned = PinnedMemory::new(&*device, Length(length))?;
@@ -89,6 +90,7 @@ pub fn run(cli: &Cli, path: &Path) -> Result<Report> {
     let mut report = Report::new(measured, plan.workload(None), Some(device.info()));
     (report.ctrl, report.drive) = (name, DriveKind::File.to_string());
     (report.engine, report.verified) = (Some("mmap".into()), plan.verify);
+    report.is_buffered = true;
     report.fio = plan.fio_job(Some(path)).command(&report);
     report.warnings.push("data may have come from the page cache".into());
     Ok(report)

@@ -14,7 +14,6 @@ mod window;
 
 use std::{process::ExitCode, sync::Arc};
 
-use clap::Parser;
 use nvm_gpu::{
     Path, Queues, Result,
     internals::{
@@ -31,31 +30,33 @@ use self::{
     window::Sink,
 };
 use crate::{
+    arguments,
     flags::{self, Gpu},
     guard, process,
-    report::{self, Report},
+    progress::waiting,
+    report::{self, Finished, Report, Rows, Traffic},
     verify::Reference,
 };
 
 pub use self::{cli::Cli, runner::KERNEL};
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
-    process::exit_code(report::benchmark(
-        "nvm-cuda-bench",
-        &cli.results,
-        &cli.inputs(),
-        |point, errors| {
-            let (cli, mut stats) = (cli.at(point)?, StatsTable::new());
-            let reports = vec![match &cli.block_device {
-                Some(path) => baseline::run(&cli, path)?,
-                None => through_queues(&cli, &mut stats, errors)?,
-            }];
-            report::warnings(&reports);
-            summary::results(&reports[0], stats, cli.results.json)?;
-            Ok(reports)
-        },
-    ))
+    let (cli, _) = arguments::parse::<Cli>();
+    let run = |point, errors: &mut u64| {
+        let (cli, mut stats) = (cli.at(point)?, StatsTable::new());
+        let report = match &cli.block_device {
+            Some(path) => baseline::run(&cli, path)?,
+            None => through_queues(&cli, &mut stats, errors)?,
+        };
+        let rows = Rows { file: None, write: Box::new(|to| stats.print(to)) };
+        Ok(Finished {
+            reports: vec![report],
+            rows: Some(rows),
+            summary: Box::new(summary::results),
+        })
+    };
+    let inputs = cli.inputs();
+    process::main(|| report::benchmark("nvm-cuda-bench", &cli.results, &inputs, cli.stats, run))
 }
 
 /// Also returns why the CPU simulator was chosen, if that was not asked for.
@@ -73,7 +74,7 @@ fn open(cli: &Cli) -> Result<(Arc<dyn Device>, Volume, Option<String>)> {
     // A mistake in the drive's name is worth more to the user than the news that there is no GPU.
     let drive = match &gpu {
         Err(error) if target.needs_gpu() => Err(error.clone()),
-        _ => Volume::open(&target, &options),
+        _ => waiting("opening the drive", || Volume::open(&target, &options)),
     }?;
     let (device, fallback) = gpu?;
     Ok((device, drive, fallback))
@@ -84,23 +85,25 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     let (device, drive, fallback) = open(cli)?;
     let plan = Plan::new(cli, &Medium::of(&drive))?;
     plan.check_memory(&*device)?;
-    let reference = (plan.verify && plan.is_file).then_some(Reference::Files(&drive));
-    let mut sink = Sink::new(&plan, reference, cli.create_output()?);
+    let reference = (plan.verify && plan.is_file).then(|| Reference::files(&drive));
+    let mut sink = Sink::new(&plan, &*device, reference, cli.create_output()?)?;
     let generation = cli
         .writes()
         .then(|| guard::allow_writing(&drive, plan.range.clone(), cli.force, cli.timeout));
     let generation = generation.transpose()?.unwrap_or(0);
 
     let options = pace::within_watchdog(plan.queue_config(cli), device.info());
-    let queues = Queues::open(&device, &drive, &options)?;
-    let mut runner = Runner::new(&queues, &device, &plan, generation, errors)?;
+    let queues = waiting("making queues", || Queues::open(&device, &drive, &options))?;
+    let mut runner = waiting("compiling the kernel, and allocating", || {
+        Runner::new(&queues, &device, &plan, generation, errors)
+    })?;
     summary::setup(device.info(), &plan);
     queues.inspect(|queues| summary::route(&drive, queues));
 
-    drive.files().for_each(|file| file.forget_engines());
+    let traffic = Traffic::begin(&drive);
     let measured = runner.measure(&drive, &mut sink, stats)?;
     let workload = queues.inspect(|queues| plan.workload(Some(queues)));
-    let mut report = Report::new(measured, workload, Some(device.info())).on(&drive);
+    let mut report = Report::new(measured, workload, Some(device.info())).on(&drive, traffic);
     // A flush cannot be split into short launches, so under a watchdog it is the CPU's, below.
     let flushes_later = cli.writes() && device.info().watchdog;
     if cli.writes() && !flushes_later {
@@ -110,7 +113,7 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
         runner.read_back(&mut sink)?;
     }
 
-    drop(runner);
+    waiting("releasing the buffers", || drop(runner));
     report.initiator = if device.info().is_simulator() { "cpu" } else { "gpu" };
     report.path = Some(queues.path().to_string());
     report.doorbell = Some(queues.inspect(GpuQueues::doorbell).to_string());
@@ -120,12 +123,12 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     report.warnings.extend(
         plan.warnings(device.info()).chain(queues.inspect(|queues| queues.warnings().to_vec())),
     );
-    drop(queues);
+    waiting("deleting the queues", || drop(queues));
     if flushes_later {
-        CpuQueue::new(&drive, 1, cli.timeout)?.flush()?;
+        waiting("flushing", || CpuQueue::new(&drive, 1, cli.timeout)?.flush())?;
     }
     report.judge(&drive, plan.range.clone(), cli.timeout)?;
-    drive.shut_down()?;
+    waiting("shutting the drive down", || drive.shut_down())?;
     sink.finish()?;
     Ok(report)
 }

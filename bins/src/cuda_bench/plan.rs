@@ -19,13 +19,13 @@ use super::{
     cli::{Chunks, Cli},
     sys,
 };
-use crate::report::{Amount, FioJob, Rw, Workload};
+use crate::report::{Amount, FioJob, Flushes, Rw, Workload};
 
 const MOST_THREADS: u32 = 1 << 30;
 const LARGEST_CHUNK: u64 = 1 << 30;
 const USUAL_CHUNKS: u64 = 32;
 /// Data that the host must see passes through a window of this size, or of one round if that is more.
-const WINDOW_BYTES: u64 = 64 << 20;
+pub const WINDOW_BYTES: u64 = 64 << 20;
 /// The most rounds in a launch that keeps times for each.
 const STATS_ROUNDS: u64 = 4096;
 
@@ -248,7 +248,7 @@ impl Plan {
         let crowded = one_timed_launch && self.threads > device.resident_threads;
         let warnings = [
             (
-                self.is_file && self.rw != Rw::Read,
+                self.rw != Rw::Read,
                 "the time leaves out the flush, so writes may have reached only a cache",
             ),
             (
@@ -266,7 +266,15 @@ impl Plan {
     pub fn fio_job<'a>(&self, file: Option<&'a Path>) -> FioJob<'a> {
         let range = self.range.start << self.block_shift..self.range.end << self.block_shift;
         let amount = self.duration.map_or(Amount::Bytes, Amount::Time);
-        FioJob { file, range, shares: !self.random, amount, in_windows: false, rate: None }
+        FioJob {
+            file,
+            range,
+            shares: !self.random,
+            amount,
+            in_windows: false,
+            rate: None,
+            flushes: Flushes::Never,
+        }
     }
 
     pub fn workload(&self, queues: Option<&GpuQueues>) -> Workload {

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     process,
-    progress::Progress,
+    progress::{Progress, waiting},
     report::{Measured, Rw, Timeline},
     verify,
 };
@@ -149,7 +149,8 @@ impl<'a> Runner<'a> {
     ) -> Result<Measured> {
         let mut measured = Measured { timeline: Timeline::begin(drive), ..Measured::default() };
         let (plan, mut slowest) = (self.plan, 0);
-        let progress = Progress::new("running", plan.requests, plan.duration);
+        let what = if plan.verify { "running and verifying" } else { "running" };
+        let progress = Progress::new(what, plan.requests, plan.duration);
         let end = plan.rounds().unwrap_or(u64::MAX);
         let mut pace = Pace::new(plan, self.device);
         while self.rounds < end {
@@ -206,8 +207,7 @@ impl<'a> Runner<'a> {
     /// Has the GPU flush what was written.
     pub fn flush(&mut self) -> Result<()> {
         let params = bench_params { flags: sys::BENCH_FLUSH, ..self.params };
-        let progress = Progress::new("flushing", None, None);
-        self.launch(&params, &mut |_| _ = progress.show(0, Duration::ZERO)).map(drop)
+        waiting("flushing", || self.launch(&params, &mut |_| ())).map(drop)
     }
 
     /// Reads every chunk that was written, and checks that it has the new generation.
@@ -225,7 +225,7 @@ impl<'a> Runner<'a> {
             };
             let per_request = self.commands_per_request();
             let mut show =
-                |commands| _ = progress.show(requests + commands / per_request, Duration::ZERO);
+                |commands| progress.show(requests + commands / per_request, Duration::ZERO);
             show(0);
             let (outcome, totals) = self.launch(&params, &mut show)?;
             pace.took(outcome.elapsed);

@@ -1,13 +1,10 @@
 //! The lines on stderr. Those that libnvm has keep their labels and order.
 
-use std::io;
-
-use nvm_gpu::{
-    Error, Result,
-    internals::{cuda::DeviceInfo, queue::GpuQueues, spec::PAGE, units::Bytes, volume::Volume},
+use nvm_gpu::internals::{
+    cuda::DeviceInfo, queue::GpuQueues, spec::PAGE, units::Bytes, volume::Volume,
 };
 
-use super::{plan::Plan, stats::StatsTable};
+use super::plan::Plan;
 use crate::report::{self, Report, line};
 
 fn device_line(device: &DeviceInfo) {
@@ -60,16 +57,13 @@ pub fn route(drive: &Volume, queues: &GpuQueues) {
     line("Queues", format!("{count} of depth {depth}, {} doorbells", queues.doorbell()));
 }
 
-/// With `json`, stdout is kept for that alone.
-pub fn results(report: &Report, stats: StatsTable, json: bool) -> Result<()> {
+pub fn results(reports: &[Report]) {
+    let report = &reports[0];
+    report::warnings(reports);
     report::details(report);
-    let printed =
-        if json { stats.print(&mut io::stderr()) } else { stats.print(&mut io::stdout()) };
-    printed.map_err(|cause| Error::os("cannot print the --stats table", cause))?;
     line("Event time elapsed", format!("{:.3} µs", report.seconds * 1e6));
     line(
         "Estimated bandwidth",
         format!("{:.3} MiB/s", report.bytes_per_second / f64::from(1 << 20)),
     );
-    Ok(())
 }

@@ -1,66 +1,103 @@
 //! Data that has reached GPU memory, on its way to the host's checks and to `--output`.
 
-use nvm_gpu::{Result, internals::cuda::DeviceMemory};
+use std::{ops::Range, slice};
 
-use super::plan::Plan;
-use crate::{output::Output, process, verify::Reference};
+use nvm_gpu::{
+    Result,
+    internals::{
+        cuda::{Device, DeviceMemory, PinnedMemory},
+        dma::Length,
+    },
+};
 
-/// The window comes over in pieces of this size, so host memory does not grow with it.
-const PIECE_BYTES: u64 = 8 << 20;
+use super::plan::{Plan, WINDOW_BYTES};
+use crate::{
+    output::Output,
+    process,
+    verify::{Checkers, Reference},
+};
+
+/// The most that one thread checks at a time.
+const LONGEST_RUN: u64 = 256 << 10;
+
+/// Bytes of a piece of the window that follow each other on the drive, from `offset` there.
+struct Run {
+    offset: u64,
+    bytes: Range<usize>,
+}
 
 pub struct Sink<'a> {
     plan: &'a Plan,
-    /// What to compare with.
-    reference: Option<Reference<'a>>,
+    /// What to compare with, and who does.
+    checks: Option<(Reference<'a>, Checkers)>,
     output: Option<Output>,
-    piece: Vec<u8>,
-    expected: Vec<u8>,
+    /// The window comes over in pieces of this size, so host memory does not grow with it.
+    piece_bytes: u64,
+    piece: Option<PinnedMemory>,
 }
 
 impl<'a> Sink<'a> {
-    pub fn new(plan: &'a Plan, reference: Option<Reference<'a>>, output: Option<Output>) -> Self {
-        Self { plan, reference, output, piece: Vec::new(), expected: Vec::new() }
+    pub fn new(
+        plan: &'a Plan,
+        device: &dyn Device,
+        reference: Option<Reference<'a>>,
+        output: Option<Output>,
+    ) -> Result<Self> {
+        let checks =
+            reference.map(|it| Checkers::new().map(|threads| (it, threads))).transpose()?;
+        let piece_bytes = WINDOW_BYTES.min(plan.window_rounds().max(1) * plan.round_bytes());
+        let piece = plan.keeps_data.then(|| PinnedMemory::new(device, Length(piece_bytes)));
+        Ok(Self { plan, checks, output, piece_bytes, piece: piece.transpose()? })
+    }
+
+    /// The runs in these bytes of the window.
+    fn runs(&self, Range { start, end }: Range<u64>, blocks: &[u64]) -> Vec<Run> {
+        let (chunk, shift) = (self.plan.chunk_bytes, self.plan.block_shift);
+        let (mut runs, mut at) = (Vec::new(), start);
+        while at < end {
+            let limit = end.min(at + LONGEST_RUN);
+            let (first, last) = ((at / chunk) as usize, ((limit - 1) / chunk) as usize);
+            let follows = |pair: &[u64]| pair[0] != 0 && pair[1] == pair[0] + (chunk >> shift);
+            let count = 1 + blocks[first..=last].windows(2).take_while(|it| follows(it)).count();
+            let run_end = limit.min((first + count) as u64 * chunk);
+            if let Some(block) = blocks[first].checked_sub(1) {
+                let offset = (block << shift) + at % chunk;
+                let in_range = (self.plan.range.end << shift).saturating_sub(offset);
+                let (from, length) = ((at - start) as usize, (run_end - at).min(in_range) as usize);
+                runs.push(Run { offset, bytes: from..from + length });
+            }
+            at = run_end;
+        }
+        runs
     }
 
     /// Takes a window of chunks. `blocks` has each one's first block plus one, or 0 if it is empty.
     pub fn take(&mut self, window: &DeviceMemory, blocks: &[u64]) -> Result<()> {
-        let (chunk, shift) = (self.plan.chunk_bytes, self.plan.block_shift);
-        let used =
-            blocks.iter().rposition(|&block| block != 0).map_or(0, |last| last as u64 + 1) * chunk;
-        for start in (0..used).step_by(PIECE_BYTES as usize) {
+        let Some(pinned) = &self.piece else { return Ok(()) };
+        let chunks = blocks.iter().rposition(|&block| block != 0).map_or(0, |last| last as u64 + 1);
+        let used = chunks * self.plan.chunk_bytes;
+        for start in (0..used).step_by(self.piece_bytes as usize) {
             process::check_interrupt()?;
-            let end = used.min(start + PIECE_BYTES);
-            self.piece.resize((end - start) as usize, 0);
-            window.download(start, &mut self.piece[..])?;
-            let mut at = start;
-            while at < end {
-                // Chunks that follow each other on the drive are taken together.
-                let (first, last) = ((at / chunk) as usize, ((end - 1) / chunk) as usize);
-                let follows = |pair: &[u64]| pair[0] != 0 && pair[1] == pair[0] + (chunk >> shift);
-                let count =
-                    1 + blocks[first..=last].windows(2).take_while(|pair| follows(pair)).count();
-                let run_end = end.min((first + count) as u64 * chunk);
-                if let Some(block) = blocks[first].checked_sub(1) {
-                    let offset = (block << shift) + at % chunk;
-                    let length =
-                        (run_end - at).min((self.plan.range.end << shift).saturating_sub(offset));
-                    self.accept(offset, (at - start) as usize, length as usize)?;
-                }
-                at = run_end;
+            let length = self.piece_bytes.min(used - start);
+            // SAFETY: no kernel or drive learns the memory's address, so only this slice reaches it.
+            let piece =
+                unsafe { slice::from_raw_parts_mut(pinned.pointer(0, length), length as usize) };
+            window.download(start, piece)?;
+            let runs = self.runs(start..start + length, blocks);
+            if let Some((reference, threads)) = &self.checks {
+                let shift = self.plan.block_shift;
+                threads.check(&runs, |run, scratch| {
+                    reference.check(run.offset, &piece[run.bytes.clone()], shift, scratch)
+                })?;
+            }
+            let Some(output) = &mut self.output else { continue };
+            for Run { offset, bytes } in runs {
+                // The zeros that fill a file's last block are not part of the file.
+                let real = bytes.len().min(self.plan.end_byte.saturating_sub(offset) as usize);
+                output.write(&piece[bytes][..real])?;
             }
         }
         Ok(())
-    }
-
-    /// Takes `length` bytes from `start` in the piece, which were read at `offset` on the drive.
-    fn accept(&mut self, offset: u64, start: usize, length: usize) -> Result<()> {
-        let data = &self.piece[start..start + length];
-        if let Some(reference) = self.reference {
-            reference.check(offset, data, self.plan.block_shift, &mut self.expected)?;
-        }
-        // The zeros that fill a file's last block are not part of the file.
-        let real = length.min(self.plan.end_byte.saturating_sub(offset) as usize);
-        self.output.as_mut().map_or(Ok(()), |output| output.write(&data[..real]))
     }
 
     /// Completes the output file.

@@ -2,14 +2,15 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use clap::{ArgAction, ArgMatches, Parser, ValueEnum};
 use nvm_gpu::{
     Result, error,
     internals::{soft::file::Engine, spec::PAGE},
 };
 
-use super::{pinning::Cpus, queue_spec::QueueSpec, tables::StatsTo};
+use super::{pinning::Cpus, queue_spec::QueueSpec};
 use crate::{
+    arguments,
     flags::{self, Gpu},
     output::Output,
     report::{Axis, Point, ResultFlags},
@@ -197,8 +198,7 @@ pub struct Cli {
 impl Cli {
     /// Parses the command line, or exits.
     pub(super) fn read() -> Self {
-        let matches = Self::command().get_matches();
-        let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        let (mut cli, matches) = arguments::parse::<Self>();
         cli.settle_range(&matches);
         cli
     }
@@ -282,12 +282,12 @@ impl Cli {
         Ok(vec![create(None)?])
     }
 
-    pub(super) fn create_stats_file(&self) -> Result<Option<StatsTo>> {
-        let place = |path: &Option<PathBuf>| match path {
-            Some(path) => Output::create(path, &self.inputs()).map(StatsTo::File),
-            None if self.results.json => Ok(StatsTo::Stderr),
-            None => Ok(StatsTo::Stdout),
-        };
-        self.stats.as_ref().map(place).transpose()
+    pub(super) fn create_stats_file(&self) -> Result<Option<Output>> {
+        self.stats
+            .iter()
+            .flatten()
+            .next()
+            .map(|path| Output::create(path, &self.inputs()))
+            .transpose()
     }
 }

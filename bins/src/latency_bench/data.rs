@@ -14,7 +14,12 @@ use super::{
     plan::{Buffers, Plan},
     sequence::Chunk,
 };
-use crate::{output::Output, process, report::Rw, verify::Reference};
+use crate::{
+    output::Output,
+    process,
+    report::Rw,
+    verify::{Checkers, Reference},
+};
 
 const PIECE_BYTES: u64 = 4 << 20;
 /// No word of the test pattern ends in this byte.
@@ -56,10 +61,10 @@ impl<'a> Data<'a> {
         let (start, end_byte) = (plan.bytes().start, drive.bytes());
         let (reference, known_end) = match (input, drive.files().next()) {
             (Some(input), _) if generation.is_none() => {
-                (Reference::File(input, start), start + input.bytes())
+                (Reference::File { file: input, start, is_there: false }, start + input.bytes())
             }
-            (Some(input), _) => (Reference::File(input, start), end_byte),
-            (None, Some(_)) if generation.is_none() => (Reference::Files(drive), end_byte),
+            (Some(input), _) => (Reference::File { file: input, start, is_there: true }, end_byte),
+            (None, Some(_)) if generation.is_none() => (Reference::files(drive), end_byte),
             (None, _) => (Reference::Pattern(generation), end_byte),
         };
         let (generation, known_end) = (generation.unwrap_or(0), known_end.min(end_byte));
@@ -160,8 +165,17 @@ impl<'a> Data<'a> {
 
     /// Checks whole ranges. Slots were checked as they were filled.
     pub fn verify_buffers(&self) -> Result<()> {
-        let mut scratch = Scratch::default();
-        self.each_piece(|_, offset, bytes| self.check(offset, bytes, &mut scratch))
+        let mut pieces = Vec::new();
+        self.each_piece(|_, offset, bytes| {
+            pieces.push((offset, bytes));
+            Ok(())
+        })?;
+        if pieces.is_empty() {
+            return Ok(());
+        }
+        Checkers::new()?.check(&pieces, |(offset, bytes), scratch| {
+            process::check_interrupt().and_then(|()| self.check(*offset, bytes.clone(), scratch))
+        })
     }
 
     /// Writes each copy of the range to its file, without the zeros that fill a file's last block.

@@ -15,7 +15,7 @@ mod steps;
 mod tables;
 mod worker;
 
-use std::{process::ExitCode, sync::Arc};
+use std::{io::Write, process::ExitCode, sync::Arc};
 
 use nvm_gpu::{
     Result,
@@ -29,9 +29,10 @@ use nvm_gpu::{
 use self::{data::Data, plan::Plan, steps::step, worker::Phase};
 use crate::{
     flags::{self, Gpu},
-    guard,
-    process::{self, say},
-    report::{self, Report, Rw},
+    guard, process,
+    progress::waiting,
+    report::{self, Finished, Report, Rows, Rw, Traffic},
+    stderr::say,
 };
 
 pub use self::{cli::Cli, queue_spec::QueueSpec};
@@ -39,11 +40,11 @@ pub use self::{cli::Cli, queue_spec::QueueSpec};
 pub fn main() -> ExitCode {
     let cli = Cli::read();
     let run = |point, _: &mut u64| run(&cli.at(point)?);
-    let result = report::benchmark("nvm-latency-bench", &cli.results, &cli.inputs(), run);
-    if result.is_ok() {
-        say("OK!");
-    }
-    process::exit_code(result)
+    let (inputs, prints_rows) = (cli.inputs(), cli.stats == Some(None));
+    process::main(|| {
+        report::benchmark("nvm-latency-bench", &cli.results, &inputs, prints_rows, run)
+            .map(|()| say("OK!"))
+    })
 }
 
 /// A GPU is opened only if something is to be on it.
@@ -88,7 +89,7 @@ fn create_queues(
     Ok(pairs)
 }
 
-fn run(cli: &Cli) -> Result<Vec<Report>> {
+fn run(cli: &Cli) -> Result<Finished> {
     let target = flags::drives(&cli.ctrl)?;
     let (drive, device) = step("Resetting controller", || open(cli, &target))?;
     let (mut plan, mut pairs, generation) = step("Preparing queues", || {
@@ -126,20 +127,23 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
         info.lines().iter().for_each(say);
     }
 
-    let (mut reports, mut tables, mut written) = (Vec::new(), Vec::new(), None);
+    let (mut reports, mut tables, mut rows, mut written) =
+        (Vec::new(), Vec::new(), Vec::new(), None);
     for rw in [Rw::Write, Rw::Read].into_iter().filter(|&rw| cli.write || rw == Rw::Read) {
-        data.prepare(rw)?;
+        waiting("filling the buffers", || data.prepare(rw))?;
+        let traffic = Traffic::begin(&drive);
         let phase =
             Phase { drive: &drive, plan: &plan, data: &data, rw, written: written.as_deref() };
-        let (measured, samples, issued) = phase.run(&mut pairs)?;
+        let (measured, mut samples, issued) = phase.run(&mut pairs)?;
         let mut report =
             Report::new(measured, plan.workload(rw), device.as_ref().map(|device| device.info()))
-                .on(&drive);
+                .on(&drive, traffic);
         report.path = data.buffer.path.as_ref().map(|(path, _)| path.to_string());
         report.verified = cli.verifies();
         report.fio = plan.fio_job(flags::only_file(&drive)).command(&report);
         report.warnings.extend(plan.warnings.iter().cloned().chain(plan.shortfall(&report)));
         reports.push(report);
+        rows.extend(samples.iter_mut().filter_map(|samples| Some((rw, samples.take_rows()?))));
         tables.push((rw, samples));
         written = Some(issued);
     }
@@ -156,24 +160,24 @@ fn run(cli: &Cli) -> Result<Vec<Report>> {
     reports
         .iter_mut()
         .try_for_each(|report| report.judge(&drive, plan.range.clone(), cli.timeout))?;
-    drive.shut_down()?;
+    waiting("shutting the drive down", || drive.shut_down())?;
     outputs.into_iter().try_for_each(crate::output::Output::finish)?;
 
-    report::warnings(&reports);
-    if let Some((path, why)) = data.buffer.path.as_ref() {
-        report::line("Path", format!("{path} ({why})"));
-    }
-    for ((rw, samples), report) in tables.iter().zip(&reports) {
-        tables::percentiles(*rw, samples, plan.block_shift);
-        report::details(report);
-    }
-    if let Some(stats) = stats {
-        tables::stats(
-            stats,
-            if cli.info { info.comments() } else { Vec::new() },
-            tables,
-            plan.block_shift,
-        )?;
-    }
-    Ok(reports)
+    let (path, shift) = (data.buffer.path.clone(), plan.block_shift);
+    let rows = cli.stats.is_some().then(|| {
+        let comments = if cli.info { info.comments() } else { Vec::new() };
+        let write = move |to: &mut dyn Write| tables::write_rows(to, &comments, rows, shift);
+        Rows { file: stats, write: Box::new(write) }
+    });
+    let summary = Box::new(move |reports: &[Report]| {
+        report::warnings(reports);
+        if let Some((path, why)) = path {
+            report::line("Path", format!("{path} ({why})"));
+        }
+        for ((rw, samples), report) in tables.iter().zip(reports) {
+            tables::percentiles(*rw, samples, shift);
+            report::details(report);
+        }
+    });
+    Ok(Finished { reports, rows, summary })
 }

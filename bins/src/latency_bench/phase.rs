@@ -43,7 +43,6 @@ impl Phase<'_> {
     /// Returns the totals, each queue's samples and then the aggregate ones, and how many commands each
     /// queue issued.
     pub fn run(&self, pairs: &mut [CpuQueue]) -> Result<(Measured, Vec<Samples>, Vec<u64>)> {
-        self.drive.files().for_each(|file| file.forget_engines());
         let barrier = Barrier::new(pairs.len(), self.plan.keeps_rows);
         let mut measured =
             Measured { timeline: Timeline::begin(self.drive), ..Measured::default() };
@@ -122,10 +121,11 @@ impl Phase<'_> {
             .queues
             .iter()
             .map(|queue| queue.commands.saturating_mul(self.plan.iterations));
-        let title = format!("{}...", self.title());
-        let progress =
-            Progress::new(&title, Some(total.fold(0, u64::saturating_add)), self.plan.duration);
-        let mut shown = false;
+        let progress = Progress::new(
+            &self.title(),
+            Some(total.fold(0, u64::saturating_add)),
+            self.plan.duration,
+        );
         while !finished() {
             thread::park_timeout(POLL_INTERVAL);
             if let Err(error) = process::check_interrupt() {
@@ -136,13 +136,8 @@ impl Phase<'_> {
                     counters.iter().map(|counter| counter.0.load(Ordering::Relaxed)).sum();
                 let time = Instant::now() - *started;
                 timeline.note(time, commands, self.drive);
-                shown |= progress.show(commands, time);
+                progress.show(commands, time);
             }
-        }
-        drop(progress);
-        if shown {
-            // The bar took the line's place.
-            process::begin_line(format_args!("\r{title} "));
         }
     }
 }

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     guard,
-    report::{Amount, FioJob, Report, Rw, Workload},
+    report::{Amount, FioJob, Flushes, Report, Rw, Workload},
 };
 
 const USUAL_DEPTH: u16 = 63;
@@ -275,6 +275,11 @@ impl Plan {
             amount: self.duration.map_or(Amount::Bytes, Amount::Time),
             in_windows: self.mode == Mode::Latency,
             rate: if let Mode::Rate(rate) = self.mode { Some(rate.into()) } else { None },
+            flushes: if self.is_continuous() {
+                Flushes::AtEnd
+            } else {
+                Flushes::Every(self.queues[0].commands)
+            },
         }
     }
 }

@@ -62,12 +62,25 @@ impl Samples {
         self.per_command.histogram.len()
     }
 
+    /// Gives up its rows, if it keeps any.
+    pub fn take_rows(&mut self) -> Option<SampleRows> {
+        Some(SampleRows { queue: self.queue, count: self.count(), file: self.rows.take()? })
+    }
+}
+
+/// Every sample of a queue, or of the aggregate.
+pub struct SampleRows {
+    pub queue: Option<u16>,
+    count: u64,
+    file: BufWriter<SpooledTempFile>,
+}
+
+impl SampleRows {
     /// Calls `visit` with each sample's work and microseconds, in the order that they were taken.
     pub fn replay(self, mut visit: impl FnMut(Work, f64) -> io::Result<()>) -> io::Result<()> {
-        let (count, Some(rows)) = (self.count(), self.rows) else { return Ok(()) };
-        let mut rows = BufReader::new(rows.into_inner()?);
+        let mut rows = BufReader::new(self.file.into_inner()?);
         rows.rewind()?;
-        (0..count).try_for_each(|_| {
+        (0..self.count).try_for_each(|_| {
             let mut row = [0u64; 3];
             rows.read_exact(row.as_mut_bytes())?;
             visit(Work { commands: row[0], blocks: row[1] }, row[2] as f64 / 1e3)

@@ -2,13 +2,12 @@
 
 use std::io::{self, BufWriter, Write};
 
-use nvm_gpu::{Error, Result, internals::spec::PAGE};
+use nvm_gpu::internals::spec::PAGE;
 
-use super::samples::{Samples, Work};
+use super::samples::{SampleRows, Samples, Work};
 use crate::{
-    output::Output,
-    process::say,
     report::{Latencies, Rw},
+    stderr::say,
 };
 
 const PERCENTS: [u64; 10] = [99, 97, 95, 90, 75, 50, 25, 10, 5, 1];
@@ -100,28 +99,17 @@ pub fn percentiles(rw: Rw, all: &[Samples], block_shift: u32) {
     say("End percentiles");
 }
 
-/// Where `--stats` goes.
-pub enum StatsTo {
-    Stdout,
-    /// Since stdout is the JSON object's.
-    Stderr,
-    File(Output),
-}
-
-fn write_rows(
+/// Rows go queue by queue, writes before reads, and aggregates last.
+pub fn write_rows(
     to: &mut dyn Write,
     comments: &[String],
-    phases: Vec<(Rw, Vec<Samples>)>,
+    mut all: Vec<(Rw, SampleRows)>,
     block_shift: u32,
 ) -> io::Result<()> {
     let mut to = BufWriter::new(to);
     comments.iter().try_for_each(|comment| writeln!(to, "{comment}"))?;
     let names = STATS.map(|(name, _)| format!(" {name:>12};")).concat();
     writeln!(to, "#{:>5}; {:>5}; {:>8};{names}", "queue", "rd/wr", "commands")?;
-    let mut all: Vec<_> = phases
-        .into_iter()
-        .flat_map(|(rw, all)| all.into_iter().map(move |samples| (rw, samples)))
-        .collect();
     all.sort_by_key(|(_, samples)| samples.queue.map_or(u32::MAX, u32::from));
     for (rw, samples) in all {
         let (queue, rw) =
@@ -143,22 +131,4 @@ fn write_rows(
         })?;
     }
     to.flush()
-}
-
-/// Rows go queue by queue, writes before reads, and aggregates last.
-pub fn stats(
-    to: StatsTo,
-    comments: Vec<String>,
-    phases: Vec<(Rw, Vec<Samples>)>,
-    block_shift: u32,
-) -> Result<()> {
-    let write = |to: &mut dyn Write| {
-        write_rows(to, &comments, phases, block_shift)
-            .map_err(|cause| Error::os("cannot write the rows of --stats", cause))
-    };
-    match to {
-        StatsTo::Stdout => write(&mut io::stdout()),
-        StatsTo::Stderr => write(&mut io::stderr()),
-        StatsTo::File(output) => write(&mut output.file()).and_then(|()| output.finish()),
-    }
 }

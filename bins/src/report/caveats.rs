@@ -5,18 +5,19 @@ use std::{ops::Range, time::Duration};
 use nvm_gpu::{Result, error, internals::volume::Volume};
 
 use super::{Report, Rw};
-use crate::sample;
+use crate::{progress::waiting, sample};
 
 /// Real data has some blank blocks too.
 const BLANK_SHARE: f64 = 0.25;
+/// A file system knows what was written.
+const UNWRITTEN_SHARE: f64 = 0.01;
 
 impl Report {
     /// Adds the warnings that apply to a run over `blocks`, and fails one that beat its link.
     /// It samples the drive, and needs a free queue pair for that.
     pub fn judge(&mut self, drive: &Volume, blocks: Range<u64>, timeout: Duration) -> Result<()> {
         self.check_ceiling()?;
-        let (engine, rw) = (self.engine.clone().unwrap_or_default(), self.workload.rw);
-        let (emulated, reads) = (self.drive.starts_with("emu"), rw != Rw::Write);
+        let (emulated, reads) = (self.drive.starts_with("emu"), self.workload.rw != Rw::Write);
         if emulated {
             self.warnings.push(format!(
                 "{} is not a drive: this rate is that of the queue and the emulator",
@@ -24,24 +25,17 @@ impl Report {
             ));
         } else if reads {
             // The run is sound even if a block outside it cannot be read.
-            let blank = sample::blank_share(drive, blocks, timeout).unwrap_or(0.0);
-            if blank >= BLANK_SHARE {
+            let share = || sample::blank_share(drive, blocks, timeout).unwrap_or(0.0);
+            let blank = waiting("seeing how much of the range was written", share);
+            let is_exact = drive.files().any(|file| !file.backing().is_device());
+            if blank >= if is_exact { UNWRITTEN_SHARE } else { BLANK_SHARE } {
                 let what = "of the range seems never to have been written, and reading that touches no media";
                 self.warnings
                     .push(format!("{:.0}% {what}; `nvm-ctl fill` writes it", 100.0 * blank));
             }
         }
-        let warnings = [
-            (reads && engine.contains("mmap"), "data came from the page cache, not from the disk"),
-            (
-                reads && engine.contains("pread") && !engine.contains("mmap"),
-                "data may have come from the page cache",
-            ),
-            (self.throttled, "the drive slowed down to cool during the run"),
-        ];
-        self.warnings.extend(
-            warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()),
-        );
+        self.warnings
+            .extend(self.throttled.then(|| "the drive slowed down to cool during the run".into()));
         Ok(())
     }
 

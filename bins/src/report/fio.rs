@@ -1,6 +1,6 @@
 //! The fio command that does the same job, for a second opinion.
 
-use std::{ops::Range, path::Path, time::Duration};
+use std::{ffi::OsStr, ops::Range, os::unix::ffi::OsStrExt, path::Path, time::Duration};
 
 use super::{Report, Rw};
 
@@ -12,6 +12,15 @@ pub enum Amount {
     /// After the bytes that the report counts.
     Bytes,
     Time(Duration),
+}
+
+/// When writes are flushed within the run's time.
+#[derive(Clone, Copy)]
+pub enum Flushes {
+    Never,
+    AtEnd,
+    /// After this many commands of a job, and at the end.
+    Every(u64),
 }
 
 /// What fio must know beyond a report's workload.
@@ -26,20 +35,34 @@ pub struct FioJob<'a> {
     /// Whether a job waits for all its commands before it submits more.
     pub in_windows: bool,
     pub rate: Option<u64>,
+    pub flushes: Flushes,
 }
 
-/// Quotes a word for the shell, unless it has only letters, digits and these `marks`.
-pub(super) fn quoted(word: &str, marks: &str) -> String {
-    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c)) {
-        return word.into();
+/// Quotes a word for the shell, unless it has only letters, digits and these `marks`. `printf` makes the
+/// bytes that are no text, or that a terminal would obey.
+pub(super) fn quoted(word: &OsStr, marks: &str) -> String {
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || marks.as_bytes().contains(byte);
+    if !word.is_empty() && word.as_bytes().iter().all(is_plain) {
+        return word.to_string_lossy().into();
     }
-    format!("'{}'", word.replace('\'', "'\\''"))
+    let octal = |bytes: &[u8]| -> String {
+        bytes.iter().map(|byte| format!(r#"'"$(printf '\{byte:03o}')"'"#)).collect()
+    };
+    let escape = |character: char| match character {
+        '\'' => r"'\''".into(),
+        // The shell would drop a newline that a command printed.
+        _ if character.is_control() && character != '\n' => octal(character.to_string().as_bytes()),
+        _ => character.to_string(),
+    };
+    let chunks = word.as_bytes().utf8_chunks();
+    let parts = chunks.flat_map(|it| it.valid().chars().map(escape).chain([octal(it.invalid())]));
+    format!("'{}'", parts.collect::<String>())
 }
 
 /// fio splits a name at `:`, cuts it at `;` and `#`, and expands `$`. It would then read or overwrite
 /// another file, so the shell opens one with an unusual name.
 fn filename(path: &Path) -> String {
-    match quoted(&path.to_string_lossy(), "/._-+") {
+    match quoted(path.as_os_str(), "/._-+") {
         name if name == "-" || name.starts_with('\'') => format!("/dev/fd/3 3<{name}"),
         name => name,
     }
@@ -72,10 +95,7 @@ impl FioJob<'_> {
         let share = if self.shares { length / size / jobs * size } else { length };
 
         let rw = if workload.rw == Rw::Mixed { "rw".into() } else { workload.rw.to_string() };
-        let cached = report
-            .engine
-            .as_deref()
-            .is_some_and(|engine| engine.contains("mmap") || engine == "pread");
+        let cached = report.is_buffered;
         let mut words = vec![
             format!(
                 "fio --name=nvm --filename={}",
@@ -100,6 +120,12 @@ impl FioJob<'_> {
             format!("--iodepth_batch_submit={depth} --iodepth_batch_complete_min={depth}")
         }));
         words.extend(self.rate.map(|rate| format!("--rate_iops={}", rate.div_ceil(jobs))));
+        words.extend(match self.flushes {
+            _ if workload.rw == Rw::Read => None,
+            Flushes::Never => None,
+            Flushes::AtEnd => Some("--end_fsync=1".into()),
+            Flushes::Every(commands) => Some(format!("--fdatasync={commands} --end_fsync=1")),
+        });
         words.extend((workload.rw == Rw::Read).then(|| "--readonly".into()));
         words.join(" ") + " --group_reporting"
     }

@@ -121,7 +121,7 @@ pub fn page(tool: &str, reports: &[Report]) -> String {
     );
     section("Workload", &table(&WORKLOAD, reports, workload));
     section("Measured on", &format!("<table class=\"facts\">{}</table>", facts(reports)));
-    let arguments = env::args_os().skip(1).map(|word| quoted(&word.to_string_lossy(), "/._-+=:,@"));
+    let arguments = env::args_os().skip(1).map(|word| quoted(&word, "/._-+=:,@"));
     let own = [tool.into()].into_iter().chain(arguments).collect::<Vec<_>>().join(" ");
     section(&format!("The command, in version {}", env!("CARGO_PKG_VERSION")), &code(&own));
     let job = |report: &Report| {

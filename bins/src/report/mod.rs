@@ -11,6 +11,7 @@ mod run;
 mod sweep;
 mod terminal;
 mod timeline;
+mod traffic;
 
 use std::{collections::BTreeSet, fmt, time::Duration};
 
@@ -22,12 +23,13 @@ use serde::Serialize;
 use crate::machine::topology;
 
 pub use self::{
-    fio::{Amount, FioJob},
+    fio::{Amount, FioJob, Flushes},
     latency::{Latencies, Latency},
-    run::{ResultFlags, benchmark, error_json},
+    run::{Finished, ResultFlags, Rows, benchmark, error_json},
     sweep::{Axis, Point, Sweep},
     terminal::{details, line, warnings},
     timeline::Timeline,
+    traffic::Traffic,
 };
 
 pub const SCHEMA: u32 = 1;
@@ -132,6 +134,9 @@ pub struct Report {
     latencies: Latencies,
     #[serde(skip)]
     throttled: bool,
+    /// Whether any data went through the page cache.
+    #[serde(skip)]
+    pub is_buffered: bool,
     /// Its place in a sweep.
     #[serde(skip)]
     point: Option<Point>,
@@ -202,13 +207,14 @@ impl Report {
             },
             latencies,
             throttled: timeline.throttled(),
+            is_buffered: false,
             point: None,
         }
     }
 
-    /// Says what it was measured on. The engine is what has moved data up to now.
+    /// Says what it was measured on. The run must have just ended.
     #[must_use]
-    pub fn on(mut self, drive: &Volume) -> Self {
+    pub fn on(mut self, drive: &Volume, traffic: Traffic) -> Self {
         let transport = drive.members()[0].transport();
         if transport.engine().as_deref() == Some(emu_gpu::HEADS_ONLY) {
             self.count_heads_only();
@@ -222,7 +228,7 @@ impl Report {
         let engines =
             engines.flat_map(|used| used.split('+').map(String::from).collect::<Vec<_>>());
         let links = drive.controllers().map(|one| one.transport().pci_address());
-        Self {
+        let mut report = Self {
             ctrl: drive.name().into(),
             model: transport.pci_address().and_then(|_| distinct(models)),
             drive: transport.kind().to_string(),
@@ -231,7 +237,9 @@ impl Report {
                 .map(|address| address.and_then(topology::link_ceiling))
                 .sum(),
             ..self
-        }
+        };
+        traffic.end(drive, &mut report);
+        report
     }
 
     fn count_heads_only(&mut self) {

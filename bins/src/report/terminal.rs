@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt::Display, slice};
 
 use super::{Latencies, Report};
-use crate::process::say;
+use crate::stderr::say;
 
 const HISTOGRAM_ROWS: usize = 12;
 const BAR_WIDTH: f64 = 40.0;

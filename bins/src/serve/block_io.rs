@@ -18,7 +18,7 @@ use nvm_gpu::{
 use zerocopy::IntoBytes;
 
 use super::SharedDrive;
-use crate::process;
+use crate::stderr;
 
 const DEPTH: u32 = 64;
 const LARGEST_TRANSFER: u64 = 256 << 10;
@@ -149,7 +149,7 @@ impl BlockIo {
     /// After a reset: makes the queue again, and repeats what was in flight. Each is safe to repeat.
     fn recover(&mut self) {
         let created = self.drive.with_accounts(|_| self.pair.ensure_created());
-        created.unwrap_or_else(|error| process::say(format_args!("error: {error}")));
+        created.unwrap_or_else(|error| stderr::say(format_args!("error: {error}")));
         let lost: Vec<_> = self.in_flight.iter_mut().filter_map(Option::take).collect();
         lost.into_iter().for_each(|it| self.push(it.command, it.resets + 1));
     }
@@ -177,7 +177,7 @@ impl BlockIo {
         if Instant::now() >= self.next_check && !self.is_idle() {
             self.next_check = Instant::now() + HEALTH_INTERVAL;
             if let Err(error) = rung.and_then(|()| self.check_health()) {
-                process::say(format_args!(
+                stderr::say(format_args!(
                     "resetting {}: {}",
                     self.namespace.name(),
                     error.message()

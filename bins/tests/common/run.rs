@@ -118,6 +118,14 @@ pub fn run(arguments: &str) -> Ended {
     finish(&mut command(arguments))
 }
 
+/// A shell command in `directory`, with the tools on its path.
+pub fn shell(directory: &Path, script: &str) -> Command {
+    let (mut command, path) = (Command::new("bash"), env::var("PATH").unwrap());
+    let path = format!("{}:{path}", program().parent().unwrap().display());
+    command.args(["-c", script]).current_dir(directory).env("PATH", path);
+    command
+}
+
 /// The report of a run with `--verify`, which must pass.
 #[track_caller]
 pub fn verified(arguments: &str) -> Value {

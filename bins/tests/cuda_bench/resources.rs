@@ -1,10 +1,13 @@
 //! Memory and threads stay within bounds.
 
-use std::{fs, process::Command};
+use std::{fs, process::Command, time::Instant};
 
-use crate::run::{TestFile, command, program, start, status, watch};
+use crate::run::{TestFile, command, program, run, start, status, watch};
 
-on_simulator_and_gpu![memory_grows_with_neither_the_file_nor_the_run];
+on_simulator_and_gpu![
+    memory_grows_with_neither_the_file_nor_the_run,
+    verifying_a_file_uses_every_cpu
+];
 
 fn memory_grows_with_neither_the_file_nor_the_run(gpu: &str) {
     let device = (gpu != "--gpu=cpu").then(|| nvm_gpu_sim::open_gpu(0).unwrap());
@@ -36,13 +39,34 @@ fn memory_grows_with_neither_the_file_nor_the_run(gpu: &str) {
     }
 }
 
-fn controller_threads(process: u32) -> Vec<std::path::PathBuf> {
+fn threads_named(process: u32, wanted: &str) -> Vec<std::path::PathBuf> {
     let tasks = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
-    let is_controller = |task: &_| {
+    let is_wanted = |task: &_| {
         fs::read_to_string(std::path::Path::join(task, "comm"))
-            .is_ok_and(|name| name == "nvm-controller\n")
+            .is_ok_and(|name| name.trim_end() == wanted)
     };
-    tasks.map(|task| task.path()).filter(|task| is_controller(task.as_path())).collect()
+    tasks.map(|task| task.path()).filter(|task| is_wanted(task.as_path())).collect()
+}
+
+fn verifying_a_file_uses_every_cpu(gpu: &str) {
+    let is_real = gpu != "--gpu=cpu";
+    let file = TestFile::random(if is_real { 1 << 30 } else { 16 << 20 });
+    let threads = if is_real { 16384 } else { 256 };
+    let flags = format!("{gpu} --ctrl={file} --threads={threads} --random --duration=1s");
+    let (verified, mut checkers) = (format!("{flags} --verify"), 0);
+    // The first run may have to compile.
+    let sample = |process| checkers = checkers.max(threads_named(process, "nvm-verify").len());
+    watch(start(&mut command(&verified)), verified.clone(), sample).succeeded();
+    assert_eq!(checkers, nvm_gpu::internals::system::available_cpus());
+    if is_real {
+        let [plain, checked] = [flags, verified].map(|flags| {
+            let start = Instant::now();
+            run(&flags).succeeded();
+            start.elapsed().as_secs_f64()
+        });
+        println!("a run of 1 s takes {plain:.2} s, and {checked:.2} s with --verify");
+        assert!(checked - plain < 3.0);
+    }
 }
 
 #[test]
@@ -55,7 +79,7 @@ fn controller_threads_respect_the_affinity_and_sleep_when_idle() {
         start(Command::new("taskset").args(["-c", cpu]).arg(program()).args(flags.split(' ')));
     let (mut threads, mut busy_ns) = (0, 0);
     let sample = |process| {
-        let found = controller_threads(process);
+        let found = threads_named(process, "nvm-controller");
         threads = threads.max(found.len());
         let times = found.iter().filter_map(|task| fs::read_to_string(task.join("schedstat")).ok());
         busy_ns =

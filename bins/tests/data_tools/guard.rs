@@ -1,8 +1,8 @@
 //! What `write` and `fill` refuse to overwrite.
 
-use std::process::Command;
+use std::{os::unix::fs::FileExt, process::Command};
 
-use crate::run::{TestFile, finish, run};
+use crate::run::{TestFile, command_of, finish, run};
 
 /// A drive of 16 MiB, after a shell command on it as `$0`.
 fn prepared(script: &str) -> TestFile {
@@ -33,6 +33,35 @@ fn a_file_system_a_partition_table_and_a_data_file_need_force() {
         assert!(drive.bytes() == before);
         run(&format!("{} --force", jobs[0])).succeeded();
         assert!(drive.bytes()[12 << 20..][..5000] == input.bytes());
+    }
+}
+
+#[test]
+fn one_byte_anywhere_in_a_sparse_file_needs_force() {
+    for (length, place) in [(256 << 20, 103_000 << 10), (1 << 40, 777_777_777_777)] {
+        let drive = TestFile::zeros(length);
+        drive.file().write_all_at(b"x", place).unwrap();
+        let refusal = format!("holds data: block {} ", place / 512);
+        for (tool, flags) in [
+            ("nvm-ctl", format!("fill --offset={} --length=96M", (place - (64 << 20)) & !511)),
+            ("nvm-cuda-bench", "--gpu=cpu --random --rw=write".into()),
+            ("nvm-latency-bench", "--random --write -i1".into()),
+        ] {
+            finish(&mut command_of(tool, &format!("{flags} --ctrl={drive}"))).failed(1, &refusal);
+        }
+        let stderr = run(&format!("fill -c {drive} --length=20M")).succeeded().stderr;
+        assert!(!stderr.contains("warning"), "{stderr}");
+    }
+}
+
+#[test]
+fn data_amid_the_pattern_needs_force() {
+    let drive = TestFile::zeros(64 << 20);
+    run(&format!("fill -c {drive}")).succeeded();
+    for block in [60_130, 60_300, 60_470] {
+        drive.file().write_all_at(b"data", block * 512 + 100).unwrap();
+        run(&format!("fill -c {drive}")).failed(1, &format!("holds data: block {block} "));
+        run(&format!("fill -c {drive} --offset={} --length=512 --force", block * 512)).succeeded();
     }
 }
 

@@ -7,6 +7,8 @@ mod run;
 mod guard;
 mod inspect;
 mod manuals;
+mod messages;
+mod outputs;
 mod stripes;
 mod transfer;
 

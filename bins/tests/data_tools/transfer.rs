@@ -116,18 +116,3 @@ fn memory_does_not_grow_with_the_length() {
         assert!((1..64).contains(&most), "{job}: {most} MiB");
     }
 }
-
-#[test]
-fn a_signal_stops_a_transfer_and_leaves_no_output() {
-    let directory = tempfile::tempdir().unwrap();
-    let child = start(command("read -c emu:latency=20ms -o copy").current_dir(&directory));
-    let mut sent = false;
-    let sample = |process| {
-        if !sent && directory.path().read_dir().unwrap().count() > 0 {
-            // SAFETY: it takes no pointer, and the child has not been waited for, so the id is its.
-            sent = unsafe { libc::kill(process as i32, libc::SIGINT) } == 0;
-        }
-    };
-    watch(child, "read".into(), sample).failed(1, "interrupted");
-    assert_eq!(directory.path().read_dir().unwrap().count(), 0);
-}

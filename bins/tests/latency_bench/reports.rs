@@ -1,6 +1,13 @@
 //! Sweeps, CSV, the HdrHistogram log, the web page, warnings and the fio command.
 
-use std::{collections::BTreeMap, fs, path::Path, process::Command};
+use std::{
+    collections::BTreeMap,
+    ffi::OsStr,
+    fs,
+    os::unix::{ffi::OsStrExt, fs::FileExt},
+    path::Path,
+    process::Command,
+};
 
 use base64::prelude::*;
 use hdrhistogram::{
@@ -10,6 +17,7 @@ use hdrhistogram::{
         interval_log::{IntervalLogIterator, LogEntry},
     },
 };
+use nix::fcntl::{FallocateFlags, fallocate};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -172,6 +180,29 @@ fn the_fio_command_does_the_same_job() {
 }
 
 #[test]
+fn the_fio_command_buffers_and_flushes_as_the_run_did() {
+    let (directory, file) = (directory(), TestFile::zeros(4 << 20));
+    let command = |tool, flags| {
+        let object = report_in(directory.path(), tool, flags, &file.to_string());
+        object.get("write").unwrap_or(&object)["fio"].as_str().unwrap().to_owned()
+    };
+    let buffered = command("nvm-cuda-bench", "--gpu=cpu --rw=write");
+    assert!(!buffered.contains("--direct=1") && !buffered.contains("sync"), "{buffered}");
+    let flushed = command(crate::TOOL, "--write -i2 --pages=16");
+    assert!(!flushed.contains("--direct=1") && flushed.contains("--fdatasync=16"), "{flushed}");
+}
+
+#[test]
+fn the_fio_command_takes_a_name_that_is_no_text() {
+    let (directory, name) = (directory(), OsStr::from_bytes(b"\xff\x1b[2J'\r\n"));
+    fs::write(directory.path().join(name), vec![1; 1 << 20]).unwrap();
+    let mut command = command_of(crate::TOOL, "-i1 --json --ctrl");
+    let object = finish(command.arg(name).current_dir(&directory)).report();
+    assert!(!object["fio"].as_str().unwrap().contains(['\x1b', '\r']));
+    assert_eq!(fio(&object, directory.path())["read"]["io_bytes"], object["bytes"]);
+}
+
+#[test]
 fn the_fio_command_leaves_a_files_length() {
     let (directory, file) = (directory(), TestFile::zeros(100_003));
     let flags = "-q no=1,size=512 --write --duration=50ms --bw";
@@ -191,6 +222,35 @@ fn holes_and_the_page_cache_are_warned_of() {
             (warnings(&TestFile::zeros(1 << 20)), warnings(&TestFile::random(1 << 20)));
         assert!(holes.contains("100% of the range seems never to have been written"), "{holes}");
         assert!(data.contains("from the page cache") && !data.contains("never"), "{data}");
+    }
+}
+
+#[test]
+fn reserved_space_is_unwritten_even_when_it_is_cached() {
+    let file = TestFile::zeros(0);
+    fallocate(file.file(), FallocateFlags::empty(), 0, 1 << 20).unwrap();
+    let warnings = || run(&format!("-i1 --ctrl={file} --json")).report()["warnings"].to_string();
+    assert!(file.bytes() == [0; 1 << 20] && warnings().contains("100% of the range seems never"));
+    file.file().write_all_at(&[1; 900 << 10], 0).unwrap();
+    assert!(warnings().contains("12% of the range seems never"), "{}", warnings());
+}
+
+#[test]
+fn a_file_in_memory_is_warned_of_whatever_the_engine() {
+    let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    fs::write(&file, vec![1; 1 << 20]).unwrap();
+    for (tool, flags) in BOTH.into_iter().chain([(crate::TOOL, "-i1 --write --force")]) {
+        for engine in ["auto", "pread", "io_uring"] {
+            let flags =
+                format!("{flags} --ctrl={} --engine={engine} --json", file.path().display());
+            let ended = finish(&mut command_of(tool, &flags));
+            // tmpfs takes O_DIRECT only from Linux 6.6.
+            if !ended.stderr.contains("cannot use the io_uring engine") || engine != "io_uring" {
+                let object = ended.report();
+                let warnings = object.get("write").unwrap_or(&object)["warnings"].to_string();
+                assert!(warnings.contains("it is on tmpfs"), "{flags}: {warnings}");
+            }
+        }
     }
 }
 

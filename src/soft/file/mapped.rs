@@ -39,7 +39,15 @@ impl Mapped {
         Self::open(backing, false)
     }
 
-    /// The same, and for writing if that is wanted and the file system allows it.
+    /// The same for reads at random, which bring no neighbours in. It refuses a file of tmpfs that has
+    /// holes, which they would allocate.
+    pub fn for_random_reads(backing: &Backing) -> Option<Self> {
+        let allocates = backing.is_in_memory() && backing.unwritten_share(0..u64::MAX) > 0.0;
+        let mapped = (!allocates).then(|| Self::new(backing).ok())??;
+        mapped.map.advise(Advice::Random).ok().map(|()| mapped)
+    }
+
+    /// The same as `new`, and for writing if that is wanted and the file system allows it.
     pub(super) fn open(backing: &Backing, writable: bool) -> Result<Self> {
         let mut options = MmapOptions::new();
         options.len(backing.bytes() as usize);

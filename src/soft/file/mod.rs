@@ -4,6 +4,7 @@
 //! in the page cache, io_uring with `O_DIRECT` if not, and plain reads on a pool of threads where
 //! either of those is refused.
 
+mod allocation;
 mod engine;
 mod files;
 mod job;

@@ -4,7 +4,6 @@ use std::{
     fs::{self, File, OpenOptions},
     io::{self, Seek, SeekFrom},
     mem,
-    ops::Range,
     os::{
         fd::AsRawFd,
         unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
@@ -13,10 +12,7 @@ use std::{
     sync::atomic::AtomicU64,
 };
 
-use nix::{
-    fcntl::{PosixFadviseAdvice, posix_fadvise},
-    unistd::{Whence, lseek},
-};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use super::lock::Lock;
 use crate::{Error, Result, error};
@@ -94,7 +90,17 @@ impl Backing {
     pub(super) fn open_unlocked(path: &Path, writable: bool, length: Option<u64>) -> Result<Self> {
         let name = path.display();
         let purpose = if writable { " for writing" } else { "" };
-        let failed = |cause| Error::os(format!("cannot open {name}{purpose}"), cause);
+        let failed = |cause| {
+            let error = Error::os(format!("cannot open {name}{purpose}"), cause);
+            let is_node = path.as_os_str().as_encoded_bytes().starts_with(b"/dev/nvme");
+            if !is_node || error.raw_os_error() != Some(libc::ENOENT) {
+                return error;
+            }
+            error.with_help(
+                "`nvm-ctl list` shows the drives; one that has left Linux's driver has no such node, \
+                 and goes by its PCI address",
+            )
+        };
         // Looking first matters: opening a pipe blocks, and opening some devices has effects.
         let kind = fs::metadata(path).map_err(failed)?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
@@ -212,17 +218,6 @@ impl Backing {
                 _ => Error::os(what, cause),
             }
         })
-    }
-
-    /// The share of `range`, in bytes, that lies in holes, where the file system says so.
-    pub fn hole_share(&self, range: Range<u64>) -> f64 {
-        const SAMPLES: u64 = 64;
-        let step = (range.end.min(self.bytes).saturating_sub(range.start) / SAMPLES).max(1);
-        let offsets = (range.start..range.end.min(self.bytes)).step_by(step as usize);
-        // Every read names its own offset, so moving the file's position disturbs none.
-        let is_hole =
-            |&offset: &u64| lseek(&self.file, offset as i64, Whence::SeekHole) == Ok(offset as i64);
-        offsets.clone().filter(is_hole).count() as f64 / offsets.count().max(1) as f64
     }
 
     /// The path that it was opened by.

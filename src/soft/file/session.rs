@@ -81,6 +81,7 @@ impl FileSession {
         }
         if status.is_some() {
             self.store.note(Engine::Pread);
+            self.store.note_buffered(job.action);
             return status;
         }
         // The miss has started a read into the page cache, which this job joins.
@@ -110,6 +111,9 @@ impl FileSession {
 
     fn queue(&mut self, mut job: Job) -> Option<Status> {
         job.direct &= self.store.direct && job.is_aligned(self.store.direct_alignment);
+        if !job.direct {
+            self.store.note_buffered(job.action);
+        }
         let (engine, status) = self.jobs.start(job, &self.store.pool);
         self.store.note(engine);
         status
@@ -137,6 +141,7 @@ impl Session for FileSession {
                 self.store.medium.written.store(true, Relaxed);
                 let mut job = self.job(operation, length);
                 if let Some(status) = self.write_mapped(&job, length) {
+                    self.store.note_buffered(job.action);
                     return Some(status);
                 }
                 // Beside a mapping, writes go through the page cache, which keeps the two coherent.

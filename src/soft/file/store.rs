@@ -19,7 +19,13 @@ use super::{
     residency::Residency,
     uring::Uring,
 };
-use crate::{Error, Result, dma::HostMemory, error, log::log, soft::Shape};
+use crate::{
+    Error, Result,
+    dma::HostMemory,
+    error,
+    log::log,
+    soft::{Shape, store::Action},
+};
 
 /// An open file and its engines.
 pub struct FileStore {
@@ -37,6 +43,8 @@ pub struct FileStore {
     pub(super) pool: Pool,
     /// Which engines have moved data, by their place in [`Engine::ALL`].
     pub(super) used: [AtomicBool; 4],
+    /// Whether a read, and whether a write, has gone through the page cache.
+    buffered: [AtomicBool; 2],
     warnings: Vec<String>,
 }
 
@@ -81,7 +89,7 @@ impl FileStore {
             backing.read_no_page_ahead();
         }
         let residency = (engine == Engine::Auto).then(|| Residency::new(backing.bytes()));
-        let (pool, used) = (Pool::new(), Default::default());
+        let (pool, (used, buffered)) = (Pool::new(), Default::default());
         let medium = Arc::new(Medium::new(backing.clone()));
         Ok(Arc::new(Self {
             probe: Probe::of(&backing),
@@ -95,6 +103,7 @@ impl FileStore {
             direct,
             pool,
             used,
+            buffered,
             warnings,
         }))
     }
@@ -116,7 +125,25 @@ impl FileStore {
 
     /// Forgets which engines were used, so that `Store::engine` tells of what follows alone.
     pub fn forget_engines(&self) {
-        self.used.iter().for_each(|used| used.store(false, Relaxed));
+        self.used.iter().chain(&self.buffered).for_each(|used| used.store(false, Relaxed));
+    }
+
+    /// Whether any engine has moved data since then.
+    pub fn has_moved_data(&self) -> bool {
+        self.used.iter().chain(&self.buffered).any(|used| used.load(Relaxed))
+    }
+
+    /// Whether a write, or else a read, has gone through the page cache since then.
+    pub fn has_buffered(&self, writes: bool) -> bool {
+        let is_mapped = !writes && self.used[Engine::Mmap as usize].load(Relaxed);
+        is_mapped || self.buffered[usize::from(writes)].load(Relaxed)
+    }
+
+    pub(super) fn note_buffered(&self, action: Action) {
+        let flag = &self.buffered[usize::from(matches!(action, Action::Write { .. }))];
+        if !flag.load(Relaxed) {
+            flag.store(true, Relaxed);
+        }
     }
 
     /// For tests: stalls, shortens or fails the calls that commands make. Only the first one counts.

@@ -24,6 +24,7 @@ use super::print::{print, print_json, print_json_error};
 use crate::{
     flags::{self, Gpu},
     process,
+    progress::Progress,
 };
 
 #[derive(Args)]
@@ -72,6 +73,7 @@ impl Doctor {
             return Err(nvm_gpu::error!(Usage, "a stripe is several drives, and this needs one")
                 .with_help("examine each member in turn"));
         }
+        let _checking = Progress::new("checking", None, None);
         let mut findings = Findings { checks: Vec::new(), quiet: self.json };
         let gpu = Gpu::open(self.gpu, false).map(|(device, _)| device);
         let machine = crate::machine::current();

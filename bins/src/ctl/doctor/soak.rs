@@ -192,9 +192,7 @@ impl<'a> Soak<'a> {
             let mut load = GpuQueues::open_with(self.gpu, self.drive, &config, equip)?;
             trial.doorbell = Some(load.queues.doorbell());
             for depth in depths {
-                trial
-                    .points
-                    .push(load.run(depth, share, || _ = progress.show(0, start.elapsed()))?);
+                trial.points.push(load.run(depth, share, || progress.show(0, start.elapsed()))?);
             }
         }
         Ok(())

@@ -16,9 +16,9 @@ use serde_json::{Value, json};
 
 use crate::{
     ctl::drive_flags::DataFlags,
-    guard,
-    process::{self, say},
-    progress::Progress,
+    guard, process,
+    progress::{Progress, waiting},
+    stderr::say,
 };
 
 const PIECE_BYTES: u64 = 8 << 20;
@@ -94,9 +94,9 @@ impl<'a> Job<'a> {
         let whole = self.bytes.end - self.bytes.start;
         result
             .map_err(|error| error.context(format!("stopped after {written} of {whole} bytes")))?;
-        stream.flush()?;
+        waiting("flushing", || stream.flush())?;
         drop(stream);
-        self.drive.shut_down()?;
+        waiting("shutting the drive down", || self.drive.shut_down())?;
         Ok(self)
     }
 

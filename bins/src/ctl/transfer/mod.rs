@@ -131,7 +131,9 @@ impl Verify {
             let input = self.input.as_deref().map(|path| Backing::open(path, false)).transpose()?;
             let drive = self.data.open(false)?;
             let reference = match &input {
-                Some(input) => Reference::File(input, self.data.offset),
+                Some(input) => {
+                    Reference::File { file: input, start: self.data.offset, is_there: false }
+                }
                 None => check_whole_blocks(&self.data, self.length, &drive)
                     .map(|()| Reference::Pattern(None))?,
             };

@@ -124,7 +124,7 @@ fn run(io: BlockIo, started: mpsc::Sender<Result<u32>>) -> Result<(), UblkError>
         },
         move |_, device| {
             serve(device, &mut io.lock()).unwrap_or_else(|why| {
-                crate::process::say(format_args!("error: the export has failed: {why}"))
+                crate::stderr::say(format_args!("error: the export has failed: {why}"))
             });
         },
         move |control| drop(started.send(Ok(control.dev_info().dev_id))),

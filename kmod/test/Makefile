@@ -6,8 +6,8 @@
 #   NV_SOURCE=DIR     the source of NVIDIA's open driver, with the conftest/ of that kernel
 #   NO_PERSISTENT=1   play a driver from before persistent pins
 
-.PHONY: modules clean
+.PHONY: modules clean nvidia.o
 
-modules clean:
+modules clean nvidia.o:
 	$(if $(and $(KDIR),$(NV_SOURCE)),,$(error pass KDIR=DIR and NV_SOURCE=DIR))
 	$(MAKE) -C $(KDIR) M=$(CURDIR) $@

@@ -8,7 +8,7 @@ static int mock_unused(void)
 	return WARN(1, "NVIDIA's code called a function that the mock lacks\n");
 }
 
-#define MOCK_UNUSED(name) int name(void) __alias(mock_unused)
+#define MOCK_UNUSED(name) __alias(mock_unused) int name(void)
 
 MOCK_UNUSED(nv_get_ibmnpu_chip_id);
 MOCK_UNUSED(nv_get_ibmnpu_genreg_info);

@@ -103,7 +103,8 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     let traffic = Traffic::begin(&drive);
     let measured = runner.measure(&drive, &mut sink, stats)?;
     let workload = queues.inspect(|queues| plan.workload(Some(queues)));
-    let mut report = Report::new(measured, workload, Some(device.info())).on(&drive, traffic);
+    let mut report = Report::new(measured, workload, Some(device.info())).on(&drive);
+    traffic.end(&drive, &mut report);
     // A flush cannot be split into short launches, so under a watchdog it is the CPU's, below.
     let flushes_later = cli.writes() && device.info().watchdog;
     if cli.writes() && !flushes_later {

@@ -137,7 +137,8 @@ fn run(cli: &Cli) -> Result<Finished> {
         let (measured, mut samples, issued) = phase.run(&mut pairs)?;
         let mut report =
             Report::new(measured, plan.workload(rw), device.as_ref().map(|device| device.info()))
-                .on(&drive, traffic);
+                .on(&drive);
+        traffic.end(&drive, &mut report);
         report.path = data.buffer.path.as_ref().map(|(path, _)| path.to_string());
         report.verified = cli.verifies();
         report.fio = plan.fio_job(flags::only_file(&drive)).command(&report);

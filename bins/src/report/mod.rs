@@ -212,9 +212,9 @@ impl Report {
         }
     }
 
-    /// Says what it was measured on. The run must have just ended.
+    /// Says what it was measured on. The engine is what has moved data up to now.
     #[must_use]
-    pub fn on(mut self, drive: &Volume, traffic: Traffic) -> Self {
+    pub fn on(mut self, drive: &Volume) -> Self {
         let transport = drive.members()[0].transport();
         if transport.engine().as_deref() == Some(emu_gpu::HEADS_ONLY) {
             self.count_heads_only();
@@ -228,7 +228,7 @@ impl Report {
         let engines =
             engines.flat_map(|used| used.split('+').map(String::from).collect::<Vec<_>>());
         let links = drive.controllers().map(|one| one.transport().pci_address());
-        let mut report = Self {
+        Self {
             ctrl: drive.name().into(),
             model: transport.pci_address().and_then(|_| distinct(models)),
             drive: transport.kind().to_string(),
@@ -237,9 +237,7 @@ impl Report {
                 .map(|address| address.and_then(topology::link_ceiling))
                 .sum(),
             ..self
-        };
-        traffic.end(drive, &mut report);
-        report
+        }
     }
 
     fn count_heads_only(&mut self) {

@@ -24,7 +24,7 @@ impl Traffic {
     }
 
     /// Notes in `report` what the run, which has just ended, owes to memory.
-    pub(super) fn end(self, drive: &Volume, report: &mut Report) {
+    pub fn end(self, drive: &Volume, report: &mut Report) {
         let fetched = self.fetched.zip(fetched()).map(|(before, now)| now - before);
         // A file on a shared drive's export may have been read with no engine.
         let files = || drive.files().filter(|file| file.has_moved_data());

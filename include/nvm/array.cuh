@@ -47,12 +47,28 @@ public:
 
     NVM_FN Status set(nvm_u64 index, const T& item) const {
         if constexpr (kIsWord) {
-            auto word = detail::recast<typename detail::Unit<sizeof(T)>::Word>(item);
+            const auto word = detail::recast<typename detail::Unit<sizeof(T)>::Word>(item);
             const detail::Group all = cache().partition(detail::Call::kSet, sizeof(T));
-            return Status(access<true>(all, true, index, word));
+            return Status(
+                access<true>(all, true, index, [&](nvm_u64 at) { detail::store_data(at, word); }));
         } else {
             return write(index, 1, &item);
         }
+    }
+
+    // As CUDA's atomicAdd, for its types. Returns the old item, or zero bytes if it cannot be read.
+    NVM_FN T atomic_add(nvm_u64 index, T value) const {
+        T old = detail::recast<T>(Zeros{});
+        atomic_add(index, value, old);
+        return old;
+    }
+
+    // The same with a status. After a failure nothing was added, and `old` is as it was.
+    NVM_FN Status atomic_add(nvm_u64 index, T value, T& old) const {
+        static_assert(kIsWord, "atomic_add needs a type that atomicAdd takes");
+        const detail::Group all = cache().partition(detail::Call::kAdd, sizeof(T));
+        const auto add = [&](nvm_u64 at) { old = detail::fetch_add_data(at, value); };
+        return Status(access<true>(all, true, index, add));
     }
 
     // These copy `count` items from index `first`, to or from any memory of this thread's. Lanes
@@ -148,23 +164,21 @@ private:
     static NVM_CALLED Fetched<Word> fetch_pinned(nvm_u64 copy, nvm_u32 lanes, bool wanted,
                                                  nvm_u64 index, Word word) {
         const Array array = *reinterpret_cast<const nvm_array*>(copy);
-        const nvm_u32 status = array.template access<false>({lanes}, wanted, index, word);
+        const auto load = [&](nvm_u64 at) { detail::load_data(at, word); };
+        const nvm_u32 status = array.template access<false>({lanes}, wanted, index, load);
         return {word, status};
     }
 
-    // Loads or stores one item for each lane that has `wanted` set, with the item's line pinned.
-    template <bool kWrites, class Word>
-    NVM_FN nvm_u32 access(detail::Group all, bool wanted, nvm_u64 index, Word& word) const {
+    // Calls `use` once with an item's address, in each lane that has `wanted` set. The item's line
+    // is pinned meanwhile, so it is in one slot alone, and stays there.
+    template <bool kWrites, class Use>
+    NVM_FN nvm_u32 access(detail::Group all, bool wanted, nvm_u64 index, Use use) const {
         using namespace detail;
         const u32 refusal = wanted ? check(index, 1, kWrites) : u32{NVM_OK};
         PinGuard guard(cache(), all, wanted && !refusal, cache().line_of(position(index)),
                        kWrites ? Intent::kWrite : Intent::kRead);
         while (!guard.is_over()) {
-            if (guard.enter()) {
-                const u64 at = cache().data(guard.slot()) + cache().within(position(index));
-                if (kWrites) store_data(at, word);
-                if (!kWrites) load_data(at, word);
-            }
+            if (guard.enter()) use(cache().data(guard.slot()) + cache().within(position(index)));
             guard.leave();
         }
         return refusal ? refusal : guard.status();

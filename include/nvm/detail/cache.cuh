@@ -41,7 +41,7 @@ NVM_FN To recast(const From& from) {
     return Both(from).to;
 }
 
-enum class Call : u32 { kGet, kSet, kRead, kWrite, kPrefetch, kFlush };
+enum class Call : u32 { kGet, kSet, kRead, kWrite, kPrefetch, kFlush, kAdd };
 
 struct Cache {
     const nvm_array& array;

@@ -232,6 +232,12 @@ NVM_DATA(u64, "u64", u64, "l")
 NVM_FN void load_data(u64 address, Chunk& word) { word = load_pair(address); }
 NVM_FN void store_data(u64 address, Chunk word) { store_chunk(address, word); }
 
+// Relaxed, at GPU scope. The overload is chosen where it is used, so cuda_fp16.h's count too.
+template <class T>
+NVM_FN T fetch_add_data(u64 address, T value) {
+    return atomicAdd(reinterpret_cast<T*>(address), value);
+}
+
 // The load of a seqlock read: the caller checks the tag afterwards, and discards a racing value.
 template <class Word>
 NVM_FN void load_data_racy(u64 address, Word& word) {

@@ -196,6 +196,16 @@ NVM_FN void store_data(u64 at, Word data) {
     write_plainly(at, data);
 }
 
+template <class T>
+NVM_FN T fetch_add_data(u64 at, T value) {
+    T *item = word<T>(at, NVM_ACCESS_UPDATE), old = {}, sum;
+    do {
+        sum = old + value;
+    } while (
+        !__atomic_compare_exchange(item, &old, &sum, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    return old;
+}
+
 // It races by design, so the race detector is not told of it.
 template <class Word>
 NVM_FN void load_data_racy(u64 at, Word& data) {

@@ -1,5 +1,6 @@
 //! `nvm::Array`: scripts of calls for each thread, on the CPU simulator and on a GPU.
 
+mod atomics;
 mod bytes;
 mod cases;
 mod drive;

@@ -19,6 +19,11 @@ NVM_FN nvm::Status play(const array_params& params, const array_step& step) {
             return array.get(step.first, *items);
         case ARRAY_SET:
             return array.set(step.first, *items);
+        case ARRAY_ADD:
+            return array.atomic_add(step.first, *items, *items);
+        case ARRAY_ADD_DOUBLE:
+            *items = nvm::Array<double>(params.array).atomic_add(step.first, *items);
+            break;
         case ARRAY_READ:
             return array.read(step.first, step.count, items);
         case ARRAY_WRITE:

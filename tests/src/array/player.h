@@ -16,6 +16,9 @@ enum array_call {
     ARRAY_FOR_EACH = 7,   /* the whole warp must have the same step */
     ARRAY_GET_TRIPLE = 8, /* an item of 12 bytes, whose number is `first` */
     ARRAY_PREAD = 9, /* from byte `first`, to all of the items but their first byte and last two */
+    ARRAY_ADD = 10,  /* the item is added, and replaced by the old value */
+    ARRAY_ADD_DOUBLE =
+        11, /* the same with the item's value, to the double whose number is `first` */
 };
 
 struct array_step {

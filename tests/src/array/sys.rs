@@ -13,6 +13,8 @@ pub const ARRAY_FLUSH: array_call = 6;
 pub const ARRAY_FOR_EACH: array_call = 7;
 pub const ARRAY_GET_TRIPLE: array_call = 8;
 pub const ARRAY_PREAD: array_call = 9;
+pub const ARRAY_ADD: array_call = 10;
+pub const ARRAY_ADD_DOUBLE: array_call = 11;
 pub type array_call = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-said=$(NVM_TEST_STALL_SECONDS=15 scripts/test-guest.sh tests/guest/rig/stalling-case.sh 2>&1) || :
+said=$(NVM_TEST_STALL_SECONDS=12 scripts/test-guest.sh tests/guest/rig/stalling-case.sh 2>&1) || :
 for line in \
     '[6.1-noiommu] running the remaining cases once more' \
     '[6.1-noiommu] ok   stalling-case' \

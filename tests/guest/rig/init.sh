@@ -28,7 +28,9 @@ exec /bin/chroot /host /sbin/modprobe $MODPROBE_OPTIONS "\$@"
 EOF
 chmod +x /sbin/modprobe
 
-# The pulse, by which the host sees that each CPU still takes timer interrupts.
+# The pulse, by which the host sees that each CPU still takes timer interrupts. The shell opens /dev/null
+# for a background job.
+ln -s /host/dev/null /dev/null
 while taskset 1 sleep 2 && taskset 2 sleep 2; do echo; done >/host/dev/ttyS2 &
 pulse=$!
 

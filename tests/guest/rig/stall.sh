@@ -6,8 +6,9 @@ STALL_SECONDS=120
 STALL_REPORTS='Call Trace:|blocked for more than|BUG: (soft|workqueue) lockup'
 
 # watch_pulse DIR PID: waits for QEMU. If its pulse stops, it leaves DIR/stalled, with the CPUs' state.
+# The race in QEMU that stops the pulse can also crash it; see docs/kernel-module.md.
 watch_pulse() {
-    local dir=$1 qemu=$2 beats=0 now deadline=$((SECONDS + STALL_SECONDS))
+    local dir=$1 qemu=$2 beats=0 status=0 now deadline=$((SECONDS + STALL_SECONDS))
     while kill -0 "$qemu" 2>/dev/null; do
         sleep 1
         now=$(stat -c %s "$dir/pulse")
@@ -19,7 +20,9 @@ watch_pulse() {
         grep -av '(qemu)' "$dir/monitor.out" >"$dir/stalled"
         break
     done
-    wait "$qemu" && [[ ! -e $dir/stalled ]]
+    wait "$qemu" || status=$?
+    ((status != 128 + $(kill -l SEGV))) || echo "QEMU died of SIGSEGV" | tee "$dir/stalled"
+    [[ $status == 0 && ! -e $dir/stalled ]]
 }
 
 # only_stalled DIR: whether a new guest would hide no fault. One whose trace has our modules is theirs.

@@ -5,7 +5,8 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 WORK=$ROOT/target/guest
 TARGET=$(cd "$ROOT" && realpath -m "${CARGO_TARGET_DIR:-target}")
-GUESTS=(6.1-iommu 6.1-noiommu 6.12-iommu 6.12-noiommu)
+# Those that take longest start first.
+GUESTS=(6.12-iommu 6.12-noiommu 6.1-iommu 6.1-noiommu)
 BOOT_SECONDS=180
 DEFAULT_CASE_SECONDS=180
 

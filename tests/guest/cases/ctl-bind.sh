@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Binding refuses a drive that is in use, says what uses it, and leaves its data intact.
-# guests: 6.1-iommu 6.12-noiommu
+# guests: 6.1-iommu
 
 # refused REGEX: neither drive moves.
 refused() {

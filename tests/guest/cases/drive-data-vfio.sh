@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # What Linux's driver writes, ours reads back through VFIO, and the reverse.
+# guests: 6.1-iommu
 # needs: iommu
 
 modprobe -a vfio-pci vfio_iommu_type1

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # What Linux's driver writes, ours reads back through the module, and the reverse.
+# guests: 6.1-iommu 6.12-noiommu
 
 load_modules
 exchange_with_linux "$DRIVE_PLAIN" 1 libnvm

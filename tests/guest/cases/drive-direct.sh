@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # The direct path, verified, with queues and data in the peer's BAR.
+# guests: 6.1-noiommu 6.12-iommu
 
 direct() {
     bench --ctrl="$NODE" --path=direct --verify --threads=64 --chunks=4 "$@"

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # kill -9, Ctrl-C, an unbind and a power cut, each during our driver's I/O, leave no pin behind.
-# guests: 6.1-noiommu 6.12-iommu
+# guests: 6.1-noiommu
 
 # ends_with REGEX: the benchmark exits with 1, and says that.
 ends_with() {

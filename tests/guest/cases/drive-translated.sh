@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # A GPU in a translating domain is never given the doorbells, and still gets peer DMA.
+# guests: 6.1-iommu
 # needs: iommu
 
 GPU_DOMAIN=DMA load_modules

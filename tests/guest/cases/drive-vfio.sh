@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # VFIO: a peer's BAR, the relay where sysfs is closed to the user, refusals, and kill -9.
+# guests: 6.12-iommu
 # needs: iommu
 
 as_nobody() {

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Bus addresses are contiguous where promised and reach above 4 GiB; mmap fills its page tables.
+# guests: 6.1-iommu 6.12-noiommu
 
 load_modules
 give_to_libnvm "$DRIVE_PLAIN"

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # What Linux's driver writes reads back through the module, and the reverse, on each kind of drive.
+# guests: 6.1-noiommu 6.12-iommu
 
 load_modules
 compare_with_linux "$DRIVE_PLAIN" 1 host

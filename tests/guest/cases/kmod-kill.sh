@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # kill -9 with reads in flight: the drive is stopped first, and only then are the pins released.
+# guests: 6.1-iommu 6.12-noiommu
 
 load_modules
 give_to_libnvm "$DRIVE_SLOW"

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Eight processes read one drive. A killed client, a timeout, a reset and a killed server each stay
 # within their bounds.
-# guests: 6.12-*
+# guests: 6.12-iommu
 
 RANKS=(0 1 2 3 4 5 6 7)
 

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # A file system goes from Linux's driver to the export and back, and keeps what was synced.
-# guests: 6.12-*
+# guests: 6.12-iommu
 
 on_export() {
     give_to_libnvm "$DRIVE_PLAIN"

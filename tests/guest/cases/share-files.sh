@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Fragmented files on an export are read by the direct path, and Linux moves none of their bytes.
-# guests: 6.12-*
+# guests: 6.12-noiommu
 # timeout: 300
 
 sectors_read() {

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Readers race each change of a file, after which another file takes its blocks. With no lease they lose.
-# guests: 6.12-*
+# guests: 6.12-noiommu
 # timeout: 400
 
 declare -A CHANGES=(

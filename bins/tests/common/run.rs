@@ -7,6 +7,7 @@ use std::{
     env,
     fs::{self, File},
     io::{BufRead, BufReader},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
@@ -57,7 +58,17 @@ pub fn command(arguments: &str) -> Command {
     command_of(crate::TOOL, arguments)
 }
 
+/// The tool gets the default actions of Ctrl-C and hang-up, which a background job or `nohup` lacks.
 pub fn start(command: &mut Command) -> Child {
+    let restore_signals = || {
+        for number in [libc::SIGINT, libc::SIGHUP] {
+            // SAFETY: it installs no handler.
+            unsafe { libc::signal(number, libc::SIG_DFL) };
+        }
+        Ok(())
+    };
+    // SAFETY: `signal` is async-signal-safe, so it may be called after a fork.
+    unsafe { command.pre_exec(restore_signals) };
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
 }
 

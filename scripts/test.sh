@@ -3,8 +3,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-# shellcheck source=tests/guest/rig/packages.sh
-source tests/guest/rig/packages.sh
+# shellcheck source=scripts/python-tools.sh
+source scripts/python-tools.sh
 
 guests=1
 case "$*" in
@@ -32,7 +32,7 @@ packages=(g++ libclang-dev qemu-system-x86 util-linux valgrind fio e2fsprogs fdi
     make pkg-config python3-pip python3-venv)
 ((!guests)) || packages+=("${GUEST_PACKAGES[@]}")
 fold -sw 100 <<EOF
-On two cores this takes about $((guests ? 25 : 17)) minutes the first time.
+On two cores this takes about $((guests ? 25 : 15)) minutes the first time.
 With apt, and sudo if need be, it installs those of these that are missing: \
 $(printf '%s\n' "${packages[@]}" | sort -u | xargs).
 Into $CACHE it downloads NVIDIA's compilers and Python tools, and for the guests two of Debian's kernels and \
@@ -59,15 +59,22 @@ for need in mounts loop_devices dirty_pages; do
         echo "skipped: the tests named with_${need}_*, which this machine cannot run"
     fi
 done
+
+# Much of what follows uses one core, so the install test runs beside it. A background job would
+# otherwise ignore Ctrl-C.
+install_python_tools
+(trap - INT && scripts/test-install.sh 2>&1 | sed -u 's/^/[install] /') &
+install_test=$!
+trap wait EXIT
 scripts/queue-cost.sh
 scripts/test-search.sh
 scripts/test-interfaces.sh
-scripts/test-install.sh
 if ((!guests)); then
     echo "skipped: the guest tests"
-elif grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then
-    scripts/test-rig.sh
-    scripts/test-guest.sh
-else
+elif ! grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then
     echo "skipped: the guest tests, which need Debian 12"
+    guests=0
 fi
+((!guests)) || scripts/test-rig.sh
+wait "$install_test"
+((!guests)) || scripts/test-guest.sh

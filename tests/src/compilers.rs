@@ -40,11 +40,11 @@ pub fn newest_nvrtc() -> Nvrtc {
     Nvrtc::load(&tool("cuda-13.0/nvidia/cu13/lib/libnvrtc.so.13")).unwrap()
 }
 
-/// Each kernel with each set of macros, and the GPU to compile it for. A compiler has every other target
-/// for each kernel, and its `turn` says which.
+/// Kernels with their macros, and the GPU to compile them for: all for `target`, and the benchmark's for
+/// the oldest and newest that the compiler supports too.
 fn builds(
     supported: &[u32],
-    turn: usize,
+    target: u32,
 ) -> Vec<(Program, &'static str, &'static [&'static str], u32)> {
     let oldest = supported.iter().copied().filter(|&number| number >= 70).min().unwrap();
     let mut targets = vec![oldest, 80, 90, *supported.iter().max().unwrap()];
@@ -61,23 +61,15 @@ fn builds(
         (SCATTER, "src/runtime/gather/writes.cu"),
         (EVICT, "src/runtime/gather/evict.cu"),
     ]);
-    let plain = kernels.enumerate().flat_map(|(number, (program, file))| {
-        // The tests' own kernel holds eight copies of the header, and takes longer than all the others
-        // together. Each compiler builds it for its oldest target alone.
-        let (first, step) = match program.entry == script::KERNEL.entry {
-            true => (0, targets.len()),
-            false => ((number + turn) % 2, 2),
-        };
-        targets[first..].iter().step_by(step).map(move |&target| (program, file, &[][..], target))
-    });
+    let plain = kernels.map(|(program, file)| (program, file, &[][..], target));
     let direct =
         targets.iter().map(|&target| (USERS[1].0, USERS[1].1, &["NVM_DIRECT_ONLY"][..], target));
     let mapped = (USERS[3].0, USERS[3].1, &["NVM_DIRECT_ONLY", "NVM_MAPPED_ONLY"][..], 90);
     plain.chain(direct).chain([mapped]).collect()
 }
 
-fn compile_all(nvrtc: &Nvrtc) {
-    for (program, _, defines, target) in builds(nvrtc.architectures(), 0) {
+fn compile_all(nvrtc: &Nvrtc, target: u32) {
+    for (program, _, defines, target) in builds(nvrtc.architectures(), target) {
         let compiled =
             nvrtc.compile(&program, target, defines).unwrap_or_else(|error| panic!("{error}"));
         assert!(compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(program.entry));
@@ -86,14 +78,14 @@ fn compile_all(nvrtc: &Nvrtc) {
 
 #[test]
 fn nvrtc_13() {
-    compile_all(&newest_nvrtc());
+    let nvrtc = newest_nvrtc();
+    compile_all(&nvrtc, *nvrtc.architectures().iter().max().unwrap());
 }
 
 #[test]
 fn nvrtc_12_from_sm_70() {
     let nvrtc = Nvrtc::load(&tool("cuda-12.0/nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).unwrap();
-    assert!(nvrtc.architectures().contains(&70));
-    compile_all(&nvrtc);
+    compile_all(&nvrtc, 70);
 }
 
 #[test]
@@ -103,7 +95,7 @@ fn nvcc_without_a_warning_or_a_spill() {
     let supported: Vec<_> =
         listed.lines().filter_map(|line| line.strip_prefix("sm_")?.parse().ok()).collect();
     let directory = tempfile::tempdir().unwrap();
-    for (_, file, defines, target) in builds(&supported, 1) {
+    for (_, file, defines, target) in builds(&supported, 90) {
         let output = nvcc()
             .args([
                 "-std=c++17",

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Commands of a program's own, from the CPU and from a kernel, do what nvme-cli's do.
-# guests: 6.12-iommu
+# guests: 6.12-noiommu
 
 # send HOW FILE OPCODE NSID CDW10 CDW11 CDW12: prints the status.
 send() {

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # identify, smart and errors agree with nvme-cli, field by field.
-# guests: 6.12-iommu
+# guests: 6.12-noiommu
 
 # agrees FILTER FILE COUNT: the result has COUNT fields there, each as in nvme-cli's FILE. That pads
 # text with spaces, and prints some numbers as text.

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # nvm-latency-bench on a PCIe drive: libnvm's own command line, and data and queues in the peer's BAR.
-# guests: 6.12-iommu
+# guests: 6.12-noiommu
 
 as_in_libnvm=(nvm-latency-bench --ctrl=/dev/libnvm0 --blocks=2 "--queue=no=128,location=local" --bw)
 

@@ -43,7 +43,7 @@ fn dirty_lines_are_written_back_in_address_order() {
     let shape = ArrayShape { cache_bytes: 8 << 20, writable: true, ..ArrayShape::default() };
     let volume = drive.open(&rig::writable()).unwrap();
     let mut player = Player::new(&device, &volume, &QueueConfig::default(), &shape);
-    let (mut scripts, mut lines) = (Scripts::new(64), Vec::from_iter(0..volume.bytes() / 4096));
+    let (mut scripts, mut lines) = (Scripts::new(64), Vec::from_iter(0..100_000));
     fastrand::Rng::with_seed(1).shuffle(&mut lines);
     for (index, line) in lines[..300].iter().enumerate() {
         scripts.push(index % 64, ARRAY_SET, line * 1024, &[7]);

@@ -4,6 +4,8 @@
 
 as_in_libnvm=(nvm-latency-bench --ctrl=/dev/libnvm0 --blocks=2 "--queue=no=128,location=local" --bw)
 
+give_to_linux "$DRIVE_WIDE"
+blkdiscard --force --zeroout "$DISK" 2>/dev/null
 load_modules
 give_to_libnvm "$DRIVE_WIDE"
 "${as_in_libnvm[@]}" 2>summary || fail "$(<summary)"
@@ -12,7 +14,7 @@ grep -q "^Queue #128 read percentiles (1000 samples)" summary
 expect_failure "^$" grep -iE "unmap|error|fail" summary
 expect_no_pins
 
-# Nothing has written the second half of this drive.
+# Zeroed blocks look as if they were never written.
 cpu_bench --ctrl="$DRIVE_WIDE" --bytes=32M --offset=32M --random=uniform --bw --duration=200ms
 result_is '.drive == "pcie" and .model == "QEMU NVMe Ctrl" and .timeline[0].celsius == 50'
 result_is 'any(.warnings[]; test("100% of the range seems never to have been written"))'

@@ -37,11 +37,26 @@ fn take_turn(warp: &mut Warp, sweeps: usize) -> Result<Option<Duration>> {
     Ok(sleep.map(|nanoseconds| Duration::from_nanos(nanoseconds.into())))
 }
 
+/// Yields, since the controller may be waiting for this core, unless `earliest` is still to come.
+/// Returns the earliest time for the next yield.
+///
+/// On a busy machine a yield costs a whole time slice. One for each poll would stretch a timeout's
+/// thousand polls of grace to seconds, so a slow yield puts off the next.
+fn yield_from(earliest: Instant) -> Instant {
+    let start = Instant::now();
+    if start < earliest {
+        return earliest;
+    }
+    thread::yield_now();
+    Instant::now() + start.elapsed() / 8
+}
+
 /// Runs warps in turn until the grid has none left. Returns when that started and ended.
 /// Under an observer the turns are short, so that warps meet at every step of the protocol.
 pub fn run(job: &Job, resident: usize, observer: Option<&Observer>) -> Result<(Instant, Instant)> {
     let mut warps = job.new_warps(resident)?;
     let (start, mut random) = (Instant::now(), fastrand::Rng::with_seed(0));
+    let mut next_yield = start;
     while !job.failed.load(Relaxed) {
         let mut shortest = None;
         for warp in &mut warps {
@@ -59,8 +74,7 @@ pub fn run(job: &Job, resident: usize, observer: Option<&Observer>) -> Result<(I
         match shortest {
             None => break,
             Some(sleep) if sleep >= SHORTEST_SLEEP => thread::sleep(sleep),
-            // The controller may be waiting for this core.
-            Some(_) => thread::yield_now(),
+            Some(_) => next_yield = yield_from(next_yield),
         }
     }
     Ok((start, Instant::now()))

@@ -111,7 +111,10 @@ fn a_user_who_may_only_read_still_gets_the_right_engine() {
         report["engine"].as_str().unwrap().to_owned()
     };
     assert_eq!(engine(), "mmap+pread");
-    file.evict();
-    let cold = engine();
-    assert!(cold.contains("io_uring") && !cold.contains("mmap"), "{cold}");
+    // Whether a miss looks like a hit depends on timing, so one run shows little.
+    for _ in 0..10 {
+        file.evict();
+        let cold = engine();
+        assert!(cold.contains("io_uring") && !cold.contains("mmap"), "{cold}");
+    }
 }

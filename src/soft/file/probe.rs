@@ -9,7 +9,10 @@ use std::{
 use memmap2::MmapOptions;
 use nix::{
     fcntl::{PosixFadviseAdvice, posix_fadvise},
-    sys::statfs::{TMPFS_MAGIC, fstatfs},
+    sys::{
+        resource::{UsageWho, getrusage},
+        statfs::{TMPFS_MAGIC, fstatfs},
+    },
 };
 
 use super::Backing;
@@ -58,9 +61,9 @@ impl Probe {
             Self::Mincore => {
                 [1, length].iter().all(|&n| all_cached(start, n as usize).unwrap_or(false))
             }
-            Self::NoWait(file) => [0, length / 2, length - 1]
-                .iter()
-                .all(|at| read_without_waiting(file, offset + at).is_ok_and(|read| read)),
+            Self::NoWait(file) => [0, length / 2, length - 1].iter().all(|at| {
+                is_hit(|| read_without_waiting(file, offset + at).is_ok_and(|read| read))
+            }),
             Self::None => false,
         }
     }
@@ -72,6 +75,14 @@ impl Backing {
         !self.is_device()
             && fstatfs(self.file()).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC)
     }
+}
+
+/// Whether `read`, which may not wait, succeeds from the page cache alone. Success is not enough: a
+/// miss starts a disk read, and succeeds too if that ends first, as it does on a busy machine.
+pub(super) fn is_hit(read: impl FnOnce() -> bool) -> bool {
+    let disk_reads = || getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.block_reads());
+    let before = disk_reads();
+    read() && disk_reads() == before
 }
 
 /// Whether there is a byte at `offset`. It is an error if that is not cached.

@@ -9,6 +9,7 @@ use super::{
     Engine, FileStore, Mapped, PageCache,
     job::{Job, part_of, zero},
     jobs::Jobs,
+    probe::is_hit,
     residency::{FaultCheck, Presence},
     sync::within,
 };
@@ -75,9 +76,14 @@ impl FileSession {
             job.direct = true;
             return self.queue(job);
         };
-        let status = job.read_cached(file);
-        if let Some(residency) = self.store.residency.as_ref().filter(|_| tell) {
-            residency.note(operation.offset, status.is_some());
+        let mut status = None;
+        let mut read = || {
+            status = job.read_cached(file);
+            status.is_some()
+        };
+        match self.store.residency.as_ref().filter(|_| tell) {
+            Some(residency) => residency.note(operation.offset, is_hit(read)),
+            None => _ = read(),
         }
         if status.is_some() {
             self.store.note(Engine::Pread);

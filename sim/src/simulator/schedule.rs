@@ -37,11 +37,12 @@ fn take_turn(warp: &mut Warp, sweeps: usize) -> Result<Option<Duration>> {
     Ok(sleep.map(|nanoseconds| Duration::from_nanos(nanoseconds.into())))
 }
 
-/// Yields, since the controller may be waiting for this core, unless `earliest` is still to come.
-/// Returns the earliest time for the next yield.
+/// Yields this core, which the controller's thread may be waiting for. Does nothing before
+/// `earliest`. Returns the earliest time for the next yield.
 ///
-/// On a busy machine a yield costs a whole time slice. One for each poll would stretch a timeout's
-/// thousand polls of grace to seconds, so a slow yield puts off the next.
+/// On a busy machine a yield costs a whole time slice. A kernel polls about a thousand more times
+/// after its deadline before it reports a timeout, so a yield at every poll would delay the report
+/// by seconds. After a yield, warps therefore run for an eighth of the time that it took.
 fn yield_from(earliest: Instant) -> Instant {
     let start = Instant::now();
     if start < earliest {

@@ -77,8 +77,10 @@ impl Backing {
     }
 }
 
-/// Whether `read`, which may not wait, succeeds from the page cache alone. Success is not enough: a
-/// miss starts a disk read, and succeeds too if that ends first, as it does on a busy machine.
+/// Whether `read`, an `RWF_NOWAIT` read, was served from the page cache.
+///
+/// Its success does not prove that. A miss starts a disk read, and if the thread is preempted until
+/// that completes, the call succeeds too. So the thread's count of blocks read must not have grown.
 pub(super) fn is_hit(read: impl FnOnce() -> bool) -> bool {
     let disk_reads = || getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.block_reads());
     let before = disk_reads();

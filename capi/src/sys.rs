@@ -33,6 +33,7 @@ pub const NVM_FLAG_STRIPED: nvm_drive_flag = 16;
 pub const NVM_FLAG_IN_PLACE: nvm_drive_flag = 32;
 pub const NVM_FLAG_BOUNDARY: nvm_drive_flag = 64;
 pub const NVM_FLAG_MAPPED: nvm_drive_flag = 128;
+pub const NVM_FLAG_ROOM_FOR_ALL: nvm_drive_flag = 256;
 pub type nvm_drive_flag = ::std::os::raw::c_uint;
 pub const NVM_TIMEOUT_ACK_NONE: nvm_timeout_ack = 0;
 pub const NVM_TIMEOUT_ACK_REQUESTED: nvm_timeout_ack = 1;
@@ -271,6 +272,7 @@ pub struct nvm_array_counts {
     pub write_backs: nvm_u64,
 }
 pub const NVM_ARRAY_WAYS: _bindgen_ty_2 = 8;
+pub const NVM_ARRAY_GHOSTS: _bindgen_ty_2 = 7;
 pub const NVM_ARRAY_COUNTER_SHARDS: _bindgen_ty_2 = 512;
 pub const NVM_ARRAY_LINE_BITS: _bindgen_ty_2 = 40;
 pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
@@ -294,7 +296,7 @@ pub struct nvm_array_set {
     pub tags: [nvm_u64; 8usize],
     pub states: [nvm_u32; 8usize],
     pub set_lock: nvm_u32,
-    pub padding: [nvm_u32; 7usize],
+    pub ghosts: [nvm_u32; 7usize],
 }
 #[repr(C)]
 #[derive(

@@ -22,7 +22,7 @@ public:
     // The host makes an nvm_array, which converts to an Array of any type.
     NVM_ANYWHERE Array(const nvm_array& array) : array_(array) {}
 
-    NVM_FN nvm_u64 size() const { return array_.bytes / sizeof(T); }
+    NVM_FN nvm_u64 size() const { return cache().array.bytes() / sizeof(T); }
 
     // An item, or zero bytes if it cannot be read.
     NVM_FN T operator[](nvm_u64 index) const {
@@ -130,7 +130,9 @@ private:
     };
 
     NVM_FN detail::Cache cache() const { return {array_}; }
-    NVM_FN nvm_u64 position(nvm_u64 index) const { return array_.start + index * sizeof(T); }
+    NVM_FN nvm_u64 position(nvm_u64 index) const {
+        return cache().array.start() + index * sizeof(T);
+    }
 
     NVM_FN nvm_u32 check(nvm_u64 first, nvm_u64 count, bool writes) const {
         const nvm_u32 code = array_.start % kAlignment                  ? NVM_BAD_ALIGNMENT
@@ -147,39 +149,49 @@ private:
     };
 
     template <class Word>
+    struct Fetch {
+        Word word;
+        nvm_u64 index;
+        bool wanted;
+        nvm_u32 status;
+    };
+
+    template <class Word>
     NVM_FN Fetched<Word> fetch(nvm_u64 index) const {
         using namespace detail;
         const Group all = cache().partition(Call::kGet, sizeof(T));
         const bool allowed = index < size() && array_.start % kAlignment == 0;
         Word word = {};
-        const bool was_read = cache().seqlock_read(all, allowed, position(index), word);
+        const bool was_read = cache().read_cached(all, allowed, position(index), word);
         const u32 served = all.ballot(was_read);
         if (all.is_leader()) cache().count_hits(count_ones(served));
         if (served == all.lanes) return {word, NVM_OK};
-        return fetch_pinned(array_.copy, all.lanes, !was_read, index, word);
+        Fetch<Word> miss = {word, index, !was_read, NVM_OK};
+        fetch_pinned(array_.copy, all.lanes, &miss);
+        return {miss.word, miss.status};
     }
 
-    // Not inlined, so that a kernel with few registers spills on a miss and not on a hit.
+    // Not inlined, and with its state in local memory, so that a miss adds few registers.
     template <class Word>
-    static NVM_CALLED Fetched<Word> fetch_pinned(nvm_u64 copy, nvm_u32 lanes, bool wanted,
-                                                 nvm_u64 index, Word word) {
-        const Array array = *reinterpret_cast<const nvm_array*>(copy);
-        const auto load = [&](nvm_u64 at) { detail::load_data(at, word); };
-        const nvm_u32 status = array.template access<false>({lanes}, wanted, index, load);
-        return {word, status};
+    static NVM_CALLED void fetch_pinned(nvm_u64 copy, nvm_u32 lanes, Fetch<Word>* fetch) {
+        Fetch<Word>& own = detail::in_memory(*fetch);
+        const auto load = [&](nvm_u64 at) { detail::load_data(at, own.word); };
+        const Array& array = *reinterpret_cast<const Array*>(copy);
+        own.status = array.template access<false>({lanes}, own.wanted, own.index, load);
     }
 
     // Calls `use` once with an item's address, in each lane that has `wanted` set. The item's line
     // is pinned meanwhile, so it is in one slot alone, and stays there.
     template <bool kWrites, class Use>
-    NVM_FN nvm_u32 access(detail::Group all, bool wanted, nvm_u64 index, Use use) const {
+    NVM_FN nvm_u32 access(detail::Group all, bool wanted, const nvm_u64& index, Use use) const {
         using namespace detail;
         const u32 refusal = wanted ? check(index, 1, kWrites) : u32{NVM_OK};
-        PinGuard guard(cache(), all, wanted && !refusal, cache().line_of(position(index)),
+        PinGuard guard(all, wanted && !refusal, cache().line_of(position(index)),
                        kWrites ? Intent::kWrite : Intent::kRead);
         while (!guard.is_over()) {
-            if (guard.enter()) use(cache().data(guard.slot()) + cache().within(position(index)));
-            guard.leave();
+            if (guard.enter(cache()))
+                use(cache().data(guard.slot()) + cache().within(position(index)));
+            guard.leave(cache());
         }
         return refusal ? refusal : guard.status();
     }

@@ -10,14 +10,15 @@
 
 /* What a cache has done since it was made. */
 struct nvm_array_counts {
-    nvm_u64 hits;        /* accesses that found their line cached, or on its way */
-    nvm_u64 misses;      /* lines that were brought in, by an access or a prefetch */
+    nvm_u64 hits;   /* accesses that found their line cached, or on its way */
+    nvm_u64 misses; /* lines that were brought in, by an access or a prefetch, or read in place */
     nvm_u64 evictions;   /* lines that made room for those */
     nvm_u64 write_backs; /* dirty lines that reached the drive */
 };
 
 enum {
     NVM_ARRAY_WAYS = 8,             /* the associativity: slots per set */
+    NVM_ARRAY_GHOSTS = 7,           /* lines that a set remembers without caching them */
     NVM_ARRAY_COUNTER_SHARDS = 512, /* one nvm_array_counts per multiprocessor */
     NVM_ARRAY_LINE_BITS = 40,       /* of a line's number */
 };
@@ -36,7 +37,8 @@ struct nvm_array_set {
     nvm_u64 tags[NVM_ARRAY_WAYS];
     nvm_u32 states[NVM_ARRAY_WAYS];
     nvm_u32 set_lock; /* insertions << 4 | clock hand << 1 | 1 during an insertion */
-    nvm_u32 padding[7];
+    /* Lines that were lately read in place: a hash << 16 | the dwords read so far. */
+    nvm_u32 ghosts[NVM_ARRAY_GHOSTS];
 };
 
 /* A slot's fill or write-back in flight. */

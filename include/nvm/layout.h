@@ -46,13 +46,14 @@ enum {
 
 enum nvm_drive_flag {
     NVM_FLAG_WRITABLE = 1,
-    NVM_FLAG_STAGED = 2,        /* data passes through the bounce pool */
-    NVM_FLAG_ORDERING_READ = 4, /* the GPU does not order peer writes */
-    NVM_FLAG_POISON = 8,        /* spoil bounce space before a read, so stale data cannot pass */
-    NVM_FLAG_STRIPED = 16,      /* its blocks are spread over several drives, its members */
-    NVM_FLAG_IN_PLACE = 32,     /* a file may be pinned in the page cache */
-    NVM_FLAG_BOUNDARY = 64,     /* a command that crosses the end of a unit is slow */
-    NVM_FLAG_MAPPED = 128,      /* it is a file, whose blocks are in extents of a drive */
+    NVM_FLAG_STAGED = 2,         /* data passes through the bounce pool */
+    NVM_FLAG_ORDERING_READ = 4,  /* the GPU does not order peer writes */
+    NVM_FLAG_POISON = 8,         /* spoil bounce space before a read, so stale data cannot pass */
+    NVM_FLAG_STRIPED = 16,       /* its blocks are spread over several drives, its members */
+    NVM_FLAG_IN_PLACE = 32,      /* a file may be pinned in the page cache */
+    NVM_FLAG_BOUNDARY = 64,      /* a command that crosses the end of a unit is slow */
+    NVM_FLAG_MAPPED = 128,       /* it is a file, whose blocks are in extents of a drive */
+    NVM_FLAG_ROOM_FOR_ALL = 256, /* inside an nvm_array: all of its lines fit its cache */
 };
 
 /* The handshake in which the host's timeout monitor confirms that a command has timed out. */

@@ -12,11 +12,14 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "nvm/array_layout.h",
     "nvm/device.cuh",
     "nvm/layout.h",
+    "nvm/detail/bounce.cuh",
+    "nvm/detail/bypass.cuh",
     "nvm/detail/bytes.cuh",
     "nvm/detail/cache.cuh",
     "nvm/detail/copy.cuh",
     "nvm/detail/line_io.cuh",
     "nvm/detail/replace.cuh",
+    "nvm/detail/sets.cuh",
     "nvm/detail/span.cuh",
     "nvm/detail/extents.cuh",
     "nvm/detail/pin.cuh",
@@ -32,6 +35,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "nvm/detail/reap.cuh",
     "nvm/detail/stripe.cuh",
     "nvm/detail/submit.cuh",
+    "nvm/detail/views.cuh",
     "nvm/detail/wait.cuh",
 ];
 

@@ -204,7 +204,11 @@ impl QueueMemory {
         });
         let queues = self.geometry.queues as usize * volume.members().len();
         tables.memory.fill(0, tables.memory.length().0, 0)?;
-        tables.memory.upload(tables.states.offset, &vec![state; queues][..])?;
+        // An ordering read rings the CQ doorbell for the one before it, and so does the first.
+        let ordering = sys::nvm_queue_state { cq_rung: cq_entries - 1, ..Default::default() };
+        let mut states = vec![state; queues];
+        states.resize(routes.len(), ordering);
+        tables.memory.upload(tables.states.offset, &states[..])?;
         tables
             .memory
             .upload(tables.free_cids.offset, &Vec::from_iter(free_cids).repeat(queues)[..])?;

@@ -226,6 +226,7 @@ impl GpuQueues {
         match (plain, self.file.is_some()) {
             (true, false) => &["NVM_DIRECT_ONLY"],
             (true, true) => &["NVM_DIRECT_ONLY", "NVM_MAPPED_ONLY"],
+            (false, _) if self.route.is_staged() => &["NVM_DEEP_COPIES"],
             (false, _) => &[],
         }
     }

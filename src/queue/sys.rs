@@ -33,6 +33,7 @@ pub const NVM_FLAG_STRIPED: nvm_drive_flag = 16;
 pub const NVM_FLAG_IN_PLACE: nvm_drive_flag = 32;
 pub const NVM_FLAG_BOUNDARY: nvm_drive_flag = 64;
 pub const NVM_FLAG_MAPPED: nvm_drive_flag = 128;
+pub const NVM_FLAG_ROOM_FOR_ALL: nvm_drive_flag = 256;
 pub type nvm_drive_flag = ::std::os::raw::c_uint;
 pub const NVM_TIMEOUT_ACK_NONE: nvm_timeout_ack = 0;
 pub const NVM_TIMEOUT_ACK_REQUESTED: nvm_timeout_ack = 1;

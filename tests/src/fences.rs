@@ -7,6 +7,8 @@ use crate::compilers::{USERS, newest_nvrtc};
 
 const DOORBELL: &str = "st.mmio.relaxed.sys";
 const FENCE: &str = "fence.acq_rel.sys";
+/// Enough between a doorbell and the store that lets another thread ring: `ring_doorbells` says why.
+const GPU_FENCE: &str = "fence.acq_rel.gpu";
 const PHASE_LOAD: &str = "ld.acquire.sys";
 
 struct Instruction<'a> {
@@ -65,9 +67,10 @@ impl<'a> Kernel<'a> {
         Self { next: code.iter().enumerate().map(successors).collect(), code }
     }
 
-    /// Whether a path leads from an instruction that is `from` to one that is `to` past no fence.
+    /// Whether a path leads from an instruction that is `from` to one that is `to` past none of `fences`.
     fn has_unfenced_path(
         &self,
+        fences: &[&str],
         from: impl Fn(&Instruction<'_>) -> bool,
         to: impl Fn(&Instruction<'_>) -> bool,
     ) -> bool {
@@ -79,8 +82,8 @@ impl<'a> Kernel<'a> {
             if to(instruction) {
                 return true;
             }
-            let fences = instruction.opcode == FENCE && !instruction.conditional;
-            if !std::mem::replace(&mut seen[at], true) && !fences {
+            let is_fence = fences.contains(&instruction.opcode) && !instruction.conditional;
+            if !std::mem::replace(&mut seen[at], true) && !is_fence {
                 pending.extend(&self.next[at]);
             }
         }
@@ -97,15 +100,21 @@ fn problem(ptx: &str) -> Option<&'static str> {
         (!kernel.code.iter().any(is(DOORBELL)), "no doorbell is an MMIO store"),
         (!kernel.code.iter().any(is(PHASE_LOAD)), "no phase load acquires at system scope"),
         (
-            kernel.has_unfenced_path(|i| i.writes_memory(), is(DOORBELL)),
+            kernel.has_unfenced_path(&[FENCE], |i| i.writes_memory(), is(DOORBELL)),
             "a doorbell can overtake a store",
         ),
         (
-            kernel.has_unfenced_path(is(PHASE_LOAD), is(DOORBELL)),
+            kernel.has_unfenced_path(&[FENCE], is(PHASE_LOAD), is(DOORBELL)),
             "a doorbell can overtake a completion's load",
         ),
         (
-            kernel.has_unfenced_path(is(DOORBELL), |i| i.writes_memory()),
+            ["ld.relaxed.gpu", "ld.acquire.gpu"]
+                .into_iter()
+                .any(|load| kernel.has_unfenced_path(&[FENCE], is(load), is(DOORBELL))),
+            "a doorbell can overtake the load that gave it its turn",
+        ),
+        (
+            kernel.has_unfenced_path(&[FENCE, GPU_FENCE], is(DOORBELL), |i| i.writes_memory()),
             "a hand-over can overtake a doorbell",
         ),
         (kernel.code.iter().any(is("ld.global.nc")), "a load may come from the non-coherent cache"),
@@ -127,11 +136,15 @@ fn every_doorbell_and_phase_load_is_fenced() {
 #[test]
 fn the_check_notices_the_loss_of_any_one_fence() {
     let ptx = newest_nvrtc().compile(&USERS[0].0, 90, &[]).unwrap().ptx;
-    assert!(ptx.matches(FENCE).count() >= 4);
-    for (at, _) in ptx.match_indices(FENCE) {
-        let weakened = format!("{}fence.acq_rel.gpu{}", &ptx[..at], &ptx[at + FENCE.len()..]);
-        assert!(problem(&weakened).is_some(), "the fence at line {}", ptx[..at].lines().count());
-    }
+    let noticed = |fence: &str, weaker: &str| {
+        let weaken = |at: usize| format!("{}{weaker}{}", &ptx[..at], &ptx[at + fence.len()..]);
+        ptx.match_indices(fence).filter(|&(at, _)| problem(&weaken(at)).is_some()).count()
+    };
+    // Each place that rings has a fence on either side.
+    let places = ptx.matches(FENCE).count();
+    assert!(places >= 4);
+    assert_eq!(noticed(FENCE, GPU_FENCE), places);
+    assert_eq!(noticed(GPU_FENCE, "fence.acq_rel.cta"), places);
     assert!(problem(&ptx.replace(PHASE_LOAD, "ld.relaxed.sys")).is_some());
     assert!(problem(&ptx.replace(DOORBELL, "st.relaxed.sys")).is_some());
 }

@@ -30,6 +30,14 @@ struct Timer {
     }
 };
 
+// Whether this thread found no room on the GPU until the run was over. It would start a second run,
+// with few others, and the launch's rate would be the average of the two.
+NVM_FN bool is_too_late(const load_params& p) {
+    u32 first = load32(p.started);
+    if (!first) first = compare_swap32(p.started, 0, static_cast<u32>(now_ns()));
+    return first && !Timer{first}.running(p);
+}
+
 NVM_FN u32 blocks(const load_params& p) { return p.bytes >> p.drive.block_shift; }
 NVM_FN u64 first_block(const load_params& p, u32 chunk) { return u64{chunk} * blocks(p); }
 

@@ -17,6 +17,7 @@ struct load_params {
     struct nvm_buffer buffer;
     nvm_u64 completions; /* one a thread */
     nvm_u64 wrong;       /* counts reads whose data was not the test pattern */
+    nvm_u64 started;     /* where the first thread leaves the time, in 32 bits */
     nvm_u64 mapping;     /* of the file, for the zero-copy kernel */
     nvm_u32 threads;
     nvm_u32 bytes;  /* of a read */

@@ -46,7 +46,7 @@ NVM_FN void write_entry(Queue queue, u32 position, u32 id, const load_params& p,
 
 // Whether completion number `position` came in time, with success.
 NVM_FN bool succeeds(Queue queue, u32 position) {
-    const u64 deadline = now_ns() + queue.drive.timeout_ns;
+    const u64 deadline = now_ns() + queue.drive.timeout_ns();
     for (u32 polls = 1;; ++polls) {
         const u32 entry = queue.load_cqe(position);
         if (queue.is_new(entry, position)) {

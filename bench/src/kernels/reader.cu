@@ -4,7 +4,7 @@
 
 NVM_KERNEL(nvm_load_reader, load_params, p) {
     using namespace load;
-    if (thread_index() >= p.threads) return;
+    if (thread_index() >= p.threads || is_too_late(p)) return;
     Chunks chunks(p);
     const Timer timer;
     do {

@@ -22,6 +22,7 @@ pub struct load_params {
     pub buffer: nvm_buffer,
     pub completions: nvm_u64,
     pub wrong: nvm_u64,
+    pub started: nvm_u64,
     pub mapping: nvm_u64,
     pub threads: nvm_u32,
     pub bytes: nvm_u32,

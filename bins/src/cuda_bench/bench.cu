@@ -71,8 +71,8 @@ struct Thread {
     }
 
     // Calls visit(owner, address, drive offset) on every 16 bytes of the jobs that want it.
-    template <class PinGuard>
-    NVM_FN void each_chunk(bool wanted, const Job& job, u32 slot, PinGuard visit) const {
+    template <class Visit>
+    NVM_FN void each_chunk(bool wanted, const Job& job, u32 slot, Visit visit) const {
         u32 owners = warp.ballot(wanted);
         if (!owners) return;
         // What an owner has waited for must hold for the whole warp,

@@ -10,8 +10,8 @@ namespace nvm {
 namespace detail {
 
 // The host writes its fields only between launches, except for those of the unpinned range.
-NVM_FN const nvm_byte_access& byte_access(const nvm_drive& drive) {
-    return reinterpret_cast<const nvm_drive_state*>(drive.failure)->access;
+NVM_FN const nvm_byte_access& byte_access(DriveView drive) {
+    return reinterpret_cast<const nvm_drive_state*>(drive.failure())->access;
 }
 
 // Whether a zone map has all bytes from `start` to `end`, which is past `start`. The host pins a
@@ -25,14 +25,18 @@ NVM_FN bool is_pinned(u64 zones, u64 start, u64 end) {
     return true;
 }
 
+NVM_FN bool reads_in_place(DriveView drive) {
+    return !kCompiledOut && drive.flags() & NVM_FLAG_IN_PLACE;
+}
+
 // The address of those bytes in the page cache. If they have none it returns 0, and notes them for
 // the host to pin.
-NVM_FN u64 find_in_place(const nvm_drive& drive, u64 start, u64 end) {
-    if (kCompiledOut || !(drive.flags & NVM_FLAG_IN_PLACE)) return 0;
+NVM_FN u64 find_in_place(DriveView drive, u64 start, u64 end) {
+    if (!reads_in_place(drive)) return 0;
     const nvm_byte_access& access = byte_access(drive);
     if (is_pinned(access.zones, start, end)) return access.file + start;
     // The loads spare nearly every thread its atomics.
-    const u64 state = drive.failure;
+    const u64 state = drive.failure();
     const u64 lowest = NVM_AT(state, nvm_drive_state, not_unpinned_start);
     const u64 highest = NVM_AT(state, nvm_drive_state, unpinned_end);
     if (load64(lowest) < ~start) raise64(lowest, ~start);
@@ -42,14 +46,14 @@ NVM_FN u64 find_in_place(const nvm_drive& drive, u64 start, u64 end) {
 
 // Each turn, every lane gets one piece of its range to where the group can copy it from. A lane
 // that holds a slot waits only for the drive, so a lane that finds none free gets one in the end.
-NVM_FN u32 read_bytes(const nvm_drive& drive, u64 to, u64 bytes, u64 offset) {
+NVM_FN u32 read_bytes(DriveView drive, u64 to, u64 bytes, u64 offset) {
     constexpr u64 kLargestCopy = 64 << 10;
-    const Group group = Group::labeled_partition(Site::kBytes, drive.failure);
+    const Group group = Group::labeled_partition(Site::kBytes, drive.failure());
     const nvm_byte_access& access = byte_access(drive);
     const bool fits = offset <= access.bytes && bytes <= access.bytes - offset;
     // Only a thread itself can store to its local memory.
     const bool is_for_all = is_global(reinterpret_cast<const void*>(to));
-    const u32 shift = drive.block_shift;
+    const u32 shift = drive.block_shift();
     u32 status = NVM_OK, slot = warp_index() * 32 + lane();
     // A range that does not fit becomes a read of no blocks, whose refusal reaches the host.
     if (!fits) bytes = 1;

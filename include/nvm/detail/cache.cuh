@@ -7,28 +7,11 @@
 #pragma once
 
 #include "nvm/array_layout.h"
+#include "nvm/detail/sets.cuh"
 #include "nvm/device.cuh"
 
 namespace nvm {
 namespace detail {
-
-// A tag, from the top: the line, a version that is new for each insertion, and these. With neither
-// of the first two the slot is empty.
-constexpr u64 kArriving = 1;
-constexpr u64 kValid = 2;
-constexpr u64 kUsed = 4;  // since the clock's hand last passed
-constexpr u32 kVersionShift = 3;
-constexpr u32 kLineShift = 64 - NVM_ARRAY_LINE_BITS;
-constexpr u32 kVersionMask = (1u << (kLineShift - kVersionShift)) - 1;
-
-// names(): the slot has the line, or is being filled with it. holds(): the data is there now.
-NVM_FN bool names(u64 tag, u64 line) {
-    return tag >> kLineShift == line && tag & (kArriving | kValid);
-}
-NVM_FN bool holds(u64 tag, u64 line) {
-    return (tag & (~0ull << kLineShift | kValid)) == (line << kLineShift | kValid);
-}
-NVM_FN u32 version_of(u64 tag) { return static_cast<u32>(tag) >> kVersionShift & kVersionMask; }
 
 // The first bytes of `from` as another type. NVRTC has no <bit>.
 template <class To, class From>
@@ -44,38 +27,40 @@ NVM_FN To recast(const From& from) {
 enum class Call : u32 { kGet, kSet, kRead, kWrite, kPrefetch, kFlush, kAdd };
 
 struct Cache {
-    const nvm_array& array;
+    ArrayView array;
 
     // The lanes that make this call on this array together. Each instance of a template is a site
     // of its own.
     NVM_FN Group partition(Call call, u32 item_bytes) const {
         return Group::labeled_partition(
-            static_cast<Site>(item_bytes * 16 + 8 + static_cast<u32>(call)), array.sets);
+            static_cast<Site>(item_bytes * 16 + 8 + static_cast<u32>(call)), array.sets());
     }
 
-    NVM_FN u32 line_bytes() const { return 1u << array.line_shift; }
-    NVM_FN u32 slots() const { return array.set_count * NVM_ARRAY_WAYS; }
+    NVM_FN u32 line_bytes() const { return 1u << array.line_shift(); }
+    NVM_FN u32 slots() const { return array.set_count() * NVM_ARRAY_WAYS; }
 
     // A position counts bytes from the start of line 0.
-    NVM_FN u64 line_of(u64 position) const { return position >> array.line_shift; }
+    NVM_FN u64 line_of(u64 position) const { return position >> array.line_shift(); }
     NVM_FN u32 within(u64 position) const {
         return static_cast<u32>(position) & (line_bytes() - 1);
     }
 
-    // The first slot of a line's set. Each run of lines goes once round the sets, so an array that
-    // is no larger than its cache fits; and each starts somewhere else, so strides do not collide.
-    NVM_FN u32 set_of(u64 line) const {
-        const u32 sets = array.set_count;
-        u32 run = static_cast<u32>(multiply_high(line, array.reciprocal));
-        u32 set = static_cast<u32>(line) - run * sets;
-        // The quotient may be one short.
-        if (set >= sets) set -= sets, ++run;
-        set += static_cast<u32>(u64{run * 0x9e3779b9u} * sets >> 32);
-        return (set < sets ? set : set - sets) * NVM_ARRAY_WAYS;
+    // Whether the whole array fits the cache, which then never evicts a line.
+    NVM_FN bool has_room_for_all() const {
+        return DriveView(array.drive()).flags() & NVM_FLAG_ROOM_FOR_ALL;
     }
 
+    // The slot that a line takes if that is empty, as it is where there is room for all.
+    NVM_FN u32 home_of(u64 line) const {
+        const SetIndex index(line, array.set_count(), array.reciprocal());
+        return index.set * NVM_ARRAY_WAYS + index.lap % NVM_ARRAY_WAYS;
+    }
+
+    // The first slot of a line's set.
+    NVM_FN u32 set_of(u64 line) const { return home_of(line) & ~(NVM_ARRAY_WAYS - 1u); }
+
     NVM_FN u64 set(u32 slot) const {
-        return array.sets + u64{slot / NVM_ARRAY_WAYS} * sizeof(nvm_array_set);
+        return array.sets() + u64{slot / NVM_ARRAY_WAYS} * sizeof(nvm_array_set);
     }
 
     NVM_FN u64 tag(u32 slot) const { return set(slot) + slot % NVM_ARRAY_WAYS * sizeof(u64); }
@@ -86,16 +71,18 @@ struct Cache {
     }
 
     NVM_FN u64 set_lock(u32 slot) const { return NVM_AT(set(slot), nvm_array_set, set_lock); }
-    NVM_FN u64 data(u32 slot) const { return array.slots.data + (u64{slot} << array.line_shift); }
-
-    NVM_FN u64 line_io(u32 slot) const {
-        return array.line_ios + u64{no_hoist(slot)} * sizeof(nvm_array_line_io);
+    NVM_FN u64 data(u32 slot) const {
+        return array.slots().data() + (u64{slot} << array.line_shift());
     }
 
-    NVM_FN u64 stop_flag() const { return NVM_AT(array.fault, nvm_array_fault, stopped); }
+    NVM_FN u64 line_io(u32 slot) const {
+        return array.line_ios() + u64{no_hoist(slot)} * sizeof(nvm_array_line_io);
+    }
+
+    NVM_FN u64 stop_flag() const { return NVM_AT(array.fault(), nvm_array_fault, stopped); }
 
     NVM_FN u64 counter_shard() const {
-        return array.counter_shards +
+        return array.counter_shards() +
                processor() % NVM_ARRAY_COUNTER_SHARDS * sizeof(nvm_array_counts);
     }
 
@@ -103,9 +90,11 @@ struct Cache {
         if (hits) add64(NVM_AT(counter_shard(), nvm_array_counts, hits), hits);
     }
 
+    NVM_FN void count_miss() const { add64(NVM_AT(counter_shard(), nvm_array_counts, misses), 1); }
+
     // Keeps the first refusal of a launch for the host, and returns its code.
     NVM_FN u32 refuse(u32 code, u64 first, u64 count, u32 item_bytes) const {
-        const u64 fault = no_hoist(array.fault);
+        const u64 fault = array.fault();
         if (!compare_swap32(NVM_AT(fault, nvm_array_fault, code), 0, code)) {
             store64(NVM_AT(fault, nvm_array_fault, first), first);
             store64(NVM_AT(fault, nvm_array_fault, count), count);
@@ -114,7 +103,7 @@ struct Cache {
         return code;
     }
 
-    NVM_FN u64 failed_write() const { return NVM_AT(array.fault, nvm_array_fault, failed_write); }
+    NVM_FN u64 failed_write() const { return NVM_AT(array.fault(), nvm_array_fault, failed_write); }
 
     // The status of a write-back that failed since the last flush, or 0. It fails the launch too.
     NVM_FN u32 take_failed_write() const {
@@ -172,15 +161,30 @@ struct Cache {
     // Reads one word for each lane that has `wanted` set, if its line is cached. It takes no lock,
     // so readers of one line do not contend.
     template <class Word>
-    NVM_FN bool seqlock_read(Group all, bool wanted, u64 position, Word& word) const {
+    NVM_FN bool read_cached(Group all, bool wanted, u64 position, Word& word) const {
         const u64 line = line_of(position);
         const bool like_leader = line == all.shfl_leader(line);
         const bool together = all.ballot(wanted && like_leader) == ~0u;
+        if (has_room_for_all()) return wanted && read_at_home(position, together, word);
         const auto [slot, seen] = together ? find_together(line) : wanted ? find(line) : Place{};
         if (!seen) return false;
         load_data_racy(data(slot) + within(position), word);
         if (!is_unchanged(slot, seen)) return false;
         mark_used(slot, seen);
+        return true;
+    }
+
+private:
+    // A valid line stays where there is room for all, so one look at one tag is enough.
+    template <class Word>
+    NVM_FN bool read_at_home(u64 position, bool together, Word& word) const {
+        const u32 slot = home_of(line_of(position));
+        const u64 at = data(slot) + within(position);
+        // The data's latency then overlaps the tag's. For scattered words it would fetch too much.
+        if (together) prefetch_l2(at);
+        // Acquires the data, which was released to the tag.
+        if (!holds(acquire64(tag(slot)), line_of(position))) return false;
+        load_data(at, word);
         return true;
     }
 };

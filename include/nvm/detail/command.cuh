@@ -13,59 +13,63 @@ struct Transfer {
     u32 blocks;
     u64 lba;
     u64 offset;
-    const nvm_buffer& buffer;
+    BufferView buffer;
 
     // What is left after `done` blocks. For a stripe's flush, `done` counts members instead.
-    NVM_FN Transfer after(const nvm_drive& drive, u32 done) const {
+    NVM_FN Transfer after(DriveView drive, u32 done) const {
         done = no_hoist(is_striped(drive) && opcode == kFlush ? 0 : done);
-        return {opcode, blocks - done, lba + done, offset + (u64{done} << drive.block_shift),
+        return {opcode, blocks - done, lba + done, offset + (u64{done} << drive.block_shift()),
                 buffer};
     }
 };
 
 // Why a command must not name these bytes of `buffer`, or NVM_OK.
-NVM_FN u32 check_buffer(const nvm_drive& drive, const nvm_buffer& buffer, u64 offset, u64 bytes) {
-    const u32 owner = kCompiledOut & NVM_FLAG_MAPPED ? drive.owner : drive.owner << 1 >> 1;
-    if (buffer.owner != owner) return NVM_BAD_BUFFER;
-    if (offset > buffer.bytes || bytes > buffer.bytes - offset) return NVM_BAD_BOUNDS;
+NVM_FN u32 check_buffer(DriveView drive, BufferView buffer, u64 offset, u64 bytes) {
+    const u32 owner = kCompiledOut & NVM_FLAG_MAPPED ? drive.owner() : drive.owner() << 1 >> 1;
+    if (buffer.owner() != owner) return NVM_BAD_BUFFER;
+    if (offset > buffer.bytes() || bytes > buffer.bytes() - offset) return NVM_BAD_BOUNDS;
     return offset % NVM_ALIGNMENT ? NVM_BAD_ALIGNMENT : NVM_OK;
 }
 
 // Why the drive must not see `transfer`, or NVM_OK. No sum here can overflow.
-NVM_FN u32 check(const nvm_drive& drive, const Transfer& transfer) {
-    if (drive.flags & kCompiledOut) return NVM_WRONG_PATH;
+NVM_FN u32 check(DriveView drive, const Transfer& transfer) {
+    if (drive.flags() & kCompiledOut) return NVM_WRONG_PATH;
     if (transfer.opcode == kFlush) return NVM_OK;
-    if (transfer.opcode == kWrite && !(drive.flags & NVM_FLAG_WRITABLE)) return NVM_READ_ONLY;
-    if (!transfer.blocks || transfer.lba > drive.blocks ||
-        transfer.blocks > drive.blocks - transfer.lba) {
+    if (transfer.opcode == kWrite && !(drive.flags() & NVM_FLAG_WRITABLE)) return NVM_READ_ONLY;
+    if (!transfer.blocks || transfer.lba > drive.blocks() ||
+        transfer.blocks > drive.blocks() - transfer.lba) {
         return NVM_BAD_RANGE;
     }
     return check_buffer(drive, transfer.buffer, transfer.offset,
-                        u64{transfer.blocks} << drive.block_shift);
+                        u64{transfer.blocks} << drive.block_shift());
 }
 
-NVM_FN u32 count_commands(const nvm_drive& drive, u32 blocks) {
-    return blocks ? ((blocks - 1) >> drive.command_shift) + 1 : 1;
+NVM_FN u32 count_commands(DriveView drive, u32 blocks) {
+    return blocks ? ((blocks - 1) >> drive.command_shift()) + 1 : 1;
 }
 
 // No command crosses the end of a unit. A unit is a whole number of the largest commands,
 // so only the first such end adds one.
-NVM_FN u32 count_commands(const nvm_drive& drive, const Transfer& transfer) {
+NVM_FN u32 count_commands(DriveView drive, const Transfer& transfer) {
     if (!has_units(drive)) return count_commands(drive, transfer.blocks);
-    if (transfer.opcode == kFlush) return drive.members;
+    if (transfer.opcode == kFlush) return drive.members();
     const u32 head = rest_of_unit(drive, transfer.lba);
     if (transfer.blocks <= head) return count_commands(drive, transfer.blocks);
     return count_commands(drive, head) + count_commands(drive, transfer.blocks - head);
 }
 
 // The blocks of the transfer's next command.
-NVM_FN u32 next_blocks(const nvm_drive& drive, const Transfer& transfer) {
-    u32 most = 1u << drive.command_shift;
+NVM_FN u32 next_blocks(DriveView drive, const Transfer& transfer) {
+    u32 most = 1u << drive.command_shift();
     if (has_units(drive)) {
         const u32 rest = rest_of_unit(drive, transfer.lba);
         most = rest < most ? rest : most;
     }
     return transfer.blocks < most ? transfer.blocks : most;
+}
+
+NVM_FN u32 next_bytes(DriveView drive, const Transfer& transfer) {
+    return next_blocks(drive, transfer) << drive.block_shift();
 }
 
 // A buffer's page table lists every member's bus addresses in turn. Returns where the queue's
@@ -94,21 +98,20 @@ struct Place {
     }
 };
 
-// PRP2 for `bytes` at `place`. Beyond two pages it fills the CID's list, which always fits one
-// page: commands are at most 2 MiB.
+// PRP2 for `bytes` at `place`, which reach into a second page. Beyond that it fills the CID's list,
+// which always fits one page: commands are at most 2 MiB.
 NVM_FN u64 second_prp(Queue queue, u32 cid, const Place& place, u32 bytes) {
     const u32 end = place.within + bytes;
     u32 at = (place.within | (NVM_PAGE_BYTES - 1)) + 1;
-    if (end <= at) return 0;
     if (end - at <= NVM_PAGE_BYTES) return place.bus_address(at);
-    const nvm_buffer& lists = queue.drive.lists;
-    u64 entry = lists.data + queue.serial(cid) * queue.drive.list_bytes;
+    const BufferView lists = queue.drive.lists();
+    u64 entry = lists.data() + queue.serial(cid) * queue.drive.list_bytes();
     NVM_NO_UNROLL
     for (; at < end; at += NVM_PAGE_BYTES, entry += sizeof(u64))
         store_word(entry, place.bus_address(at));
-    const Place list(
-        lists.pages, lists.page_shift,
-        view_of(queue, lists.bytes, lists.page_shift) + queue.serial(cid) * queue.drive.list_bytes);
+    const Place list(lists.pages(), lists.page_shift(),
+                     view_of(queue, lists.bytes(), lists.page_shift()) +
+                         queue.serial(cid) * queue.drive.list_bytes());
     return list.bus_address(list.within);
 }
 
@@ -124,10 +127,11 @@ struct Sqe {
     // Dwords 4 to 7.
     NVM_FN void set_prp1(u64 prp1) const { store_chunk(address + 16, {0, prp1}); }
 
-    // Dwords 8 to 11. SLBA is the starting LBA.
-    NVM_FN void set_prp2_and_slba(u64 prp2, u64 slba) const {
-        store_chunk(address + 32, {prp2, slba});
-    }
+    // Dwords 8 to 11, with no PRP2. SLBA is the starting LBA.
+    NVM_FN void set_slba(u64 slba) const { store_chunk(address + 32, {0, slba}); }
+
+    // Dwords 8 and 9, after set_slba().
+    NVM_FN void set_prp2(u64 prp2) const { store_word(address + 32, prp2); }
 
     // Dwords 12 to 15. In a read or write, CDW12 has NLB: the number of blocks, minus one.
     NVM_FN void set_cdw12_to_15(Chunk dwords) const { store_chunk(address + 48, dwords); }
@@ -143,31 +147,37 @@ NVM_FN void write_record(Queue queue, u32 cid, u64 completion, u64 lba, u64 data
 
 // Where the drive finds a command's data: in `buffer`, or on the staged path in the CID's bounce
 // space.
-NVM_FN Place place_of(Queue queue, u32 cid, const nvm_buffer& buffer, u64 offset) {
-    const nvm_buffer& bounce = queue.drive.bounce;
+NVM_FN Place place_of(Queue queue, u32 cid, BufferView buffer, u64 offset) {
+    const BufferView bounce = queue.drive.bounce();
     const bool staged = queue.has(NVM_FLAG_STAGED);
-    const u32 page_shift = staged ? bounce.page_shift : buffer.page_shift;
-    const u64 view = view_of(queue, staged ? bounce.bytes : buffer.bytes, page_shift);
-    return Place(staged ? bounce.pages : buffer.pages, page_shift,
+    const u32 page_shift = staged ? bounce.page_shift() : buffer.page_shift();
+    const u64 view = view_of(queue, staged ? bounce.bytes() : buffer.bytes(), page_shift);
+    return Place(staged ? bounce.pages() : buffer.pages(), page_shift,
                  view + (staged ? queue.bounce_offset(cid) : offset));
 }
 
-// Writes the SQE of the transfer's next command into the ticket's slot, and its record for the
-// reaper.
-NVM_FN void write_sqe(Queue queue, u32 ticket, u32 cid, const Transfer& transfer, u64 completion) {
-    const nvm_drive& drive = queue.drive;
-    const u32 blocks = next_blocks(drive, transfer);
-    const u32 bytes = blocks << drive.block_shift;
-    write_record(queue, cid, completion, transfer.lba, transfer.buffer.data + transfer.offset,
-                 transfer.opcode, bytes);
-
-    const Sqe sqe = {queue.sqe(ticket)};
-    sqe.set_header(transfer.opcode, cid, queue.nsid());
-    const Place place = place_of(queue, cid, transfer.buffer, transfer.offset);
-    sqe.set_prp1(blocks ? place.bus_address(place.within) : 0);
-    sqe.set_cdw12_to_15({blocks ? blocks - 1 : 0, 0});
+// Completes the ticket's SQE with the PRPs of the next command of `rest`.
+template <class Work>
+NVM_FN void write_prps(Queue queue, u32 ticket, u32 cid, const Work& rest) {
+    const Place place = place_of(queue, cid, rest.buffer, rest.offset);
+    const u32 bytes = next_bytes(queue.drive, rest);
+    Sqe{queue.sqe(ticket)}.set_prp1(bytes ? place.bus_address(place.within) : 0);
+    if (place.within % NVM_PAGE_BYTES + bytes <= NVM_PAGE_BYTES) return;
     const u64 prp2 = second_prp(queue, cid, place, bytes);
-    sqe.set_prp2_and_slba(prp2, is_striped(drive) ? locate(drive, transfer.lba).lba : transfer.lba);
+    Sqe{queue.sqe(no_hoist(ticket))}.set_prp2(prp2);
+}
+
+// Writes the SQE of the next command of `rest` into the ticket's slot, but for its PRPs, and its
+// record for the reaper.
+NVM_FN void write_sqe(Queue queue, u32 ticket, u32 cid, const Transfer& rest, u64 completion) {
+    const DriveView drive = queue.drive;
+    const u32 blocks = next_blocks(drive, rest), bytes = blocks << drive.block_shift();
+    write_record(queue, cid, completion, rest.lba, rest.buffer.data() + rest.offset, rest.opcode,
+                 bytes);
+    const Sqe sqe = {queue.sqe(ticket)};
+    sqe.set_header(rest.opcode, cid, queue.nsid());
+    sqe.set_slba(is_striped(drive) ? locate(drive, rest.lba).lba : rest.lba);
+    sqe.set_cdw12_to_15({blocks ? blocks - 1 : 0, 0});
 }
 
 }  // namespace detail

@@ -73,6 +73,13 @@ NVM_FN u64 no_hoist(u64 value) {
     return value;
 }
 
+// Hides which object `object` is. The compiler must then keep it in local memory, with whatever
+// contains it, and load its fields again after each of the accesses below.
+template <class T>
+NVM_FN T& in_memory(T& object) {
+    return *reinterpret_cast<T*>(no_hoist(reinterpret_cast<u64>(&object)));
+}
+
 NVM_FN bool is_global(const void* pointer) { return pointer && __isGlobal(pointer); }
 
 NVM_FN u32 count_ones(u32 bits) { return __popc(bits); }
@@ -171,6 +178,12 @@ NVM_FN void store_chunk(u64 address, Chunk chunk) {
                  : "memory");
 }
 
+NVM_FN u32 load_dword(u64 address) {
+    u32 dword;
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(dword) : "l"(address) : "memory");
+    return dword;
+}
+
 NVM_FN u64 load_word(u64 address) {
     u64 word;
     asm volatile("ld.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
@@ -180,6 +193,9 @@ NVM_FN u64 load_word(u64 address) {
 NVM_FN void store_word(u64 address, u64 word) {
     asm volatile("st.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
 }
+
+// A hint that `address` will be loaded. All of a GPU's accesses meet in L2, so it makes none stale.
+NVM_FN void prefetch_l2(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Orders earlier loads before all that follows. Where it exists, it is cheaper than fence().
 NVM_FN void fence_acquire() {
@@ -243,6 +259,9 @@ template <class Word>
 NVM_FN void load_data_racy(u64 address, Word& word) {
     load_data(address, word);
 }
+
+// Stores a value that is only a guide, so that a racing store does no harm.
+NVM_FN void store_byte_racy(u64 address, unsigned char value) { store_data(address, value); }
 
 // Ends the kernel as a fault would.
 NVM_FN void trap() { asm volatile("trap;"); }

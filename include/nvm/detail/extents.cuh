@@ -23,8 +23,9 @@ struct Run {
 };
 
 // The host writes the table only between launches.
-NVM_FN Run find_run(const nvm_drive& drive, const Transfer& rest) {
-    const nvm_extent_table& table = reinterpret_cast<const nvm_drive_state*>(drive.failure)->table;
+NVM_FN Run find_run(DriveView drive, const Transfer& rest) {
+    const nvm_extent_table& table =
+        reinterpret_cast<const nvm_drive_state*>(drive.failure())->table;
     const u32* const bounds =
         reinterpret_cast<const u32*>(table.index) + (rest.lba >> table.index_shift);
     const nvm_extent* const extents = reinterpret_cast<const nvm_extent*>(table.extents);
@@ -68,14 +69,14 @@ NVM_FN u32 begin_runs(Queue queue, Group group, bool more, const Transfer& rest,
     const bool is_last = run.blocks == rest.blocks, has_no_block = run.lba >= kGone;
     if (more && !has_no_block && !is_last) add64(completion, 1);
     if (group.ballot(has_no_block)) {
-        zero_each(group, rest.buffer.data + rest.offset,
-                  run.lba == kHole ? run.blocks << queue.drive.block_shift : 0);
+        zero_each(group, rest.buffer.data() + rest.offset,
+                  run.lba == kHole ? run.blocks << queue.drive.block_shift() : 0);
         if (run.lba == kGone) {
             queue.report(NVM_BAD_RANGE, kNoCid, rest.opcode, rest.lba);
             set_status(completion, NVM_BAD_RANGE);
         }
         if (has_no_block && is_last) {
-            store64(NVM_AT(completion, nvm_completion, finished), now_ns());
+            store64(NVM_AT(no_hoist(completion), nvm_completion, finished), now_ns());
             // Releases the zeros to whoever waits for the request.
             fence();
             add64(completion, ~0ull);

@@ -50,7 +50,7 @@ struct LineIo {
     // Runs every lane's line I/O, and returns this lane's status. Each slot is then unlocked or
     // prefetching, except a blank line's, which needs end().
     NVM_FN u32 run(Cache cache, Group all) const {
-        return all.ballot(kind) ? call(cache.array.copy, all.lanes, kind, slot) : u32{NVM_OK};
+        return all.ballot(kind) ? call(cache.array.copy(), all.lanes, this) : u32{NVM_OK};
     }
 
     // Unlocks the slot.
@@ -80,8 +80,8 @@ struct LineIo {
 private:
     // The queue's code is long, so a kernel has it once and not at each access. A pointer to the
     // kernel's parameter would make every thread copy that; the host has left a copy in memory.
-    static NVM_CALLED u32 call(u64 array, u32 lanes, Kind kind, u32 slot) {
-        return LineIo{kind, slot}.perform({*reinterpret_cast<const nvm_array*>(array)}, {lanes});
+    static NVM_CALLED u32 call(u64 array, u32 lanes, const LineIo* line_io) {
+        return in_memory(*line_io).perform({*reinterpret_cast<const nvm_array*>(array)}, {lanes});
     }
 
     NVM_FN u32 perform(Cache cache, Group all) const {
@@ -103,7 +103,7 @@ private:
             // The owner's view of the request must be visible to the idle lanes,
             all.sync();
             Request own = recast<Request>(request);
-            const u32 result = status_word(nvm::wait(cache.array.drive, own));
+            const u32 result = status_word(nvm::wait(cache.array.drive(), own));
             // and they must be done with its completion before the slot is another's.
             all.sync();
             if (waits) status = result;
@@ -129,31 +129,32 @@ private:
     };
 
     NVM_FN Extent extent(Cache cache) const {
-        const nvm_array& array = cache.array;
+        const ArrayView array = cache.array;
         // The first and last lines may reach past the array, into what is not ours to write.
-        const u32 block_shift = array.drive.block_shift;
-        const u32 shift = array.line_shift - block_shift;
+        const u32 block_shift = array.drive().block_shift;
+        const u32 shift = array.line_shift() - block_shift;
         const u64 start =
-            array.base_block + (load64(cache.tag(no_hoist(slot))) >> kLineShift << shift);
-        const u64 block = start < array.first_block ? array.first_block : start;
-        const u32 blocks = min(start + (1u << shift), array.end_block) - block;
-        return {block, blocks, (u64{slot} << array.line_shift) + ((block - start) << block_shift)};
+            array.base_block() + (load64(cache.tag(no_hoist(slot))) >> kLineShift << shift);
+        const u64 block = start < array.first_block() ? array.first_block() : start;
+        const u32 blocks = min(start + (1u << shift), array.end_block()) - block;
+        return {block, blocks,
+                (u64{slot} << array.line_shift()) + ((block - start) << block_shift)};
     }
 
     // Fills the lines that are pinned in the page cache, and returns whether this lane's was.
     NVM_FN bool copy_in_place(Cache cache, Group all, bool reads) const {
-        const nvm_drive& drive = cache.array.drive;
-        if (kCompiledOut || !(drive.flags & NVM_FLAG_IN_PLACE)) return false;
+        const DriveView drive = cache.array.drive();
+        if (!reads_in_place(drive)) return false;
         const Extent line = reads ? extent(cache) : Extent{};
-        const u64 start = line.block << drive.block_shift;
-        const u32 bytes = line.blocks << drive.block_shift;
+        const u64 start = line.block << drive.block_shift();
+        const u32 bytes = line.blocks << drive.block_shift();
         const u64 from = reads ? find_in_place(drive, start, start + bytes) : 0;
-        copy_each(all, from, cache.array.slots.data + line.offset, from, bytes);
+        copy_each(all, cache.array.slots().data() + line.offset, from, from ? bytes : 0);
         return from;
     }
 
     NVM_FN RequestWords begin(Cache cache) const {
-        const nvm_array& array = cache.array;
+        const ArrayView array = cache.array;
         if (kind == kAdopt) {
             RequestWords request;
             const u64 words = NVM_AT(cache.line_io(slot), nvm_array_line_io, request);
@@ -165,9 +166,8 @@ private:
         }
         const auto [block, blocks, offset] = extent(cache);
         Completion* completion = reinterpret_cast<Completion*>(cache.line_io(slot));
-        return recast<RequestWords>(
-            writes() ? submit_write(array.drive, block, blocks, array.slots, offset, completion)
-                     : submit_read(array.drive, block, blocks, array.slots, offset, completion));
+        const Transfer transfer = {writes() ? kWrite : kRead, blocks, block, offset, array.slots()};
+        return recast<RequestWords>(Request(start(array.drive(), transfer, completion)));
     }
 
     NVM_FN void detach(Cache cache, const RequestWords& request) const {

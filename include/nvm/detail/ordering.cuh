@@ -12,11 +12,15 @@
 namespace nvm {
 namespace detail {
 
+// Every reaper on the GPU may be polling one word, and quicker polls would slow the issuer down.
+constexpr u32 kOrderingPollNs = 2000;
+
 // Issues ordering read number `number` and waits for it. Its status does not matter: the fetch
 // does.
 NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
-    // Its first fence puts the completions that we have seen before the doorbell.
-    ordering.ring_doorbells(u64{number} << 32 | number, number + 1, number);
+    // Its first fence puts the completions that we have seen before the doorbell. The CQ doorbell
+    // for the last read shares that fence.
+    ordering.ring_doorbells(u64{number - 1} << 32 | number, number + 1, number);
     const u32 issued = now_ticks();
     for (Deadline deadline; !ordering.is_new(ordering.load_cqe(number), number);) {
         if (deadline.expired(queue.drive, issued)) {
@@ -26,17 +30,19 @@ NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
         if (queue.stopped()) return false;
         deadline.back_off();
     }
-    ordering.ring_doorbells(u64{number} << 32 | (number + 1), number + 1, number + 1);
+    // Releases the data that the read has pushed through, to all who wait for it.
+    fence();
+    store64(ordering.doorbell_shadow(), u64{number + 1} << 32 | (number + 1));
     return true;
 }
 
 // Returns true once a command that was issued after this call began has completed, or false if the
 // drive stops. Threads that wait at the same time share one.
 NVM_FN bool order_peer_writes(Queue queue) {
-    const Queue ordering = {queue.drive, queue.drive.queues + queue.member()};
+    const Queue ordering = {queue.drive, queue.drive.queues() + queue.member()};
     const u32 wanted = load32(ordering.tickets());
-    for (Deadline deadline; !queue.stopped(); deadline.back_off()) {
-        // Acquires what the issuer saw, which it released with the fence after its doorbell.
+    for (; !queue.stopped(); sleep_ns(kOrderingPollNs)) {
+        // Acquires what the issuer saw.
         const u32 finished = static_cast<u32>(acquire64(ordering.doorbell_shadow()) >> 32);
         if (precedes(wanted, finished)) return true;
         if (finished == wanted &&

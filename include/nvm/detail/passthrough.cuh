@@ -27,18 +27,18 @@ struct Passthrough {
     u32 opcode;
     u32 bytes;
     u64 offset;
-    const nvm_buffer& buffer;
+    BufferView buffer;
     const Command& command;
 
-    NVM_FN const Passthrough& after(const nvm_drive&, u32) const { return *this; }
+    NVM_FN const Passthrough& after(DriveView, u32) const { return *this; }
 
     // Dwords 10 and 11, which are the starting LBA in every command that has one.
     NVM_FN u64 slba() const { return join_dwords(command.cdw10, command.cdw11); }
 
     // The bytes that the drive will move, if the specification says, and otherwise the caller's.
-    NVM_FN u64 bytes_moved(const nvm_drive& drive) const {
+    NVM_FN u64 bytes_moved(DriveView drive) const {
         if (opcode == kRead || opcode == kWrite || opcode == kCompare)
-            return u64{(command.cdw12 & 0xffff) + 1} << drive.block_shift;
+            return u64{(command.cdw12 & 0xffff) + 1} << drive.block_shift();
         if (opcode == kDatasetManagement) return 16 * ((command.cdw10 & 0xff) + 1);
         if (opcode == kReservationReport) return 4 * (u64{command.cdw10} + 1);
         return opcode & (kToDrive | kFromDrive) ? bytes : 0;
@@ -50,12 +50,14 @@ struct Passthrough {
     }
 };
 
+NVM_FN u32 next_bytes(DriveView, const Passthrough& own) { return own.bytes; }
+
 // Why the drive must not see `own`, or NVM_OK.
-NVM_FN u32 check(const nvm_drive& drive, const Passthrough& own) {
-    if (drive.flags & kCompiledOut) return NVM_WRONG_PATH;
+NVM_FN u32 check(DriveView drive, const Passthrough& own) {
+    if (drive.flags() & kCompiledOut) return NVM_WRONG_PATH;
     if (is_striped(drive) || is_mapped(drive)) return NVM_BAD_RANGE;
-    if (!own.keeps_data() && !(drive.flags & NVM_FLAG_WRITABLE)) return NVM_READ_ONLY;
-    const u32 most = 1u << (drive.command_shift + drive.block_shift);
+    if (!own.keeps_data() && !(drive.flags() & NVM_FLAG_WRITABLE)) return NVM_READ_ONLY;
+    const u32 most = 1u << (drive.command_shift() + drive.block_shift());
     if (own.bytes != own.bytes_moved(drive) || own.bytes > most) return NVM_BAD_BOUNDS;
     if (own.bytes % NVM_ALIGNMENT) return NVM_BAD_ALIGNMENT;
     if (!own.bytes) return NVM_OK;
@@ -65,24 +67,22 @@ NVM_FN u32 check(const nvm_drive& drive, const Passthrough& own) {
 // Fills bounce space whichever way the data goes, so that what the drive does not write stays as
 // it was.
 NVM_FN void stage(Queue queue, Group group, bool mine, u32 cid, const Passthrough& own) {
-    copy_each(group, mine && own.bytes, queue.drive.bounce.data + queue.bounce_offset(cid),
-              own.buffer.data + own.offset, own.bytes);
+    copy_each(group, queue.drive.bounce().data() + queue.bounce_offset(cid),
+              own.buffer.data() + own.offset, mine ? own.bytes : 0);
 }
 
 NVM_FN void write_sqe(Queue queue, u32 ticket, u32 cid, const Passthrough& own, u64 completion) {
     const Command& command = own.command;
-    write_record(queue, cid, completion, own.slba(), own.buffer.data + own.offset,
+    write_record(queue, cid, completion, own.slba(), own.buffer.data() + own.offset,
                  own.opcode | NVM_OWN_COMMAND, own.bytes);
     const Sqe sqe = {queue.sqe(ticket)};
-    const Place place = place_of(queue, cid, own.buffer, own.offset);
     sqe.set_header(own.opcode, cid, queue.nsid(), join_dwords(command.cdw2, command.cdw3));
-    sqe.set_prp1(own.bytes ? place.bus_address(place.within) : 0);
-    sqe.set_prp2_and_slba(second_prp(queue, cid, place, own.bytes), own.slba());
+    sqe.set_slba(own.slba());
     sqe.set_cdw12_to_15(
         {join_dwords(command.cdw12, command.cdw13), join_dwords(command.cdw14, command.cdw15)});
 }
 
-NVM_FN Pending start_own(const nvm_drive& drive, const Passthrough& own, nvm_completion* result) {
+NVM_FN Pending start_own(DriveView drive, const Passthrough& own, nvm_completion* result) {
     const Queue queue = own_queue(drive);
     const Group group = Group::labeled_partition(Site::kCommand, queue.state());
     const u64 completion = reinterpret_cast<u64>(result);
@@ -93,13 +93,10 @@ NVM_FN Pending start_own(const nvm_drive& drive, const Passthrough& own, nvm_com
         store64(completion, kInUse | 1);
         store64(NVM_AT(completion, nvm_completion, finished), 0);
     }
-    u32 end = 0;
     const u32 waiting = group.ballot(!status);
-    if (waiting && !submit_round(queue, group, waiting, own, 0, completion, end)) {
-        // Another lane may have seen the flag first.
-        group.sync();
-        if (!status) status = queue.stopped();
-    }
+    u32 end = 0;
+    // If the drive stops meanwhile, the wait finds that out.
+    if (waiting) submit_round(queue, group, waiting, own, 0, completion, end);
     return {status ? 0 : completion,
             timeout_start(drive, own.opcode),
             {queue.index},

@@ -11,6 +11,7 @@
 // runs. So every chain of waits ends at the drive, however few the slots.
 #pragma once
 
+#include "nvm/detail/bypass.cuh"
 #include "nvm/detail/replace.cuh"
 
 namespace nvm {
@@ -24,9 +25,8 @@ enum class Intent : u32 { kRead, kWrite, kOverwrite };
 // Every lane of `all` must make the same calls, even one that wants no line.
 class PinGuard {
 public:
-    NVM_FN PinGuard(Cache cache, Group all, bool wanted, u64 line, Intent intent)
-        : cache_(cache),
-          all_(all),
+    NVM_FN PinGuard(Group all, bool wanted, u64 line, Intent intent)
+        : all_(all),
           line_(line),
           peers_(match_any_sync(all.lanes, wanted ? line : ~0ull)),
           intent_(intent),
@@ -37,35 +37,35 @@ public:
     NVM_FN u32 slot() const { return slot_; }
 
     // Steps 1 and 2. Returns whether this lane may now use slot(). leave() must follow.
-    NVM_FN bool enter() {
-        LineIo line_io;
+    NVM_FN bool enter(Cache cache) {
+        line_io_ = {};
         NVM_NO_UNROLL
         for (u32 attempts = 0; attempts < kLookupsPerRound; ++attempts) {
-            if (!all_.ballot(is_leader() && stage_ == kLookup && !line_io.kind && look_up(line_io)))
+            if (!all_.ballot(is_leader() && stage_ == kLookup && !line_io_.kind && look_up(cache)))
                 break;
         }
-        if (is_leader() && stage_ == kPinned) poll(line_io);
-        note(line_io, line_io.run(cache_, all_));
+        if (is_leader() && stage_ == kPinned) poll(cache);
+        note(cache, line_io_.run(cache, all_));
 
         const u32 leader = lowest_one(peers_);
         const u32 news = all_.shfl(leader, stage_ | status_ << kStageBits);
         slot_ = all_.shfl(leader, slot_);
         stage_ = static_cast<Stage>(news & ((1u << kStageBits) - 1));
         status_ = news >> kStageBits;
-        backoff_.sleep_unless(all_.ballot(line_io.kind || is_ready()));
+        backoff_.sleep_unless(all_.ballot(line_io_.kind || is_ready()));
         // What a leader has acquired must hold for all who copy.
         all_.sync();
         return is_ready();
     }
 
     // The end of step 3.
-    NVM_FN void leave() {
+    NVM_FN void leave(Cache cache) {
         // A leader's fences must cover every copy.
         all_.sync();
         if (!is_ready()) return;
         if (is_leader()) {
-            if (stage_ == kBlank) LineIo{LineIo::kBlank, slot_}.end(cache_, NVM_OK);
-            unpin();
+            if (stage_ == kBlank) LineIo{LineIo::kBlank, slot_}.end(cache, NVM_OK);
+            unpin(cache);
         }
         stage_ = kDone;
     }
@@ -77,10 +77,10 @@ private:
     NVM_FN bool is_leader() const { return !(peers_ & lanes_below()); }
     NVM_FN bool is_ready() const { return stage_ >= kReady; }
 
-    NVM_FN void unpin() const {
+    NVM_FN void unpin(Cache cache) const {
         // Releases what was written, and puts what was read before the slot's next line I/O.
         fence();
-        fetch_add32(cache_.state(slot_), ~0u);
+        fetch_add32(cache.state(slot_), ~0u);
     }
 
     NVM_FN void fail(u32 status) {
@@ -89,66 +89,66 @@ private:
     }
 
     // Returns whether to retry at once.
-    NVM_FN bool look_up(LineIo& line_io) {
-        const SetSnapshot set(cache_, line_);
+    NVM_FN bool look_up(Cache cache) {
+        const SetSnapshot set(cache, line_);
         if (!set.found) {
             const LineIo::Kind kind =
                 intent_ == Intent::kOverwrite ? LineIo::kBlank : LineIo::kFill;
-            return set.make_room(cache_, line_, kind, line_io);
+            return set.make_room(cache, line_, kind, line_io_);
         }
         slot_ = set.slot;
         version_ = version_of(set.found);
         stage_ = kPinned;
-        fetch_add32(cache_.state(slot_), 1);
+        fetch_add32(cache.state(slot_), 1);
         return false;
     }
 
     // A pin keeps the slot from being locked again, so all who wait for a read get its result.
-    NVM_FN void poll(LineIo& line_io) {
+    NVM_FN void poll(Cache cache) {
         // Acquires the tag, the data and the status of the slot's last line I/O.
-        const u32 state = acquire32(cache_.state(slot_));
-        if (state & NVM_LINE_PREFETCHING) line_io.adopt(cache_, slot_, state);
+        const u32 state = acquire32(cache.state(slot_));
+        if (state & NVM_LINE_PREFETCHING) line_io_.adopt(cache, slot_, state);
         if (state & NVM_LINE_LOCKED) return;
-        const u64 tag = load64(cache_.tag(no_hoist(slot_)));
+        const u64 tag = load64(cache.tag(no_hoist(slot_)));
         if (tag >> kLineShift != line_ || version_of(tag) != version_) {
             // The slot was taken between the lookup and the pin.
-            unpin();
+            unpin(cache);
             stage_ = kLookup;
-        } else if (!(tag & (kArriving | kValid))) {
-            fail(load_word(NVM_AT(cache_.line_io(slot_), nvm_array_line_io, status)));
-            unpin();
+        } else if (is_empty(tag)) {
+            fail(load_word(NVM_AT(cache.line_io(slot_), nvm_array_line_io, status)));
+            unpin(cache);
         } else {
-            cache_.mark_used(slot_, tag);
-            admit(kReady, state, count_ones(peers_));
+            cache.mark_used(slot_, tag);
+            admit(cache, kReady, state, count_ones(peers_));
         }
     }
 
-    NVM_FN void admit(Stage stage, u32 state, u32 hits) {
+    NVM_FN void admit(Cache cache, Stage stage, u32 state, u32 hits) {
         // Before the write, so that a flush by any of our lanes afterwards must see it.
         if (intent_ != Intent::kRead && !(state & NVM_LINE_DIRTY)) {
-            set_bits32(cache_.state(slot_), NVM_LINE_DIRTY);
+            set_bits32(cache.state(slot_), NVM_LINE_DIRTY);
         }
-        cache_.count_hits(hits);
+        cache.count_hits(hits);
         stage_ = stage;
     }
 
-    NVM_FN void note(LineIo line_io, u32 status) {
-        if (line_io.kind == LineIo::kFill || line_io.kind == LineIo::kBlank) {
-            slot_ = line_io.slot;
-            const bool blank = line_io.kind == LineIo::kBlank;
+    NVM_FN void note(Cache cache, u32 status) {
+        if (line_io_.kind == LineIo::kFill || line_io_.kind == LineIo::kBlank) {
+            slot_ = line_io_.slot;
+            const bool blank = line_io_.kind == LineIo::kBlank;
             if (!status) {
-                admit(blank ? kBlank : kReady, blank ? NVM_LINE_DIRTY : 0, count_ones(peers_) - 1);
+                admit(cache, blank ? kBlank : kReady, blank ? NVM_LINE_DIRTY : 0,
+                      count_ones(peers_) - 1);
                 return;
             }
             fail(status);
-            unpin();
-        } else if (line_io.writes() && status) {
+            unpin(cache);
+        } else if (line_io_.writes() && status) {
             // Another slot may still be freed, unless every write-back in the set has failed.
-            if (line_io.kind == LineIo::kRetry || stops_drive(status)) fail(status);
+            if (line_io_.kind == LineIo::kRetry || stops_drive(status)) fail(status);
         }
     }
 
-    Cache cache_;
     Group all_;
     u64 line_;
     u32 peers_;
@@ -158,6 +158,9 @@ private:
     u32 slot_ = 0;
     u32 version_ = 0;
     Backoff backoff_;
+    // Running it passes its address, which keeps the whole guard in local memory. Registers that
+    // held the guard would count on top of the queue's.
+    LineIo line_io_;
 };
 
 // Starts reading each lane's lines from `line` to `end`, where there is room.
@@ -170,7 +173,11 @@ NVM_FN void prefetch_lines(Cache cache, Group all, u64 line, u64 end) {
         for (u32 i = 0; i < kLookupsPerRound && all.ballot(attempts); ++i) {
             if (!attempts) continue;
             const SetSnapshot set(cache, line);
-            attempts = !set.found && set.make_room(cache, line, LineIo::kPrefetch, line_io);
+            // A line in the page cache can be had as quickly later, so it is not worth an eviction.
+            const bool is_wanted =
+                !set.found &&
+                (set.empty || !find_in_place(cache, line << cache.array.line_shift(), 1));
+            attempts = is_wanted && set.make_room(cache, line, LineIo::kPrefetch, line_io);
         }
         // Only a drive that has stopped can fail it.
         if (line_io.run(cache, all)) end = 0;

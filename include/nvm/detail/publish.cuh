@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // Ringing the SQ doorbell for SQEs that have been written.
 //
-// Doorbell values must arrive in order, so one group rings at a time, at the cost of two system
-// fences. To share that cost, a group that has to wait marks its tickets as ready, and the group
+// Doorbell values must arrive in order, so one group rings at a time, at the cost of a system
+// fence. To share that cost, a group that has to wait marks its tickets as ready, and the group
 // that rings includes all the marked tickets that follow its own.
 //
 // A mark is one bit in a ring. It is flipped once a lap, so nobody has to clear it.
@@ -27,7 +27,7 @@ NVM_FN u32 end_of_marks(Queue queue, Group group, u32 end) {
     const u32 base = (end & ~31u) + 32 * group.rank();
     // The caller's fence acquires the SQEs that the marks released.
     const u32 word = load32(queue.marks(base));
-    u32 missing = base & queue.drive.mark_bits ? word : ~word;
+    u32 missing = base & queue.drive.mark_bits() ? word : ~word;
     if (group.is_leader()) missing &= ~0u << end % 32;
     const u32 short_of = group.ballot(missing);
     return group.shfl(short_of ? lowest_one(short_of) : highest_one(group.lanes),
@@ -66,7 +66,7 @@ NVM_FN bool publish(Queue queue, Group group, u32 first, u32 end, u64 doorbell_s
     if (group.is_leader()) {
         // Ticket n got its CID from CQE n - cids, so the CQEs before that one have been read. The
         // CQ has more entries than there are CIDs, so its doorbell need only move in batches.
-        const u32 consumed = (end - queue.drive.cids) & ~(queue.drive.cq_batch - 1);
+        const u32 consumed = (end - queue.drive.cids()) & ~(queue.drive.cq_batch() - 1);
         const u32 known = static_cast<u32>(doorbell_shadow >> 32);
         queue.ring_doorbells(doorbell_shadow, end, precedes(known, consumed) ? consumed : known);
     }

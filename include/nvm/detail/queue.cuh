@@ -2,7 +2,8 @@
 // One queue pair of a drive: where its parts are, and how it reports a failure.
 #pragma once
 
-#include "nvm/detail/group.cuh"
+#include "nvm/detail/bounce.cuh"
+#include "nvm/detail/views.cuh"
 
 namespace nvm {
 namespace detail {
@@ -39,21 +40,19 @@ constexpr u32 kCompiledOut = NVM_FLAG_STAGED | NVM_FLAG_ORDERING_READ | NVM_FLAG
 constexpr u32 kCompiledOut = 0;
 #endif
 
-NVM_FN bool is_striped(const nvm_drive& drive) {
-    return drive.flags & NVM_FLAG_STRIPED & ~kCompiledOut;
-}
+NVM_FN bool is_striped(DriveView drive) { return drive.flags() & NVM_FLAG_STRIPED & ~kCompiledOut; }
 
-NVM_FN bool is_mapped(const nvm_drive& drive) {
-    return kIsAlwaysMapped || drive.flags & NVM_FLAG_MAPPED & ~kCompiledOut;
+NVM_FN bool is_mapped(DriveView drive) {
+    return kIsAlwaysMapped || drive.flags() & NVM_FLAG_MAPPED & ~kCompiledOut;
 }
 
 // Whether commands are split at the ends of units. An I/O boundary is only advice, which
 // NVM_DIRECT_ONLY ignores.
-NVM_FN bool has_units(const nvm_drive& drive) {
-    return !kCompiledOut && drive.flags & (NVM_FLAG_STRIPED | NVM_FLAG_BOUNDARY);
+NVM_FN bool has_units(DriveView drive) {
+    return !kCompiledOut && drive.flags() & (NVM_FLAG_STRIPED | NVM_FLAG_BOUNDARY);
 }
 
-NVM_FN u32 count_members(const nvm_drive& drive) { return kCompiledOut ? 1 : drive.members; }
+NVM_FN u32 count_members(DriveView drive) { return kCompiledOut ? 1 : drive.members(); }
 
 // The fields of a CQE's dword 3.
 NVM_FN u32 cqe_cid(u32 cqe) { return cqe & 0xffff; }
@@ -61,21 +60,23 @@ NVM_FN u32 cqe_phase(u32 cqe) { return cqe >> 16 & 1; }
 NVM_FN u32 cqe_status(u32 cqe) { return cqe >> 17; }
 
 struct Queue {
-    const nvm_drive& drive;
+    DriveView drive;
     u32 index;
+    // Flags that the drive is known not to have here, so that their code is left out.
+    u32 absent = kCompiledOut;
 
-    NVM_FN bool has(nvm_drive_flag flag) const { return drive.flags & flag & ~kCompiledOut; }
+    NVM_FN bool has(nvm_drive_flag flag) const { return drive.flags() & flag & ~absent; }
 
     // The host wrote the routes before the launch, and they never change.
-    NVM_FN u64 route() const { return drive.routes + no_hoist(index) * sizeof(nvm_queue_route); }
+    NVM_FN u64 route() const { return drive.routes() + no_hoist(index) * sizeof(nvm_queue_route); }
     NVM_FN u32 member() const {
         return is_striped(drive) ? load_word(NVM_AT(route(), nvm_queue_route, member)) : 0;
     }
     NVM_FN u32 nsid() const {
-        return is_striped(drive) ? load_word(NVM_AT(route(), nvm_queue_route, nsid)) : drive.nsid;
+        return is_striped(drive) ? load_word(NVM_AT(route(), nvm_queue_route, nsid)) : drive.nsid();
     }
 
-    NVM_FN u64 state() const { return drive.states + no_hoist(index) * sizeof(nvm_queue_state); }
+    NVM_FN u64 state() const { return drive.states() + no_hoist(index) * sizeof(nvm_queue_state); }
     NVM_FN u64 tickets() const { return NVM_AT(state(), nvm_queue_state, tickets); }
     NVM_FN u64 doorbell_shadow() const { return NVM_AT(state(), nvm_queue_state, doorbell_shadow); }
     NVM_FN u64 reaper() const { return NVM_AT(state(), nvm_queue_state, reaper); }
@@ -84,39 +85,39 @@ struct Queue {
 
     // Where the holder of `ticket` will find its CID.
     NVM_FN u64 free_cid(u32 ticket) const {
-        const u32 slot = no_hoist(index) * drive.sq_entries + (ticket & (drive.sq_entries - 1));
-        return drive.free_cids + u64{slot} * sizeof(u64);
+        const u32 slot = no_hoist(index) * drive.sq_entries() + (ticket & (drive.sq_entries() - 1));
+        return drive.free_cids() + u64{slot} * sizeof(u64);
     }
 
     // The word that holds the mark of `ticket`.
     NVM_FN u64 marks(u32 ticket) const {
-        return drive.marks +
-               (no_hoist(index) * drive.mark_bits + (ticket & (drive.mark_bits - 1))) / 32 * 4;
+        return drive.marks() +
+               (no_hoist(index) * drive.mark_bits() + (ticket & (drive.mark_bits() - 1))) / 32 * 4;
     }
 
     // A CID's index in the arrays that have an element for every CID of every queue.
-    NVM_FN u64 serial(u32 cid) const { return no_hoist(index) * drive.cids + cid; }
-    NVM_FN u64 record(u32 cid) const { return drive.records + serial(cid) * sizeof(nvm_record); }
+    NVM_FN u64 serial(u32 cid) const { return no_hoist(index) * drive.cids() + cid; }
+    NVM_FN u64 record(u32 cid) const { return drive.records() + serial(cid) * sizeof(nvm_record); }
 
     NVM_FN u64 bounce_offset(u32 cid) const {
-        return serial(cid) << (drive.command_shift + drive.block_shift);
+        return serial(cid) << (drive.command_shift() + drive.block_shift());
     }
 
     NVM_FN u64 sqe(u32 ticket) const {
-        return drive.sq + u64{no_hoist(index)} * drive.sq_stride +
-               (ticket & (drive.sq_entries - 1)) * 64;
+        return drive.sq() + u64{no_hoist(index)} * drive.sq_stride() +
+               (ticket & (drive.sq_entries() - 1)) * 64;
     }
 
     // Dword 3 of CQE number `position`. One load gets the CID, phase and status untorn, and
     // acquires the data that the drive wrote before them.
     NVM_FN u32 load_cqe(u32 position) const {
-        const u32 offset = (position & (drive.cq_entries - 1)) * 16 + 12;
-        return acquire32_system(drive.cq + u64{no_hoist(index)} * drive.cq_stride + offset);
+        const u32 offset = (position & (drive.cq_entries() - 1)) * 16 + 12;
+        return acquire32_system(drive.cq() + u64{no_hoist(index)} * drive.cq_stride() + offset);
     }
 
     // The phase is 1 on the ring's first lap, and flips on each.
     NVM_FN bool is_new(u32 cqe, u32 position) const {
-        return cqe_phase(cqe) == !(position & drive.cq_entries);
+        return cqe_phase(cqe) == !(position & drive.cq_entries());
     }
 
     // Rings the SQ and CQ doorbells that differ from `before`, the doorbell shadow's value. Storing
@@ -128,14 +129,18 @@ struct Queue {
         bool in_order = true;
         if (commands != static_cast<u32>(before)) {
             in_order = ring_doorbell(0, NVM_AT(state(), nvm_queue_state, sq_rung),
-                                     drive.sq_entries - 1, static_cast<u32>(before), commands);
+                                     drive.sq_entries() - 1, static_cast<u32>(before), commands);
         }
         if (completions != before >> 32) {
             in_order &= ring_doorbell(1, NVM_AT(state(), nvm_queue_state, cq_rung),
-                                      drive.cq_entries - 1, before >> 32, completions);
+                                      drive.cq_entries() - 1, before >> 32, completions);
         }
-        // These values must reach the drive before those of the next group.
-        fence_system();
+        // Our doorbell values must reach the drive before the next group's. In the PTX memory model
+        // GPU scope is enough. This fence and store are a release; the next thread's load of the
+        // shadow and its system fence are an acquire; and both threads are on this GPU. So our
+        // doorbell stores precede its own in causality order, and by the coherence axiom they land
+        // in that order. With no fence at all they do not, on an H200.
+        fence();
         store64(doorbell_shadow(), u64{completions} << 32 | commands);
         if (!in_order) report_and_stop(NVM_INTERNAL, kNoCid);
     }
@@ -143,23 +148,24 @@ struct Queue {
     // Counts a failure, and keeps the first one's detail for the host.
     NVM_FN void report(u32 status, u32 cid, u32 opcode, u64 lba) const {
         if (!is_first_failure(status, cid)) return;
-        store32(NVM_AT(no_hoist(drive.failure), nvm_failure, opcode), opcode);
-        store64(NVM_AT(no_hoist(drive.failure), nvm_failure, lba), lba);
+        store32(NVM_AT(drive.failure(), nvm_failure, opcode), opcode);
+        store64(NVM_AT(drive.failure(), nvm_failure, lba), lba);
     }
 
     // Like report(), with the opcode and LBA of the command in flight under `cid`.
     NVM_FN void report_command(u32 status, u32 cid) const {
         if (!is_first_failure(status, cid)) return;
-        store32(NVM_AT(no_hoist(drive.failure), nvm_failure, opcode),
+        store32(NVM_AT(drive.failure(), nvm_failure, opcode),
                 load32(NVM_AT(record(cid), nvm_record, opcode)));
-        store64(NVM_AT(no_hoist(drive.failure), nvm_failure, lba),
+        store64(NVM_AT(drive.failure(), nvm_failure, lba),
                 load64(NVM_AT(record(cid), nvm_record, lba)));
     }
 
     // Ends every wait on the drive. Each queue has its own flag, so that polling it is cheap.
     NVM_FN void stop(u32 code) const {
         NVM_NO_UNROLL
-        for (u32 i = 0; i < drive.queues; ++i) compare_swap32(Queue{drive, i}.stop_flag(), 0, code);
+        for (u32 i = 0; i < drive.queues(); ++i)
+            compare_swap32(Queue{drive, i}.stop_flag(), 0, code);
     }
 
     NVM_FN void report_and_stop(u32 code, u32 cid) const {
@@ -169,7 +175,7 @@ struct Queue {
 
 private:
     NVM_FN bool is_first_failure(u32 status, u32 cid) const {
-        const u64 failure = no_hoist(drive.failure);
+        const u64 failure = drive.failure();
         add64(NVM_AT(failure, nvm_failure, count), 1);
         if (compare_swap32(NVM_AT(failure, nvm_failure, status), 0, status)) return false;
         store32(NVM_AT(failure, nvm_failure, queue), index);
@@ -182,7 +188,7 @@ private:
         const u64 doorbell =
             is_striped(drive)
                 ? load_word(NVM_AT(route(), nvm_queue_route, doorbells[which]))
-                : drive.doorbells + u64{2 * no_hoist(index) + which} * drive.doorbell_stride;
+                : drive.doorbells() + u64{2 * no_hoist(index) + which} * drive.doorbell_stride();
         return ring(doorbell, position & mask, last_value, previous & mask);
     }
 };
@@ -193,9 +199,9 @@ NVM_FN u32 now_ticks() { return static_cast<u32>(now_ns() >> kTickShift); }
 
 // The tick from which a command's timeout counts. For a flush that is in the future, since it may
 // have a whole write cache to move.
-NVM_FN u32 timeout_start(const nvm_drive& drive, u32 opcode) {
+NVM_FN u32 timeout_start(DriveView drive, u32 opcode) {
     if (opcode != kFlush) return now_ticks();
-    const u64 extra = (NVM_FLUSH_TIMEOUTS - 1) * ((drive.timeout_ns >> kTickShift) + 1);
+    const u64 extra = (NVM_FLUSH_TIMEOUTS - 1) * ((drive.timeout_ns() >> kTickShift) + 1);
     return now_ticks() + static_cast<u32>(min<u64>(extra, 1u << 30));
 }
 
@@ -217,22 +223,22 @@ struct Deadline {
     // `ahead` completions are due before ours, and no queue delivers them faster than this.
     NVM_FN void back_off(u32 ahead = 0) {
         if (polls < kLate) ++polls;
-        sleep_ns(is_late() ? 50000 : polls * 8 + (ahead < 4096 ? ahead : 4096) * 8);
+        sleep_ns(is_late() ? 50000 : polls * 8 + min(ahead, 2048u) * 16);
     }
 
-    NVM_FN bool expired(const nvm_drive& drive, u32 since) {
+    NVM_FN bool expired(DriveView drive, u32 since) {
         // Both ends were rounded down, and so was the timeout.
-        const int allowed = min<u64>((drive.timeout_ns >> kTickShift) + 1, 0x7fffffff);
+        const int allowed = min<u64>((drive.timeout_ns() >> kTickShift) + 1, 0x7fffffff);
         if (static_cast<int>(now_ticks() - since) <= allowed) {
             cancel_grace();
             return false;
         }
         polls = (is_late() ? polls : kLate) + 1;
-        if (polls <= kLate + drive.cids + 1024) return false;
-        if (!drive.timeout_ack) return true;
-        const u32 timeout_ack = load32_system(drive.timeout_ack);
+        if (polls <= kLate + drive.cids() + 1024) return false;
+        if (!drive.timeout_ack()) return true;
+        const u32 timeout_ack = load32_system(drive.timeout_ack());
         if (timeout_ack == NVM_TIMEOUT_ACK_NONE)
-            store32_system(drive.timeout_ack, NVM_TIMEOUT_ACK_REQUESTED);
+            store32_system(drive.timeout_ack(), NVM_TIMEOUT_ACK_REQUESTED);
         return timeout_ack == NVM_TIMEOUT_ACK_CONFIRMED;
     }
 };

@@ -33,7 +33,7 @@ NVM_FN Reaped claim_completions(Queue queue, Group group, u32 due, u32 attempts,
     if (word & 1) return {head, 0};
 
     // There are never more new CQEs than CIDs, so the run ends before it could lap a small ring.
-    const bool in_reach = group.rank() < queue.drive.cids;
+    const bool in_reach = group.rank() < queue.drive.cids();
     u32 lanes;
     NVM_NO_UNROLL
     do {
@@ -49,10 +49,10 @@ NVM_FN Reaped claim_completions(Queue queue, Group group, u32 due, u32 attempts,
 NVM_FN bool land_data(Queue queue, Group group, bool succeeded, u32 cid) {
     if (!queue.has(NVM_FLAG_STAGED) && !queue.has(NVM_FLAG_ORDERING_READ)) return true;
     const Chunk record = succeeded ? load_chunk(queue.record(cid) + 16) : Chunk{0, 0};
-    const bool is_read = succeeded && record.high >> 32 & kFromDrive;
+    const bool is_read = record.high >> 32 & kFromDrive;
     if (queue.has(NVM_FLAG_STAGED)) {
-        copy_each(group, is_read, record.low, queue.drive.bounce.data + queue.bounce_offset(cid),
-                  static_cast<u32>(record.high));
+        copy_each(group, record.low, queue.drive.bounce().data() + queue.bounce_offset(cid),
+                  is_read ? static_cast<u32>(record.high) : 0);
         return true;
     }
     if (!group.ballot(is_read)) return true;
@@ -62,6 +62,12 @@ NVM_FN bool land_data(Queue queue, Group group, bool succeeded, u32 cid) {
     // and end before any lane reports its data.
     group.sync();
     return ordered;
+}
+
+// Whether anyone can read when a request finished. A blocking call's completion is the library's.
+NVM_FN bool is_timed(DriveView drive, u64 completion) {
+    return (no_hoist(completion) - drive.completion_pool()) / sizeof(nvm_completion) >
+           drive.pool_mask();
 }
 
 // Keeps a request's first error.
@@ -82,32 +88,28 @@ NVM_FN Reaped reap(Queue queue, Group group, u32 due, bool lingers) {
     const Reaped reaped = claim_completions(queue, group, due, attempts, entry);
     if (!reaped.lanes) return reaped;
 
-    const u32 cid = cqe_cid(entry);
-    const u32 status = cqe_status(entry);
     u64 completion = 0;
     if (reaped.lanes & lane_bit()) {
+        const u32 cid = cqe_cid(entry);
         // Clearing the record catches a second completion of the same command.
-        if (cid < queue.drive.cids) completion = exchange64(queue.record(cid), 0);
+        if (cid < queue.drive.cids()) completion = exchange64(queue.record(cid), 0);
         if (!completion) queue.report_and_stop(NVM_STRAY, cid);
     }
-    const bool landed = land_data(queue, group, completion && !status, cid);
+    const bool landed = land_data(queue, group, completion && !cqe_status(entry), cqe_cid(entry));
     if (landed && completion) {
+        const u32 cid = cqe_cid(no_hoist(entry)), status = cqe_status(no_hoist(entry));
         if (status) {
             queue.report_command(drive_error(status), cid);
             set_status(completion, drive_error(status));
         }
-        if (kCompiledOut) {
-            store64(NVM_AT(completion, nvm_completion, finished), now_ns());
-        } else {
-            // The reapers of a stripe's other members may be here for the same request, in any
-            // order. To ask whether it is a stripe would cost ten registers.
+        // The reapers of the request's other commands may be here too, in any order.
+        if (is_timed(queue.drive, completion))
             raise64(NVM_AT(completion, nvm_completion, finished), now_ns());
-        }
         // Releases the data to the requester; and the record, list, bounce space and CQE to
         // the CID's next holder.
         fence();
         add64(completion, ~0ull);
-        const u32 ticket = reaped.head + group.rank() + queue.drive.cids;
+        const u32 ticket = reaped.head + group.rank() + queue.drive.cids();
         store64(queue.free_cid(ticket), u64{ticket} << 32 | cid);
     }
     return reaped;

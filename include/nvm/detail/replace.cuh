@@ -44,12 +44,14 @@ struct SetSnapshot {
     // lost a race with another thread, so that an immediate retry is worthwhile.
     NVM_FN bool make_room(Cache cache, u64 line, LineIo::Kind kind, LineIo& line_io) const {
         if (set_lock & 1) return true;
+        const u32 home = cache.home_of(no_hoist(line)) % NVM_ARRAY_WAYS;
         // A line that the drive has refused is tried again only when there is no other.
         u32 choices = idle & (write_failed == kAllWays ? kAllWays : ~write_failed);
         if (kind == LineIo::kPrefetch) choices &= ~(prefetching | dirty);
         // An empty slot that is in use has just been taken, perhaps for this very line.
         if (empty) choices &= empty & ~(prefetching | dirty);
         if (!choices) return empty;
+        if (empty && choices >> home & 1) choices = 1u << home;
         const u32 best = choices & ~used ? choices & ~used : choices;
         const u32 hand = set_lock >> 1 & 7;
         const u32 steps = lowest_one((best | best << NVM_ARRAY_WAYS) >> hand);
@@ -78,7 +80,7 @@ private:
     NVM_FN void note(u32 way, u64 line, u64 tag, u32 state) {
         const u32 bit = 1u << way;
         if (names(tag, line)) found = tag, slot = first + way;
-        if (!(tag & (kArriving | kValid))) empty |= bit;
+        if (is_empty(tag)) empty |= bit;
         if (tag & kUsed) used |= bit;
         if (state & NVM_LINE_PREFETCHING) prefetching |= bit;
         if (state & NVM_LINE_DIRTY) dirty |= bit;
@@ -100,15 +102,14 @@ private:
         fence_acquire();
         const u32 insertions = (set_lock >> 4) + 1;
         // A prefetched line must last until it is wanted, so it starts with a second chance.
-        const u64 tag = line << kLineShift | (insertions & kVersionMask) << kVersionShift |
-                        kArriving | (kind == LineIo::kPrefetch ? kUsed : 0);
+        const u64 tag = arriving(line, insertions) | (kind == LineIo::kPrefetch ? kUsed : 0);
         const u64 evicted = exchange64(cache.tag(first + way), tag);
         // Releases the tag to the next insertion; and puts it before the new data, for seqlock
         // readers of the old line.
         fence();
         fetch_add32(cache.set_lock(first),
                     (insertions << 4 | (way + 1) % NVM_ARRAY_WAYS << 1) - set_lock - 1);
-        add64(NVM_AT(cache.counter_shard(), nvm_array_counts, misses), 1);
+        cache.count_miss();
         if (evicted & kValid) add64(NVM_AT(cache.counter_shard(), nvm_array_counts, evictions), 1);
         return true;
     }

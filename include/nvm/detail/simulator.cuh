@@ -50,6 +50,10 @@ NVM_FN u64 now_ns() { return nvm_sim_now(); }
 NVM_FN void sleep_ns(u32 ns) { nvm_sim_sleep(ns); }
 NVM_FN u32 no_hoist(u32 value) { return value; }
 NVM_FN u64 no_hoist(u64 value) { return value; }
+template <class T>
+NVM_FN T& in_memory(T& object) {
+    return object;
+}
 NVM_FN bool is_global(const void* pointer) { return pointer; }
 
 NVM_FN u32 count_ones(u32 bits) { return __builtin_popcount(bits); }
@@ -168,10 +172,12 @@ NVM_FN void write_plainly(u64 at, T data) {
 }
 
 NVM_FN Chunk load_chunk(u64 at) { return read_plainly<Chunk>(at); }
+NVM_FN u32 load_dword(u64 at) { return read_plainly<u32>(at); }
 NVM_FN u64 load_word(u64 at) { return read_plainly<u64>(at); }
 NVM_FN void store_chunk(u64 at, Chunk chunk) { write_plainly(at, chunk); }
 NVM_FN void store_word(u64 at, u64 v) { write_plainly(at, v); }
 
+NVM_FN void prefetch_l2(u64) {}
 NVM_FN void fence_acquire() { fence(); }
 
 NVM_FN void set_bits32(u64 at, u32 bits) {
@@ -211,6 +217,11 @@ template <class Word>
 NVM_FN void load_data_racy(u64 at, Word& data) {
     nvm_sim_step();
     __builtin_memcpy(&data, reinterpret_cast<const void*>(at), sizeof data);
+}
+
+NVM_FN void store_byte_racy(u64 at, unsigned char value) {
+    nvm_sim_step();
+    __atomic_store_n(reinterpret_cast<unsigned char*>(at), value, __ATOMIC_RELAXED);
 }
 
 // A doorbell cannot be read back, so `last_value` mirrors it: no lane runs between the two stores.

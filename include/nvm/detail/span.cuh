@@ -82,12 +82,12 @@ NVM_FN u32 copy_span(Cache cache, Group all, u64 position, u64 bytes, u64 memory
         const Intent intent = !kWrites ? Intent::kRead
                               : whole  ? Intent::kOverwrite
                                        : Intent::kWrite;
-        PinGuard guard(cache, all, bytes, cache.line_of(position), intent);
+        PinGuard guard(all, bytes, cache.line_of(position), intent);
         do {
-            const bool ready = guard.enter();
+            const bool ready = guard.enter(cache);
             copy_pieces<kWrites, kLeast>(all, ready, cache.data(guard.slot()) + skip, memory,
                                          piece);
-            guard.leave();
+            guard.leave(cache);
         } while (!guard.is_over());
         if (guard.status()) status = guard.status();
         position += piece;
@@ -116,8 +116,14 @@ struct Batch {
 
     template <bool kPinned>
     NVM_FN void load(Cache cache, u32 slot) {
-        const u32 own = lane() * sizeof(Chunk);
-        const u64 from = cache.data(slot) + (cache.within(position) - skip() + own);
+        load_from<kPinned>(cache.data(slot) + cache.within(position));
+    }
+
+    // `address` is that of the first wanted byte.
+    template <bool kPinned>
+    NVM_FN void load_from(u64 address) {
+        const u32 own = no_hoist(lane()) * sizeof(Chunk);
+        const u64 from = address - skip() + own;
         NVM_UNROLL
         for (u32 i = 0; i < kChunks; ++i) {
             chunks[i] = {};
@@ -140,7 +146,7 @@ struct Batch {
         for (u32 i = 0; i < kChunks; ++i) {
             for (u32 within = 0; within < sizeof(Chunk); within += sizeof(T)) {
                 // Before the first item this wraps.
-                const u32 at = i * kStep + lane() * u32{sizeof(Chunk)} + within - skip();
+                const u32 at = i * kStep + no_hoist(lane()) * u32{sizeof(Chunk)} + within - skip();
                 const Chunk item = {(within < 8 ? chunks[0].low : chunks[0].high) >> within % 8 * 8,
                                     chunks[0].high};
                 if (at < bytes) use(first + at / sizeof(T), recast<T>(item));
@@ -192,11 +198,18 @@ NVM_FN u32 for_each_item(Cache cache, u64 position, u64 end, u64 index, Use& use
         if (seqlock_read_batch(cache, batch, probe)) {
             if (warp.is_leader()) cache.count_hits(is_new_line);
         } else {
-            PinGuard guard(cache, warp, warp.is_leader(), cache.line_of(position), Intent::kRead);
-            while (!warp.ballot(guard.enter() || guard.status())) continue;
-            if (const u32 status = warp.shfl(0, guard.status())) return status;
-            batch.load<true>(cache, warp.shfl(0, guard.slot()));
-            guard.leave();
+            if (const u64 from = bypass(cache, probe.first, probe.tag, position, batch.bytes)) {
+                if (warp.is_leader() && is_new_line) cache.count_miss();
+                batch.load_from<false>(from);
+            } else {
+                PinGuard guard(warp, warp.is_leader(), cache.line_of(position), Intent::kRead);
+                while (!warp.ballot(guard.enter(cache) || guard.status())) continue;
+                if (const u32 status = warp.shfl(0, guard.status())) return status;
+                // Working it out again is cheaper than keeping it in registers through a miss.
+                batch = Batch(cache, no_hoist(position), end);
+                batch.load<true>(cache, warp.shfl(0, guard.slot()));
+                guard.leave(cache);
+            }
             probe = TagProbe(cache, position + batch.bytes);
             // Acquires the data of the lines that the new probe shows.
             fence_acquire();

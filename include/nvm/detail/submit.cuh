@@ -38,7 +38,7 @@ NVM_FN u32 await_cids(Queue queue, Group group, u32 waiting, u32 first, u32 opco
             return ready;
         }
 
-        const Reaped reaped = reap(queue, group, first - queue.drive.cids, false);
+        const Reaped reaped = reap(queue, group, first - queue.drive.cids(), false);
         if (reaped.lanes || reaped.head != head || !since) {
             head = reaped.head;
             since = timeout_start(queue.drive, opcode);
@@ -48,20 +48,21 @@ NVM_FN u32 await_cids(Queue queue, Group group, u32 waiting, u32 first, u32 opco
         }
         if (group.ballot(queue.stopped())) return 0;
         // With some CIDs in hand, even a useful poll must count towards going ahead.
-        if (!reaped.lanes || ready) deadline.back_off(reaped.ahead_of(first - queue.drive.cids));
+        if (!reaped.lanes || ready) deadline.back_off(reaped.ahead_of(first - queue.drive.cids()));
     }
 }
 
 // Fills bounce space before its command is published.
 NVM_FN void stage(Queue queue, Group group, bool mine, u32 cid, const Transfer& transfer) {
-    const nvm_drive& drive = queue.drive;
-    const u64 bounce = drive.bounce.data + queue.bounce_offset(cid);
+    const DriveView drive = queue.drive;
+    const u64 bounce = drive.bounce().data() + queue.bounce_offset(cid);
     if (mine && transfer.opcode == kRead && queue.has(NVM_FLAG_POISON)) {
         store_chunk(bounce, {~0ull, ~0ull});
     }
-    copy_each(group, mine && transfer.opcode == kWrite, bounce,
-              transfer.buffer.data + transfer.offset,
-              next_blocks(drive, transfer) << drive.block_shift);
+    // A group's lanes have one opcode, so a kernel that only reads has no code for this.
+    if (transfer.opcode != kWrite) return;
+    copy_each(group, bounce, transfer.buffer.data() + transfer.offset,
+              mine ? next_bytes(drive, transfer) : 0);
 }
 
 // Submits the command at block `done` of each lane in `waiting`, and leaves `first` after their
@@ -79,11 +80,12 @@ NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Work& tran
         const bool mine = ready & lane_bit();
         if (queue.has(NVM_FLAG_STAGED))
             stage(queue, group, mine, cid, transfer.after(queue.drive, done));
-        // Loaded here so that its latency passes while the SQEs are built.
-        const u64 doorbell_shadow = group.is_leader() ? load64(queue.doorbell_shadow()) : 0;
         if (mine)
             write_sqe(queue, first + rank_in(ready), cid, transfer.after(queue.drive, done),
                       completion);
+        // Loaded here so that its latency overlaps that of the page table.
+        const u64 doorbell_shadow = group.is_leader() ? load64(queue.doorbell_shadow()) : 0;
+        if (mine) write_prps(queue, first + rank_in(ready), cid, transfer.after(queue.drive, done));
         if (!publish(queue, group, first, first + count_ones(ready), doorbell_shadow)) return false;
         first += count_ones(ready);
         waiting &= ~ready;
@@ -91,57 +93,70 @@ NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Work& tran
     return true;
 }
 
-// Submits every lane's transfer, split into commands. A lane that was refused, and says so in
-// `status`, only helps. Returns NVM_OK if the completion will tell the result, and then `end`
-// follows the last ticket of the round that had this lane's last command.
-NVM_FN u32 submit(Queue queue, Group group, const Transfer& transfer, u64 completion, u32 status,
-                  u32& end) {
-    const nvm_drive& drive = queue.drive;
-    if (!status) status = check(drive, transfer.after(drive, 0));
-    if (status) {
-        queue.report(status, kNoCid, transfer.opcode, transfer.lba);
-    } else {
-        store64(completion, kInUse | (is_mapped(drive) ? 1 : count_commands(drive, transfer)));
-        if (!kCompiledOut) store64(NVM_AT(completion, nvm_completion, finished), 0);
-    }
-    bool more = !status;
+// Submits the transfer of each lane that has `more`, split at the largest command and at the ends
+// of units.
+NVM_FN void submit_blocks(Queue row, Group group, bool more, const Transfer& transfer,
+                          u64 completion, u32& end) {
+    const DriveView drive = row.drive;
     for (u32 waiting, done = 0; (waiting = group.ballot(more)) != 0;) {
         const bool flushes = transfer.opcode == kFlush;
-        Queue target = queue;
+        Queue queue = row;
         if (is_striped(drive)) {
             // A round serves one member: the first waiting lane's, with every lane that shares it.
             const u32 own = flushes ? done : locate(drive, transfer.lba + done).member;
             const u32 chosen = group.shfl(lowest_one(waiting), own);
             waiting = group.ballot(more && own == chosen);
-            target.index += chosen;
+            queue.index += chosen;
         }
-        Run run = {};
-        if (is_mapped(drive))
-            waiting = begin_runs(queue, group, more, transfer.after(drive, done), completion, run);
-        // After `done` blocks, what is left of this is the run.
-        const Transfer sent = {
-            transfer.opcode, is_mapped(drive) ? done + run.blocks : transfer.blocks,
-            is_mapped(drive) ? run.lba - done : transfer.lba, transfer.offset, transfer.buffer};
         const u32 earlier = end;
-        if (!submit_round(target, group, waiting, sent, done, completion, end)) {
-            // Another lane may have seen the flag first.
-            group.sync();
-            return more ? target.stopped() : status;
-        }
-        if (is_mapped(drive)) {
-            done += run.blocks;
-            more = more && done < transfer.blocks;
-        } else if (!has_units(drive)) {
-            more = more && transfer.blocks - done > 1u << drive.command_shift;
-            done += 1u << drive.command_shift;
+        if (!submit_round(queue, group, waiting, transfer, done, completion, end)) return;
+        if (!has_units(drive)) {
+            more = more && transfer.blocks - done > 1u << drive.command_shift();
+            done += 1u << drive.command_shift();
         } else if (waiting & lane_bit()) {
             done += flushes ? 1 : next_blocks(drive, transfer.after(drive, done));
-            more = done < (flushes ? drive.members : transfer.blocks);
+            more = done < (flushes ? drive.members() : transfer.blocks);
         } else {
             end = earlier;
         }
     }
-    return status;
+}
+
+// The same for a file on the direct path, split at the ends of its extents.
+NVM_FN void submit_runs(Queue queue, Group group, bool more, const Transfer& transfer,
+                        u64 completion, u32& end) {
+    queue.absent |= NVM_FLAG_STAGED;
+    for (u32 done = 0; group.ballot(more);) {
+        Run run = {};
+        const u32 waiting =
+            begin_runs(queue, group, more, transfer.after(queue.drive, done), completion, run);
+        // After `done` blocks, what is left of this is the run.
+        const Transfer sent = {transfer.opcode, done + run.blocks, run.lba - done, transfer.offset,
+                               transfer.buffer};
+        if (!submit_round(queue, group, waiting, sent, done, completion, end)) return;
+        done += run.blocks;
+        more = more && done < transfer.blocks;
+    }
+}
+
+// Submits the transfer of each lane that `is_valid`; the others only help. Returns the last ticket
+// of the round that had this lane's last command. If the drive stops, the completion keeps a count
+// above zero, and the wait finds the stop flag.
+NVM_FN u32 submit(Queue queue, Group group, bool is_valid, const Transfer& transfer,
+                  u64 completion) {
+    const DriveView drive = queue.drive;
+    if (is_valid) {
+        const u32 commands = is_mapped(drive) ? 1 : count_commands(drive, transfer);
+        store64(completion, kInUse | commands);
+        if (is_timed(drive, completion)) store64(NVM_AT(completion, nvm_completion, finished), 0);
+    }
+    u32 end = 0;
+    if (is_mapped(drive)) {
+        submit_runs(queue, group, is_valid, transfer, completion, end);
+    } else {
+        submit_blocks(queue, group, is_valid, transfer, completion, end);
+    }
+    return end - 1;
 }
 
 }  // namespace detail

@@ -18,41 +18,49 @@ struct Pending {
 
 // A warp keeps to one row of queues, one per member, so that its lanes can share tickets and
 // doorbells. Returns the row's first queue.
-NVM_FN Queue own_queue(const nvm_drive& drive) {
-    return {drive, warp_index() % (kCompiledOut ? drive.queues : drive.member_queues) *
+NVM_FN Queue own_queue(DriveView drive) {
+    return {drive, warp_index() % (kCompiledOut ? drive.queues() : drive.member_queues()) *
                        count_members(drive)};
 }
 
-NVM_FN Pending start(Queue queue, Group group, const Transfer& transfer, u64 completion,
-                     u32 refusal) {
-    Pending request;
-    u32 end = 0;
-    const u32 status = submit(queue, group, transfer, completion, refusal, end);
-    request.members = is_striped(queue.drive)
-                          ? member_range_of(queue, transfer.lba, transfer.blocks)
-                          : MemberRange{queue.index};
-    request.ticket_or_status = status ? status : end - 1;
-    request.completion = status ? 0 : completion;
-    request.issued = timeout_start(queue.drive, transfer.opcode);
-    return request;
+// The lanes that are here for the same row of queues and the same opcode.
+NVM_FN Group submitters(Site site, Queue queue, const Transfer& transfer) {
+    return Group::labeled_partition(site, queue.state() + transfer.opcode);
 }
 
-NVM_FN Pending start(const nvm_drive& drive, const Transfer& transfer, nvm_completion* completion) {
+// With no `completion`, the request is refused with the status that `lack()` gives.
+template <class Lack>
+NVM_FN Pending start(Queue queue, Group group, const Transfer& transfer, u64 completion,
+                     Lack lack) {
+    // A lane that is refused asks again afterwards, which saves every kernel a register.
+    const auto refusal = [&] {
+        return completion ? check(queue.drive, transfer.after(queue.drive, 0)) : lack();
+    };
+    const u32 status = refusal();
+    if (status) queue.report(status, kNoCid, transfer.opcode, transfer.lba);
+    const u32 ticket = submit(queue, group, !status, transfer, completion);
+    return {status ? 0 : completion, timeout_start(queue.drive, transfer.opcode),
+            is_striped(queue.drive) ? member_range_of(queue, transfer.lba, transfer.blocks)
+                                    : MemberRange{queue.index},
+            status ? refusal() : ticket};
+}
+
+NVM_FN Pending start(DriveView drive, const Transfer& transfer, nvm_completion* completion) {
     const Queue queue = own_queue(drive);
-    return start(queue, Group::labeled_partition(Site::kSubmit, queue.state()), transfer,
-                 reinterpret_cast<u64>(completion),
-                 is_global(completion) ? NVM_OK : NVM_BAD_COMPLETION);
+    return start(queue, submitters(Site::kSubmit, queue, transfer), transfer,
+                 is_global(completion) ? reinterpret_cast<u64>(completion) : 0,
+                 [] { return u32{NVM_BAD_COMPLETION}; });
 }
 
 // Stops the drive, naming a command that still holds up the request. The records of a row's
 // queues follow each other, so the host finds the queue from a CID that is too large.
 NVM_FN void time_out(Queue queue, u64 completion) {
-    const nvm_drive& drive = queue.drive;
+    const DriveView drive = queue.drive;
     u32 cid = 0;
     NVM_NO_UNROLL
-    while (cid < drive.cids * count_members(drive) && load64(queue.record(cid)) != completion)
+    while (cid < drive.cids() * count_members(drive) && load64(queue.record(cid)) != completion)
         ++cid;
-    if (cid < drive.cids * count_members(drive)) {
+    if (cid < drive.cids() * count_members(drive)) {
         queue.report_command(NVM_TIMEOUT, cid);
         queue.stop(NVM_TIMEOUT);
     }
@@ -109,7 +117,7 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
     }
 }
 
-NVM_FN void await(const nvm_drive& drive, Pending& request, bool once) {
+NVM_FN void await(DriveView drive, Pending& request, bool once) {
     const Queue queue = {drive, request.members.row()};
     await(queue, Group::labeled_partition(once ? Site::kTest : Site::kWait, queue.state()), request,
           once);
@@ -121,17 +129,17 @@ NVM_FN u64 borrow_completion(Queue queue) {
     // An odd number of warps a step visits every completion of this lane.
     for (u32 at = warp_index() * 32 + lane();; at += 32 * 4099) {
         const u64 completion =
-            queue.drive.completion_pool + (at & queue.drive.pool_mask) * sizeof(nvm_completion);
+            queue.drive.completion_pool() + (at & queue.drive.pool_mask()) * sizeof(nvm_completion);
         if (!compare_swap64(completion, 0, kInUse)) return completion;
         if (queue.stopped()) return 0;
     }
 }
 
-NVM_FN u32 run_blocking(const nvm_drive& drive, const Transfer& transfer) {
+NVM_FN u32 run_blocking(DriveView drive, const Transfer& transfer) {
     const Queue queue = own_queue(drive);
-    const Group group = Group::labeled_partition(Site::kBlocking, queue.state());
+    const Group group = submitters(Site::kBlocking, queue, transfer);
     const u64 completion = borrow_completion(queue);
-    Pending request = start(queue, group, transfer, completion, completion ? 0 : queue.stopped());
+    Pending request = start(queue, group, transfer, completion, [&] { return queue.stopped(); });
     await(queue, group, request, false);
     // After a stop, a reaper may yet write to the cell.
     if (completion && (request.ticket_or_status & 0xff) < NVM_TIMEOUT) store64(completion, 0);

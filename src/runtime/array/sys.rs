@@ -20,6 +20,7 @@ pub struct nvm_array_counts {
     pub write_backs: nvm_u64,
 }
 pub const NVM_ARRAY_WAYS: _bindgen_ty_2 = 8;
+pub const NVM_ARRAY_GHOSTS: _bindgen_ty_2 = 7;
 pub const NVM_ARRAY_COUNTER_SHARDS: _bindgen_ty_2 = 512;
 pub const NVM_ARRAY_LINE_BITS: _bindgen_ty_2 = 40;
 pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
@@ -43,7 +44,7 @@ pub struct nvm_array_set {
     pub tags: [nvm_u64; 8usize],
     pub states: [nvm_u32; 8usize],
     pub set_lock: nvm_u32,
-    pub padding: [nvm_u32; 7usize],
+    pub ghosts: [nvm_u32; 7usize],
 }
 #[repr(C)]
 #[derive(

@@ -3,13 +3,14 @@
 use std::{fs, sync::Arc, time::Duration};
 
 use nvm_gpu::{
-    ArrayOptions, Drive, OpenOptions,
+    ArrayOptions, Drive, OpenOptions, TableOptions,
     internals::{
         cuda::Device,
         queue::{Path, QueueConfig, sys::*},
         runtime::ArrayShape,
         wait::Backoff,
     },
+    raw::Gpu,
 };
 use zerocopy::IntoBytes;
 
@@ -20,6 +21,7 @@ on_simulator_and_gpu![
     pread_reads_any_range_on_every_path,
     a_range_past_the_end_or_on_a_bad_block_fails_its_thread_and_its_launch,
     what_kernels_read_comes_to_be_read_in_place,
+    a_full_cache_is_bypassed_until_pinned_bytes_are_read_again,
 ];
 
 const BYTES: usize = 5_000_001;
@@ -116,4 +118,42 @@ fn what_kernels_read_comes_to_be_read_in_place(device: &Arc<dyn Device>) {
     player.close().unwrap();
     player.array = player.queues.array(&ArrayOptions::new(1 << 16)).unwrap();
     assert!(read_ranges(&mut player, &content, 2) > 0);
+}
+
+/// One warp prefetches each of these ranges of items and takes it with `for_each`, and then they are
+/// compared. Returns the hits and the evictions that this adds.
+fn take_ranges(player: &mut Player, content: &[u8], ranges: &[(u64, usize)]) -> (u64, u64) {
+    let (before, mut scripts) = (player.counts(), Scripts::new(32));
+    for &(first, count) in ranges {
+        let items = vec![0; count];
+        scripts.push(0, ARRAY_PREFETCH, first, &items);
+        scripts.steps[1..].iter_mut().for_each(|steps| steps.push(Default::default()));
+        let step = scripts.push(0, ARRAY_FOR_EACH, first, &items);
+        scripts.steps[1..].iter_mut().for_each(|steps| steps.push(step));
+    }
+    assert_eq!(player.play(&mut scripts).unwrap().commands, 0);
+    for step in scripts.steps[0].iter().filter(|step| step.call == ARRAY_FOR_EACH) {
+        let wanted = &content[4 * step.first as usize..][..4 * step.count as usize];
+        assert!(step.status == NVM_OK && scripts.items(step).as_bytes() == wanted, "{step:?}");
+    }
+    let after = player.counts();
+    (after.hits - before.hits, after.evictions - before.evictions)
+}
+
+fn a_full_cache_is_bypassed_until_pinned_bytes_are_read_again(device: &Arc<dyn Device>) {
+    let content = rig::random_bytes(1, 400_012);
+    let file = rig::file_with(&content);
+    let drive = Drive::open(file.path()).unwrap();
+    let whole = TableOptions::new(1).open(&drive).unwrap();
+    whole.warm(Some(&Gpu::from_device(device.clone()))).unwrap();
+    let options = ArrayOptions::new(1 << 16).offset(5004).clone();
+    let (mut player, content) =
+        (Player::on(device, rig::queues(&drive, device), &options), &content[5004..]);
+    // The first ranges fill the cache. The others follow each other to the end of the file.
+    let items = content.len() as u64 / 4;
+    let ranges = (0..items).step_by(777).map(|first| (first, 777.min(items - first) as usize));
+    assert_eq!(take_ranges(&mut player, content, &Vec::from_iter(ranges)).1, 0);
+    let hot = [(50_001, 3000)];
+    assert!((0..20).any(|_| take_ranges(&mut player, content, &hot) == (3, 0)));
+    assert!(player.counts().evictions >= 3);
 }

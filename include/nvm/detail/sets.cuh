@@ -1,0 +1,53 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// What the set-associative caches have in common: tags, and which set a line belongs to. In a
+// table's cache, a line is one row.
+#pragma once
+
+#include "nvm/array_layout.h"
+#include "nvm/detail/platform.cuh"
+
+namespace nvm {
+namespace detail {
+
+// A tag, from the top: the line, a version that is new for each insertion, and these. With neither
+// of the first two the slot is empty.
+constexpr u64 kArriving = 1;
+constexpr u64 kValid = 2;
+constexpr u64 kUsed = 4;  // since the clock's hand last passed
+constexpr u32 kVersionShift = 3;
+constexpr u32 kLineShift = 64 - NVM_ARRAY_LINE_BITS;
+constexpr u32 kVersionMask = (1u << (kLineShift - kVersionShift)) - 1;
+
+NVM_FN bool is_empty(u64 tag) { return !(tag & (kArriving | kValid)); }
+
+// names(): the slot has the line, or is being filled with it. holds(): the data is there now.
+NVM_FN bool names(u64 tag, u64 line) { return tag >> kLineShift == line && !is_empty(tag); }
+NVM_FN bool holds(u64 tag, u64 line) {
+    return (tag & (~0ull << kLineShift | kValid)) == (line << kLineShift | kValid);
+}
+NVM_FN u32 version_of(u64 tag) { return static_cast<u32>(tag) >> kVersionShift & kVersionMask; }
+
+// The tag with which a line is inserted.
+NVM_FN u64 arriving(u64 line, u32 version) {
+    return line << kLineShift | (version & kVersionMask) << kVersionShift | kArriving;
+}
+
+// Consecutive lines go round the sets in laps, so as many as the cache has slots all fit. Each lap
+// starts somewhere else, so strides do not collide.
+struct SetIndex {
+    u32 set;
+    u32 lap;
+
+    // `reciprocal` is (2^64 - 1) / sets.
+    NVM_FN SetIndex(u64 line, u32 sets, u64 reciprocal) {
+        lap = static_cast<u32>(multiply_high(line, reciprocal));
+        set = static_cast<u32>(line) - lap * sets;
+        // The quotient may be one short.
+        if (set >= sets) set -= sets, ++lap;
+        set += static_cast<u32>(u64{lap * 0x9e3779b9u} * sets >> 32);
+        if (set >= sets) set -= sets;
+    }
+};
+
+}  // namespace detail
+}  // namespace nvm

@@ -27,6 +27,18 @@ import nvm_gpu
 OFFSET = 128
 # The bytes of a row, and the rows in a batch.
 BATCHES = [(64, 1 << 20), (160, 1 << 20), (512, 1 << 20), (4096, 1 << 17)]
+# Prints the call's seconds, and its cores.
+FIRST_CACHED_GATHER = """
+import sys, time, torch, nvm_gpu
+path, pin = sys.argv[1:]
+table = nvm_gpu.Table.open(path, dtype="uint8", shape=(2048, 512), cache="64MiB", pin=pin)
+indices = torch.arange(1024, device="cuda")
+torch.cuda.synchronize()
+cpu, start = time.process_time(), time.perf_counter()
+table.gather(indices)
+seconds = time.perf_counter() - start
+print(seconds, (time.process_time() - cpu) / seconds)
+"""
 
 
 class Batch:
@@ -161,25 +173,74 @@ class Bench:
         self.report.add("read_into of the whole file", len(out), costs)
 
     def budget(self) -> None:
-        """Rows that are cached, but not all pinned; and rows in a cache on the GPU."""
-        size = len(self.content)
-        for what, pin, cache in [
-            ("half pinned", size // 2, None),
-            ("none pinned", 0, None),
-            ("all in cache=", None, 2 * size),
-        ]:
+        """Rows that are in the page cache, but not all pinned."""
+        for what, pin in [("half pinned", len(self.content) // 2), ("none pinned", 0)]:
             with nvm_gpu.open(self.path, pin=pin) as drive:
                 for row, count in BATCHES:
                     batch = Batch(self.content, row, count)
-                    with batch.table(drive, cache) as table:
+                    with batch.table(drive) as table:
                         table.warm(torch.cuda.current_device())
-                        for part in torch.arange(len(table) if cache else 0).split(1 << 20):
-                            table.gather(part.cuda())
                         call = functools.partial(table.gather, batch.indices, batch.out)
                         ours = batch.cost(call, self.rounds)
                     self.report.add(
                         f"{count} rows of {row} B, {what}", batch.out.nbytes, {OURS: ours}
                     )
+
+    def cache(self) -> None:
+        """Rows that are all in `cache=`, and the first such gather of a process."""
+        with nvm_gpu.open(self.path) as drive:
+            for row, count in [*BATCHES, (4096, 16)]:
+                batch = Batch(self.content, row, count)
+                with batch.table(drive, 2 * len(self.content)) as table:
+                    table.warm(torch.cuda.current_device())
+                    for part in torch.arange(len(table), device="cuda").split(1 << 20):
+                        table.gather(part)
+                    calls = {
+                        OURS: functools.partial(table.gather, batch.indices, batch.out),
+                        "index_select on GPU memory": functools.partial(
+                            torch.index_select, batch.rows, 0, batch.indices, out=batch.out
+                        ),
+                    }
+                    costs = {name: batch.cost(call, self.rounds) for name, call in calls.items()}
+                size = batch.out.nbytes if count > 16 else None
+                self.report.add(f"{count} rows of {row} B, all in cache=", size, costs)
+        for what, pin in [("pinned", "1GiB"), ("by command", "0")]:
+            with tempfile.TemporaryDirectory() as empty:
+                said = subprocess.check_output(
+                    [sys.executable, "-c", FIRST_CACHED_GATHER, self.path, pin],
+                    # NVRTC has a cache of its own.
+                    env={**os.environ, "XDG_CACHE_HOME": empty, "CUDA_CACHE_DISABLE": "1"},
+                )
+            first = {OURS: Cost(*map(float, said.split()))}
+            self.report.add(f"The first cached gather, none compiled yet, {what}", None, first)
+
+    def skewed(self) -> None:
+        """Ids weighted by rank^-0.9, through a cache of a quarter of the table."""
+        rows = min(500_000, (len(self.content) - OFFSET) // 256)
+        batch = Batch(self.content[: OFFSET + 256 * rows], 256, 100_000)
+        weights = torch.arange(1, rows + 1, device="cuda") ** -0.9
+        ids = torch.randperm(rows, device="cuda")
+
+        def draw() -> torch.Tensor:
+            batch.indices.copy_(ids[torch.multinomial(weights, len(batch.out), replacement=True)])
+            return torch.index_select(batch.rows, 0, batch.indices)
+
+        with nvm_gpu.open(self.path) as drive:
+            plain, cached = batch.table(drive), batch.table(drive, 64 * rows)
+            plain.warm(torch.cuda.current_device())
+            calls = [
+                functools.partial(it.gather, batch.indices, batch.out) for it in (cached, plain)
+            ]
+            cost(calls[0], batch.out, draw, 1, warm_ups=20)
+            before = cached.cache_counts()
+            ours, uncached = (cost(call, batch.out, draw, self.rounds) for call in calls)
+            hits, misses, *_ = (a - b for a, b in zip(cached.cache_counts(), before, strict=True))
+        what = "100000 skewed rows of 256 B, a quarter in cache="
+        self.report.add(what, batch.out.nbytes, {OURS: ours, "with no cache": uncached})
+        best = float(weights[: rows // 4].sum() / weights.sum())
+        self.report.add_shares(
+            "Their hits", {OURS: hits / (hits + misses), "the best fixed quarter": best}
+        )
 
     def cold(self) -> None:
         batch, costs = Batch(self.content[: 1 << 30], 512, 50_000), {}
@@ -211,7 +272,7 @@ class Bench:
         self.report.add("A cold 1 GiB file, ten batches of 50,000 rows of 512 B", None, costs)
 
 
-PARTS = ["large", "small", "whole", "budget", "cold"]
+PARTS = ["large", "small", "whole", "budget", "cache", "skewed", "cold"]
 
 
 def main() -> None:

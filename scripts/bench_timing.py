@@ -71,6 +71,11 @@ class Report:
         ]
         print(f"{what}: {'; '.join(cells)}", file=sys.stderr)
 
+    def add_shares(self, what: str, shares: dict[str, float]) -> None:
+        self.rows.append({"what": what, "shares": shares})
+        cells = [f"{name} {share:.1%}" for name, share in shares.items()]
+        print(f"{what}: {'; '.join(cells)}", file=sys.stderr)
+
     def finish(self, **settings: int) -> None:
         """Prints all rows as JSON."""
         machine = {

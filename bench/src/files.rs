@@ -25,6 +25,7 @@ use crate::{
 const PINNED: &str = "pinned copy";
 const ZERO_COPY: &str = "zero-copy kernel";
 const PREAD: &str = "CPU `pread`";
+const LONG_READ: u32 = 1 << 20;
 
 /// A file of the test pattern, in the page cache. It is deleted when this is dropped.
 pub struct TestFile {
@@ -66,7 +67,7 @@ fn warm_rate(bench: &Bench, shape: &Shape) -> Result<Cost> {
     median_cost(|| load.rate())
 }
 
-fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 4]> {
+fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 5]> {
     let pinned = (PINNED, median_cost(|| baselines::pinned_copy(bench))?);
     let zero_copy = |chunk| baselines::zero_copy(bench, file.file.as_file(), chunk);
     let pread =
@@ -85,12 +86,22 @@ fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 4]> {
     let per_read = |cost: Cost| cost.times(1.0 / 512.0);
     let large = [pinned, (ZERO_COPY, zero_copy(4096)?), (PREAD, pread(4096)?)];
     let small = [(ZERO_COPY, per_read(zero_copy(512)?)), (PREAD, per_read(pread(512)?))];
+    let alone = |has_no_macro| {
+        let shape = Shape { has_no_macro, ..Shape::reader(&file.ctrl(), None, 1, LONG_READ) };
+        warm_rate(bench, &shape).map(|cost| cost.times(LONG_READ.into()))
+    };
     let whole = |what, runs| Row::of_costs(what, BytesPerSecond, Cost::middle(runs), &[pinned]);
     Ok([
         Row::of_costs("Cached, random 4 KiB", BytesPerSecond, random(4096)?.times(4096.0), &large),
         Row::of_costs("Cached, random 512 B", PerSecond, random(512)?, &small),
         whole("Cached, whole file in order, just opened", first),
         whole("The same, read again", again),
+        Row::of_costs(
+            "Cached, random 1 MiB by one thread",
+            BytesPerSecond,
+            alone(false)?,
+            &[("with no macro", alone(true)?)],
+        ),
     ])
 }
 

@@ -44,6 +44,8 @@ pub struct Shape {
     pub drives: usize,
     /// The drive is read as a file with this many extents of uneven lengths, unless it is zero.
     pub extents: usize,
+    /// Whether it is compiled as users' kernels are, and not for these queues alone.
+    pub has_no_macro: bool,
     pub options: QueueConfig,
 }
 
@@ -52,7 +54,14 @@ impl Shape {
     pub fn reader(ctrl: &str, queues: Option<u32>, threads: u32, bytes: u32) -> Self {
         let (threads, request_bytes) = (threads.into(), bytes.into());
         let options = QueueConfig { queues, threads, request_bytes, ..QueueConfig::default() };
-        Self { program: READER, ctrl: ctrl.into(), drives: 1, extents: 0, options }
+        Self {
+            program: READER,
+            ctrl: ctrl.into(),
+            drives: 1,
+            extents: 0,
+            has_no_macro: false,
+            options,
+        }
     }
 
     #[must_use]
@@ -117,14 +126,17 @@ impl Bench {
             Volume::open(&Target::parse_all(&vec![&shape.ctrl; shape.drives])?, &for_device)?;
         let drive = if shape.extents > 0 { as_file(&drive, shape.extents) } else { drive };
         let queues = Queues::open(device, &drive, &options)?;
-        let kernel = queues.load(&shape.program, defines)?;
+        let kernel = match shape.has_no_macro {
+            true => Kernel::load(&**device, &shape.program, defines)?,
+            false => queues.load(&shape.program, defines)?,
+        };
 
         let (threads, bytes) = (options.threads, options.request_bytes);
         let chunks = drive.bytes() / bytes;
         let places =
             if shape.is(IN_ORDER) { chunks } else { threads * (1 + u64::from(shape.is(OVERLAP))) };
         let buffer = queues.buffer((places * bytes) as usize)?;
-        // The count of wrong reads takes the place of one completion.
+        // The count of wrong reads and the starting time take the place of one completion.
         let cell = size_of::<nvm_completion>() as u64;
         let tables = DeviceMemory::new(device, Length((threads + 1) * cell))?;
         let moved = if shape.ctrl.contains("data=head") { emu_gpu::HEAD_BYTES } else { bytes };
@@ -132,6 +144,7 @@ impl Bench {
             drive: queues.descriptor(),
             buffer: buffer.descriptor(),
             wrong: tables.address(),
+            started: tables.address() + 8,
             completions: tables.address() + cell,
             threads: threads as u32,
             bytes: bytes as u32,
@@ -155,6 +168,7 @@ impl Load {
     /// One launch, on other chunks than the last. It fails if any read had the wrong bytes.
     pub fn run(&mut self) -> Result<Outcome> {
         self.params.seed += 1;
+        self.tables.fill(8, 4, 0)?;
         // SAFETY: every kernel of ours takes this structure, and `self` owns all that it names.
         let outcome = unsafe { self.queues.run(&self.kernel, self.grid, &self.params, None) }?;
         match self.tables.to_vec::<u64>(0, 1)?[0] {

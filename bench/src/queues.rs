@@ -137,11 +137,15 @@ pub fn measure(bench: &Bench, results: &mut Results) -> Result<()> {
         overlap(bench, "Async reads under equal compute, one warp an SM", resident / 64)?,
         overlap(bench, "The same at full occupancy", resident)?,
     ]);
+    let general = Shape { has_no_macro: true, ..alone.clone() };
     let registers = |shape| bench.open(shape, &[]).map(|load| load.registers());
     if let (Some(ours), Some(theirs)) = (registers(&alone)?, registers(&alone.by(LOCK_STEP))?) {
         let row = Row::new("Registers in the plain read kernel", Registers(ours.into()));
         results.queue.push(row.beside(STEP, Registers(theirs.into())));
+        let general = registers(&general)?.map(|count| Registers(count.into()));
+        results.queue.extend(general.map(|count| Row::new("The same with no macro", count)));
     }
+    results.queue.extend(costs(bench, "With no macro", |shape| shape.has_no_macro = true)?);
     let whole = Shape { ctrl: WHOLE.into(), ..peak };
     results.queue.push(against_lock_step(bench, "Peak with whole 512 B blocks", &whole)?);
     results.queue.extend(costs(bench, "`--ordering=read`", |shape| {

@@ -23,7 +23,8 @@ def test_rows_of_any_size_pass_through_a_tiny_cache(backend, npy, random, row_si
     data = random.integers(256, size=(200_000 // row_size + 20, row_size), dtype=np.uint8)
     with nvm_gpu.Table.open(npy(data), cache="32KiB") as table:
         for _ in range(2):
-            indices = random.integers(len(data), size=150)
+            # Between them, the batches have more rows than fit.
+            indices = random.integers(len(data), size=150 if row_size > 32 else 2000)
             assert np.array_equal(backend.get(table.gather(backend.put(indices))), data[indices])
         assert (table.cache_counts().evictions > 0) == backend.has_kernels
 
@@ -31,11 +32,28 @@ def test_rows_of_any_size_pass_through_a_tiny_cache(backend, npy, random, row_si
 def test_a_table_that_fits_its_cache_is_read_once(kernels, npy, data, random):
     table = nvm_gpu.Table.open(npy(data), cache="8GiB")
     assert table.cache_counts() == (0, 0, 0, 0)
-    for _ in range(3):
+    for earlier in range(3):
         indices = random.permutation(len(data))
         assert np.array_equal(kernels.get(table.gather(kernels.put(indices))), data[indices])
-        assert table.cache_counts().misses == -(-(128 + data.nbytes) // 512)
-    assert table.cache_counts().hits > 2 * len(data)
+        assert table.cache_counts() == (earlier * len(data), len(data), 0, 0)
+
+
+def test_rows_that_are_larger_than_the_cache_pass_it_by(kernels, npy, random):
+    data, indices = random.integers(256, size=(3, 5000), dtype=np.uint8), np.array([2, 0, 2])
+    table = nvm_gpu.Table.open(npy(data), cache="4KiB")
+    for _ in range(2):
+        assert np.array_equal(kernels.get(table.gather(kernels.put(indices))), data[indices])
+    assert table.cache_counts() == (0, 6, 0, 0)
+
+
+def test_a_sorted_batch_mixes_hits_misses_repeats_and_padding(kernels, npy, random):
+    data = random.integers(256, size=(3000, 37), dtype=np.uint8)
+    table = nvm_gpu.Table.open(npy(data), cache="64KiB")
+    for _ in range(3):
+        indices = random.integers(-1, len(data), size=9000)
+        rows = kernels.get(table.gather(kernels.put(indices), padding_index=-1))
+        assert np.array_equal(rows, np.where(indices[:, None] < 0, 0, data[indices]))
+    assert min(table.cache_counts()[:3]) > 0
 
 
 def test_a_cached_table_outlives_its_errors(kernels):
@@ -57,7 +75,7 @@ def test_a_changed_file_is_not_served_from_the_cache(kernels, npy, data):
         table.gather(first)
     again = pickle.loads(pickle.dumps(table))
     assert np.array_equal(kernels.get(again.gather(first)), data[:1] + 1)
-    assert again.cache_counts().misses == 2
+    assert again.cache_counts().misses == 1
 
 
 @pytest.mark.parametrize("end", [nvm_gpu.Table.close, id])

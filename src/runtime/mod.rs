@@ -39,7 +39,7 @@ pub use scope::{ArrayArg, BufferArg, DriveArg, Scope};
 pub use table::{Stats, Table, TableOptions};
 #[cfg(feature = "internals")]
 pub use {
-    gather::{CACHED_GATHER, EVICT, GATHER, IN_PLACE, PLAN_RANGES, SCATTER, SORT},
+    gather::{GATHER, IN_PLACE, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT},
     launch::SWEEP,
 };
 

@@ -6,7 +6,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
 use super::{
     ArrayCounts, Drive, Info, Item, RowIndex,
-    gather::TableState,
+    gather::{TableState, check_cache_size},
     gpu::{Gpu, Input, Output, integers},
     handle::Handle,
     open_drive::Batch,
@@ -103,8 +103,8 @@ impl TableOptions {
             return Err(error!(Invalid, "two shards of a writable table have the same bytes"));
         }
         let header = header.map(|bytes| open.header(bytes)).transpose()?.flatten();
+        cache_bytes.map_or(Ok(()), check_cache_size)?;
         let state = TableState::new(rows.clone(), cache_bytes, header);
-        state.cache_shape(volume).map(|shape| shape.check(volume)).transpose()?;
         let mut tables = open.tables.lock();
         tables.retain(|table| table.strong_count() > 0);
         tables.push(Arc::downgrade(&state));

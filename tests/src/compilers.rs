@@ -10,7 +10,7 @@ use std::{
 use nvm_gpu::internals::{
     cuda::{HEADERS, Nvrtc, Program},
     queue::PROBE,
-    runtime::{CACHED_GATHER, EVICT, GATHER, IN_PLACE, PLAN_RANGES, SCATTER, SORT, SWEEP},
+    runtime::{GATHER, IN_PLACE, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT, SWEEP},
 };
 use nvm_gpu_sim::emu_gpu::CONTROLLER;
 
@@ -59,7 +59,8 @@ fn builds(
         (SORT, "src/runtime/gather/sort.cu"),
         (PLAN_RANGES, "src/runtime/gather/ranges.cu"),
         (SCATTER, "src/runtime/gather/writes.cu"),
-        (EVICT, "src/runtime/gather/evict.cu"),
+        (ROW_COPY, "src/runtime/gather/row_copy.cu"),
+        (ROW_CACHE, "src/runtime/gather/row_cache.cu"),
     ]);
     let plain = kernels.map(|(program, file)| (program, file, &[][..], target));
     let direct =
@@ -128,7 +129,9 @@ fn arrays_with_every_compiler() {
     let oldest = Nvrtc::load(&tool("cuda-12.0/nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).unwrap();
     let newest = newest_nvrtc();
     let last = *newest.architectures().iter().max().unwrap();
-    for (nvrtc, program, target) in [(&oldest, CACHED_GATHER, 70), (&newest, SWEEP, last)] {
+    for (nvrtc, program, target) in
+        [(&oldest, nvm_gpu_bench::arrays::RANDOM, 70), (&newest, SWEEP, last)]
+    {
         let compiled =
             nvrtc.compile(&program, target, &[]).unwrap_or_else(|error| panic!("{error}"));
         assert!(compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(program.entry));
@@ -150,21 +153,35 @@ fn arrays_with_every_compiler() {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
-#[test]
-fn the_plain_read_kernel_has_at_most_40_registers() {
+/// The registers of a kernel for sm_90, which must use no local memory.
+fn registers(source: &Path, flags: &[&str]) -> u32 {
     let directory = tempfile::tempdir().unwrap();
     let output = Command::new(tool("cuda-13.0/nvidia/cu13/bin/nvcc"))
-        .args(["-std=c++17", "-cubin", "-arch=sm_90", "-DNVM_DIRECT_ONLY", "-Xptxas=-v", "-I"])
-        .args([root().join("include"), root().join(USERS[3].1), "-o".into()])
+        .args(["-std=c++17", "-cubin", "-arch=sm_90", "-Xptxas=-v"])
+        .args(flags)
+        .arg("-I")
+        .args([root().join("include"), source.into(), "-o".into()])
         .arg(directory.path().join("kernel.cubin"))
         .output();
     let said = String::from_utf8(output.unwrap().stderr).unwrap();
-    let registers =
-        said.split("Used ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
-    assert!(
-        matches!(registers, Some(1..=40u32)) && said.contains(" 0 bytes spill stores"),
-        "{said}"
-    );
+    assert!(said.contains(" 0 bytes stack frame, 0 bytes spill stores"), "{said}");
+    said.split("Used ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok()).unwrap()
+}
+
+#[test]
+fn the_plain_read_kernel_has_at_most_40_registers() {
+    let registers = registers(&root().join(USERS[3].1), &["-DNVM_DIRECT_ONLY"]);
+    assert!(registers <= 40, "{registers}");
+}
+
+#[test]
+fn the_readmes_kernel_has_at_most_56_registers_with_no_macro() {
+    let readme = fs::read_to_string(root().join("README.md")).unwrap();
+    let source = tempfile::Builder::new().suffix(".cu").tempfile().unwrap();
+    fs::write(&source, readme.split("```cuda").nth(1).unwrap().split("```").next().unwrap())
+        .unwrap();
+    let registers = registers(source.path(), &[]);
+    assert!(registers <= 56, "{registers}");
 }
 
 #[test]

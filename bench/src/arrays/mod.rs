@@ -11,6 +11,7 @@ use std::path::Path;
 
 use nvm_gpu::Result;
 
+pub use self::setup::RANDOM;
 use crate::{load::Bench, results::Results};
 
 /// The arrays and the graph have about a quarter of `size`.

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use nvm_gpu::{
     ArrayOptions, Error, Result, error,
     internals::{
-        cuda::{DeviceMemory, Program},
+        cuda::{DeviceMemory, Kernel, Program},
         dma::Length,
         pattern,
         queue::QueueConfig,
@@ -14,7 +14,7 @@ use nvm_gpu::{
 };
 
 use super::{
-    setup::{ITEMS, MISS, PLAIN, SPANS, open_queues, temporary, time},
+    setup::{ITEMS, MISS, PLAIN, RANDOM, RANDOM_PLAIN, SPANS, open_queues, temporary, time},
     sys,
 };
 use crate::{
@@ -28,34 +28,36 @@ use crate::{
 /// The words that a warp adds up: 32 KiB.
 const SPAN: u64 = 4096;
 
-/// The rate of each kernel, with its macro, over an array that is all cached. Each must find the pattern's sum.
+/// The bytes a second of each kernel, with its macros, over the first `bytes` of a drive of `size`. Those
+/// fill the cache of an array of the whole drive. Each kernel must find the pattern's sum.
 fn scan<const N: usize>(
     bench: &Bench,
-    drive: &str,
+    (drive, size): (&str, u64),
     bytes: u64,
-    programs: [(Program, Option<&str>); N],
+    programs: [(Program, &[&str]); N],
 ) -> Result<[f64; N]> {
-    let ctrl = format!("{drive}:size={bytes}");
+    let ctrl = format!("{drive}:size={size}");
     let threads = if bench.is_simulator() { 64 } else { 4096 };
     let queues = open_queues(bench, ctrl.as_ref(), &QueueConfig { threads, ..Default::default() })?;
     let cache = queues.array(&ArrayOptions::new(bytes))?;
     let array = cache.descriptor();
-    let total = DeviceMemory::new(&bench.device, Length(8))?;
-    let (words, passes) = (bytes / 8, if bench.is_simulator() { 1 } else { 16 });
-    // The cache is full of the array's lines, in another order, which the sum does not mind.
-    let params = sys::scan_params {
-        array,
-        memory: array.slots.data,
-        words,
-        span: SPAN,
-        total: total.address(),
-        threads: (passes * words / SPAN * 32) as u32,
-        reserved: 0,
-    };
-    let wanted = (4 * (words - 1) + 1).wrapping_mul(words * passes);
+    let (total, words) = (DeviceMemory::new(&bench.device, Length(8))?, bytes / 8);
     let mut rates = [0.0; N];
-    for (rate, (program, define)) in rates.iter_mut().zip(programs) {
-        let kernel = queues.load(&program, define.as_slice())?;
+    for (rate, (program, defines)) in rates.iter_mut().zip(programs) {
+        let is_random = [RANDOM.entry, RANDOM_PLAIN.entry].contains(&program.entry);
+        let passes = if bench.is_simulator() || is_random { 1 } else { 16 };
+        // The cache is full of the array's lines, in another order, which the sum does not mind.
+        let params = sys::scan_params {
+            array,
+            memory: array.slots.data,
+            words,
+            span: SPAN,
+            total: total.address(),
+            threads: (passes * words / SPAN * 32) as u32,
+            reserved: 0,
+        };
+        let wanted = (4 * (words - 1) + 1).wrapping_mul(words * passes);
+        let kernel = Kernel::load(&*bench.device, &program, defines)?;
         let run = || {
             total.fill(0, 8, 0)?;
             // SAFETY: each of these kernels takes this structure, and all that it names is ours.
@@ -71,24 +73,33 @@ fn scan<const N: usize>(
     }
     let misses = cache.counts()?.misses;
     if misses != bytes >> array.line_shift {
-        return Err(error!(Mismatch, "an array that fits its cache had {misses} misses"));
+        return Err(error!(Mismatch, "lines that fit their cache had {misses} misses"));
     }
     Ok(rates)
 }
 
-pub fn hits(bench: &Bench, bytes: u64) -> Result<[Row; 4]> {
-    let programs = [(SPANS, None), (ITEMS, None), (ITEMS, Some("BOUNDED")), (PLAIN, None)];
-    let [spans, items, bounded, plain] = scan(bench, "emu", bytes, programs)?;
-    let [direct] = scan(bench, "emu-gpu", bytes, [(SPANS, None)])?;
-    let row = |what: &str, rate| {
-        Row::new(format!("Every line a hit, {}: {what}", Bytes(bytes)), BytesPerSecond(rate))
-            .beside("plain kernel", BytesPerSecond(plain))
+pub fn hits(bench: &Bench, bytes: u64) -> Result<[Row; 7]> {
+    let programs = [SPANS, ITEMS, RANDOM, PLAIN, RANDOM_PLAIN].map(|program| (program, &[][..]));
+    let [spans, items, random, plain, random_plain] = scan(bench, ("emu", bytes), bytes, programs)?;
+    let [direct] = scan(bench, ("emu-gpu", bytes), bytes, [(SPANS, &["NVM_DIRECT_ONLY"])])?;
+    let programs = [(ITEMS, &[][..]), (ITEMS, &["BOUNDED"]), (RANDOM, &[])];
+    let [part, bounded, random_part] = scan(bench, ("emu", 4 * bytes), bytes, programs)?;
+    let title = |what: &str| format!("Every line a hit, {}: {what}", Bytes(bytes));
+    let in_order = |what, rate| {
+        Row::new(title(what), BytesPerSecond(rate)).beside("plain kernel", BytesPerSecond(plain))
+    };
+    let at_random = |what, rate: f64| {
+        Row::new(title(what), PerSecond(rate / 4.0))
+            .beside("plain kernel", PerSecond(random_plain / 4.0))
     };
     Ok([
-        row("`for_each`, on `emu`", spans),
-        row("`for_each` with `NVM_DIRECT_ONLY`, on `emu-gpu`", direct),
-        row("`array[i]` of 16 B, on `emu`", items),
-        row("the same with `__launch_bounds__(256, 6)`", bounded),
+        in_order("`for_each`, on `emu`", spans),
+        in_order("`for_each` with `NVM_DIRECT_ONLY`, on `emu-gpu`", direct),
+        in_order("`array[i]` of 16 B in order, on `emu`", items),
+        in_order("the same in an array of four times its cache", part),
+        in_order("the same with `__launch_bounds__(256, 6)`", bounded),
+        at_random("`array[i]` of 4 B at random, on `emu`", random),
+        at_random("the same in an array of four times its cache", random_part),
     ])
 }
 

@@ -8,19 +8,19 @@ mod graph;
 use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
 use nvm_gpu::{
-    ArrayOptions, Error, Queues, Result, error,
+    ArrayOptions, Error, QueueOptions, Queues, Result, TableOptions, error,
     internals::{
         cuda::{DeviceMemory, Grid, Kernel},
         dma::{HostMemory, Length},
-        queue::QueueConfig,
         spec::PAGE,
     },
+    raw::Gpu,
 };
 
 use self::csr::Csr;
 use super::{
     managed::Managed,
-    setup::{SEARCH, SEARCH_PLAIN, open_queues, temporary, time},
+    setup::{SEARCH, SEARCH_PLAIN, temporary, time},
     sys::search_params,
 };
 use crate::{
@@ -87,8 +87,11 @@ impl<'a> Search<'a> {
         let graph =
             Csr::read(&drive).map_err(|why| error!(Invalid, "{}: {why}", path.display()))?;
         let threads = if bench.is_simulator() { 64 } else { 4096 };
-        let queues = open_queues(bench, path, &QueueConfig { threads, ..QueueConfig::default() })?;
-        let kernel = queues.load(&SEARCH, &[])?;
+        let gpu = Gpu::from_device(bench.device.clone());
+        let queues = QueueOptions::new().requests(threads).create_raw(&drive, &gpu)?;
+        // The example's first launches pin the file, in the background.
+        TableOptions::new(1).open(&drive)?.warm(Some(&gpu))?;
+        let kernel = Kernel::load(&*bench.device, &SEARCH, &[])?;
         Ok(Self { bench, drive, graph, queues, kernel })
     }
 

@@ -22,6 +22,9 @@ pub(super) const ITEMS: Program =
     program!(nvm_scan_items, "", "items.cu", ["scan.cuh", "params.h"]);
 pub(super) const PLAIN: Program =
     program!(nvm_scan_plain, "", "plain.cu", ["scan.cuh", "params.h"]);
+pub const RANDOM: Program = program!(nvm_scan_random, "", "random.cu", ["scan.cuh", "params.h"]);
+pub(super) const RANDOM_PLAIN: Program =
+    program!(nvm_scan_random_plain, "", "random_plain.cu", ["scan.cuh", "params.h"]);
 pub(super) const MISS: Program = program!(nvm_miss, "", "miss.cu", ["params.h"]);
 pub(super) const SEARCH: Program = program!(
     nvm_search_array,

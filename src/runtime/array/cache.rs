@@ -15,8 +15,7 @@ use crate::{
     volume::Volume,
 };
 
-/// The least that a line can be.
-pub const SMALLEST_LINE: u64 = 512;
+const SMALLEST_LINE: u64 = 512;
 const LARGEST_LINE: u64 = 64 << 10;
 const USUAL_LINE: u64 = 4096;
 const WAYS: u64 = sys::NVM_ARRAY_WAYS as u64;
@@ -76,17 +75,34 @@ impl ArrayShape {
 }
 
 /// What a cache has done since it was made.
+///
+/// A table's cache counts rows. Each index that a gather found there is a hit, and any other a miss.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ArrayCounts {
     /// Accesses that found their line cached, or on its way.
     pub hits: u64,
-    /// Lines that were brought in, by an access or a prefetch.
+    /// Lines that were brought in, by an access or a prefetch, or that `for_each` read in place.
     pub misses: u64,
     /// Lines that made room for those.
     pub evictions: u64,
     /// Dirty lines that reached the drive.
     pub write_backs: u64,
+}
+
+impl ArrayCounts {
+    /// The sums of the counter shards at `span`.
+    pub(crate) fn download(memory: &DeviceMemory, span: Span) -> Result<Self> {
+        let counter_shards: Vec<sys::nvm_array_counts> =
+            memory.to_vec(span.offset, sys::NVM_ARRAY_COUNTER_SHARDS as usize)?;
+        let sum = |count: fn(&sys::nvm_array_counts) -> u64| counter_shards.iter().map(count).sum();
+        Ok(Self {
+            hits: sum(|shard| shard.hits),
+            misses: sum(|shard| shard.misses),
+            evictions: sum(|shard| shard.evictions),
+            write_backs: sum(|shard| shard.write_backs),
+        })
+    }
 }
 
 /// The lines, and the tables that kernels keep about them.
@@ -113,13 +129,16 @@ impl Cache {
         write_back: Option<WriteBack>,
     ) -> Result<Self> {
         let (range, line) = shape.check(queues.volume())?;
-        let drive = queue::sys::nvm_drive { array_serial: serial, ..queues.descriptor() };
+        let mut drive = queue::sys::nvm_drive { array_serial: serial, ..queues.descriptor() };
         let base = range.start / line * line;
         let blocks = range.start >> drive.block_shift..range.end.div_ceil(1 << drive.block_shift);
         let lock = locks.lock(blocks.clone(), write_back)?;
         let lines = (range.end - base).div_ceil(line).max(1);
         let set_count =
             ((shape.cache_bytes / line).min(MOST_SLOTS) / WAYS).min(lines.div_ceil(WAYS));
+        if lines <= set_count * WAYS {
+            drive.flags |= queue::sys::NVM_FLAG_ROOM_FOR_ALL;
+        }
 
         let in_context = |error: Error| error.context("cannot make an array's cache");
         let slots = queues.buffer(Length(set_count * WAYS * line)).map_err(in_context)?;
@@ -188,16 +207,7 @@ impl Cache {
     }
 
     pub fn counts(&self) -> Result<ArrayCounts> {
-        let counter_shards: Vec<sys::nvm_array_counts> = self
-            .tables
-            .to_vec(self.counter_shards.offset, sys::NVM_ARRAY_COUNTER_SHARDS as usize)?;
-        let sum = |count: fn(&sys::nvm_array_counts) -> u64| counter_shards.iter().map(count).sum();
-        Ok(ArrayCounts {
-            hits: sum(|shard| shard.hits),
-            misses: sum(|shard| shard.misses),
-            evictions: sum(|shard| shard.evictions),
-            write_backs: sum(|shard| shard.write_backs),
-        })
+        ArrayCounts::download(&self.tables, self.counter_shards)
     }
 
     /// The tag and the index of each dirty slot. A tag starts with its line's number.

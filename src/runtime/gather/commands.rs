@@ -1,19 +1,14 @@
-//! The queues of a gatherer, and the kernel that uses them: for slots, or for a cache.
+//! The queues of a gatherer, and the kernel that reads or writes through them.
 
 use std::sync::Arc;
 
-use super::{
-    Key, TableState,
-    plan::slot_bytes,
-    sys,
-    work::{Operation, Work},
-};
+use super::{Key, plan::slot_bytes, sys, work::Work};
 use crate::{
     Result,
     cuda::{Device, DeviceMemory, Grid, Kernel, Launch, Program, Stream},
     dma::Length,
     queue::{Buffer, GpuQueues},
-    runtime::{access::ByteAccess, array::cache::Cache, source::Source},
+    runtime::{access::ByteAccess, source::Source},
     volume::Rows,
 };
 
@@ -31,29 +26,8 @@ pub const SCATTER: Program = crate::program!(
     "writes.cu",
     ["pieces.cuh", "indices.cuh", "kernel.h"]
 );
-/// The kernel that takes written rows out of a cache.
-pub const EVICT: Program =
-    crate::program!(nvm_scatter_evict, "", "evict.cu", ["indices.cuh", "kernel.h"]);
-/// The kernel that has a cache.
-pub const CACHED_GATHER: Program =
-    crate::program!(nvm_gather_cached, "", "cached.cu", ["indices.cuh", "kernel.h"]);
 
-/// Hits need more threads to fill the GPU's memory bus than misses do to fill the link.
-const CACHED_THREADS: u64 = 65536;
-
-enum Variant {
-    Plain(Kernel<sys::nvm_gather_params>),
-    /// With the windows' locks.
-    Writes(Kernel<sys::nvm_gather_params>, DeviceMemory),
-    Cached {
-        gather: Kernel<sys::nvm_gather_cached_params>,
-        /// Only a writable drive has it.
-        evict: Option<Kernel<sys::nvm_gather_cached_params>>,
-        cache: Box<Cache>,
-    },
-}
-
-/// The memory that one running gather without a cache has to itself. Each buffer is larger than the
+/// The memory that one running gather has to itself. Each buffer is larger than the
 /// one before. Those stay, since freeing would wait for the GPU.
 #[derive(Default)]
 pub struct Slots {
@@ -64,7 +38,9 @@ pub struct Slots {
 }
 
 pub struct Commands {
-    variant: Variant,
+    kernel: Kernel<sys::nvm_gather_params>,
+    /// For writes, the windows' locks.
+    locks: Option<DeviceMemory>,
     pub queues: GpuQueues,
     pub access: ByteAccess,
     command_bytes: u64,
@@ -72,57 +48,25 @@ pub struct Commands {
 }
 
 impl Commands {
-    pub fn open(
-        source: &Source,
-        device: &Arc<dyn Device>,
-        key: Key,
-        table: &TableState,
-    ) -> Result<Self> {
+    pub fn open(source: &Source, device: &Arc<dyn Device>, key: Key) -> Result<Self> {
         let config = key.queue_config(device.info(), &source.volume);
-        let threads = config.threads;
-        source.open_queues(device, config, |queues| Self::on(queues, source, key, table, threads))
-    }
-
-    /// `threads` is the number that the queues were planned for.
-    fn on(
-        mut queues: GpuQueues,
-        source: &Source,
-        key: Key,
-        table: &TableState,
-        threads: u64,
-    ) -> Result<Self> {
-        let access = ByteAccess::new(&mut queues, source.tier.as_ref(), false)?;
-        let (device, defines) = (queues.device(), queues.defines());
-        let (variant, threads) = match table.cache_shape(&source.volume) {
-            _ if key.writes => {
-                let locks =
-                    DeviceMemory::small(device, Length(4 * u64::from(sys::NVM_WINDOW_LOCKS)))?;
-                (Variant::Writes(Kernel::load(&**device, &SCATTER, defines)?, locks), threads)
-            }
-            Some(shape) => {
-                let cache = Box::new(Cache::new(&queues, &source.locks, &shape, 0, None)?);
-                // Threads that outnumber the lines would only wait for each other.
-                let most = CACHED_THREADS.min(device.info().resident_threads.into());
-                let threads = (cache.slots() / 2).min(most).next_multiple_of(32);
-                let load = |program| Kernel::load(&**device, program, defines);
-                let evict = source.volume.is_writable().then(|| load(&EVICT)).transpose()?;
-                (Variant::Cached { gather: load(&CACHED_GATHER)?, evict, cache }, threads)
-            }
-            None => (Variant::Plain(Kernel::load(&**device, &GATHER, defines)?), threads),
-        };
-        Ok(Self { variant, queues, access, command_bytes: key.command_bytes, threads })
-    }
-
-    pub fn cache(&self) -> Option<&Cache> {
-        if let Variant::Cached { cache, .. } = &self.variant { Some(cache) } else { None }
+        let (threads, program) = (config.threads, if key.writes { &SCATTER } else { &GATHER });
+        source.open_queues(device, config, |mut queues| {
+            let access = ByteAccess::new(&mut queues, source.tier.as_ref(), false)?;
+            let locks =
+                || DeviceMemory::small(device, Length(4 * u64::from(sys::NVM_WINDOW_LOCKS)));
+            let locks = key.writes.then(locks).transpose()?;
+            let kernel = Kernel::load(&**device, program, queues.defines())?;
+            Ok(Self { kernel, locks, queues, access, command_bytes: key.command_bytes, threads })
+        })
     }
 
     /// What a piece's bytes on the drive are aligned to, and how many there are.
     pub fn units(&self, rows: &Rows) -> (u64, u64) {
         let volume = self.queues.volume();
-        match self.variant {
-            Variant::Plain(_) => (volume.block_bytes(), slot_bytes(rows, volume)),
-            _ => (self.command_bytes, self.command_bytes),
+        match self.locks {
+            None => (volume.block_bytes(), slot_bytes(rows, volume)),
+            Some(_) => (self.command_bytes, self.command_bytes),
         }
     }
 
@@ -189,12 +133,10 @@ impl Commands {
             row_pieces,
             warps: pieces.min(self.threads).div_ceil(32),
             warp_pieces: 32,
-            locks: if let Variant::Writes(_, locks) = &self.variant { locks.address() } else { 0 },
+            locks: self.locks.as_ref().map_or(0, DeviceMemory::address),
             ..Default::default()
         };
-        if self.cache().is_none() {
-            self.fit(&mut gather, pieces, slots)?;
-        }
+        self.fit(&mut gather, pieces, slots)?;
         // A GPU with a display ends a kernel that runs for seconds, so there each thread reads once.
         let share = if self.queues.device().info().watchdog { self.threads } else { pieces };
         let grid = Grid::covering(32 * gather.warps as u32);
@@ -204,23 +146,8 @@ impl Commands {
             if ranges.is_some() && gather.end_piece == pieces {
                 gather.end_piece = u64::MAX;
             }
-            // SAFETY: the caller's promise, and each kernel gets its own structure.
-            launches.push(unsafe {
-                match &self.variant {
-                    Variant::Plain(kernel) | Variant::Writes(kernel, _) => {
-                        kernel.enqueue(stream, grid, &gather)
-                    }
-                    Variant::Cached { gather: read, evict, cache } => {
-                        let kernel = evict
-                            .as_ref()
-                            .filter(|_| work.operation == Operation::Evict)
-                            .unwrap_or(read);
-                        let params =
-                            sys::nvm_gather_cached_params { gather, array: cache.descriptor() };
-                        kernel.enqueue(stream, grid, &params)
-                    }
-                }
-            }?);
+            // SAFETY: the caller's promise, and this is the kernel's structure.
+            launches.push(unsafe { self.kernel.enqueue(stream, grid, &gather) }?);
         }
         Ok(())
     }

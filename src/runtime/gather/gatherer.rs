@@ -16,9 +16,11 @@ use super::{
     Key, TableState,
     commands::Commands,
     faults::{Faults, Owner, RECORD_BYTES},
-    kernels::{Kernels, Lineup, Scratch},
+    kernels::Kernels,
+    lineup::{Lineup, Scratch},
     recent::{self, HoldsQueues},
     records::TableRecords,
+    row_cache::RowCache,
     work::{Operation, Work},
 };
 use crate::{
@@ -28,7 +30,6 @@ use crate::{
     queue::GpuQueues,
     runtime::{
         ArrayCounts, Info,
-        array::cache::Cache,
         pins::{Demand, View, changed_under_graph},
         range_lock::Writing,
         source::Source,
@@ -93,6 +94,7 @@ struct State {
     lanes: Vec<Lane>,
     captured: Vec<Captured>,
     commands: Option<Commands>,
+    cache: Option<RowCache>,
     /// The thread that frees idle queues, if any were closed.
     closing: Option<JoinHandle<()>>,
     kernels: Kernels,
@@ -122,6 +124,7 @@ impl Gatherer {
             lanes,
             captured,
             commands,
+            cache: None,
             closing,
             faults,
             last_serial,
@@ -141,7 +144,7 @@ impl Gatherer {
     }
 
     pub fn cache_counts(&self) -> Result<ArrayCounts> {
-        wait::lock(&self.state)?.cache().map_or(Ok(ArrayCounts::default()), Cache::counts)
+        wait::lock(&self.state)?.cache.as_ref().map_or(Ok(ArrayCounts::default()), RowCache::counts)
     }
 
     /// The bytes that the cache, the page cache and the drive have served to `table`.
@@ -157,10 +160,7 @@ impl Gatherer {
 
     /// Makes the cache of `table` now, if it has not been made.
     pub fn make_cache(&self, table: &Arc<TableState>) -> Result<()> {
-        wait::lock(&self.state)?
-            .open_commands(self.key, table)?
-            .cache()
-            .map_or(Ok(()), Cache::check_current)
+        wait::lock(&self.state)?.ready_cache(table)
     }
 
     /// Lets go of the gathers that have ended, unless another thread is at work here.
@@ -185,7 +185,10 @@ impl Gatherer {
         state.kernels.load_for(&work)?;
         let is_pinned =
             work.ranges.is_none() && call.view.as_ref().is_some_and(|view| view.has_all);
-        let needs_queues = !is_pinned || call.is_captured || self.key.cache_of.is_some();
+        let needs_queues = (!is_pinned || call.is_captured) && call.operation != Operation::Evict;
+        if self.key.cache_of.is_some() {
+            state.ready_cache(table)?;
+        }
         if state.free_records.is_empty() {
             state.end()?;
         }
@@ -193,10 +196,7 @@ impl Gatherer {
         state.tables.describe(&state.device, table, &mut work.batch)?;
         if needs_queues {
             // Only a software controller's queues are quick to make again.
-            if state.commands.is_none()
-                && self.key.cache_of.is_none()
-                && !state.source.volume.crosses_pcie()
-            {
+            if state.commands.is_none() && !state.source.volume.crosses_pcie() {
                 recent::opened(Arc::downgrade(self) as _, state.closing.is_some());
             }
             work.batch.zones = state.ready_queues(self.key, table)?;
@@ -300,14 +300,16 @@ impl State {
         is_removed || self.faults.waiting().next().is_some()
     }
 
-    fn cache(&self) -> Option<&Cache> {
-        self.commands.as_ref()?.cache()
+    /// Makes the cache of `table` if need be, and checks that it is not out of date.
+    fn ready_cache(&mut self, table: &TableState) -> Result<()> {
+        if let (None, Some(bytes)) = (&self.cache, table.cache_bytes) {
+            self.cache = Some(RowCache::new(&self.source, &self.device, &table.rows, bytes)?);
+        }
+        self.check_cache()
     }
 
-    fn open_commands(&mut self, key: Key, table: &TableState) -> Result<&mut Commands> {
-        let open = || Commands::open(&self.source, &self.device, key, table);
-        let commands = self.commands.take().map_or_else(open, Ok)?;
-        Ok(self.commands.insert(commands))
+    fn check_cache(&self) -> Result<()> {
+        self.cache.as_ref().map_or(Ok(()), RowCache::check_current)
     }
 
     /// Readies the queues for a gather of `table`, and returns the address of their zone map.
@@ -315,8 +317,9 @@ impl State {
         if self.needs_recovery() && self.running().next().is_none() {
             self.end()?;
         }
-        let commands = self.open_commands(key, table)?;
-        commands.cache().map_or(Ok(()), Cache::check_current)?;
+        let open = || Commands::open(&self.source, &self.device, key);
+        let commands = self.commands.take().map_or_else(open, Ok)?;
+        let commands = self.commands.insert(commands);
         commands.queues.begin()?;
         let zones = commands.access.zone_map.as_ref().map_or(0, |map| map.address());
         self.faults.add_user(table);
@@ -360,7 +363,8 @@ impl State {
         // SAFETY: it runs after the lane's other gathers, and is kept with its memory until it has
         // ended. A mark that fails has waited for the stream.
         let (started, mark) = unsafe {
-            (self.kernels.launch(&work, commands, &mut lineup), self.device.mark(stream))
+            let started = self.kernels.launch(&work, commands, self.cache.as_ref(), &mut lineup);
+            (started, self.device.mark(stream))
         };
         let marked = mark.map(|mark| launches.push(mark));
         self.last_serial += 1;
@@ -393,7 +397,9 @@ impl State {
         let mut lineup =
             Lineup { stream, scratch: &mut captured.scratch, launches: &mut Vec::new() };
         // SAFETY: the caller's promise, and what it has to itself is kept until the graph has gone.
-        let started = unsafe { self.kernels.launch(&work, self.commands.as_ref(), &mut lineup) };
+        let started = unsafe {
+            self.kernels.launch(&work, self.commands.as_ref(), self.cache.as_ref(), &mut lineup)
+        };
         self.captured.push(captured);
         started
     }
@@ -443,7 +449,7 @@ impl State {
         // This comes before the wait, since a graph that goes during it may have a replay left.
         let dead: Vec<_> = self.captured.iter().map(|it| it.graph.strong_count() == 0).collect();
         self.read_graphs();
-        let cached = self.cache().map_or(Ok(()), Cache::check_current);
+        let cached = self.check_cache();
         for Captured { owner: Owner { table, .. }, view, .. } in &mut self.captured {
             cached.clone().unwrap_or_else(|error| table.fail(error));
             let Some((tier, view)) = tier.as_ref().zip(view.as_mut()) else { continue };
@@ -466,10 +472,7 @@ impl State {
             self.lanes.iter_mut().flat_map(|lane| lane.running.drain(..)).collect();
         let launches = gathers.iter_mut().flat_map(|gather| gather.launches.drain(..));
         let ended = match self.commands.as_mut().filter(|commands| commands.queues.is_active()) {
-            Some(commands) => {
-                let ended = commands.queues.end(launches.map(Ok).collect(), None).map(drop);
-                ended.and(commands.cache().map_or(Ok(()), Cache::take_fault))
-            }
+            Some(commands) => commands.queues.end(launches.map(Ok).collect(), None).map(drop),
             None => launches.map(|mut launch| launch.wait().map(drop)).fold(Ok(()), Result::and),
         };
         for gather in &gathers {

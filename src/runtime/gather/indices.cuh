@@ -72,8 +72,10 @@ struct Row {
     u64 place = 0;  // its address in the caller's memory
 };
 
-// An index that names no row gives kNone, and is reported by the caller that `reports`.
+// A position that a cache has served gives kNone. So does an index that names no row, which is
+// reported by the caller that `reports`.
 NVM_FN Row find_row(const nvm_gather_batch& batch, u64 position, bool reports) {
+    if (batch.served && item<unsigned char>(batch.served, position)) return {};
     const u64 index = load_integer(batch.indices, position);
     const u64 place = batch.memory + position * batch.stride;
     if (batch.has_padding && index == batch.padding) return {Row::kZeros, index, 0, place};

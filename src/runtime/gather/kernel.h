@@ -6,10 +6,11 @@
 #include "nvm/array_layout.h"
 
 enum {
-    NVM_SORT_SEGMENT = 1024, /* the buckets that one warp adds up */
-    NVM_RANGE_SEGMENT = 256, /* the ranges that one warp adds up */
-    NVM_WINDOW_SHIFT = 16,   /* a write locks an aligned window of 2^this bytes */
-    NVM_WINDOW_LOCKS = 16384 /* which share this many locks */
+    NVM_SORT_SEGMENT = 1024,  /* the buckets that one warp adds up */
+    NVM_RANGE_SEGMENT = 256,  /* the ranges that one warp adds up */
+    NVM_ROW_FREQUENCIES = 56, /* the counters in a set of a table's cache */
+    NVM_WINDOW_SHIFT = 16,    /* a write locks an aligned window of 2^this bytes */
+    NVM_WINDOW_LOCKS = 16384  /* which share this many locks */
 };
 
 /* What went wrong in one gather. It is in host memory, which only a failure touches. */
@@ -88,6 +89,7 @@ struct nvm_gather_batch {
     nvm_u64 order;
     nvm_u64 split;
     nvm_u64 end;
+    nvm_u64 served; /* a byte for each position, not zero if a cache has given its row; or 0 */
     nvm_u64 fault;
     nvm_u64 counts; /* or 0 */
 };
@@ -122,10 +124,44 @@ struct nvm_gather_params {
     nvm_u64 locks;       /* for writes, NVM_WINDOW_LOCKS words of 32 bits */
 };
 
-/* With a cache a piece is a row's part of one line, and the drive and the slots are the array's. */
-struct nvm_gather_cached_params {
-    struct nvm_gather_params gather;
-    struct nvm_array array;
+/* One set of a table's cache, in one line of the GPU's L2. All zeros is an empty set. */
+struct nvm_row_set {
+    nvm_u64 tags[NVM_ARRAY_WAYS];
+    nvm_u32 lock;   /* scatters to its rows << 1 | 1 while a thread changes a tag or a row */
+    nvm_u32 misses; /* since its frequencies were last halved */
+    /* How often rows were wanted: the row of each way, and then other rows by their hash. */
+    unsigned char frequencies[NVM_ROW_FREQUENCIES];
+};
+
+/* What a cache had for one position of a batch. */
+struct nvm_row_probe {
+    nvm_u64 tag;      /* on a miss, one that only names the row; all ones if it cannot be cached */
+    nvm_u32 slot;     /* on a miss, the first of its set */
+    nvm_u32 scatters; /* its set's lock word, unlocked */
+};
+
+/* The steps of a gather through a cache, each a launch. row_cache.cu describes them. */
+enum nvm_row_cache_step {
+    NVM_ROW_PROBE = 0,
+    NVM_ROW_COPY = 1,
+    NVM_ROW_CONFIRM = 2,
+    NVM_ROW_ADMIT = 3,
+    NVM_ROW_EVICT = 4
+};
+
+struct nvm_row_cache_params {
+    struct nvm_gather_batch batch;
+    nvm_u64 sets;           /* nvm_row_set[set_count] */
+    nvm_u64 slots;          /* `ways` for each set */
+    nvm_u64 slot_bytes;     /* a row's, rounded up to a multiple of 16 */
+    nvm_u64 reciprocal;     /* (2^64 - 1) / set_count */
+    nvm_u64 counter_shards; /* nvm_array_counts[NVM_ARRAY_COUNTER_SHARDS] */
+    nvm_u64 probes;         /* an nvm_row_probe for each position */
+    nvm_u64 served;         /* what the batch of the other kernels gets as `served` */
+    nvm_u32 set_count;
+    nvm_u32 ways; /* fewer than NVM_ARRAY_WAYS only in a cache of one set */
+    nvm_u32 step;
+    nvm_u32 threads;
 };
 
 /* The steps of a sort, each a launch. sort.cu describes them. */

@@ -1,15 +1,18 @@
-//! The launches of one batch: a sort or a plan of its ranges, the rows in place, and the commands.
+//! The launches of one batch: its cache's, a sort or a plan of its ranges, the rows in place, and the
+//! commands.
 
 use std::sync::Arc;
 
 use super::{
-    commands::{Commands, Slots},
+    commands::Commands,
+    lineup::{Lineup, Scratch},
+    row_cache::RowCache,
     sys,
     work::{Operation, Work, integers},
 };
 use crate::{
     Result,
-    cuda::{Device, DeviceMemory, Grid, Kernel, Launch, Program, Stream},
+    cuda::{Device, Grid, Kernel, Program},
     dma::{Layout, Length},
     volume::{Ranges, Rows},
 };
@@ -29,32 +32,6 @@ const LEAST_SORTED: u64 = 8192;
 /// A larger batch is sorted in parts, which bounds the sort's memory at 88 MiB.
 const MOST_SORTED: u64 = 1 << 22;
 const MOST_BUCKETS: u64 = 1 << 20;
-
-/// The memory that one running batch has to itself.
-#[derive(Default)]
-pub struct Scratch {
-    pub slots: Slots,
-    /// Each is larger than the one before. Those stay, since freeing would wait for the GPU.
-    plans: Vec<DeviceMemory>,
-}
-
-impl Scratch {
-    /// The address of memory for a sort or a plan.
-    fn reserve(&mut self, device: &Arc<dyn Device>, layout: &Layout) -> Result<u64> {
-        if self.plans.last().is_none_or(|last| last.length().0 < layout.length().0) {
-            self.plans.push(DeviceMemory::small(device, layout.length())?);
-        }
-        Ok(self.plans[self.plans.len() - 1].address())
-    }
-}
-
-/// Where a batch's launches go.
-pub struct Lineup<'a> {
-    pub stream: Stream,
-    pub scratch: &'a mut Scratch,
-    /// It gets those that were made, even if a later one fails.
-    pub launches: &'a mut Vec<Box<dyn Launch>>,
-}
 
 /// Each is compiled when it is first needed.
 pub struct Kernels {
@@ -102,7 +79,7 @@ impl Kernels {
         let (half, mut layout) = (buckets / u64::from(sys::NVM_SORT_SEGMENT), Layout::default());
         let spans = [2 * room, 2 * buckets, 2 * half + 1, room, room, room, 1]
             .map(|items| layout.array::<u32>(items));
-        let start = scratch.reserve(&self.device, &layout)?;
+        let start = scratch.plan.reserve(&self.device, &layout)?;
         let [owners, sizes, segments, keys, ranks, order, refused] =
             spans.map(|span| start + span.expect("it has at most 2^23 items").offset);
         (batch.order, batch.split, batch.end) = (order, segments + 4 * half, segments + 8 * half);
@@ -143,8 +120,8 @@ impl Kernels {
         })
     }
 
-    /// Puts a batch on a stream, after `load_for`. Without `commands`, it must be a gather from a table
-    /// that is wholly pinned.
+    /// Puts a batch on a stream, after `load_for`. Without `commands`, it must be an eviction, or a gather
+    /// from a table that is wholly pinned.
     ///
     /// # Safety
     /// The stream must be a live stream of the device. Until the launches have ended, all that `work`
@@ -153,6 +130,7 @@ impl Kernels {
         &self,
         work: &Work,
         commands: Option<&Commands>,
+        cache: Option<&RowCache>,
         lineup: &mut Lineup,
     ) -> Result<()> {
         let whole = work.batch;
@@ -170,7 +148,16 @@ impl Kernels {
             batch.indices.address =
                 whole.indices.address.wrapping_add(first.wrapping_mul(whole.indices.stride));
             // SAFETY: the caller's promise.
-            unsafe { self.launch_rows(Work { batch, ..*work }, commands, lineup) }
+            unsafe {
+                let rows = |batch, lineup: &mut Lineup| {
+                    self.launch_rows(Work { batch, ..*work }, commands, lineup)
+                };
+                match cache {
+                    Some(cache) if work.operation == Operation::Evict => cache.evict(batch, lineup),
+                    Some(cache) => cache.around(&self.device, batch, lineup, rows),
+                    None => rows(batch, lineup),
+                }
+            }
         })
     }
 
@@ -184,13 +171,12 @@ impl Kernels {
     ) -> Result<()> {
         let (in_place, sorter) =
             self.in_place.as_ref().zip(self.sort.as_ref()).expect("they are loaded");
-        let (stream, has_cache) = (lineup.stream, commands.is_some_and(|it| it.cache().is_some()));
-        let writes = work.operation == Operation::Write;
+        let (stream, writes) = (lineup.stream, work.operation == Operation::Write);
         let sort = if writes && work.batch.count > 1 {
             Some(self.plan_sort(work.batch, lineup.scratch)?)
         } else {
             // Without the memory for a sort, a gather is only slower.
-            let is_worth = work.batch.count >= LEAST_SORTED && !has_cache;
+            let is_worth = work.batch.count >= LEAST_SORTED;
             is_worth.then(|| self.plan_sort(work.batch, lineup.scratch).ok()).flatten()
         };
         work.batch = sort.map_or(work.batch, |sort| sort.batch);
@@ -234,7 +220,7 @@ impl Kernels {
             layout.array::<sys::nvm_range>(room)?,
             layout.array::<sys::nvm_range_sums>(room / segment + 2)?,
         );
-        let start = lineup.scratch.reserve(&self.device, &layout)?;
+        let start = lineup.scratch.plan.reserve(&self.device, &layout)?;
         (work.batch.ranges, work.batch.range_sums) = (start + list.offset, start + sums.offset);
         let ((alignment, slot_bytes), segments) =
             (commands.units(work.rows), work.batch.count.div_ceil(segment));

@@ -5,15 +5,18 @@ mod commands;
 mod faults;
 mod gatherer;
 mod kernels;
+mod lineup;
 mod plan;
 mod recent;
 mod records;
+mod row_cache;
 #[rustfmt::skip]
 mod sys;
 mod work;
 
-pub use commands::{CACHED_GATHER, EVICT, GATHER, SCATTER};
+pub use commands::{GATHER, SCATTER};
 pub use gatherer::{Call, Gatherer};
 pub use kernels::{IN_PLACE, PLAN_RANGES, SORT};
 pub use plan::{Key, TableState};
+pub use row_cache::{ROW_CACHE, ROW_COPY, check_cache_size};
 pub use work::Operation;

@@ -1,4 +1,4 @@
-//! What a gather needs to know of its table, and the sizes of the queues and caches that suit it.
+//! What a gather needs to know of its table, and the size of the queues that suit it.
 
 use std::sync::{
     Arc, Weak,
@@ -12,10 +12,7 @@ use crate::{
     Error, Result,
     cuda::DeviceInfo,
     queue::QueueConfig,
-    runtime::{
-        array::cache::{ArrayShape, SMALLEST_LINE},
-        header::Header,
-    },
+    runtime::header::Header,
     volume::{Rows, Volume},
 };
 
@@ -30,8 +27,6 @@ const BYTES_PER_QUEUE: u64 = 512 << 10;
 const THREADS_PER_QUEUE: u64 = 128;
 /// A disk needs many reads in flight, however few CPUs serve it.
 const LEAST_QUEUES: u32 = 16;
-/// With longer lines, more of a cache would hold the neighbours of the rows that are wanted.
-const LARGEST_LINE: u64 = 4096;
 
 /// A table's rows, and the failure that no call has returned yet.
 pub struct TableState {
@@ -83,18 +78,6 @@ impl TableState {
     pub fn take_failure(&self) -> Result<()> {
         self.failure.lock().take().map_or(Ok(()), Err)
     }
-
-    /// The array that caches its rows, if it has a cache.
-    pub fn cache_shape(&self, volume: &Volume) -> Option<ArrayShape> {
-        let line = 1 << self.rows.row_bytes.clamp(SMALLEST_LINE, LARGEST_LINE).ilog2();
-        Some(ArrayShape {
-            offset: self.rows.offset,
-            bytes: Some(self.rows.range().end - self.rows.offset),
-            cache_bytes: self.cache_bytes?,
-            line_bytes: Some(volume.block_bytes().max(line)),
-            writable: false,
-        })
-    }
 }
 
 /// The most bytes that one lane reads for a row.
@@ -108,7 +91,7 @@ pub fn slot_bytes(rows: &Rows, volume: &Volume) -> u64 {
 pub struct Key {
     /// The id of the CUDA context.
     pub context: u64,
-    /// The most bytes in one command: at least a slot's, or a cache line's.
+    /// The most bytes in one command: at least a slot's.
     pub(super) command_bytes: u64,
     /// The table whose cache the reads fill.
     pub cache_of: Option<u64>,
@@ -118,12 +101,11 @@ pub struct Key {
 
 impl Key {
     pub fn of(context: u64, table: &TableState, volume: &Volume) -> Self {
-        let slot = slot_bytes(&table.rows, volume).max(LEAST_COMMAND);
-        let line = table.cache_shape(volume).and_then(|shape| shape.line_bytes);
+        let command_bytes = slot_bytes(&table.rows, volume).max(LEAST_COMMAND);
         Self {
             context,
-            command_bytes: line.unwrap_or(slot),
-            cache_of: line.map(|_| table.id),
+            command_bytes,
+            cache_of: table.cache_bytes.map(|_| table.id),
             writes: false,
         }
     }

@@ -18,7 +18,7 @@ namespace {
 using namespace nvm::detail;
 
 // Keys of the positions that own no row.
-constexpr u32 kRepeat = ~0u, kBadIndex = ~1u;
+constexpr u32 kRepeat = ~0u, kNoRow = ~1u;
 
 // Enters the row at `position` unless it is there, and returns its slot's address.
 NVM_FN u64 enter(const nvm_sort_params& params, u32 position, u64 index) {
@@ -43,7 +43,7 @@ NVM_FN void claim(const nvm_sort_params& params, u32 position) {
 NVM_FN void count(const nvm_sort_params& params, u32 position) {
     const nvm_gather_batch& batch = params.batch;
     const Row row = find_row(batch, position, true);
-    u32 key = kBadIndex, rank = 0;
+    u32 key = kNoRow, rank = 0;
     if (row.kind != Row::kNone && !item(params.refused, 0)) {
         key = kRepeat;
         rank = load32(enter(params, position, row.index)) - 1;
@@ -111,7 +111,7 @@ NVM_KERNEL(nvm_gather_sort, nvm_sort_params, params) {
         case NVM_SORT_SCATTER:
             for (u64 i = first; i < positions; i += step) {
                 const u32 key = item(params.keys, i);
-                if (key >= kBadIndex) continue;
+                if (key >= kNoRow) continue;
                 const u32 start =
                     item(params.segments, key / NVM_SORT_SEGMENT) + item(params.sizes, key);
                 item(params.batch.order, start + item(params.ranks, i)) = i;

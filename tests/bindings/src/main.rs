@@ -39,7 +39,7 @@ const ALL: &[Bindings] = &[
     Bindings {
         output: "src/runtime/gather/sys.rs",
         headers: &["src/runtime/gather/kernel.h"],
-        import: Some("crate::{queue::sys::*, runtime::array::sys::*}"),
+        import: Some("crate::queue::sys::*"),
     },
     Bindings {
         output: "src/runtime/array/sys.rs",

@@ -1,6 +1,7 @@
 //! The stable interface, as a program uses it.
 
 mod gpu;
+mod row_cache;
 pub mod tables;
 
 use std::{fs, time::Duration};

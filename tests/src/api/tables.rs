@@ -72,7 +72,10 @@ fn rows_arrive_with_and_without_a_cache(device: &Arc<dyn Device>) {
         let path = if device.info().is_simulator() { Path::Direct } else { Path::Staged };
         assert!(info.path == Some(path) && info.reason.contains("GPU memory"), "{info:?}");
     }
-    assert_eq!(cached.cache_counts().unwrap().misses, 4);
+    batch.gather(&cached, Stream(0), true).unwrap();
+    assert_eq!(batch.first_words(), [1033, 2046 * 512 + 9, 1033]);
+    let counts = cached.cache_counts().unwrap();
+    assert_eq!((counts.misses, counts.hits), (3, 3));
     assert_fails(plain.cache_counts(), "has no cache");
     cached.close().unwrap();
     assert_fails(batch.gather(&cached, Stream(0), true), "the table is closed");

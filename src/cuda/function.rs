@@ -22,11 +22,13 @@ impl CudaFunction {
         defines: &[&str],
         compile: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Self> {
-        let (key, mut loaded) =
-            (format!("{entry} {defines:?}"), context.resources.functions.lock());
-        if !loaded.contains_key(&key) {
-            let (image, name) =
-                (compile()?, CString::new(entry).expect("an identifier has no NUL"));
+        let (key, functions) = (format!("{entry} {defines:?}"), &context.resources.functions);
+        // The lock is not held meanwhile, so that threads compile side by side.
+        let is_loaded = functions.lock().contains_key(&key);
+        let image = (!is_loaded).then(compile).transpose()?;
+        let mut loaded = functions.lock();
+        if let Some(image) = image.filter(|_| !loaded.contains_key(&key)) {
+            let name = CString::new(entry).expect("an identifier has no NUL");
             let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
             // SAFETY: `image` is a whole cubin, and the call stores one handle.
             context.call("cuModuleLoadData", || unsafe {

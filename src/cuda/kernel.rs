@@ -1,11 +1,25 @@
 //! A loaded kernel, with the type of its parameter.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, thread};
 
 use zerocopy::{Immutable, IntoBytes};
 
 use super::{Device, Function, Grid, Launch, Program, Stream, Watch};
 use crate::Result;
+
+/// Compiles and loads programs side by side, each with its macros, so that [`Kernel::load`] finds them
+/// ready. That is left to report a failure.
+pub fn preload<'a>(
+    device: &dyn Device,
+    programs: impl IntoIterator<Item = (&'a Program, &'a [&'a str])>,
+) {
+    thread::scope(|scope| {
+        for (program, defines) in programs {
+            let load = move || drop(device.load(program, defines));
+            let _ = thread::Builder::new().name("nvm-compile".into()).spawn_scoped(scope, load);
+        }
+    });
+}
 
 /// A loaded kernel whose parameter is a `P`.
 pub struct Kernel<P> {

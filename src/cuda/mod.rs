@@ -17,7 +17,7 @@ mod registration;
 
 pub use device::{Device, DeviceInfo, Function, Grid, Launch, Shared, Stream, Watch};
 pub use gpu::{CudaDevice, count};
-pub use kernel::Kernel;
+pub use kernel::{Kernel, preload};
 pub use locate::search_packages;
 pub use memory::{DeviceMemory, PinnedMemory};
 pub use nvrtc::{Compiled, Nvrtc};

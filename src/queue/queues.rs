@@ -51,6 +51,9 @@ pub struct GpuQueues {
 }
 
 impl GpuQueues {
+    /// What [`GpuQueues::defines`] gives for a file or one drive on the staged path.
+    pub const STAGED_DEFINES: &[&str] = &["NVM_STAGED_ONLY", "NVM_DEEP_COPIES"];
+
     pub(super) fn create(
         device: &Arc<dyn Device>,
         (volume, file): (&Volume, Option<MappedFile>),
@@ -218,16 +221,14 @@ impl GpuQueues {
 
     /// The macros that compile a kernel for these queues alone.
     pub fn defines(&self) -> &'static [&'static str] {
-        let plain = !self.route.is_staged()
-            && !self.route.has_ordering_queue()
-            && self.volume.is_identity()
-            && self.volume.boundary().is_none()
-            && self.access.file == 0;
-        match (plain, self.file.is_some()) {
-            (true, false) => &["NVM_DIRECT_ONLY"],
-            (true, true) => &["NVM_DIRECT_ONLY", "NVM_MAPPED_ONLY"],
-            (false, _) if self.route.is_staged() => &["NVM_DEEP_COPIES"],
-            (false, _) => &[],
+        let is_plain = self.volume.is_identity() && self.volume.boundary().is_none();
+        let is_direct_only = is_plain && !self.route.has_ordering_queue() && self.access.file == 0;
+        match (self.route.is_staged(), is_direct_only, self.file.is_some()) {
+            (true, ..) if is_plain => Self::STAGED_DEFINES,
+            (true, ..) => &["NVM_DEEP_COPIES"],
+            (false, true, false) => &["NVM_DIRECT_ONLY"],
+            (false, true, true) => &["NVM_DIRECT_ONLY", "NVM_MAPPED_ONLY"],
+            (false, false, _) => &[],
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
 
 use nvm_gpu::internals::{
     cuda::{HEADERS, Nvrtc, Program},
-    queue::PROBE,
+    queue::{GpuQueues, PROBE},
     runtime::{GATHER, IN_PLACE, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT, SWEEP},
 };
 use nvm_gpu_sim::emu_gpu::CONTROLLER;
@@ -66,7 +66,8 @@ fn builds(
     let direct =
         targets.iter().map(|&target| (USERS[1].0, USERS[1].1, &["NVM_DIRECT_ONLY"][..], target));
     let mapped = (USERS[3].0, USERS[3].1, &["NVM_DIRECT_ONLY", "NVM_MAPPED_ONLY"][..], 90);
-    plain.chain(direct).chain([mapped]).collect()
+    let staged = (USERS[0].0, USERS[0].1, GpuQueues::STAGED_DEFINES, target);
+    plain.chain(direct).chain([mapped, staged]).collect()
 }
 
 fn compile_all(nvrtc: &Nvrtc, target: u32) {

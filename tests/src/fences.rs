@@ -3,6 +3,8 @@
 
 use std::collections::HashMap;
 
+use nvm_gpu::internals::queue::GpuQueues;
+
 use crate::compilers::{USERS, newest_nvrtc};
 
 const DOORBELL: &str = "st.mmio.relaxed.sys";
@@ -126,7 +128,7 @@ fn problem(ptx: &str) -> Option<&'static str> {
 fn every_doorbell_and_phase_load_is_fenced() {
     let nvrtc = newest_nvrtc();
     for (program, _) in USERS {
-        for defines in [&[][..], &["NVM_DIRECT_ONLY"]] {
+        for defines in [&[][..], &["NVM_DIRECT_ONLY"], GpuQueues::STAGED_DEFINES] {
             let ptx = nvrtc.compile(&program, 90, defines).unwrap().ptx;
             assert_eq!(problem(&ptx), None, "{} with {defines:?}", program.entry);
         }

@@ -147,6 +147,14 @@ fn more_threads_than_can_run_at_once() {
 }
 
 #[test]
+fn groups_share_doorbells_behind_a_long_backlog() {
+    for seed in seeds(4) {
+        let options = options(either_path(seed), 1, 600);
+        play(stress(seed, 200, 8, 1), "latency=5ms,reorder=1", &options);
+    }
+}
+
+#[test]
 fn the_ordering_read_lands_lazy_data() {
     for seed in seeds(40) {
         let options = QueueConfig {

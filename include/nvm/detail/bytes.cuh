@@ -26,7 +26,7 @@ NVM_FN bool is_pinned(u64 zones, u64 start, u64 end) {
 }
 
 NVM_FN bool reads_in_place(DriveView drive) {
-    return !kCompiledOut && drive.flags() & NVM_FLAG_IN_PLACE;
+    return !(kCompiledOut & NVM_FLAG_STAGED) && drive.flags() & NVM_FLAG_IN_PLACE;
 }
 
 // The address of those bytes in the page cache. If they have none it returns 0, and notes them for

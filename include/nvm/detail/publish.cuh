@@ -34,6 +34,16 @@ NVM_FN u32 end_of_marks(Queue queue, Group group, u32 end) {
                       base + (missing ? lowest_one(missing) : 32));
 }
 
+// Doorbell coalescing. A drive with a long backlog on this queue will not get to our commands soon,
+// and each doorbell's system fence slows the whole GPU. So the group that has the turn lets others
+// catch up, for at most a quarter of the time that the fastest queue needs for that backlog.
+NVM_FN void coalesce(Queue queue, u32 first) {
+    constexpr u32 kShortBacklog = 256, kNsPerCommand = 8;
+    if (queue.drive.cids() <= kShortBacklog) return;
+    const int backlog = first - static_cast<u32>(load64(queue.reaper()) >> 1) - kShortBacklog;
+    if (backlog > 0) sleep_ns(min(backlog, 1024) * kNsPerCommand);
+}
+
 // Rings the SQ doorbell for this group's SQEs, tickets `first` to `end`, in ticket order.
 // `doorbell_shadow` was loaded at any time since the tickets were taken. Returns false if the drive
 // stopped. The wait needs no deadline: the group ahead has one, or is running.
@@ -59,6 +69,7 @@ NVM_FN bool publish(Queue queue, Group group, u32 first, u32 end, u64 doorbell_s
     }
     // A lone lane that did not wait likely has nobody behind it, and skips the scan for latency.
     if (waits || group.size() > 1) {
+        coalesce(queue, first);
         end = end_of_marks(queue, group, end);
         // The leader's fences must cover the marks that every lane saw.
         group.sync();

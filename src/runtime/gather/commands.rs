@@ -48,9 +48,13 @@ pub struct Commands {
 }
 
 impl Commands {
+    pub fn program(key: Key) -> &'static Program {
+        if key.writes { &SCATTER } else { &GATHER }
+    }
+
     pub fn open(source: &Source, device: &Arc<dyn Device>, key: Key) -> Result<Self> {
         let config = key.queue_config(device.info(), &source.volume);
-        let (threads, program) = (config.threads, if key.writes { &SCATTER } else { &GATHER });
+        let (threads, program) = (config.threads, Self::program(key));
         source.open_queues(device, config, |mut queues| {
             let access = ByteAccess::new(&mut queues, source.tier.as_ref(), false)?;
             let locks =

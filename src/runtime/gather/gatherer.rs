@@ -20,14 +20,14 @@ use super::{
     lineup::{Lineup, Scratch},
     recent::{self, HoldsQueues},
     records::TableRecords,
-    row_cache::RowCache,
+    row_cache::{ROW_CACHE, ROW_COPY, RowCache},
     work::{Operation, Work},
 };
 use crate::{
     Result,
-    cuda::{Device, Launch, PinnedMemory, Stream},
+    cuda::{Device, Launch, PinnedMemory, Stream, preload},
     dma::{Guard, Length},
-    queue::GpuQueues,
+    queue::{GpuQueues, PROBE},
     runtime::{
         ArrayCounts, Info,
         pins::{Demand, View, changed_under_graph},
@@ -182,10 +182,13 @@ impl Gatherer {
         let (state, mut work) =
             (&mut *wait::lock(&self.state)?, Work::new(call.operation, &table.rows, selection));
         state.retire();
-        state.kernels.load_for(&work)?;
         let is_pinned =
             work.ranges.is_none() && call.view.as_ref().is_some_and(|view| view.has_all);
         let needs_queues = (!is_pinned || call.is_captured) && call.operation != Operation::Evict;
+        if state.last_serial == 0 && state.captured.is_empty() {
+            state.preload(self.key, &work, needs_queues);
+        }
+        state.kernels.load_for(&work)?;
         if self.key.cache_of.is_some() {
             state.ready_cache(table)?;
         }
@@ -298,6 +301,19 @@ impl State {
     fn needs_recovery(&self) -> bool {
         let is_removed = self.commands.as_ref().is_some_and(|commands| !commands.queues.is_live());
         is_removed || self.faults.waiting().next().is_some()
+    }
+
+    /// Compiles the kernels of a first batch all at once, since some take a second each.
+    fn preload(&self, key: Key, work: &Work, needs_queues: bool) {
+        let mut programs = Kernels::programs_for(work).to_vec();
+        programs.extend(key.cache_of.iter().flat_map(|_| [&ROW_CACHE, &ROW_COPY]));
+        programs.extend(needs_queues.then_some(&PROBE));
+        // Only for a software controller is the path known before the queues are made.
+        let volume = &self.source.volume;
+        let is_staged = needs_queues && !volume.crosses_pcie() && volume.is_identity();
+        let commands = is_staged.then_some((Commands::program(key), GpuQueues::STAGED_DEFINES));
+        let others = programs.into_iter().map(|program| (program, &[][..]));
+        preload(&*self.device, commands.into_iter().chain(others));
     }
 
     /// Makes the cache of `table` if need be, and checks that it is not out of date.

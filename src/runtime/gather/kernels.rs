@@ -50,6 +50,11 @@ impl Kernels {
         Self { device: device.clone(), in_place: None, sort: None, ranges: None }
     }
 
+    /// What [`Kernels::load_for`] loads.
+    pub fn programs_for(work: &Work) -> &'static [&'static Program] {
+        if work.ranges.is_some() { &[&PLAN_RANGES] } else { &[&IN_PLACE, &SORT] }
+    }
+
     /// Loads all that a later batch of this kind may need, so that only the first waits for that.
     pub fn load_for(&mut self, work: &Work) -> Result<()> {
         let device = &*self.device;

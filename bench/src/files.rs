@@ -86,9 +86,13 @@ fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 5]> {
     let per_read = |cost: Cost| cost.times(1.0 / 512.0);
     let large = [pinned, (ZERO_COPY, zero_copy(4096)?), (PREAD, pread(4096)?)];
     let small = [(ZERO_COPY, per_read(zero_copy(512)?)), (PREAD, per_read(pread(512)?))];
-    let alone = |has_no_macro| {
+    let alone = |has_no_macro| -> Result<Cost> {
         let shape = Shape { has_no_macro, ..Shape::reader(&file.ctrl(), None, 1, LONG_READ) };
-        warm_rate(bench, &shape).map(|cost| cost.times(LONG_READ.into()))
+        let mut load = bench.open(&shape, &[])?;
+        let drive = load.params.drive;
+        load.run()?;
+        let commands = median_cost(|| load.rate())?;
+        Ok(commands.times(f64::from(1 << (drive.command_shift + drive.block_shift))))
     };
     let whole = |what, runs| Row::of_costs(what, BytesPerSecond, Cost::middle(runs), &[pinned]);
     Ok([

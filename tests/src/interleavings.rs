@@ -149,8 +149,7 @@ fn more_threads_than_can_run_at_once() {
 #[test]
 fn groups_share_doorbells_behind_a_long_backlog() {
     for seed in seeds(4) {
-        let options = options(either_path(seed), 1, 600);
-        play(stress(seed, 200, 8, 1), "latency=5ms,reorder=1", &options);
+        play(stress(seed, 200, 8, 1), "latency=5ms,reorder=1", &options(Path::Direct, 1, 600));
     }
 }
 

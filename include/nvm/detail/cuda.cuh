@@ -26,9 +26,10 @@ NVM_FN u32 lane() {
     return value;
 }
 
+// It is volatile so that it is read at each use, and takes no register in between.
 NVM_FN u32 lanes_below() {
     u32 value;
-    asm("mov.u32 %0, %%lanemask_lt;" : "=r"(value));
+    asm volatile("mov.u32 %0, %%lanemask_lt;" : "=r"(value));
     return value;
 }
 

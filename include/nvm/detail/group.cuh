@@ -12,10 +12,10 @@ NVM_FN T min(T a, T b) {
     return a < b ? a : b;
 }
 
-NVM_FN u32 lane_bit() { return no_hoist(lanes_below()) + 1; }
+NVM_FN u32 lane_bit() { return lanes_below() + 1; }
 
 // This lane's position among `lanes`.
-NVM_FN u32 rank_in(u32 lanes) { return count_ones(lanes & no_hoist(lanes_below())); }
+NVM_FN u32 rank_in(u32 lanes) { return count_ones(lanes & lanes_below()); }
 
 // The lanes of `lanes` below the first one that is not in `ready`.
 NVM_FN u32 leading_run(u32 lanes, u32 ready) {
@@ -34,7 +34,7 @@ struct Group {
 
     NVM_FN u32 size() const { return count_ones(no_hoist(lanes)); }
     NVM_FN u32 rank() const { return rank_in(lanes); }
-    NVM_FN bool is_leader() const { return !(lanes & no_hoist(lanes_below())); }
+    NVM_FN bool is_leader() const { return !(lanes & lanes_below()); }
     NVM_FN u32 ballot(bool vote) const { return ballot_sync(lanes, vote); }
 
     // Orders the lanes' memory accesses among themselves.

@@ -34,14 +34,18 @@ NVM_FN u32 end_of_marks(Queue queue, Group group, u32 end) {
                       base + (missing ? lowest_one(missing) : 32));
 }
 
-// Doorbell coalescing. A drive with a long backlog on this queue will not get to our commands soon,
-// and each doorbell's system fence slows the whole GPU. So the group that has the turn lets others
-// catch up, for at most a quarter of the time that the fastest queue needs for that backlog.
+// Doorbell coalescing. Each doorbell's system fence slows the whole GPU, and a drive that has many
+// of this queue's commands yet to fetch is in no hurry for ours. So the group that has the turn
+// lets others catch up, for at most a quarter of the time that the fastest queue needs for that
+// backlog.
 NVM_FN void coalesce(Queue queue, u32 first) {
-    constexpr u32 kShortBacklog = 256, kNsPerCommand = 8;
-    if (queue.drive.cids() <= kShortBacklog) return;
-    const int backlog = first - static_cast<u32>(load64(queue.reaper()) >> 1) - kShortBacklog;
-    if (backlog > 0) sleep_ns(min(backlog, 1024) * kNsPerCommand);
+    constexpr int kShortBacklog = 256, kNsPerCommand = 8;
+    // The CQ of the staged path is a round trip over PCIe away.
+    if (queue.drive.cids() <= kShortBacklog || queue.has(NVM_FLAG_STAGED)) return;
+    const u32 reaped = static_cast<u32>(load64(queue.reaper()) >> 1);
+    if (static_cast<int>(first - reaped) <= kShortBacklog) return;
+    const int backlog = (first - queue.load_sq_head(reaped - 1)) & (queue.drive.sq_entries() - 1);
+    if (backlog > kShortBacklog) sleep_ns(min(backlog - kShortBacklog, 1024) * kNsPerCommand);
 }
 
 // Rings the SQ doorbell for this group's SQEs, tickets `first` to `end`, in ticket order.

@@ -111,11 +111,18 @@ struct Queue {
                (ticket & (drive.sq_entries() - 1)) * 64;
     }
 
+    NVM_FN u64 cqe(u32 position) const {
+        return drive.cq() + u64{no_hoist(index)} * drive.cq_stride() +
+               (position & (drive.cq_entries() - 1)) * 16;
+    }
+
     // Dword 3 of CQE number `position`. One load gets the CID, phase and status untorn, and
     // acquires the data that the drive wrote before them.
-    NVM_FN u32 load_cqe(u32 position) const {
-        const u32 offset = (position & (drive.cq_entries() - 1)) * 16 + 12;
-        return acquire32_system(drive.cq() + u64{no_hoist(index)} * drive.cq_stride() + offset);
+    NVM_FN u32 load_cqe(u32 position) const { return acquire32_system(cqe(position) + 12); }
+
+    // The SQ slot that the drive was to fetch next, when it wrote that CQE.
+    NVM_FN u32 load_sq_head(u32 position) const {
+        return load32_system(cqe(position) + 8) & 0xffff;
     }
 
     // The phase is 1 on the ring's first lap, and flips on each.

@@ -188,10 +188,10 @@ private:
         const u32 refusal = wanted ? check(index, 1, kWrites) : u32{NVM_OK};
         PinGuard guard(all, wanted && !refusal, cache().line_of(position(index)),
                        kWrites ? Intent::kWrite : Intent::kRead);
-        while (!guard.is_over()) {
-            if (guard.enter(cache()))
+        while (!guard.is_over(all)) {
+            if (guard.enter(cache(), all))
                 use(cache().data(guard.slot()) + cache().within(position(index)));
-            guard.leave(cache());
+            guard.leave(cache(), all);
         }
         return refusal ? refusal : guard.status();
     }

@@ -23,45 +23,48 @@ constexpr u32 kLookupsPerRound = 4;
 enum class Intent : u32 { kRead, kWrite, kOverwrite };
 
 // Every lane of `all` must make the same calls, even one that wants no line.
+//
+// A guard lives in local memory, and `all` must not be part of it. With a member mask that came
+// from there, lanes on an H200 got wrong results from the shuffles in enter(), under CUDA 13.0. The
+// GPU test of atomic_add shows that at once.
 class PinGuard {
 public:
     NVM_FN PinGuard(Group all, bool wanted, u64 line, Intent intent)
-        : all_(all),
-          line_(line),
+        : line_(line),
           peers_(match_any_sync(all.lanes, wanted ? line : ~0ull)),
           intent_(intent),
           stage_(wanted ? kLookup : kDone) {}
 
-    NVM_FN bool is_over() const { return !all_.ballot(stage_ != kDone); }
+    NVM_FN bool is_over(Group all) const { return !all.ballot(stage_ != kDone); }
     NVM_FN u32 status() const { return status_; }
     NVM_FN u32 slot() const { return slot_; }
 
     // Steps 1 and 2. Returns whether this lane may now use slot(). leave() must follow.
-    NVM_FN bool enter(Cache cache) {
+    NVM_FN bool enter(Cache cache, Group all) {
         line_io_ = {};
         NVM_NO_UNROLL
         for (u32 attempts = 0; attempts < kLookupsPerRound; ++attempts) {
-            if (!all_.ballot(is_leader() && stage_ == kLookup && !line_io_.kind && look_up(cache)))
+            if (!all.ballot(is_leader() && stage_ == kLookup && !line_io_.kind && look_up(cache)))
                 break;
         }
         if (is_leader() && stage_ == kPinned) poll(cache);
-        note(cache, line_io_.run(cache, all_));
+        note(cache, line_io_.run(cache, all));
 
         const u32 leader = lowest_one(peers_);
-        const u32 news = all_.shfl(leader, stage_ | status_ << kStageBits);
-        slot_ = all_.shfl(leader, slot_);
+        const u32 news = all.shfl(leader, stage_ | status_ << kStageBits);
+        slot_ = all.shfl(leader, slot_);
         stage_ = static_cast<Stage>(news & ((1u << kStageBits) - 1));
         status_ = news >> kStageBits;
-        backoff_.sleep_unless(all_.ballot(line_io_.kind || is_ready()));
+        backoff_.sleep_unless(all.ballot(line_io_.kind || is_ready()));
         // What a leader has acquired must hold for all who copy.
-        all_.sync();
+        all.sync();
         return is_ready();
     }
 
     // The end of step 3.
-    NVM_FN void leave(Cache cache) {
+    NVM_FN void leave(Cache cache, Group all) {
         // A leader's fences must cover every copy.
-        all_.sync();
+        all.sync();
         if (!is_ready()) return;
         if (is_leader()) {
             if (stage_ == kBlank) LineIo{LineIo::kBlank, slot_}.end(cache, NVM_OK);
@@ -149,7 +152,6 @@ private:
         }
     }
 
-    Group all_;
     u64 line_;
     u32 peers_;
     Intent intent_;

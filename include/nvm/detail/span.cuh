@@ -84,11 +84,11 @@ NVM_FN u32 copy_span(Cache cache, Group all, u64 position, u64 bytes, u64 memory
                                        : Intent::kWrite;
         PinGuard guard(all, bytes, cache.line_of(position), intent);
         do {
-            const bool ready = guard.enter(cache);
+            const bool ready = guard.enter(cache, all);
             copy_pieces<kWrites, kLeast>(all, ready, cache.data(guard.slot()) + skip, memory,
                                          piece);
-            guard.leave(cache);
-        } while (!guard.is_over());
+            guard.leave(cache, all);
+        } while (!guard.is_over(all));
         if (guard.status()) status = guard.status();
         position += piece;
         memory += piece;
@@ -203,12 +203,12 @@ NVM_FN u32 for_each_item(Cache cache, u64 position, u64 end, u64 index, Use& use
                 batch.load_from<false>(from);
             } else {
                 PinGuard guard(warp, warp.is_leader(), cache.line_of(position), Intent::kRead);
-                while (!warp.ballot(guard.enter(cache) || guard.status())) continue;
+                while (!warp.ballot(guard.enter(cache, warp) || guard.status())) continue;
                 if (const u32 status = warp.shfl(0, guard.status())) return status;
                 // Working it out again is cheaper than keeping it in registers through a miss.
                 batch = Batch(cache, no_hoist(position), end);
                 batch.load<true>(cache, warp.shfl(0, guard.slot()));
-                guard.leave(cache);
+                guard.leave(cache, warp);
             }
             probe = TagProbe(cache, position + batch.bytes);
             // Acquires the data of the lines that the new probe shows.

@@ -176,7 +176,7 @@ nvm_result nvm_table_stats(nvm_table* table, nvm_stats* stats);
  */
 nvm_result nvm_table_warm(nvm_table* table, int pins);
 
-/* What its cache has done so far, on all GPUs together. */
+/* What its cache has done so far, on all GPUs together. It counts rows, not lines. */
 nvm_result nvm_table_count(nvm_table* table, struct nvm_array_counts* counts);
 
 /* The path of its gathers on a GPU, why it was chosen, and any warnings. */

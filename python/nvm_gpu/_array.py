@@ -12,12 +12,15 @@ from . import _native
 
 
 class Counts(NamedTuple):
-    """What a cache has done since it was made."""
+    """What a cache has done since it was made.
+
+    A table's cache counts rows. An index that a gather found there is a hit, and any other a miss.
+    """
 
     hits: int
     """Accesses that found their line cached, or on its way."""
     misses: int
-    """Lines that were brought in, by an access or a prefetch."""
+    """Lines that were brought in, by an access or a prefetch, or that `for_each` read in place."""
     evictions: int
     """Lines that made room for those."""
     write_backs: int

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# A route that fails is tried once, while other queues keep reading. A cache that is larger than the
-# BAR gets the staged path.
+# A route that fails is tried once, while other queues keep reading. A table whose cache is larger
+# than the BAR keeps the direct path, since the drive never writes into that cache.
 # guests: 6.12-iommu 6.1-noiommu
 
 # routes CACHE COMMAND...: runs the command once the other queues are reading.
@@ -26,9 +26,14 @@ use_peer_bar
 give_to_libnvm "$DRIVE_PLAIN"
 
 routes 32M set_switch bar_limit $((24 << 20))
-expect $'direct\ndirect\nstaged' cut -d: -f1 paths
-grep -q "cannot make an array's cache.*BAR1" paths || fail "it gives no reason: $(<paths)"
+expect $'direct\ndirect\ndirect' cut -d: -f1 paths
 
+# The rings fit, and the 4 MiB that a kernel's queues have for pread do not. A table needs less.
+routes 1M set_switch bar_limit $((4 << 20))
+expect $'staged\nstaged\ndirect' cut -d: -f1 paths
+expect 2 grep -c '^staged: .*cannot pin 4 MiB.*BAR1' paths
+
+set_switch bar_limit $((24 << 20))
 routes 1M set_switch misroute 1
 expect 3 grep -c '^staged: the first read.*did not complete' paths
 expect 2 grep -c 'is broken' log

@@ -23,7 +23,7 @@ impl CudaFunction {
         compile: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Self> {
         let (key, functions) = (format!("{entry} {defines:?}"), &context.resources.functions);
-        // The lock is not held meanwhile, so that threads compile side by side.
+        // The lock is not held while compiling, so that threads compile side by side.
         let is_loaded = functions.lock().contains_key(&key);
         let image = (!is_loaded).then(compile).transpose()?;
         let mut loaded = functions.lock();

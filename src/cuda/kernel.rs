@@ -8,7 +8,7 @@ use super::{Device, Function, Grid, Launch, Program, Stream, Watch};
 use crate::Result;
 
 /// Compiles and loads programs side by side, each with its macros, so that [`Kernel::load`] finds them
-/// ready. That is left to report a failure.
+/// ready. Errors are ignored here: that call tries again, and reports them.
 pub fn preload<'a>(
     device: &dyn Device,
     programs: impl IntoIterator<Item = (&'a Program, &'a [&'a str])>,

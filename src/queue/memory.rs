@@ -204,7 +204,8 @@ impl QueueMemory {
         });
         let queues = self.geometry.queues as usize * volume.members().len();
         tables.memory.fill(0, tables.memory.length().0, 0)?;
-        // An ordering read rings the CQ doorbell for the one before it, and so does the first.
+        // Each ordering read also rings the CQ doorbell for the previous one. The first has no
+        // previous one, so its queue starts as if the last CQ doorbell had been one entry behind.
         let ordering = sys::nvm_queue_state { cq_rung: cq_entries - 1, ..Default::default() };
         let mut states = vec![state; queues];
         states.resize(routes.len(), ordering);

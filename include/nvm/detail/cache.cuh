@@ -124,29 +124,17 @@ struct Cache {
         return !((load64(tag(slot)) ^ seen) & ~kUsed);
     }
 
-    // Where a line is cached. With no such place the tag is 0.
-    struct Place {
-        u32 slot;
-        u64 tag;
-    };
-
     // Lanes that want one line load the same addresses, which is one access.
-    NVM_FN Place find(u64 line) const {
+    NVM_FN Lookup find(u64 line) const {
         const u32 first = set_of(line);
-        Place place = {first, 0};
-        NVM_UNROLL
-        for (u32 way = 0; way < NVM_ARRAY_WAYS; way += 2) {
-            const Chunk tags = load_pair(set(first) + way * sizeof(u64));
-            if (holds(tags.low, line)) place = {first + way, tags.low};
-            if (holds(tags.high, line)) place = {first + way + 1, tags.high};
-        }
+        const Lookup found = scan_tags<holds>(set(first), first, line);
         // Acquires the data, which was released to the tag.
         fence_acquire();
-        return place;
+        return found;
     }
 
     // find() for a whole warp that wants one line: each lane probes one tag.
-    NVM_FN Place find_together(u64 line) const {
+    NVM_FN Lookup find_together(u64 line) const {
         const Group warp = {~0u};
         const u32 first = set_of(line);
         const u64 own = load64(set(first) + lane() % NVM_ARRAY_WAYS * sizeof(u64));
@@ -166,7 +154,7 @@ struct Cache {
         const bool like_leader = line == all.shfl_leader(line);
         const bool together = all.ballot(wanted && like_leader) == ~0u;
         if (has_room_for_all()) return wanted && read_at_home(position, together, word);
-        const auto [slot, seen] = together ? find_together(line) : wanted ? find(line) : Place{};
+        const auto [slot, seen] = together ? find_together(line) : wanted ? find(line) : Lookup{};
         if (!seen) return false;
         load_data_racy(data(slot) + within(position), word);
         if (!is_unchanged(slot, seen)) return false;

@@ -32,6 +32,26 @@ NVM_FN u64 arriving(u64 line, u32 version) {
     return line << kLineShift | (version & kVersionMask) << kVersionShift | kArriving;
 }
 
+// Where a line is cached. With no such place the tag is 0.
+struct Lookup {
+    u32 slot;
+    u64 tag;
+};
+
+// Scans a set's tags, which start at address `tags`, for one that `matches` the line. `first` is the
+// set's first slot.
+template <bool (&matches)(u64 tag, u64 line)>
+NVM_FN Lookup scan_tags(u64 tags, u32 first, u64 line) {
+    Lookup found = {first, 0};
+    NVM_UNROLL
+    for (u32 way = 0; way < NVM_ARRAY_WAYS; way += 2) {
+        const Chunk pair = load_pair(tags + way * sizeof(u64));
+        if (matches(pair.low, line)) found = {first + way, pair.low};
+        if (matches(pair.high, line)) found = {first + way + 1, pair.high};
+    }
+    return found;
+}
+
 // Consecutive lines go round the sets in laps, so as many as the cache has slots all fit. Each lap
 // starts somewhere else, so strides do not collide.
 struct SetIndex {

@@ -65,18 +65,8 @@ struct Set {
             set_frequency(number, frequency(number) / 2);
     }
 
-    // The way whose tag names `row`, and that tag. With no such way the tag is 0.
-    NVM_FN u32 find(u64 row, u64& found) const {
-        u32 found_way = 0;
-        found = 0;
-        NVM_UNROLL
-        for (u32 way = 0; way < kWays; way += 2) {
-            const Chunk tags = load_pair(tag(way));
-            if (names(tags.low, row)) found = tags.low, found_way = way;
-            if (names(tags.high, row)) found = tags.high, found_way = way + 1;
-        }
-        return found_way;
-    }
+    // The way whose tag names `row`, and that tag.
+    NVM_FN Lookup find(u64 row) const { return scan_tags<names>(tag(0), 0, row); }
 };
 
 NVM_FN u32 first_slot(const Params& params, u64 row) {
@@ -104,8 +94,7 @@ NVM_FN nvm_row_probe probe(const Params& params, u64 position) {
     const u32 first = first_slot(params, row.index);
     const Set set(params, first);
     const u32 scatters = load32(set.lock()) & ~1u;
-    u64 tag;
-    const u32 way = set.find(row.index, tag);
+    const auto [way, tag] = set.find(row.index);
     set.count_use(tag ? way : Set::hashed(row.index));
     if (tag & kValid) return {tag, first + way, scatters};
     return {row.index << kLineShift, first, scatters};
@@ -233,8 +222,7 @@ NVM_FN void evict(const Params& params, u64 position) {
     for (u32 lock = fetch_add32(set.lock(), 2); lock & 1; lock = load32(set.lock())) sleep_ns(256);
     // Acquires that holder's tag.
     fence_acquire();
-    u64 tag;
-    const u32 way = set.find(row.index, tag);
+    const auto [way, tag] = set.find(row.index);
     // If the tag changes first, the row has been replaced. An arriving one was read after the
     // write.
     if (tag & kValid) compare_swap64(set.tag(way), tag, tag & ~kValid);

@@ -32,6 +32,7 @@ NVM_FN bool is_first(u64 counter) { return !load64(counter) && !fetch_add64(coun
 
 // Tables share queues, so the queues' own record of a failure does not say whose gather it spoilt.
 NVM_FN void report_command(const nvm_gather_batch& batch, bool is_write, u64 lba, u32 nvme_status) {
+    if (batch.failure_flag) store32(batch.failure_flag, 1);
     if (!is_first(NVM_AT(batch.fault, nvm_gather_fault, failed_commands))) return;
     store64(NVM_AT(batch.fault, nvm_gather_fault, is_write), is_write);
     store64(NVM_AT(batch.fault, nvm_gather_fault, lba), lba);

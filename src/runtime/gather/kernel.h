@@ -90,6 +90,7 @@ struct nvm_gather_batch {
     nvm_u64 split;
     nvm_u64 end;
     nvm_u64 served; /* a byte for each position, not zero if a cache has given its row; or 0 */
+    nvm_u64 failure_flag; /* for a cache, 32 bits in GPU memory that a failed command sets; or 0 */
     nvm_u64 fault;
     nvm_u64 counts; /* or 0 */
 };

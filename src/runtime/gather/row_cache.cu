@@ -143,9 +143,11 @@ struct Victim {
 
 // In each round a lane tries its set's lock, and the warp copies the rows of those that got one.
 // No lane waits while it has a lock. Only a row that has an empty slot tries again.
-NVM_FN void admit(const Params& params, u64 position, nvm_row_probe miss, bool tries) {
+NVM_FN void admit(const Params& params, u64 position) {
     const nvm_gather_batch& batch = params.batch;
     const Group warp = {~0u};
+    const nvm_row_probe miss = probed(params, position);
+    bool tries = miss.tag != kNotCacheable && !(miss.tag & kValid);
     const u64 row = miss.tag >> kLineShift;
     const Set set(params, miss.slot);
     for (bool is_first = true; warp.ballot(tries); is_first = false) {
@@ -197,22 +199,6 @@ NVM_FN void admit(const Params& params, u64 position, nvm_row_probe miss, bool t
     }
 }
 
-NVM_FN void admit_all(const Params& params) {
-    const Group warp = {~0u};
-    const u64 failures = NVM_AT(params.batch.fault, nvm_gather_fault, failed_commands);
-    bool is_sound = false;
-    for (u64 i = thread_index(); i - lane() < params.batch.count; i += params.threads) {
-        const nvm_row_probe found = probed(params, i);
-        const bool is_miss = found.tag != kNotCacheable && !(found.tag & kValid);
-        if (!warp.ballot(is_miss)) continue;
-        // After a failed read, some places have no row. The record is in host memory, so a warp
-        // asks only once.
-        if (!is_sound && warp.ballot(!lane() && load64(failures))) return;
-        is_sound = true;
-        admit(params, i, found, is_miss);
-    }
-}
-
 NVM_FN void evict(const Params& params, u64 position) {
     const Row row = find_row(params.batch, position, false);
     if (!is_cacheable(row)) return;
@@ -236,9 +222,11 @@ NVM_KERNEL(nvm_row_cache, nvm_row_cache_params, params) {
     const u64 first = thread_index(), positions = batch.count, step = params.threads;
     switch (params.step) {
         case NVM_ROW_PROBE:
-            if (!first)
+            if (!first) {
+                item(batch.failure_flag, 0) = 0;
                 add64(NVM_AT(batch.counts, nvm_gather_counts, gpu_cache),
                       positions * batch.row_bytes);
+            }
             for (u64 i = first; i < positions; i += step)
                 item<nvm_row_probe>(params.probes, i) = probe(params, i);
             break;
@@ -246,7 +234,10 @@ NVM_KERNEL(nvm_row_cache, nvm_row_cache_params, params) {
             for (u64 i = first; i - lane() < positions; i += step) confirm(params, i);
             break;
         case NVM_ROW_ADMIT:
-            admit_all(params);
+            // After a failed read, some positions have no row. The fault record says so too, but
+            // every warp would have to read it over PCIe.
+            if (item(batch.failure_flag, 0)) break;
+            for (u64 i = first; i - lane() < positions; i += step) admit(params, i);
             break;
         default:
             for (u64 i = first; i < positions; i += step) evict(params, i);

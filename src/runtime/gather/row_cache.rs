@@ -99,14 +99,16 @@ impl RowCache {
     pub unsafe fn around(
         &self,
         device: &Arc<dyn Device>,
-        batch: sys::nvm_gather_batch,
+        mut batch: sys::nvm_gather_batch,
         lineup: &mut Lineup,
         gather: impl FnOnce(sys::nvm_gather_batch, &mut Lineup) -> Result<()>,
     ) -> Result<()> {
         let (room, mut layout) = (batch.count.next_power_of_two(), Layout::default());
         let (probes, served) =
             (layout.array::<sys::nvm_row_probe>(room)?, layout.array::<u8>(room)?);
+        let failure_flag = layout.array::<u32>(1)?;
         let start = lineup.scratch.probes.reserve(device, &layout)?;
+        batch.failure_flag = start + failure_flag.offset;
         let (probes, served) = (start + probes.offset, start + served.offset);
         let params = sys::nvm_row_cache_params { batch, probes, served, ..self.params };
         let Length(chunks) = Length::product("the batch", &[batch.count, params.slot_bytes / 16])?;

@@ -138,6 +138,7 @@ pub struct nvm_gather_batch {
     pub split: nvm_u64,
     pub end: nvm_u64,
     pub served: nvm_u64,
+    pub failure_flag: nvm_u64,
     pub fault: nvm_u64,
     pub counts: nvm_u64,
 }

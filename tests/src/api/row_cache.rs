@@ -28,6 +28,7 @@ use crate::{
 on_simulator_and_gpu![
     skewed_ids_hit_nearly_as_often_as_in_the_best_fixed_rows,
     a_scan_leaves_hot_rows_cached_and_new_hot_rows_replace_them,
+    a_failed_gather_admits_no_row_and_the_next_one_does,
     a_row_that_was_read_before_a_scatter_is_not_admitted_after_it,
     streams_that_gather_beside_scatters_get_whole_and_current_rows,
 ];
@@ -88,6 +89,16 @@ fn a_scan_leaves_hot_rows_cached_and_new_hot_rows_replace_them(device: &Arc<dyn 
     ratio(1000..1512);
     assert_eq!(ratio(0..96), 1.0);
     assert!((0..60).any(|_| ratio(4096..4192) == 1.0));
+}
+
+fn a_failed_gather_admits_no_row_and_the_next_one_does(device: &Arc<dyn Device>) {
+    let table = table(&Drive::open("emu:size=1M,error-lba=9").unwrap(), 512, 256);
+    let good = Vec::from_iter(10..200);
+    let batch = Batch::new(device, &Vec::from_iter(9..200));
+    for _ in 0..2 {
+        assert!(batch.gather(&table, Stream(0), true).is_err());
+    }
+    assert_eq!([(); 2].map(|()| hit_ratio(device, &table, &good)), [0.0, 1.0]);
 }
 
 /// Sets every word of these rows to its row's id, with `version` above that.

@@ -174,6 +174,11 @@ pub trait Device: Send + Sync {
     /// Compiles and loads a program, with these macros defined.
     fn load(&self, program: &Program, defines: &[&str]) -> Result<Box<dyn Function>>;
 
+    /// Whether [`Device::load`] has nothing left to compile or load for these arguments.
+    fn is_loaded(&self, _program: &Program, _defines: &[&str]) -> bool {
+        true
+    }
+
     /// A stream that waits for no other, and is the caller's alone until the guard is dropped.
     fn lease_stream(&self) -> Result<(Stream, Guard)>;
 

@@ -14,7 +14,16 @@ pub struct CudaFunction {
     registers: u32,
 }
 
+/// A kernel's name among a context's functions.
+fn key(entry: &str, defines: &[&str]) -> String {
+    format!("{entry} {defines:?}")
+}
+
 impl CudaFunction {
+    pub fn is_loaded(context: &Context, entry: &str, defines: &[&str]) -> bool {
+        context.resources.functions.lock().contains_key(&key(entry, defines))
+    }
+
     /// The kernel `entry` with these macros. `compile` makes its cubin, once for each context.
     pub fn load(
         context: &Arc<Context>,
@@ -22,11 +31,9 @@ impl CudaFunction {
         defines: &[&str],
         compile: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Self> {
-        let (key, functions) = (format!("{entry} {defines:?}"), &context.resources.functions);
         // The lock is not held while compiling, so that threads compile side by side.
-        let is_loaded = functions.lock().contains_key(&key);
-        let image = (!is_loaded).then(compile).transpose()?;
-        let mut loaded = functions.lock();
+        let image = (!Self::is_loaded(context, entry, defines)).then(compile).transpose()?;
+        let (key, mut loaded) = (key(entry, defines), context.resources.functions.lock());
         if let Some(image) = image.filter(|_| !loaded.contains_key(&key)) {
             let name = CString::new(entry).expect("an identifier has no NUL");
             let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());

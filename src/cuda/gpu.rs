@@ -278,6 +278,10 @@ impl Device for CudaDevice {
         Ok(Box::new(CudaFunction::load(&self.context, program.entry, defines, compile)?))
     }
 
+    fn is_loaded(&self, program: &Program, defines: &[&str]) -> bool {
+        CudaFunction::is_loaded(&self.context, program.entry, defines)
+    }
+
     fn lease_stream(&self) -> Result<(Stream, Guard)> {
         let idle = self.context.resources.idle_streams.lock().pop();
         let stream = idle.map_or_else(|| self.context.new_stream(), Ok)?;

@@ -15,6 +15,9 @@ pub fn preload<'a>(
 ) {
     thread::scope(|scope| {
         for (program, defines) in programs {
+            if device.is_loaded(program, defines) {
+                continue;
+            }
             let load = move || drop(device.load(program, defines));
             let _ = thread::Builder::new().name("nvm-compile".into()).spawn_scoped(scope, load);
         }

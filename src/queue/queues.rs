@@ -50,6 +50,15 @@ pub struct GpuQueues {
     pub(super) warnings: Vec<String>,
 }
 
+/// Whether its blocks are one namespace's own, and no boundary splits a command.
+fn is_plain(volume: &Volume) -> bool {
+    volume.is_identity() && volume.boundary().is_none()
+}
+
+fn staged_defines(volume: &Volume) -> &'static [&'static str] {
+    if is_plain(volume) { GpuQueues::STAGED_DEFINES } else { &["NVM_DEEP_COPIES"] }
+}
+
 impl GpuQueues {
     /// What [`GpuQueues::defines`] gives for a file or one drive on the staged path.
     pub const STAGED_DEFINES: &[&str] = &["NVM_STAGED_ONLY", "NVM_DEEP_COPIES"];
@@ -221,15 +230,19 @@ impl GpuQueues {
 
     /// The macros that compile a kernel for these queues alone.
     pub fn defines(&self) -> &'static [&'static str] {
-        let is_plain = self.volume.is_identity() && self.volume.boundary().is_none();
-        let is_direct_only = is_plain && !self.route.has_ordering_queue() && self.access.file == 0;
+        let is_direct_only =
+            is_plain(&self.volume) && !self.route.has_ordering_queue() && self.access.file == 0;
         match (self.route.is_staged(), is_direct_only, self.file.is_some()) {
-            (true, ..) if is_plain => Self::STAGED_DEFINES,
-            (true, ..) => &["NVM_DEEP_COPIES"],
+            (true, ..) => staged_defines(&self.volume),
             (false, true, false) => &["NVM_DIRECT_ONLY"],
             (false, true, true) => &["NVM_DIRECT_ONLY", "NVM_MAPPED_ONLY"],
             (false, false, _) => &[],
         }
+    }
+
+    /// The same before a GPU's queues on `volume` are made, if they can only take the staged path.
+    pub fn defines_for(volume: &Volume) -> Option<&'static [&'static str]> {
+        (!volume.writes_gpu_memory()).then(|| staged_defines(volume))
     }
 
     /// The device whose kernels drive them.

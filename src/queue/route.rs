@@ -78,7 +78,7 @@ impl Candidates {
             )
             .with_help("it is the drive's fetch from there that pushes the data through"));
         }
-        let needs_rdma = volume.transports().any(|transport| transport.writes_gpu_memory());
+        let needs_rdma = volume.writes_gpu_memory();
         let ruled_out = match (gpu.check_peer_dma(), support) {
             _ if asked.is_some() => None,
             (Err(error), _) if needs_rdma => Some(error.message().to_owned()),

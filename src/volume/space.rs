@@ -209,6 +209,11 @@ impl Volume {
         self.transports().any(|transport| transport.crosses_pcie())
     }
 
+    /// Whether any member can write the memory of a real GPU, given GPUDirect RDMA.
+    pub fn writes_gpu_memory(&self) -> bool {
+        self.transports().any(|transport| transport.writes_gpu_memory())
+    }
+
     /// The bytes that it holds. A file's last block may be only partly among them.
     pub fn bytes(&self) -> u64 {
         self.bytes

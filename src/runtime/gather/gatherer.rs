@@ -308,10 +308,8 @@ impl State {
         let mut programs = Kernels::programs_for(work).to_vec();
         programs.extend(key.cache_of.iter().flat_map(|_| [&ROW_CACHE, &ROW_COPY]));
         programs.extend(needs_queues.then_some(&PROBE));
-        // Only for a software controller is the path known before the queues are made.
-        let volume = &self.source.volume;
-        let is_staged = needs_queues && !volume.crosses_pcie() && volume.is_identity();
-        let commands = is_staged.then_some((Commands::program(key), GpuQueues::STAGED_DEFINES));
+        let defines = GpuQueues::defines_for(&self.source.volume).filter(|_| needs_queues);
+        let commands = defines.map(|defines| (Commands::program(key), defines));
         let others = programs.into_iter().map(|program| (program, &[][..]));
         preload(&*self.device, commands.into_iter().chain(others));
     }

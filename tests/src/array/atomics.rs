@@ -31,8 +31,8 @@ fn player(device: &Arc<dyn Device>, drive: &Volume, writable: bool) -> Player {
 }
 
 /// Each line starts with a double and then an integer, to which threads add 1 at random.
-fn count(device: &Arc<dyn Device>, drive: &Volume, threads: usize, seed: u64) {
-    let (mut player, mut random) = (player(device, drive, true), fastrand::Rng::with_seed(seed));
+fn count(mut player: Player, threads: usize, seed: u64) {
+    let mut random = fastrand::Rng::with_seed(seed);
     let mut zeros = Scripts::new(LINES as usize);
     (0..LINES).for_each(|line| _ = zeros.push(line as usize, ARRAY_WRITE, line * LINE, &[0; 3]));
     player.play(&mut zeros).unwrap();
@@ -73,7 +73,10 @@ fn count(device: &Arc<dyn Device>, drive: &Volume, threads: usize, seed: u64) {
 fn every_thread_gets_another_count(device: &Arc<dyn Device>) {
     let threads = if device.info().is_simulator() { 256 } else { 8192 };
     for name in ["emu", "emu-gpu"] {
-        count(device, &rig::open_for(device, name), threads, 1);
+        count(player(device, &rig::open_for(device, name), true), threads, 1);
+        if !device.info().is_simulator() {
+            count(player(device, &rig::open_for(device, name), true).spilling(), threads, 2);
+        }
     }
 }
 
@@ -81,13 +84,13 @@ fn every_thread_gets_another_count(device: &Arc<dyn Device>) {
 fn so_it_does_in_any_interleaving() {
     for seed in seeds(4) {
         let (device, drive) = seeded(seed, "reorder=1");
-        count(&device, &drive, 64, seed);
+        count(player(&device, &drive, true), 64, seed);
     }
 }
 
 #[test]
 fn additions_do_not_race_with_write_backs() {
-    let play = |device| count(&device, &rig::open_for(&device, "emu-gpu"), 96, 1);
+    let play = |device| count(player(&device, &rig::open_for(&device, "emu-gpu"), true), 96, 1);
     assert_eq!(races::watch(1, Without::Nothing, play), None);
 }
 

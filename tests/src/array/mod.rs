@@ -76,6 +76,11 @@ impl Player {
         Self { queues, device: device.clone(), kernel, array }
     }
 
+    /// The same with its kernel held to few registers, as a user's launch bounds may do.
+    fn spilling(self) -> Self {
+        Self { kernel: self.queues.load(&KERNEL, &["FEW_REGISTERS"]).unwrap(), ..self }
+    }
+
     /// One launch, which leaves its results in `scripts`.
     fn play(&mut self, scripts: &mut Scripts) -> Result<Outcome> {
         let device = self.device.clone();

@@ -52,6 +52,11 @@ NVM_FN nvm::Status play(const array_params& params, const array_step& step) {
 
 }  // namespace
 
+// This leaves 32 registers, so the compiler spills much of the cache's and the queue's state.
+#ifdef FEW_REGISTERS
+extern "C" __global__ void __launch_bounds__(1024, 2) nvm_array_player(array_params);
+#endif
+
 NVM_KERNEL(nvm_array_player, array_params, params) {
     if (thread_index() >= params.threads) return;
     array_step* steps =

@@ -41,6 +41,8 @@ struct Stress {
     lines: u64,
     /// Whether the drive may stop. Writes are then of one item, which is written or not.
     stops: bool,
+    /// Whether the kernel has too few registers.
+    spills: bool,
 }
 
 struct Model {
@@ -89,7 +91,7 @@ impl Model {
 impl Stress {
     fn new(seed: u64, threads: usize, steps: usize) -> Self {
         let slots = [8, 16, 24][seed as usize % 3];
-        Self { seed, threads, steps, line: 512, slots, lines: 60, stops: false }
+        Self { seed, threads, steps, line: 512, slots, lines: 60, stops: false, spills: false }
     }
 
     fn line_items(&self) -> u64 {
@@ -187,6 +189,9 @@ impl Stress {
             Model { items: items.collect(), bad: bad..bad + self.line_items(), stuck: false };
         let (mut player, mut random) =
             (Player::new(device, drive, options, &shape), Rng::with_seed(self.seed));
+        if self.spills {
+            player = player.spilling();
+        }
         let mut stopped = 0;
         for launch in 0..3 {
             if launch == 2 {
@@ -265,7 +270,7 @@ fn emu(seed: u64) -> &'static str {
 }
 
 fn every_call_agrees_with_the_model(device: &Arc<dyn Device>) {
-    // Threads, their steps, the size of a line, slots, lines.
+    // Threads, their steps, the size of a line, slots, lines. The fifth shape's kernel spills.
     let shapes: &[_] = match device.info().is_simulator() {
         true => &[(96, 6, 512, 8, 60), (300, 3, 2048, 16, 40), (64, 6, 65536, 8, 12)],
         false => &[
@@ -273,11 +278,13 @@ fn every_call_agrees_with_the_model(device: &Arc<dyn Device>) {
             (8192, 6, 4096, 64, 400),
             (65536, 6, 1024, 2048, 16384),
             (512, 6, 65536, 8, 24),
+            (4096, 6, 1024, 64, 400),
         ],
     };
     for seed in seeds(2 * shapes.len() as u64) {
-        let (threads, steps, line, slots, lines) = shapes[seed as usize / 2 % shapes.len()];
-        let stress = Stress { seed, threads, steps, line, slots, lines, stops: false };
+        let shape = seed as usize / 2 % shapes.len();
+        let ((threads, steps, line, slots, lines), spills) = (shapes[shape], shape == 4);
+        let stress = Stress { seed, threads, steps, line, slots, lines, stops: false, spills };
         let drive = rig::open_for(device, &format!("{}:{}", emu(seed), stress.keys()));
         let mut options = options(seed, rig::TIMEOUT);
         if threads > 1024 {

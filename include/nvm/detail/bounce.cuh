@@ -27,7 +27,7 @@ NVM_FN void copy_strided(u64 to, u64 from, int bytes) {
         NVM_UNROLL
         for (int i = 0; i < kChunks; ++i) store_chunk(to + i * kStride, chunks[i]);
     } else if constexpr (kChunks > 1) {
-        constexpr int kFewer = kChunks / 4;
+        constexpr int kFewer = kChunks > 4 ? kChunks / 2 : 1;
         NVM_NO_UNROLL
         for (int at = 0; at < bytes; at += kFewer * kStride)
             copy_strided<kFewer, kStride>(to + at, from + at, bytes - at);

@@ -145,6 +145,12 @@ NVM_FN void write_record(Queue queue, u32 cid, u64 completion, u64 lba, u64 data
     store_word(NVM_AT(queue.record(cid), nvm_record, bytes), u64{opcode} << 32 | bytes);
 }
 
+// The same for the next command of `rest`.
+NVM_FN void write_record(Queue queue, u32 cid, u64 completion, const Transfer& rest) {
+    write_record(queue, cid, completion, rest.lba, rest.buffer.data() + rest.offset, rest.opcode,
+                 next_bytes(queue.drive, rest));
+}
+
 // Where the drive finds a command's data: in `buffer`, or on the staged path in the CID's bounce
 // space.
 NVM_FN Place place_of(Queue queue, u32 cid, BufferView buffer, u64 offset) {
@@ -156,28 +162,32 @@ NVM_FN Place place_of(Queue queue, u32 cid, BufferView buffer, u64 offset) {
                  view + (staged ? queue.bounce_offset(cid) : offset));
 }
 
-// Completes the ticket's SQE with the PRPs of the next command of `rest`.
-template <class Work>
-NVM_FN void write_prps(Queue queue, u32 ticket, u32 cid, const Work& rest) {
-    const Place place = place_of(queue, cid, rest.buffer, rest.offset);
-    const u32 bytes = next_bytes(queue.drive, rest);
-    Sqe{queue.sqe(ticket)}.set_prp1(bytes ? place.bus_address(place.within) : 0);
-    if (place.within % NVM_PAGE_BYTES + bytes <= NVM_PAGE_BYTES) return;
-    const u64 prp2 = second_prp(queue, cid, place, bytes);
-    Sqe{queue.sqe(no_hoist(ticket))}.set_prp2(prp2);
+// Writes the SQE of the next command of `rest`, but for its PRPs.
+NVM_FN void write_fields(Queue queue, Sqe sqe, u32 cid, const Transfer& rest) {
+    const u32 blocks = next_blocks(queue.drive, rest);
+    sqe.set_header(rest.opcode, cid, queue.nsid());
+    sqe.set_slba(is_striped(queue.drive) ? locate(queue.drive, rest.lba).lba : rest.lba);
+    sqe.set_cdw12_to_15({blocks ? blocks - 1 : 0, 0});
 }
 
-// Writes the SQE of the next command of `rest` into the ticket's slot, but for its PRPs, and its
-// record for the reaper.
-NVM_FN void write_sqe(Queue queue, u32 ticket, u32 cid, const Transfer& rest, u64 completion) {
-    const DriveView drive = queue.drive;
-    const u32 blocks = next_blocks(drive, rest), bytes = blocks << drive.block_shift();
-    write_record(queue, cid, completion, rest.lba, rest.buffer.data() + rest.offset, rest.opcode,
-                 bytes);
-    const Sqe sqe = {queue.sqe(ticket)};
-    sqe.set_header(rest.opcode, cid, queue.nsid());
-    sqe.set_slba(is_striped(drive) ? locate(drive, rest.lba).lba : rest.lba);
-    sqe.set_cdw12_to_15({blocks ? blocks - 1 : 0, 0});
+// Writes the ticket's SQE, for the command that starts after `done` blocks of `work`.
+template <class Work>
+NVM_FN void write_sqe(Queue queue, u32 ticket, u32 cid, const Work& work, u32 done) {
+    // Each use works these out again, which saves every kernel several registers.
+    const auto rest = [&] { return work.after(queue.drive, done); };
+    const auto place = [&] { return place_of(queue, cid, work.buffer, rest().offset); };
+    const auto bytes = [&] { return next_bytes(queue.drive, rest()); };
+    const Place first = place();
+    const u64 prp1 = bytes() ? first.bus_address(first.within) : 0;
+    // A PRP is dword aligned, so this adds nothing. It keeps the compiler from starting the four
+    // stores before the page table has answered. Back to back the GPU merges them, which more than
+    // doubles the rate of an SQ in host memory.
+    const Sqe sqe = {queue.sqe(ticket + static_cast<u32>(prp1) % 4)};
+    sqe.set_prp1(prp1);
+    write_fields(queue, sqe, cid, rest());
+    if (static_cast<u32>(prp1) % NVM_PAGE_BYTES + bytes() <= NVM_PAGE_BYTES) return;
+    const u64 prp2 = second_prp(queue, cid, place(), bytes());
+    Sqe{queue.sqe(no_hoist(ticket))}.set_prp2(prp2);
 }
 
 }  // namespace detail

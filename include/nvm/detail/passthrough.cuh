@@ -71,11 +71,13 @@ NVM_FN void stage(Queue queue, Group group, bool mine, u32 cid, const Passthroug
               own.buffer.data() + own.offset, mine ? own.bytes : 0);
 }
 
-NVM_FN void write_sqe(Queue queue, u32 ticket, u32 cid, const Passthrough& own, u64 completion) {
-    const Command& command = own.command;
+NVM_FN void write_record(Queue queue, u32 cid, u64 completion, const Passthrough& own) {
     write_record(queue, cid, completion, own.slba(), own.buffer.data() + own.offset,
                  own.opcode | NVM_OWN_COMMAND, own.bytes);
-    const Sqe sqe = {queue.sqe(ticket)};
+}
+
+NVM_FN void write_fields(Queue queue, Sqe sqe, u32 cid, const Passthrough& own) {
+    const Command& command = own.command;
     sqe.set_header(own.opcode, cid, queue.nsid(), join_dwords(command.cdw2, command.cdw3));
     sqe.set_slba(own.slba());
     sqe.set_cdw12_to_15(

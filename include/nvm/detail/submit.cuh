@@ -80,12 +80,10 @@ NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Work& tran
         const bool mine = ready & lane_bit();
         if (queue.has(NVM_FLAG_STAGED))
             stage(queue, group, mine, cid, transfer.after(queue.drive, done));
-        if (mine)
-            write_sqe(queue, first + rank_in(ready), cid, transfer.after(queue.drive, done),
-                      completion);
+        if (mine) write_record(queue, cid, completion, transfer.after(queue.drive, done));
         // Loaded here so that its latency overlaps that of the page table.
         const u64 doorbell_shadow = group.is_leader() ? load64(queue.doorbell_shadow()) : 0;
-        if (mine) write_prps(queue, first + rank_in(ready), cid, transfer.after(queue.drive, done));
+        if (mine) write_sqe(queue, first + rank_in(ready), cid, transfer, done);
         if (!publish(queue, group, first, first + count_ones(ready), doorbell_shadow)) return false;
         first += count_ones(ready);
         waiting &= ~ready;

@@ -36,10 +36,9 @@ NVM_FN u32 end_of_marks(Queue queue, Group group, u32 end) {
 
 // Doorbell coalescing. Each doorbell's system fence slows the whole GPU, and a drive that has many
 // of this queue's commands yet to fetch is in no hurry for ours. So the group that has the turn
-// lets others catch up, for at most a quarter of the time that the fastest queue needs for that
-// backlog.
+// lets others catch up, for at most half of the time that the fastest queue needs for that backlog.
 NVM_FN void coalesce(Queue queue, u32 first) {
-    constexpr int kShortBacklog = 256, kNsPerCommand = 8;
+    constexpr int kShortBacklog = 256, kNsPerCommand = 16;
     // The CQ of the staged path is a round trip over PCIe away.
     if (queue.drive.cids() <= kShortBacklog || queue.has(NVM_FLAG_STAGED)) return;
     const u32 reaped = static_cast<u32>(load64(queue.reaper()) >> 1);

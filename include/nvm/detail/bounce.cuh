@@ -34,14 +34,33 @@ NVM_FN void copy_strided(u64 to, u64 from, int bytes) {
     }
 }
 
+// What one lane has in flight.
+constexpr int kLaneBytes = kChunksInFlight * sizeof(Chunk);
+
 // One lane's own copy. The GPU ignores a prefetch of host memory, but a load of any size brings a
-// 32-byte sector into L1. So the lane first loads a dword of each sector, of which its registers
-// hold four times as many, and then copies the chunks from L1.
+// 32-byte sector into L1. So the lane first loads a dword of each sector, and then copies the
+// chunks from L1.
+#if defined(NVM_DEEP_COPIES) && __CUDA_ARCH__ >= 800
 NVM_FN void copy_alone(u64 to, u64 from, int bytes) {
-    constexpr int kStep = kChunksInFlight * sizeof(Chunk);
-    constexpr int kSector = 32, kSectors = kStep / sizeof(u32);
+    constexpr int kBatch = 16384;
     NVM_NO_UNROLL
-    for (; bytes > 0; bytes -= kStep) {
+    for (; bytes > 0; bytes -= kBatch, to += kBatch, from += kBatch) {
+        const int batch = min(bytes, kBatch);
+        NVM_NO_UNROLL
+        for (int at = 0; at + 512 <= batch; at += 512) start_loading_l1(from + at);
+        NVM_NO_UNROLL
+        for (int at = 0; at < batch; at += kLaneBytes)
+            copy_strided<kChunksInFlight, sizeof(Chunk)>(to + at, from + at, batch - at);
+    }
+    // No load may outlast the copy, or it could bring old bytes into L1 after a later acquire.
+    finish_loading_l1();
+}
+#else
+// Without shared memory the dwords go to registers, which hold four times as many as chunks.
+NVM_FN void copy_alone(u64 to, u64 from, int bytes) {
+    constexpr int kSector = 32, kSectors = kLaneBytes / sizeof(u32);
+    NVM_NO_UNROLL
+    for (; bytes > 0; bytes -= kLaneBytes) {
         if (bytes % (kSectors * kSector) == 0) {
             u32 dwords[kSectors], any = 0;
             NVM_UNROLL
@@ -52,9 +71,10 @@ NVM_FN void copy_alone(u64 to, u64 from, int bytes) {
             store_word(to, any);
         }
         copy_strided<kChunksInFlight, sizeof(Chunk)>(to, from, bytes);
-        to = no_hoist(to) + kStep, from = no_hoist(from) + kStep;
+        to = no_hoist(to) + kLaneBytes, from = no_hoist(from) + kLaneBytes;
     }
 }
+#endif
 
 // Performs each lane's copy of `bytes`, which may be 0, with all of the group's lanes.
 //

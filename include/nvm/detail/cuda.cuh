@@ -198,6 +198,23 @@ NVM_FN void store_word(u64 address, u64 word) {
 // A hint that `address` will be loaded. All of a GPU's accesses meet in L2, so it makes none stale.
 NVM_FN void prefetch_l2(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+#if __CUDA_ARCH__ >= 800
+// Starts to load 512 bytes into L1, with no register to wait for them. It copies a dword of each
+// 32-byte sector asynchronously, into 64 bytes of shared memory that nothing reads.
+NVM_FN void start_loading_l1(u64 address) {
+    __shared__ u32 sink[16];
+    NVM_UNROLL
+    for (u32 i = 0; i < 16; ++i) {
+        const u32 to = static_cast<u32>(__cvta_generic_to_shared(sink + i));
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(address + 32 * i)
+                     : "memory");
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+NVM_FN void finish_loading_l1() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#endif
+
 // Orders earlier loads before all that follows. Where it exists, it is cheaper than fence().
 NVM_FN void fence_acquire() {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208

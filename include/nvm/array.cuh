@@ -159,25 +159,29 @@ private:
     template <class Word>
     NVM_FN Fetched<Word> fetch(nvm_u64 index) const {
         using namespace detail;
-        const Group all = cache().partition(Call::kGet, sizeof(T));
         const bool allowed = index < size() && array_.start % kAlignment == 0;
         Word word = {};
-        const bool was_read = cache().read_cached(all, allowed, position(index), word);
+        const bool fits = cache().has_room_for_all();
+        // This needs no group, so its loads start first.
+        bool was_read =
+            fits && allowed && cache().read_at_home(position(index), index % 32 == lane(), word);
+        const Group all = cache().partition(Call::kGet, sizeof(T));
+        if (!fits) was_read = cache().read_cached(all, allowed, position(index), word);
         const u32 served = all.ballot(was_read);
         if (all.is_leader()) cache().count_hits(count_ones(served));
         if (served == all.lanes) return {word, NVM_OK};
         Fetch<Word> miss = {word, index, !was_read, NVM_OK};
-        fetch_pinned(array_.copy, all.lanes, &miss);
+        fetch_pinned<Word>(array_.copy, all.lanes, LocalPointer<Fetch<Word>>(&miss));
         return {miss.word, miss.status};
     }
 
     // Not inlined, and with its state in local memory, so that a miss adds few registers.
     template <class Word>
-    static NVM_CALLED void fetch_pinned(nvm_u64 copy, nvm_u32 lanes, Fetch<Word>* fetch) {
-        Fetch<Word>& own = detail::in_memory(*fetch);
-        const auto load = [&](nvm_u64 at) { detail::load_data(at, own.word); };
+    static NVM_CALLED void fetch_pinned(nvm_u64 copy, nvm_u32 lanes,
+                                        detail::LocalPointer<Fetch<Word>> fetch) {
+        const auto load = [&](nvm_u64 at) { detail::load_data(at, fetch->word); };
         const Array& array = *reinterpret_cast<const Array*>(copy);
-        own.status = array.template access<false>({lanes}, own.wanted, own.index, load);
+        fetch->status = array.template access<false>({lanes}, fetch->wanted, fetch->index, load);
     }
 
     // Calls `use` once with an item's address, in each lane that has `wanted` set. The item's line

@@ -154,8 +154,8 @@ fn arrays_with_every_compiler() {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
-/// The registers of a kernel for sm_90, which must use no local memory.
-fn registers(source: &Path, flags: &[&str]) -> u32 {
+/// The registers of a kernel for sm_90, which must not spill, and its bytes of local memory.
+fn resources(source: &Path, flags: &[&str]) -> (u32, u32) {
     let directory = tempfile::tempdir().unwrap();
     let output = Command::new(tool("cuda-13.0/nvidia/cu13/bin/nvcc"))
         .args(["-std=c++17", "-cubin", "-arch=sm_90", "-Xptxas=-v"])
@@ -165,8 +165,20 @@ fn registers(source: &Path, flags: &[&str]) -> u32 {
         .arg(directory.path().join("kernel.cubin"))
         .output();
     let said = String::from_utf8(output.unwrap().stderr).unwrap();
-    assert!(said.contains(" 0 bytes stack frame, 0 bytes spill stores"), "{said}");
-    said.split("Used ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok()).unwrap()
+    let number_before = |words: &str| -> u32 {
+        let parts: Vec<_> = said.split(words).collect();
+        let numbers = parts[..parts.len() - 1].iter().map(|part| part.rsplit(' ').next().unwrap());
+        numbers.map(|number| number.parse().unwrap()).max().expect(&said)
+    };
+    assert_eq!(number_before(" bytes spill stores"), 0, "{said}");
+    (number_before(" registers"), number_before(" bytes stack frame"))
+}
+
+/// The registers of a kernel that must use no local memory.
+fn registers(source: &Path, flags: &[&str]) -> u32 {
+    let (registers, local_bytes) = resources(source, flags);
+    assert_eq!(local_bytes, 0);
+    registers
 }
 
 #[test]
@@ -204,4 +216,10 @@ fn every_device_header_is_embedded() {
             "{name}"
         );
     }
+}
+
+#[test]
+fn a_kernel_that_indexes_an_array_has_at_most_80_registers() {
+    let (registers, _) = resources(&root().join("bench/src/arrays/items.cu"), &[]);
+    assert!(registers <= 80, "{registers}");
 }

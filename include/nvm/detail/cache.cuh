@@ -52,8 +52,7 @@ struct Cache {
 
     // The slot that a line takes if that is empty, as it is where there is room for all.
     NVM_FN u32 home_of(u64 line) const {
-        const SetIndex index(line, array.set_count(), array.reciprocal());
-        return index.set * NVM_ARRAY_WAYS + index.lap % NVM_ARRAY_WAYS;
+        return home_slot(line, array.set_count(), array.reciprocal());
     }
 
     // The first slot of a line's set.
@@ -153,7 +152,6 @@ struct Cache {
         const u64 line = line_of(position);
         const bool like_leader = line == all.shfl_leader(line);
         const bool together = all.ballot(wanted && like_leader) == ~0u;
-        if (has_room_for_all()) return wanted && read_at_home(position, together, word);
         const auto [slot, seen] = together ? find_together(line) : wanted ? find(line) : Lookup{};
         if (!seen) return false;
         load_data_racy(data(slot) + within(position), word);
@@ -162,16 +160,18 @@ struct Cache {
         return true;
     }
 
-private:
-    // A valid line stays where there is room for all, so one look at one tag is enough.
+    // The same where there is room for all. There is then one lap, and a valid line stays at home,
+    // so one load of one tag is enough. `is_dense` says that other lanes read the words around.
     template <class Word>
-    NVM_FN bool read_at_home(u64 position, bool together, Word& word) const {
-        const u32 slot = home_of(line_of(position));
+    NVM_FN bool read_at_home(u64 position, bool is_dense, Word& word) const {
+        const u32 line = static_cast<u32>(line_of(position));
+        const u32 slot =
+            home_in_lap(line / NVM_ARRAY_WAYS, line % NVM_ARRAY_WAYS, array.set_count());
         const u64 at = data(slot) + within(position);
         // The data's latency then overlaps the tag's. For scattered words it would fetch too much.
-        if (together) prefetch_l2(at);
+        if (is_dense) prefetch_l2(at);
         // Acquires the data, which was released to the tag.
-        if (!holds(acquire64(tag(slot)), line_of(position))) return false;
+        if (!holds(acquire64(tag(slot)), line)) return false;
         load_data(at, word);
         return true;
     }

@@ -74,12 +74,20 @@ NVM_FN u64 no_hoist(u64 value) {
     return value;
 }
 
-// Hides which object `object` is. The compiler must then keep it in local memory, with whatever
-// contains it, and load its fields again after each of the accesses below.
+// A pointer to one of this thread's variables, in one register and not two. It hides which variable
+// that is. The compiler must then keep it in local memory, with whatever contains it, and load its
+// fields again after each of the accesses below.
 template <class T>
-NVM_FN T& in_memory(T& object) {
-    return *reinterpret_cast<T*>(no_hoist(reinterpret_cast<u64>(&object)));
-}
+class LocalPointer {
+public:
+    NVM_FN explicit LocalPointer(T* object)
+        : address_(no_hoist(static_cast<u32>(__cvta_generic_to_local(object)))) {}
+
+    NVM_FN T* operator->() const { return static_cast<T*>(__cvta_local_to_generic(address_)); }
+
+private:
+    u32 address_;
+};
 
 NVM_FN bool is_global(const void* pointer) { return pointer && __isGlobal(pointer); }
 

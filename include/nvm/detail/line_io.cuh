@@ -50,7 +50,8 @@ struct LineIo {
     // Runs every lane's line I/O, and returns this lane's status. Each slot is then unlocked or
     // prefetching, except a blank line's, which needs end().
     NVM_FN u32 run(Cache cache, Group all) const {
-        return all.ballot(kind) ? call(cache.array.copy(), all.lanes, this) : u32{NVM_OK};
+        if (!all.ballot(kind)) return NVM_OK;
+        return call(cache.array.copy(), all.lanes, LocalPointer<const LineIo>(this));
     }
 
     // Unlocks the slot.
@@ -80,8 +81,8 @@ struct LineIo {
 private:
     // The queue's code is long, so a kernel has it once and not at each access. A pointer to the
     // kernel's parameter would make every thread copy that; the host has left a copy in memory.
-    static NVM_CALLED u32 call(u64 array, u32 lanes, const LineIo* line_io) {
-        return in_memory(*line_io).perform({*reinterpret_cast<const nvm_array*>(array)}, {lanes});
+    static NVM_CALLED u32 call(u64 array, u32 lanes, LocalPointer<const LineIo> line_io) {
+        return line_io->perform({*reinterpret_cast<const nvm_array*>(array)}, {lanes});
     }
 
     NVM_FN u32 perform(Cache cache, Group all) const {

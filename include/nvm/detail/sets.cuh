@@ -4,7 +4,7 @@
 #pragma once
 
 #include "nvm/array_layout.h"
-#include "nvm/detail/platform.cuh"
+#include "nvm/detail/group.cuh"
 
 namespace nvm {
 namespace detail {
@@ -38,8 +38,8 @@ struct Lookup {
     u64 tag;
 };
 
-// Scans a set's tags, which start at address `tags`, for one that `matches` the line. `first` is the
-// set's first slot.
+// Scans a set's tags, which start at address `tags`, for one that `matches` the line. `first` is
+// the set's first slot.
 template <bool (&matches)(u64 tag, u64 line)>
 NVM_FN Lookup scan_tags(u64 tags, u32 first, u64 line) {
     Lookup found = {first, 0};
@@ -52,22 +52,27 @@ NVM_FN Lookup scan_tags(u64 tags, u32 first, u64 line) {
     return found;
 }
 
-// Consecutive lines go round the sets in laps, so as many as the cache has slots all fit. Each lap
-// starts somewhere else, so strides do not collide.
-struct SetIndex {
-    u32 set;
-    u32 lap;
+// A line's home is a slot in its set. The lines are cut into laps, of as many as the cache has
+// slots, and those of one lap all have different homes.
+//
+// Here the line's place in its lap is 8 * `column` + `way`. Each way starts an eighth further round
+// the sets, so that neighbouring lines do not contend for a set lock.
+NVM_FN u32 home_in_lap(u32 column, u32 way, u32 sets) {
+    const u32 set = column + way * sets / NVM_ARRAY_WAYS;
+    return min(set, set - sets) * NVM_ARRAY_WAYS + way;
+}
 
-    // `reciprocal` is (2^64 - 1) / sets.
-    NVM_FN SetIndex(u64 line, u32 sets, u64 reciprocal) {
-        lap = static_cast<u32>(multiply_high(line, reciprocal));
-        set = static_cast<u32>(line) - lap * sets;
-        // The quotient may be one short.
-        if (set >= sets) set -= sets, ++lap;
-        set += static_cast<u32>(u64{lap * 0x9e3779b9u} * sets >> 32);
-        if (set >= sets) set -= sets;
-    }
-};
+// The home of any line. Each lap but the first starts somewhere else, so that strides do not
+// collide. `reciprocal` is (2^64 - 1) / sets.
+NVM_FN u32 home_slot(u64 line, u32 sets, u64 reciprocal) {
+    const u64 columns = line / NVM_ARRAY_WAYS;
+    u32 lap = static_cast<u32>(multiply_high(columns, reciprocal));
+    u32 column = static_cast<u32>(columns) - lap * sets;
+    // The quotient may be one short.
+    if (column >= sets) column -= sets, ++lap;
+    column += static_cast<u32>(u64{lap * 0x9e3779b9u} * sets >> 32);
+    return home_in_lap(min(column, column - sets), line % NVM_ARRAY_WAYS, sets);
+}
 
 }  // namespace detail
 }  // namespace nvm

@@ -51,9 +51,7 @@ NVM_FN void sleep_ns(u32 ns) { nvm_sim_sleep(ns); }
 NVM_FN u32 no_hoist(u32 value) { return value; }
 NVM_FN u64 no_hoist(u64 value) { return value; }
 template <class T>
-NVM_FN T& in_memory(T& object) {
-    return object;
-}
+using LocalPointer = T*;
 NVM_FN bool is_global(const void* pointer) { return pointer; }
 
 NVM_FN u32 count_ones(u32 bits) { return __builtin_popcount(bits); }

@@ -70,7 +70,7 @@ struct Set {
 };
 
 NVM_FN u32 first_slot(const Params& params, u64 row) {
-    return SetIndex(row, params.set_count, params.reciprocal).set * kWays;
+    return home_slot(row, params.set_count, params.reciprocal) / kWays * kWays;
 }
 
 NVM_FN bool is_cacheable(const Row& row) {

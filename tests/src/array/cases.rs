@@ -86,13 +86,16 @@ fn threads_that_miss_on_one_line_share_one_read(device: &Arc<dyn Device>) {
 }
 
 fn an_array_that_fits_its_cache_is_read_once(device: &Arc<dyn Device>) {
-    let shape = ArrayShape { bytes: Some(296 * 512), ..shape(296, false) };
-    let mut player = player(device, &rig::open_for(device, "emu"), &shape);
-    for pass in 0..3 {
-        let mut scripts = each(296, ARRAY_GET, |thread| thread * LINE);
-        player.play(&mut scripts).unwrap();
-        assert_pattern(&scripts);
-        assert_eq!((player.counts().misses, player.counts().hits), (296, 296 * pass));
+    // The last is the start of a longer array, whose lookups take the general path.
+    for (lines, length) in [(8, 8), (24, 24), (296, 296), (512, 512), (296, 1000)] {
+        let shape = ArrayShape { bytes: Some(length * 512), ..shape(lines, false) };
+        let mut player = player(device, &rig::open_for(device, "emu"), &shape);
+        for pass in 0..3 {
+            let mut scripts = each(lines, ARRAY_GET, |thread| thread * LINE);
+            player.play(&mut scripts).unwrap();
+            assert_pattern(&scripts);
+            assert_eq!((player.counts().misses, player.counts().hits), (lines, lines * pass));
+        }
     }
 }
 

@@ -36,6 +36,9 @@ def forbid_io_uring():
 path, on_gpu = sys.argv[1], sys.argv[2] == "torch-gpu"
 if on_gpu:
     import torch
+
+    # The package imports this at its first tensor, when its directory may be closed to us.
+    import nvm_gpu._torch
 if cached_pages(path):
     print("this file system keeps its files in memory")
     sys.exit(77)

@@ -14,7 +14,7 @@ use crate::{
     cpu::Cost,
     footprint,
     kernels::IN_ORDER,
-    load::{Bench, RUNS, Shape, median_cost},
+    load::{Bench, Load, RUNS, Shape, median_cost},
     results::{
         Plot,
         Quantity::{self, BytesPerSecond, PerSecond, Seconds},
@@ -60,9 +60,8 @@ impl TestFile {
     }
 }
 
-/// Reads a second, after a run that maps the file.
-fn warm_rate(bench: &Bench, shape: &Shape) -> Result<Cost> {
-    let mut load = bench.open(shape, &[])?;
+/// Commands a second, after a run that maps the file.
+fn warm_rate(mut load: Load) -> Result<Cost> {
     load.run()?;
     median_cost(|| load.rate())
 }
@@ -72,7 +71,8 @@ fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 5]> {
     let zero_copy = |chunk| baselines::zero_copy(bench, file.file.as_file(), chunk);
     let pread =
         |chunk| median_cost(|| baselines::pread(bench, file.file.path(), file.bytes, chunk));
-    let random = |bytes| warm_rate(bench, &Shape::reader(&file.ctrl(), None, 16384, bytes));
+    let random =
+        |bytes| warm_rate(bench.open(&Shape::reader(&file.ctrl(), None, 16384, bytes), &[])?);
 
     let in_order = Shape::reader(&file.ctrl(), None, 16384, 4096).by(IN_ORDER);
     let (mut first, mut again) = (Vec::new(), Vec::new());
@@ -88,11 +88,9 @@ fn cached(bench: &Bench, file: &TestFile) -> Result<[Row; 5]> {
     let small = [(ZERO_COPY, per_read(zero_copy(512)?)), (PREAD, per_read(pread(512)?))];
     let alone = |has_no_macro| -> Result<Cost> {
         let shape = Shape { has_no_macro, ..Shape::reader(&file.ctrl(), None, 1, LONG_READ) };
-        let mut load = bench.open(&shape, &[])?;
+        let load = bench.open(&shape, &[])?;
         let drive = load.params.drive;
-        load.run()?;
-        let commands = median_cost(|| load.rate())?;
-        Ok(commands.times(f64::from(1 << (drive.command_shift + drive.block_shift))))
+        Ok(warm_rate(load)?.times(f64::from(1 << (drive.command_shift + drive.block_shift))))
     };
     let whole = |what, runs| Row::of_costs(what, BytesPerSecond, Cost::middle(runs), &[pinned]);
     Ok([
@@ -116,7 +114,7 @@ fn controller_threads(bench: &Bench, file: &TestFile) -> Result<Plot> {
     let line = |bytes: u32| -> Result<_> {
         let points = counts.iter().map(|&count| {
             let shape = Shape::reader(&file.ctrl(), Some(count), count * 1024, bytes);
-            Ok((count, warm_rate(bench, &shape)?.rate))
+            Ok((count, warm_rate(bench.open(&shape, &[])?)?.rate))
         });
         Ok((Bytes(bytes.into()).to_string(), points.collect::<Result<_>>()?))
     };

@@ -149,7 +149,9 @@ fn more_threads_than_can_run_at_once() {
 #[test]
 fn groups_share_doorbells_behind_a_long_backlog() {
     for seed in seeds(4) {
-        play(stress(seed, 200, 8, 1), "latency=5ms,reorder=1", &options(Path::Direct, 1, 600));
+        for path in [Path::Direct, Path::Staged] {
+            play(stress(seed, 200, 8, 1), "latency=5ms,reorder=1", &options(path, 1, 600));
+        }
     }
 }
 

@@ -50,7 +50,7 @@ pub struct GpuQueues {
     pub(super) warnings: Vec<String>,
 }
 
-/// Whether its blocks are one namespace's own, and no boundary splits a command.
+/// Whether the volume's LBAs are those of one namespace, and no boundary splits a command.
 fn is_plain(volume: &Volume) -> bool {
     volume.is_identity() && volume.boundary().is_none()
 }
@@ -240,7 +240,8 @@ impl GpuQueues {
         }
     }
 
-    /// The same before a GPU's queues on `volume` are made, if they can only take the staged path.
+    /// What [`GpuQueues::defines`] will give for queues on `volume`, if only the staged path can take its
+    /// data to a GPU.
     pub fn defines_for(volume: &Volume) -> Option<&'static [&'static str]> {
         (!volume.writes_gpu_memory()).then(|| staged_defines(volume))
     }

@@ -34,7 +34,7 @@ NVM_FN void copy_strided(u64 to, u64 from, int bytes) {
     }
 }
 
-// What one lane has in flight.
+// The bytes that a lane holds in registers between its loads and its stores.
 constexpr int kLaneBytes = kChunksInFlight * sizeof(Chunk);
 
 // One lane's own copy. The GPU ignores a prefetch of host memory, but a load of any size brings a

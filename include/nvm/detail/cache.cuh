@@ -160,8 +160,9 @@ struct Cache {
         return true;
     }
 
-    // The same where there is room for all. There is then one lap, and a valid line stays at home,
-    // so one load of one tag is enough. `is_dense` says that other lanes read the words around.
+    // Reads one word of an array that fits its cache, if its line is in its home slot. Such a cache
+    // evicts nothing, so the tag is loaded only once. `is_dense` says that the warp is likely to be
+    // reading consecutive words.
     template <class Word>
     NVM_FN bool read_at_home(u64 position, bool is_dense, Word& word) const {
         const u32 line = static_cast<u32>(line_of(position));

@@ -179,9 +179,9 @@ NVM_FN void write_sqe(Queue queue, u32 ticket, u32 cid, const Work& work, u32 do
     const auto bytes = [&] { return next_bytes(queue.drive, rest()); };
     const Place first = place();
     const u64 prp1 = bytes() ? first.bus_address(first.within) : 0;
-    // A PRP is dword aligned, so this adds nothing. It keeps the compiler from starting the four
-    // stores before the page table has answered. Back to back the GPU merges them, which more than
-    // doubles the rate of an SQ in host memory.
+    // A PRP is dword aligned, so `prp1 % 4` is zero. This false dependency holds all four stores
+    // back until PRP1 has been loaded. The GPU merges stores that are issued back to back, which
+    // more than doubles the rate of an SQ in host memory.
     const Sqe sqe = {queue.sqe(ticket + static_cast<u32>(prp1) % 4)};
     sqe.set_prp1(prp1);
     write_fields(queue, sqe, cid, rest());

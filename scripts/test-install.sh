@@ -70,7 +70,7 @@ check_refusals() {
     awk '/```$/ { file = "" }
         file { sub(/^\/\/\/ (# )?/, ""); print > file }
         /```compile_fail/ { file = "examples/" substr($0, length - 4) ".rs"; print "fn main() {}" > file }
-        ' "$repository/src/runtime/scope.rs"
+        ' "$repository/src/engine/scope.rs"
     for example in examples/E*.rs; do
         example=$(basename "$example" .rs)
         says "error[$example]" cargo build --release --example "$example"

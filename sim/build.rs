@@ -3,6 +3,6 @@
 fn main() {
     let source = std::env::var("DEP_NVM_SOURCE").expect("nvm-gpu's build script names its sources");
     let [queue, array, gather] =
-        ["queue", "runtime/array", "runtime/gather"].map(|module| format!("{source}/{module}"));
+        ["queue", "engine/array", "engine/batch"].map(|module| format!("{source}/{module}"));
     nvm_gpu_sim_build::compile(&[queue, array, gather, "src/emu_gpu".into()]);
 }

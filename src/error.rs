@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use crate::spec::Status;
+use crate::nvme::spec::Status;
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -26,49 +26,29 @@
 // Some accessors of the library's own types serve only the tools.
 #![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
 
-// Each module imports only those above it in this list. `docs/architecture.md` describes them.
-mod spec;
-
-mod error;
-
-mod log;
-
-mod wait;
-
-mod units;
-
-mod pattern;
-
-mod dma;
-
-mod system;
-
-mod soft;
-
-mod transport;
-
-mod driver;
-
-mod volume;
-
+// `docs/architecture.md` describes the modules, and says which may import which.
 mod cuda;
-
+mod engine;
+mod error;
+mod file;
+mod log;
+mod nvme;
+mod pattern;
 mod queue;
-
-mod runtime;
+mod system;
+mod units;
+mod wait;
 
 /// The version of cudarc whose types this crate takes.
 pub use cudarc;
-pub use error::{Error, ErrorKind, Result};
-pub use queue::Path;
-/// [`Path`], under a name that does not clash with [`std::path::Path`].
-pub use queue::Path as DataPath;
-pub use runtime::{
+pub use engine::{
     Array, ArrayArg, ArrayCounts, ArrayOptions, Buffer, BufferArg, Command, Completion, Drive,
     DriveArg, Info, Item, OpenOptions, QueueOptions, Queues, RowIndex, Scope, Stats, Table,
     TableOptions, compile, raw,
 };
-pub use soft::file::{FilePart, PageCache};
+pub use error::{Error, ErrorKind, Result};
+pub use file::{FilePart, PageCache};
+pub use queue::Path;
 pub use wait::interruptible;
 #[cfg(not(feature = "internals"))]
 use {cuda::program, error::error};
@@ -80,5 +60,6 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident)*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(spec wait units pattern dma system soft transport driver volume cuda queue runtime);
+    expose!(wait units pattern system file cuda queue engine);
+    pub use crate::nvme::*;
 }

@@ -4,7 +4,7 @@ use std::{ops::Range, path::Path, time::Duration};
 
 use nvm_gpu::{
     Result, error,
-    internals::{soft::file::Backing, transport::DriveKind, units::Bytes, volume::Volume},
+    internals::{file::Backing, transport::DriveKind, units::Bytes, volume::Volume},
 };
 use parking_lot::Mutex;
 

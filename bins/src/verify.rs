@@ -3,9 +3,8 @@
 use nvm_gpu::{
     Error, ErrorKind, Result, error,
     internals::{
-        pattern,
-        soft::file::{Backing, Mapped},
-        system,
+        file::{Backing, Mapped},
+        pattern, system,
         volume::Volume,
     },
 };

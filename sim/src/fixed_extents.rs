@@ -6,7 +6,7 @@ use nvm_gpu::{
     Result,
     internals::{
         driver::Namespace,
-        soft::file::StrictVersion,
+        file::StrictVersion,
         volume::{ExtentMap, Extents, Member, Volume},
     },
 };

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self as cu, CUresult};
 use parking_lot::Mutex;
 
 use super::{DeviceInfo, Nvrtc, Stream};
-use crate::{Error, ErrorKind, Result, dma::Guard, error};
+use crate::{Error, ErrorKind, Result, error, nvme::dma::Guard};
 
 /// Turns a failed call into an error that names it.
 pub fn check(result: CUresult, call: &str) -> Result<()> {

@@ -4,9 +4,8 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::Program;
 use crate::{
-    Result,
-    dma::{Capacity, Guard, HostMemory},
-    error,
+    Result, error,
+    nvme::dma::{Capacity, Guard, HostMemory},
     wait::Backoff,
 };
 

@@ -19,9 +19,8 @@ use super::{
     registration::{explain_refused_registers, pin_in_place, register},
 };
 use crate::{
-    Result,
-    dma::{Capacity, Guard, HostMemory},
-    error,
+    Result, error,
+    nvme::dma::{Capacity, Guard, HostMemory},
     system::Machine,
     units::Bytes,
 };

@@ -5,7 +5,7 @@ use std::{ffi::c_void, ptr, thread};
 use cudarc::driver::sys::{self as cu, CUresult};
 
 use super::{Stream, context::Context};
-use crate::{Result, dma::Guard, error};
+use crate::{Result, error, nvme::dma::Guard};
 
 /// CUDA calls this on a thread of its own, where no CUDA call is allowed. So another thread drops the
 /// owner. If there is none to be had, it is kept for good.

@@ -6,12 +6,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Device, Shared};
 use crate::{
-    Result,
-    dma::{Capacity, Contiguity, DmaMemory, GPU_PAGE, Guard, HostMemory, Length, Memory, Peer},
-    error,
-    spec::PAGE,
+    Result, error,
+    nvme::{
+        dma::{Capacity, Contiguity, DmaMemory, GPU_PAGE, Guard, HostMemory, Length, Memory, Peer},
+        spec::PAGE,
+        transport::Transport,
+    },
     system,
-    transport::Transport,
 };
 
 /// Zeroed memory on a device. This is the one place that rounds to GPU pages: both ends are

@@ -12,9 +12,8 @@ use parking_lot::Mutex;
 
 use super::{Shared, context::Context};
 use crate::{
-    Error, Result,
-    dma::{Guard, HostMemory},
-    error,
+    Error, Result, error,
+    nvme::dma::{Guard, HostMemory},
 };
 
 /// By address: the context that registered each range, and its number of users. Registering and

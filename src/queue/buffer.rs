@@ -9,9 +9,11 @@ use super::sys;
 use crate::{
     Result,
     cuda::{Device, DeviceMemory},
-    dma::{Contiguity, DmaMemory, GPU_PAGE, Length, Memory},
-    spec::PAGE,
-    volume::Volume,
+    nvme::{
+        dma::{Contiguity, DmaMemory, GPU_PAGE, Length, Memory},
+        spec::PAGE,
+        volume::Volume,
+    },
 };
 
 /// DMA memory, and a page table by which kernels find its bus addresses.

@@ -14,11 +14,13 @@ use super::peers::check_untranslated;
 use crate::{
     Error, Result,
     cuda::{Device, Shared},
-    dma::{HostMemory, Length},
-    driver::Controller,
-    spec::{PAGE, registers::DOORBELLS},
+    nvme::{
+        dma::{HostMemory, Length},
+        driver::Controller,
+        spec::{PAGE, registers::DOORBELLS},
+        transport::Doorbells,
+    },
     system::Machine,
-    transport::Doorbells,
     wait::Backoff,
 };
 

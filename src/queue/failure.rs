@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{GpuQueues, sys};
 use crate::{
     Error, ErrorKind, error,
-    spec::{Status, io},
+    nvme::spec::{Status, io},
     units::Bytes,
 };
 

@@ -2,7 +2,11 @@
 
 use super::{Path, QueueConfig, route::Route};
 use crate::{
-    Result, cuda::DeviceInfo, driver::Controller, error, spec::PAGE, units::Bytes, volume::Volume,
+    Result,
+    cuda::DeviceInfo,
+    error,
+    nvme::{driver::Controller, spec::PAGE, volume::Volume},
+    units::Bytes,
 };
 
 /// The most queue pairs that one GPU drives on one controller.

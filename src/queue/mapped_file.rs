@@ -10,12 +10,14 @@ use super::sys;
 use crate::{
     Error, Result,
     cuda::{Device, DeviceMemory},
-    dma::{Layout, Length},
-    driver::QueueSet,
     error,
-    soft::file::StrictVersion,
-    transport::shared::SetState,
-    volume::{Blocks, ExtentMap, Extents, Volume},
+    file::StrictVersion,
+    nvme::{
+        dma::{Layout, Length},
+        driver::QueueSet,
+        transport::shared::SetState,
+        volume::{Blocks, ExtentMap, Extents, Volume},
+    },
 };
 
 const HOLE: u64 = u64::MAX;

@@ -8,10 +8,12 @@ use super::{Placement, buffer::Described, geometry::Geometry, route::Route, sys}
 use crate::{
     Result,
     cuda::{Device, DeviceMemory, PinnedMemory},
-    dma::{Contiguity, DmaMemory, Layout, Length, Memory, Span, prp},
-    driver::RingShape,
-    spec::{Command, PAGE, io},
-    volume::Volume,
+    nvme::{
+        dma::{Contiguity, DmaMemory, Layout, Length, Memory, Span, prp},
+        driver::RingShape,
+        spec::{Command, PAGE, io},
+        volume::Volume,
+    },
 };
 
 /// Zeroed memory, in the GPU or pinned in the host, that both kernels and drives can reach.

@@ -26,4 +26,4 @@ pub use queues::GpuQueues;
 pub use route::{Candidates, Route};
 pub use run::{Outcome, Progress};
 
-const _: () = assert!(sys::NVM_FLUSH_TIMEOUTS == crate::spec::FLUSH_TIMEOUTS);
+const _: () = assert!(sys::NVM_FLUSH_TIMEOUTS == crate::nvme::spec::FLUSH_TIMEOUTS);

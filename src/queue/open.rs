@@ -16,8 +16,8 @@ use crate::{
     cuda::{Device, Kernel},
     error,
     log::log,
+    nvme::volume::{Member, Volume},
     system::{Machine, PciAddress},
-    volume::{Member, Volume},
 };
 
 /// A GPU, the drives of a volume, and a route between them.

@@ -4,8 +4,8 @@ use crate::{
     Result,
     cuda::DeviceInfo,
     error,
+    nvme::volume::Volume,
     system::{IommuDomain, Machine, PciAddress, PciDevice, Turn},
-    volume::Volume,
 };
 
 /// What a route carries well, from best to worst. Each that rules something out says why.

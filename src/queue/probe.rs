@@ -6,8 +6,8 @@ use super::{GpuQueues, sys};
 use crate::{
     Result,
     cuda::{Grid, Kernel, Program},
-    dma::{Length, Poison},
     error,
+    nvme::dma::{Length, Poison},
 };
 
 /// The kernel that reads one block of each member.

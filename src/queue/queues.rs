@@ -18,7 +18,12 @@ use super::{
     sys,
     timeout::TimeoutMonitor,
 };
-use crate::{Result, cuda::Device, dma::Length, driver::QueueSet, error, volume::Volume};
+use crate::{
+    Result,
+    cuda::Device,
+    error,
+    nvme::{dma::Length, driver::QueueSet, volume::Volume},
+};
 
 /// In a descriptor's owner, and in no buffer's.
 const MAPPED_OWNER: u32 = 1 << 31;

@@ -3,7 +3,12 @@
 use std::fmt;
 
 use super::{Ordering, Path, Placement, QueueConfig, peers::PeerSupport};
-use crate::{Result, cuda::DeviceInfo, error, transport::Doorbells, volume::Volume};
+use crate::{
+    Result,
+    cuda::DeviceInfo,
+    error,
+    nvme::{transport::Doorbells, volume::Volume},
+};
 
 /// A resolved route: path, SQ placement, ordering and doorbell kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

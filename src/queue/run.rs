@@ -11,9 +11,8 @@ use super::{GpuQueues, failure, sys};
 use crate::{
     Error, Result,
     cuda::{Grid, Kernel, Launch},
-    driver::QueueSet,
     error,
-    volume::MOST_MEMBERS,
+    nvme::{driver::QueueSet, volume::MOST_MEMBERS},
     wait::{self, Backoff},
 };
 

@@ -15,7 +15,7 @@ use super::sys;
 use crate::{
     Error, Result,
     cuda::{Device, PinnedMemory},
-    dma::Length,
+    nvme::dma::Length,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(25);

@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use crate::{Result, dma::Capacity, error, units::Bytes};
+use crate::{Result, error, nvme::dma::Capacity, units::Bytes};
 
 /// How many threads can run at once, within the CPU affinity and the cgroup's quota.
 pub fn available_cpus() -> usize {

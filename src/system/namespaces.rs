@@ -10,7 +10,7 @@ use super::{
     Machine,
     sysfs::{names, read},
 };
-use crate::spec::text;
+use crate::nvme::spec::text;
 
 /// What a namespace is called on every boot, under any driver.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,8 +9,8 @@ use std::{
 
 use nvm_gpu::internals::{
     cuda::{HEADERS, Nvrtc, Program},
+    engine::{GATHER, IN_PLACE, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT, SWEEP},
     queue::{GpuQueues, PROBE},
-    runtime::{GATHER, IN_PLACE, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT, SWEEP},
 };
 use nvm_gpu_sim::emu_gpu::CONTROLLER;
 
@@ -54,13 +54,13 @@ fn builds(
         (nvm_gpu_tools::ctl::doctor::p2p::RING, "bins/src/ctl/doctor/ring.cu"),
         (nvm_gpu_tools::ctl::doctor::load::SOAK, "bins/src/ctl/doctor/soak.cu"),
         (script::command::SENDER, "tests/src/script/command.cu"),
-        (GATHER, "src/runtime/gather/commands.cu"),
-        (IN_PLACE, "src/runtime/gather/in_place.cu"),
-        (SORT, "src/runtime/gather/sort.cu"),
-        (PLAN_RANGES, "src/runtime/gather/ranges.cu"),
-        (SCATTER, "src/runtime/gather/writes.cu"),
-        (ROW_COPY, "src/runtime/gather/row_copy.cu"),
-        (ROW_CACHE, "src/runtime/gather/row_cache.cu"),
+        (GATHER, "src/engine/batch/commands.cu"),
+        (IN_PLACE, "src/engine/batch/in_place.cu"),
+        (SORT, "src/engine/batch/sort.cu"),
+        (PLAN_RANGES, "src/engine/batch/ranges.cu"),
+        (SCATTER, "src/engine/batch/writes.cu"),
+        (ROW_COPY, "src/engine/batch/row_copy.cu"),
+        (ROW_CACHE, "src/engine/batch/row_cache.cu"),
     ]);
     let plain = kernels.map(|(program, file)| (program, file, &[][..], target));
     let direct =

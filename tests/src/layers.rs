@@ -107,14 +107,42 @@ impl Crate {
     }
 }
 
+/// Each module of the library may import only those before it.
+const LAYERS: [&str; 16] = [
+    "nvme/spec",
+    "error",
+    "log",
+    "wait",
+    "units",
+    "pattern",
+    "nvme/dma",
+    "system",
+    "file",
+    "nvme/soft",
+    "nvme/transport",
+    "nvme/driver",
+    "nvme/volume",
+    "cuda",
+    "queue",
+    "engine",
+];
+
+/// The place in `LAYERS` of a file. The roots of the crate and of `nvme` have none.
+fn layer_of(file: &Name) -> Option<usize> {
+    let path = file.join("/") + "/";
+    let layer = LAYERS.iter().position(|layer| path.starts_with(&format!("{layer}/")));
+    assert!(layer.is_some() || path == "/" || path == "nvme/", "{path} is in no layer");
+    // A file is served only as the software controller's store, so the two import each other.
+    layer.map(|layer| if LAYERS[layer] == "file" { layer + 1 } else { layer })
+}
+
 #[test]
 fn each_module_of_the_library_imports_only_those_listed_before_it() {
     let library = Crate::read("src");
-    let rank = |name: &Name| library.0[&vec![]].children.iter().position(|top| *top == name[0]);
     let mut checked = 0;
-    for module in library.0.keys().filter(|name| !name.is_empty()) {
-        for import in library.imports(module).iter().filter(|name| !name.is_empty()) {
-            assert!(rank(import) <= rank(module), "{module:?} imports {import:?}");
+    for module in library.0.keys().filter(|name| layer_of(name).is_some()) {
+        for import in library.imports(module) {
+            assert!(layer_of(&import) <= layer_of(module), "{module:?} imports {import:?}");
             checked += 1;
         }
     }

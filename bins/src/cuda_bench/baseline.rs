@@ -12,7 +12,7 @@ use nvm_gpu::{
     internals::{
         cuda::{DeviceMemory, PinnedMemory},
         dma::Length,
-        soft::file::{Backing, Mapped},
+        file::{Backing, Mapped},
         transport::DriveKind,
     },
 };

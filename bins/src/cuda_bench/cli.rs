@@ -6,8 +6,8 @@ use clap::{ArgAction, Parser, ValueEnum};
 use nvm_gpu::{
     Result, error,
     internals::{
+        file::Engine,
         queue::{Ordering, Path, Placement, QueueConfig},
-        soft::file::Engine,
     },
 };
 

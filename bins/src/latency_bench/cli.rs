@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::{ArgAction, ArgMatches, Parser, ValueEnum};
 use nvm_gpu::{
     Result, error,
-    internals::{soft::file::Engine, spec::PAGE},
+    internals::{file::Engine, spec::PAGE},
 };
 
 use super::{pinning::Cpus, queue_spec::QueueSpec};

@@ -4,9 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use nvm_gpu::{
     Result,
-    internals::{
-        cuda::Device, dma::Length, pattern, soft::file::Backing, spec::PAGE, volume::Volume,
-    },
+    internals::{cuda::Device, dma::Length, file::Backing, pattern, spec::PAGE, volume::Volume},
 };
 
 use super::{

@@ -6,7 +6,7 @@ use nvm_gpu::{
     Result, error,
     internals::{
         dma::Length,
-        soft::file::Backing,
+        file::Backing,
         spec::PAGE,
         units::Bytes,
         volume::{CpuQueue, Volume},

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // I/O commands of a kernel's own. They take the steps of submit.cuh, and are never split.
-// src/spec/effects.rs knows the same of each opcode.
+// src/nvme/spec/effects.rs knows the same of each opcode.
 #pragma once
 
 #include "nvm/detail/wait.cuh"

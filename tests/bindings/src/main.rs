@@ -13,7 +13,7 @@ struct Bindings {
 }
 
 const QUEUE: &str = "nvm_gpu::internals::queue::sys::*";
-const ARRAY: &str = "nvm_gpu::internals::{queue::sys::*, runtime::sys::*}";
+const ARRAY: &str = "nvm_gpu::internals::{queue::sys::*, engine::sys::*}";
 
 const ALL: &[Bindings] = &[
     Bindings {
@@ -32,18 +32,18 @@ const ALL: &[Bindings] = &[
         import: Some(QUEUE),
     },
     Bindings {
-        output: "src/transport/pcie/helper/sys.rs",
+        output: "src/nvme/transport/pcie/helper/sys.rs",
         headers: &["include/nvm/ioctl.h"],
         import: Some("libc::*"),
     },
     Bindings {
-        output: "src/runtime/gather/sys.rs",
-        headers: &["src/runtime/gather/kernel.h"],
+        output: "src/engine/batch/sys.rs",
+        headers: &["src/engine/batch/kernel.h"],
         import: Some("crate::queue::sys::*"),
     },
     Bindings {
-        output: "src/runtime/array/sys.rs",
-        headers: &["include/nvm/array_layout.h", "src/runtime/array/sweep.h"],
+        output: "src/engine/array/sys.rs",
+        headers: &["include/nvm/array_layout.h", "src/engine/array/sweep.h"],
         import: Some("crate::queue::sys::*"),
     },
     Bindings {

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use nvm_gpu::internals::{
     cuda::Device,
+    engine::ArrayShape,
     queue::{QueueConfig, sys::*},
-    runtime::ArrayShape,
     volume::Volume,
 };
 

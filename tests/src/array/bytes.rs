@@ -6,8 +6,8 @@ use nvm_gpu::{
     ArrayOptions, Drive, OpenOptions, TableOptions,
     internals::{
         cuda::Device,
+        engine::ArrayShape,
         queue::{Path, QueueConfig, sys::*},
-        runtime::ArrayShape,
         wait::Backoff,
     },
     raw::Gpu,

@@ -15,8 +15,8 @@ use nvm_gpu::{
     OpenOptions, Queues,
     internals::{
         cuda::Device,
+        engine::ArrayShape,
         queue::{QueueConfig, sys::*},
-        runtime::ArrayShape,
         soft::Action,
         volume::Volume,
     },

@@ -12,8 +12,8 @@ use nvm_gpu::{
     ArrayOptions, Drive, OpenOptions, Result, TableOptions,
     internals::{
         cuda::{Device, DeviceMemory, Grid},
+        engine::ArrayShape,
         queue::QueueConfig,
-        runtime::ArrayShape,
         spec::io,
     },
     raw::Stream,

@@ -14,8 +14,8 @@ use nvm_gpu::{
     Array, ArrayCounts, ArrayOptions, Queues, Result,
     internals::{
         cuda::{Device, DeviceMemory, Grid, Kernel, Program},
+        engine::ArrayShape,
         queue::{Outcome, QueueConfig},
-        runtime::ArrayShape,
         volume::Volume,
     },
 };

@@ -8,8 +8,8 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use fastrand::Rng;
 use nvm_gpu::internals::{
     cuda::Device,
+    engine::ArrayShape,
     queue::{Path, QueueConfig, sys::*},
-    runtime::ArrayShape,
     volume::Volume,
 };
 use zerocopy::{FromBytes, IntoBytes};

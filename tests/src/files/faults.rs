@@ -16,11 +16,9 @@ use nix::{
 };
 use nvm_gpu::internals::{
     cuda::Device,
+    file::{Backing, Engine, Mapped},
     queue::QueueConfig,
-    soft::{
-        Action,
-        file::{Backing, Engine, Mapped},
-    },
+    soft::Action,
 };
 use parking_lot::Mutex;
 

@@ -13,7 +13,7 @@ use nix::{
     libc,
     sys::resource::{UsageWho, getrusage},
 };
-use nvm_gpu::internals::soft::file::Engine;
+use nvm_gpu::internals::file::Engine;
 
 use super::{
     evict, intercept, open,

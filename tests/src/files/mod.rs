@@ -19,10 +19,8 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nvm_gpu::{
     Result,
     internals::{
-        soft::{
-            Action,
-            file::{Backing, Engine, Mapped},
-        },
+        file::{Backing, Engine, Mapped},
+        soft::Action,
         volume::{Target, Volume, VolumeOptions},
     },
 };

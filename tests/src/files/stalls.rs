@@ -11,7 +11,8 @@ use std::{
 
 use nvm_gpu::internals::{
     dma::DmaMemory,
-    soft::{Store, file::Engine},
+    file::Engine,
+    soft::Store,
     spec::registers::{CSTS, csts},
     volume::{CpuQueue, Volume},
 };

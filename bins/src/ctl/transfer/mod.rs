@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::Args;
 use nvm_gpu::{
     Result, error,
-    internals::{pattern, soft::file::Backing, volume::Volume},
+    internals::{file::Backing, pattern, volume::Volume},
 };
 
 use self::job::Job;

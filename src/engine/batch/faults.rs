@@ -1,0 +1,107 @@
+//! From the fault records of gathers to their tables' errors.
+//!
+//! Each gather has a record of its own, so one that succeeds is done with as soon as its kernels have
+//! ended. Only the queues can say why a command failed, and only once all their kernels have ended.
+
+use std::{mem, sync::Arc};
+
+use zerocopy::IntoBytes;
+
+use super::{TableState, sys::nvm_gather_fault};
+use crate::{
+    Error, ErrorKind, Result,
+    cuda::PinnedMemory,
+    nvme::{
+        spec::{Status, io},
+        volume::{Ranges, Volume, bad_index},
+    },
+};
+
+pub const RECORD_BYTES: u64 = size_of::<nvm_gather_fault>() as u64;
+
+/// Whose a gather is, and what a refusal of its integers is to say.
+pub struct Owner {
+    pub table: Arc<TableState>,
+    pub signed: bool,
+    pub ranges: Option<Ranges>,
+}
+
+#[derive(Default)]
+pub struct Faults {
+    /// The tables whose gathers have used the queues since those were last idle.
+    users: Vec<Arc<TableState>>,
+    /// Gathers that have ended with a failed command, and wait for the queues' explanation.
+    unexplained: Vec<(Arc<TableState>, nvm_gather_fault)>,
+}
+
+impl Faults {
+    pub fn add_user(&mut self, table: &Arc<TableState>) {
+        self.users.retain(|known| Arc::strong_count(known) > 1 && !Arc::ptr_eq(known, table));
+        self.users.push(table.clone());
+    }
+
+    /// The tables that have a failure yet to be explained.
+    pub fn waiting(&self) -> impl Iterator<Item = &Arc<TableState>> {
+        self.unexplained.iter().map(|(table, _)| table)
+    }
+
+    /// Reads and clears the record at `offset`, which no kernel may be using.
+    pub fn read(
+        &mut self,
+        records: &PinnedMemory,
+        offset: u64,
+        Owner { table, signed, ranges }: &Owner,
+    ) {
+        let mut fault = nvm_gather_fault::default();
+        records.read(offset, fault.as_mut_bytes());
+        if fault.failed_commands | fault.bad_indices != 0 {
+            records.fill(offset, RECORD_BYTES, 0);
+        }
+        if fault.failed_commands != 0 {
+            self.unexplained.push((table.clone(), fault));
+        } else if let Some(ranges) = ranges.filter(|_| fault.bad_indices != 0) {
+            let place = ranges.places.map_or(fault.place.into(), |it| it.value(fault.place));
+            let values =
+                [ranges.offsets.value(fault.index), ranges.lengths.value(fault.length), place];
+            ranges
+                .check_one(fault.position, values, table.rows.row_bytes)
+                .unwrap_or_else(|it| table.fail(it));
+        } else if fault.bad_indices != 0 {
+            let index = if *signed { (fault.index as i64).into() } else { fault.index.into() };
+            table.fail(bad_index(index, fault.position, table.rows.count));
+        }
+    }
+
+    /// Gives the result of the queues' launch to the tables that it hit. It returns only an interrupt.
+    pub fn settle(&mut self, volume: &Volume, ended: Result<()>) -> Result<()> {
+        let Self { users, unexplained } = mem::take(self);
+        let Err(error) = ended else {
+            // The launch of an earlier failure has taken the queues' own record.
+            unexplained.iter().for_each(|(table, fault)| table.fail(describe(volume, fault)));
+            return Ok(());
+        };
+        // The queues describe only their first failure, which may be another table's.
+        let is_shared = unexplained.windows(2).any(|two| !Arc::ptr_eq(&two[0].0, &two[1].0));
+        for (table, fault) in &unexplained {
+            let own = (is_shared && fault.nvme_status != 0).then(|| describe(volume, fault));
+            table.fail(own.unwrap_or_else(|| error.clone()));
+        }
+        let is_interrupt = error.kind() == ErrorKind::Aborted;
+        if unexplained.is_empty() && !is_interrupt {
+            users.iter().for_each(|table| table.fail(error.clone()));
+        }
+        if is_interrupt { Err(error) } else { Ok(()) }
+    }
+}
+
+fn describe(volume: &Volume, fault: &nvm_gather_fault) -> Error {
+    let status = Status::from_field(fault.nvme_status as u16);
+    let what = io::describe(
+        if fault.is_write == 0 { io::READ } else { io::WRITE },
+        fault.lba,
+        volume.name(),
+    );
+    let member = &volume.members()[volume.locate(fault.lba << volume.block_shift()).member];
+    let error = Error::new(ErrorKind::Command(status), format!("{what} failed: {status}"));
+    member.transport().explain(error)
+}

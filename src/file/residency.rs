@@ -1,0 +1,174 @@
+//! Which parts of a file are in the page cache.
+//!
+//! A system call for each read would cost more than a small copy does. So a table of fixed size
+//! remembers the 2 MiB zones that were found wholly cached; only reads elsewhere ask the kernel.
+//! The table is a hint: a wrong entry makes a read slow, never wrong.
+
+use std::{
+    cell::Cell,
+    fs::File,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use nix::sys::resource::{UsageWho, getrusage};
+
+use super::{Mapped, ZONE, probe::Probe};
+use crate::{nvme::spec::PAGE, system};
+
+/// Enough for 128 GiB of cached zones, in 512 KiB.
+const MOST_ENTRIES: u64 = 1 << 16;
+/// About this many of the latest misses are remembered.
+const RECENT_MISSES: u64 = 1 << 18;
+const COPIES_PER_FAULT_CHECK: u32 = 256;
+const DETAIL_BITS: u32 = 20;
+/// Without `mincore`, a zone counts as cached after this many reads in a row were.
+const HITS_TO_TRUST: u64 = 8;
+
+/// What is known of a zone. An entry packs the zone's number, this, and a detail.
+#[derive(Clone, Copy)]
+enum Known {
+    /// All of it was cached, in the epoch that the detail gives.
+    Cached = 1,
+    /// Some of it was not, in the second that the detail gives.
+    Missing = 2,
+    /// The detail counts reads that found their data.
+    Hits = 3,
+}
+
+/// How to read a range.
+pub enum Presence<'a> {
+    /// From the mapping.
+    Cached,
+    /// From the disk.
+    Missing,
+    /// Try this descriptor without waiting, and tell [`Residency::note`] how that went.
+    Unknown(&'a File),
+    /// The kernel will not say. A plain read finds it if it is cached.
+    Hidden,
+}
+
+pub struct Residency {
+    table: Box<[AtomicU64]>,
+    /// A hash of each page that has lately missed, and how many more may be cached at once. Made at the first miss.
+    missed: OnceLock<(Box<[AtomicU32]>, AtomicU64)>,
+    bytes: u64,
+    epoch: AtomicU64,
+    opened: Instant,
+}
+
+/// One worker's watch for copies that had to wait for the disk.
+#[derive(Default)]
+pub struct FaultCheck {
+    copies: Cell<u32>,
+    major_faults: Cell<i64>,
+}
+
+impl FaultCheck {
+    /// If any had to, the cache has lost pages, and no zone is trusted until it is asked about again.
+    #[inline]
+    pub fn after_copy(&self, residency: &Residency) {
+        self.copies.set((self.copies.get() + 1) % COPIES_PER_FAULT_CHECK);
+        if self.copies.get() == 0 {
+            let faults = getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |it| it.major_page_faults());
+            if self.major_faults.replace(faults) != faults {
+                residency.epoch.fetch_add(1, Relaxed);
+            }
+        }
+    }
+}
+
+impl Residency {
+    /// For a file of `bytes`.
+    pub fn new(bytes: u64) -> Self {
+        let entries = bytes.div_ceil(ZONE).next_power_of_two().min(MOST_ENTRIES);
+        let table = (0..entries).map(|_| AtomicU64::new(0)).collect();
+        let (missed, epoch) = Default::default();
+        Self { table, missed, bytes, epoch, opened: Instant::now() }
+    }
+
+    /// Records a miss at `offset`, and returns whether its page is worth caching. Any is, until they
+    /// would fill half of the free memory. After that it must have missed lately.
+    pub fn admits(&self, offset: u64) -> bool {
+        let (missed, free_pages) = self.missed.get_or_init(|| {
+            let missed = (0..RECENT_MISSES).map(|_| AtomicU32::new(0)).collect();
+            (missed, AtomicU64::new(system::available_memory() / 2 / PAGE))
+        });
+        if free_pages.fetch_update(Relaxed, Relaxed, |pages| pages.checked_sub(1)).is_ok() {
+            return true;
+        }
+        // Fibonacci hashing. The top bits choose the entry, and it holds the bottom ones.
+        let hash = (offset / PAGE + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let entry = &missed[(hash >> (64 - RECENT_MISSES.ilog2())) as usize];
+        entry.swap(hash as u32, Relaxed) == hash as u32
+    }
+
+    /// For a range inside the file, of 1 byte to 2 MiB.
+    #[inline]
+    pub fn classify<'a>(
+        &self,
+        probe: &'a Probe,
+        map: &Mapped,
+        offset: u64,
+        length: u64,
+    ) -> Presence<'a> {
+        let zones = [offset / ZONE, (offset + length - 1) / ZONE];
+        let epoch = self.epoch.load(Relaxed);
+        if zones.iter().all(|&zone| self.is(zone, Known::Cached, epoch)) {
+            return Presence::Cached;
+        }
+        let second = self.opened.elapsed().as_secs();
+        let recently_missing = |zone| self.is(zone, Known::Missing, second);
+        match probe {
+            Probe::None => return Presence::Hidden,
+            Probe::NoWait(_) if zones.into_iter().any(recently_missing) => {
+                return Presence::Missing;
+            }
+            Probe::NoWait(file) => return Presence::Unknown(file),
+            Probe::Mincore if !map.is_cached(offset, length) => return Presence::Missing,
+            Probe::Mincore | Probe::Always => {}
+        }
+        for zone in zones {
+            if self.is(zone, Known::Cached, epoch) || recently_missing(zone) {
+                continue;
+            }
+            let (start, length) = (zone * ZONE, ZONE.min(self.bytes - zone * ZONE));
+            if map.is_cached(start, length) {
+                self.set(zone, Known::Cached, epoch);
+                map.populate(start, length);
+            } else {
+                self.set(zone, Known::Missing, second);
+            }
+        }
+        Presence::Cached
+    }
+
+    /// Records whether a read at `offset` found its data without waiting.
+    pub fn note(&self, offset: u64, hit: bool) {
+        let zone = offset / ZONE;
+        let hits =
+            (1..HITS_TO_TRUST).find(|&hits| self.is(zone, Known::Hits, hits)).unwrap_or(0) + 1;
+        match hit {
+            false => self.set(zone, Known::Missing, self.opened.elapsed().as_secs()),
+            true if hits < HITS_TO_TRUST => self.set(zone, Known::Hits, hits),
+            true => self.set(zone, Known::Cached, self.epoch.load(Relaxed)),
+        }
+    }
+
+    fn entry(zone: u64, known: Known, detail: u64) -> u64 {
+        (zone << 2 | known as u64) << DETAIL_BITS | detail & ((1 << DETAIL_BITS) - 1)
+    }
+
+    fn is(&self, zone: u64, known: Known, detail: u64) -> bool {
+        self.table[zone as usize & (self.table.len() - 1)].load(Relaxed)
+            == Self::entry(zone, known, detail)
+    }
+
+    fn set(&self, zone: u64, known: Known, detail: u64) {
+        self.table[zone as usize & (self.table.len() - 1)]
+            .store(Self::entry(zone, known, detail), Relaxed);
+    }
+}

@@ -4,5 +4,6 @@ fn main() {
     let root = std::env::var("CARGO_MANIFEST_DIR").expect("cargo sets CARGO_MANIFEST_DIR");
     println!("cargo:include={root}/include");
     println!("cargo:source={root}/src");
-    println!("cargo:rerun-if-changed=build.rs");
+    // The library embeds all of this folder.
+    println!("cargo:rerun-if-changed=include");
 }

@@ -5,7 +5,7 @@ cmake_minimum_required(VERSION 3.18)
 set(CMAKE_CUDA_ARCHITECTURES 75 CACHE STRING "The GPUs to compile for")
 project(read LANGUAGES CUDA)
 
-find_package(nvm-gpu 0.1 REQUIRED)
+find_package(nvm-gpu 0.2 REQUIRED)
 add_executable(read read.cu)
 target_compile_features(read PRIVATE cuda_std_17)
 target_link_libraries(read PRIVATE nvm::nvm)

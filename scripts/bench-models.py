@@ -22,7 +22,7 @@ import bench_loaders as loaders
 import numpy as np
 import safetensors.torch
 import torch
-from bench_timing import OURS, Cost, Report, cost, timed
+from bench_timing import ALL, OURS, Cost, Report, cost, timed
 
 import nvm_gpu
 
@@ -136,8 +136,8 @@ class Bench:
                 np.save(path, part)
             os.sync()
             tables = {
-                "1,000 shards": nvm_gpu.Table.concat(paths[1:]),
-                "one file": nvm_gpu.Table.open(paths[0]),
+                "1,000 shards": nvm_gpu.Table.concat(paths[1:], pin=ALL),
+                "one file": nvm_gpu.Table.open(paths[0], pin=ALL),
             }
             for count in (1 << 20, 16):
                 costs = {name: self.gathered(it, rows, count) for name, it in tables.items()}
@@ -178,7 +178,7 @@ class Bench:
                 to[place : place + length] = mapped[offset : offset + length]
             out.copy_(pinned, non_blocking=True)
 
-        with nvm_gpu.open(path) as drive:
+        with nvm_gpu.open(path, pin=ALL) as drive:
             nvm_gpu.Table.open(drive, dtype="uint8", shape=(-1,)).warm(0)
             calls = {
                 OURS: lambda: drive.read_ranges(offsets, lengths, out),

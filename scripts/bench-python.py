@@ -19,7 +19,7 @@ from contextlib import contextmanager
 import bench_rivals as rivals
 import cupy
 import torch
-from bench_timing import OURS, Cost, Report, cost, timed
+from bench_timing import ALL, OURS, Cost, Report, cost, timed
 
 import nvm_gpu
 
@@ -100,7 +100,7 @@ class Bench:
         self.report = Report()
 
     def large(self) -> None:
-        with nvm_gpu.open(self.path) as drive, rivals.registered(self.path) as mapped:
+        with nvm_gpu.open(self.path, pin=ALL) as drive, rivals.registered(self.path) as mapped:
             for size, count in BATCHES:
                 self.large_batch(drive, mapped, Batch(self.content, size, count))
 
@@ -129,7 +129,7 @@ class Bench:
 
     def small(self) -> None:
         batch, stream = Batch(self.content, 4096, 16), torch.cuda.Stream()
-        with nvm_gpu.open(self.path) as drive, rivals.registered(self.path) as mapped:
+        with nvm_gpu.open(self.path, pin=ALL) as drive, rivals.registered(self.path) as mapped:
             table = batch.table(drive)
             table.warm(torch.cuda.current_device())
             zero_copy = rivals.zero_copy(batch.rows_of(mapped), batch.indices, batch.out)
@@ -159,7 +159,7 @@ class Bench:
         def of(call: rivals.Gather, rounds: int = self.rounds) -> Cost:
             return cost(call, out, lambda: self.content, rounds)
 
-        with nvm_gpu.open(self.path) as drive:
+        with nvm_gpu.open(self.path, pin=ALL) as drive:
             first = cost(lambda: drive.read_into(out), out, lambda: self.content, 1, warm_ups=0)
             self.report.add("The first read_into of the whole file", len(out), {OURS: first})
             nvm_gpu.Table.open(drive, dtype="uint8", shape=(-1,)).warm(out.device.index)
@@ -188,7 +188,7 @@ class Bench:
 
     def cache(self) -> None:
         """Rows that are all in `cache=`, and the first such gather of a process."""
-        with nvm_gpu.open(self.path) as drive:
+        with nvm_gpu.open(self.path, pin=ALL) as drive:
             for row, count in [*BATCHES, (4096, 16)]:
                 batch = Batch(self.content, row, count)
                 with batch.table(drive, 2 * len(self.content)) as table:
@@ -225,7 +225,7 @@ class Bench:
             batch.indices.copy_(ids[torch.multinomial(weights, len(batch.out), replacement=True)])
             return torch.index_select(batch.rows, 0, batch.indices)
 
-        with nvm_gpu.open(self.path) as drive:
+        with nvm_gpu.open(self.path, pin=ALL) as drive:
             plain, cached = batch.table(drive), batch.table(drive, 64 * rows)
             plain.warm(torch.cuda.current_device())
             calls = [

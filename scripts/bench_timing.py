@@ -13,6 +13,8 @@ import torch
 
 import nvm_gpu
 
+# As `pin=`, it allows all of any file here.
+ALL = "1TiB"
 WARM_UPS = 2
 OURS = "nvm_gpu"
 

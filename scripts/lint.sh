@@ -14,7 +14,8 @@ sources() {
 lint_rust() {
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --locked \
-        --features nvm-gpu-fuzz/targets,nvm-gpu-c/simulator,nvm-gpu-python/simulator -- -D warnings
+        --features nvm-gpu-fuzz/targets,nvm-gpu-c/simulator,nvm-gpu-python/simulator \
+        --features nvm-gpu-tools/test-switches -- -D warnings
     # As they are shipped: without the library's internals.
     cargo clippy --package nvm-gpu-c --package nvm-gpu-python --locked -- -D warnings
 }
@@ -24,7 +25,7 @@ lint_rust() {
 rust=$!
 trap wait EXIT
 sources '*.c' '*.h' '*.cu' '*.cuh' ':!kmod' | xargs clang-format --dry-run --Werror
-sources '*.cu' ':!examples' ':!capi' ':!tests/compat' |
+sources '*.cu' ':!examples' ':!capi' |
     xargs g++ -std=c++17 -Wall -Wextra -Werror -fsyntax-only -Iinclude -xc++
 sources '*.sh' .ci/run | xargs shellcheck --external-sources
 scripts/lint-kmod.sh

@@ -1,11 +1,16 @@
 #!/bin/bash
 # Installs the tools, the crate, the Python package and the C library outside the checkout, from
-# packages and from a git URL, and uses each. All but the tools are built with no C++ compiler.
+# packages, and uses each, with the last release's examples too. All but the tools are built with no
+# C++ compiler.
+#
+#     --release   also from a git URL
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 # shellcheck source=scripts/python-tools.sh
 source scripts/python-tools.sh
+# shellcheck source=scripts/last-release.sh
+source scripts/last-release.sh
 
 CUDA=$CACHE/cuda-13.0/nvidia/cu13
 VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -48,10 +53,13 @@ check_tools() {
 
 # check_crate FEATURE ARGUMENT...: a feature of cudarc, and the arguments of cargo add.
 check_crate() (
-    cargo new --quiet --vcs none "$scratch/user-$1" && cd "$scratch/user-$1"
+    cargo new --quiet --vcs none "$scratch/user-$1"
+    cd "$scratch/user-$1"
     cargo add --quiet "${@:2}"
     cargo add --quiet cudarc@0.19 --no-default-features --features "$1"
-    mkdir examples && cp "$repository/examples/read.rs" examples
+    mkdir examples
+    cp "$repository/examples/read.rs" examples
+    [[ ! -d $released ]] || cp "$released/examples/read.rs" examples/released.rs
     cat >src/main.rs <<'EOF'
 fn main() -> nvm_gpu::Result<()> {
     let mut word = [0; 8];
@@ -70,7 +78,7 @@ check_refusals() {
     awk '/```$/ { file = "" }
         file { sub(/^\/\/\/ (# )?/, ""); print > file }
         /```compile_fail/ { file = "examples/" substr($0, length - 4) ".rs"; print "fn main() {}" > file }
-        ' "$repository/src/engine/scope.rs"
+        ' "$repository/src/api/scope.rs"
     for example in examples/E*.rs; do
         example=$(basename "$example" .rs)
         says "error[$example]" cargo build --release --example "$example"
@@ -96,8 +104,8 @@ check_python() {
 test_python() {
     "$TOOLS/pip" install --quiet --no-deps --no-compile --target site "$1"
     check_library site/nvm_gpu/_native*.so PyInit__native
-    PYTHONPATH=$PWD/site timeout 240 "$TOOLS/pytest" --quiet -k 'not simulator' \
-        "$repository/python/tests"
+    PYTHONPATH=$PWD/site NVM_TEST_RELEASED=$released timeout 900 "$TOOLS/pytest" --quiet \
+        -k 'not simulator' "$repository/python/tests"
     PYTHONPATH=$PWD/site "$TOOLS/python" -m mypy.stubtest --concise nvm_gpu._native
 }
 
@@ -105,12 +113,13 @@ test_python() {
 check_c() (
     export PKG_CONFIG_PATH=$1/lib/pkgconfig LD_LIBRARY_PATH=$1/lib
     local flags calls wanted="libcuda.so.1"
-    mapfile -t calls < <(sed -n 's/^[a-z].* \(nvm_[a-z_]*\)(.*/\1/p' "$1/include/nvm/nvm.h")
+    mapfile -t calls < <(sed -n '/^static/d; s/^[a-z].* \(nvm_[a-z_]*\)(.*/\1/p' "$1/include/nvm/nvm.h")
     check_library "$1/lib/libnvm-gpu.so" "${calls[@]}"
     read -ra flags < <(pkg-config --cflags --libs nvm-gpu)
     cc -std=c99 -pedantic -Wall -Wextra -Werror -pthread "$repository/capi/tests/calls.c" \
         "${flags[@]}" -o calls
-    timeout 60 ./calls >version && says "$(<version)" pkg-config --modversion nvm-gpu
+    timeout 60 ./calls >version
+    says "$(<version)" pkg-config --modversion nvm-gpu
     cc -std=c99 -Wall -Wextra -Werror -I"$1/include" "$repository/capi/tests/unload.c" -ldl -o unload
     timeout 60 ./unload
     "$CUDA/bin/nvcc" -Werror=all-warnings "$repository/examples/read.cu" "${flags[@]}" \
@@ -122,16 +131,18 @@ check_c() (
 
 # check_cmake PREFIX
 check_cmake() {
-    local project program
-    for project in capi/tests examples; do
-        PATH=$CUDA/bin:$PATH LIBRARY_PATH=$CUDA/lib env -u CXX cmake -S "$repository/$project" \
-            -B "build/$project" -DCMAKE_PREFIX_PATH="$1" >/dev/null
-        LIBRARY_PATH=$CUDA/lib cmake --build "build/$project" >/dev/null
+    local project program projects=("$repository"/{capi/tests,examples})
+    [[ ! -d $released ]] || projects+=("$released/examples")
+    for project in "${projects[@]}"; do
+        PATH=$CUDA/bin:$PATH LIBRARY_PATH=$CUDA/lib env -u CXX cmake -S "$project" \
+            -B "$project/build" -DCMAKE_PREFIX_PATH="$1" >/dev/null
+        LIBRARY_PATH=$CUDA/lib cmake --build "$project/build" >/dev/null
     done
-    for program in build/capi/tests/calls-{nvm,static}; do
+    for program in "$repository"/capi/tests/build/calls-{nvm,static}; do
         timeout 60 "$program" >/dev/null
     done
-    [[ $(ldd build/capi/tests/calls-static) != *nvm* ]] || die "nvm::static needs the shared library"
+    [[ $(ldd "$repository/capi/tests/build/calls-static") != *libnvm* ]] ||
+        die "nvm::static needs the shared library"
 }
 
 from_packages() {
@@ -180,7 +191,7 @@ from_git() {
     check_c "$scratch/prefix"
 }
 
-(($# == 0)) || die "usage: scripts/test-install.sh"
+[[ $# == 0 || $* == --release ]] || die "usage: scripts/test-install.sh [--release]"
 [[ -x $CUDA/bin/nvcc ]] || die "nvcc is missing: scripts/test.sh installs it"
 if command -v apt-get >/dev/null; then install_packages cmake make pkg-config; fi
 install_python_tools
@@ -189,13 +200,15 @@ cargo fetch --quiet --locked
 scratch=$(mktemp -d)
 repository=$scratch/nvm-gpu-install-test
 trap 'rm -rf "$scratch" "${CARGO_HOME:-$HOME/.cargo}"/git/*/nvm-gpu-install-test-*' EXIT
+released=$scratch/released
 make_repository
+unpack_released_examples "$released" || true
 cd "$scratch"
 python3 -m venv --without-pip environment
-# There are eight builds. They share their dependencies, and none is optimised.
+# The builds share their dependencies, and none is optimised.
 export CARGO_TARGET_DIR=$scratch/target CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_TERM_QUIET=true
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore CXX=false
 from_packages
 wait "$python_tests" || die "the Python tests failed"
-from_git
+[[ $# == 0 ]] || from_git
 echo "the install test passed in $SECONDS s"

@@ -20,7 +20,10 @@ build() {
     scripts/install.sh "$pack/prefix" >/dev/null
     rm "$pack/prefix/lib/libnvm-gpu.a"
     "$TOOLS/maturin" build --quiet --release --locked --out "$pack"
-    git ls-files -z capi/tests examples python/tests tests/compat/program.cu | xargs -0 cp --parents -t "$pack"
+    git ls-files -z capi/tests examples python/tests | xargs -0 cp --parents -t "$pack"
+    # shellcheck source=scripts/last-release.sh
+    source scripts/last-release.sh
+    unpack_released_examples "$pack/released" || true
     cp scripts/test-interfaces-gpu.sh "$pack/run.sh"
 }
 
@@ -44,17 +47,18 @@ run() {
     export LD_LIBRARY_PATH=$pack/prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     adds_up "$pack/../bin/read" || failures+=(examples/read.rs)
     if command -v nvcc >/dev/null; then
-        compile examples/read.cu && adds_up ./program || failures+=(examples/read.cu)
-        compile examples/sum.cu && adds_up ./program || failures+=(examples/sum.cu)
-        for source in capi/tests/kernels.cu tests/compat/program.cu; do
-            compile "$source" && timeout 60 ./program || failures+=("$source")
+        for source in {,released/}examples/{read,sum}.cu; do
+            [[ -e $pack/$source ]] || continue
+            compile "$source" && adds_up ./program || failures+=("$source")
         done
+        compile capi/tests/kernels.cu && timeout 60 ./program || failures+=(capi/tests/kernels.cu)
     else
         echo "skipped: the C interface, since nvcc is not installed"
     fi
     if python3 -c 'import pytest, safetensors' 2>/dev/null; then
         python3 -m zipfile -e "$pack"/*.whl site
-        PYTHONPATH=$PWD/site timeout 510 python3 -m pytest -q -rs -p no:cacheprovider \
+        PYTHONPATH=$PWD/site NVM_TEST_RELEASED=$pack/released \
+            timeout 510 python3 -m pytest -q -rs -p no:cacheprovider \
             -k 'not numpy and not simulator' "$pack/python/tests" || failures+=(python/tests)
     else
         echo "skipped: the Python interface, since pytest or safetensors is not installed"

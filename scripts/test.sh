@@ -6,12 +6,34 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # shellcheck source=scripts/python-tools.sh
 source scripts/python-tools.sh
 
+usage() {
+    cat <<EOF
+usage: scripts/test.sh [--quick | --no-guests | --release]
+
+  --quick       unit tests, the public API and Python's tests, on a debug build
+  --no-guests   all but the tests in QEMU guests
+  --release     all, and also installs from a git URL and the tests of the guests' rig
+EOF
+}
+
+quick() {
+    if command -v apt-get >/dev/null; then install_packages g++ libclang-dev python3-venv; fi
+    cargo test --workspace --locked --lib --quiet -- ::tests:: api:: layers::
+    scripts/test-interfaces.sh --quick
+}
+
 guests=1
+release=()
 case "$*" in
     '') ;;
+    --quick)
+        quick
+        exit
+        ;;
     --no-guests) guests=0 ;;
+    --release) release=(--release) ;;
     *)
-        echo "usage: scripts/test.sh [--no-guests]" >&2
+        usage >&2
         exit 2
         ;;
 esac
@@ -35,8 +57,8 @@ fold -sw 100 <<EOF
 On two cores this takes about $((guests ? 25 : 15)) minutes the first time.
 With apt, and sudo if need be, it installs those of these that are missing: \
 $(printf '%s\n' "${packages[@]}" | sort -u | xargs).
-Into $CACHE it downloads NVIDIA's compilers and Python tools, and for the guests two of Debian's kernels and \
-NVIDIA's driver source: about 1.2 GB in all.
+Into $CACHE it downloads NVIDIA's compilers, PyTorch and Python tools, and for the guests two of Debian's kernels and \
+NVIDIA's driver source: about 7 GB in all.
 EOF
 if command -v apt-get >/dev/null; then
     install_packages "${packages[@]}"
@@ -63,7 +85,7 @@ done
 # Much of what follows uses one core, so the install test runs beside it. A background job would
 # otherwise ignore Ctrl-C.
 install_python_tools
-(trap - INT && scripts/test-install.sh 2>&1 | sed -u 's/^/[install] /') &
+(trap - INT && scripts/test-install.sh "${release[@]}" 2>&1 | sed -u 's/^/[install] /') &
 install_test=$!
 trap wait EXIT
 scripts/queue-cost.sh
@@ -75,6 +97,6 @@ elif ! grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then
     echo "skipped: the guest tests, which need Debian 12"
     guests=0
 fi
-((!guests)) || scripts/test-rig.sh
+((!guests || !${#release[@]})) || scripts/test-rig.sh
 wait "$install_test"
 ((!guests)) || scripts/test-guest.sh

@@ -27,6 +27,7 @@
 #![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
 
 // `docs/architecture.md` describes the modules, and says which may import which.
+mod api;
 mod cuda;
 mod engine;
 mod error;
@@ -39,13 +40,13 @@ mod system;
 mod units;
 mod wait;
 
-/// The version of cudarc whose types this crate takes.
-pub use cudarc;
-pub use engine::{
+pub use api::{
     Array, ArrayArg, ArrayCounts, ArrayOptions, Buffer, BufferArg, Command, Completion, Drive,
     DriveArg, Info, Item, OpenOptions, QueueOptions, Queues, RowIndex, Scope, Stats, Table,
     TableOptions, compile, raw,
 };
+/// The version of cudarc whose types this crate takes.
+pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
 pub use file::{FilePart, PageCache};
 pub use queue::Path;

@@ -4,13 +4,12 @@ use std::{fmt, time::Duration};
 
 use crate::{Result, error};
 
-/// Parses `4096`, `0x1000`, `010` (octal, as libnvm has it), `4_096`, `4e3`, `4K`, `4k`, `4KB`, `4KiB`,
+/// Parses `4096`, `0x1000`, `4_096`, `4e3`, `4K`, `4k`, `4KB`, `4KiB`,
 /// `4Ki` or `1.5G`. Every suffix is a power of 1024, and a fraction with one is rounded to a byte.
 pub fn parse_size(text: &str) -> Result<u64> {
     let lower = text.trim().to_ascii_lowercase();
     let (radix, body) = match lower.strip_prefix("0x") {
         Some(body) => (16, body),
-        None if lower.starts_with('0') && lower.bytes().all(|b| b.is_ascii_digit()) => (8, &*lower),
         None => (10, &*lower),
     };
     let is_numeric = |c: char| c.is_digit(radix) || c == '_' || radix == 10 && ".e+-".contains(c);
@@ -96,7 +95,7 @@ mod tests {
         for text in [
             "4096",
             "0x1000",
-            "010000",
+            "04096",
             "4K",
             "4k",
             "4KiB",
@@ -138,7 +137,6 @@ mod tests {
             "_",
             "+1",
             "184467440737095516159",
-            "09",
             "4ib",
             "16384P",
             "18446744073709551616",

@@ -7,9 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Result, error};
+
+/// How often a thread that is blocked asks whether it should stop.
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How to pass the time between two polls: yield the CPU at first, then sleep for a fraction of the
 /// time waited so far, which keeps the added latency in proportion.
@@ -112,9 +116,33 @@ pub fn check_interrupt() -> Result<()> {
 /// Takes a lock that another thread may hold through a long wait.
 pub fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>> {
     loop {
-        if let Some(guard) = mutex.try_lock_for(Duration::from_millis(20)) {
+        if let Some(guard) = mutex.try_lock_for(INTERRUPT_INTERVAL) {
             return Ok(guard);
         }
         check_interrupt()?;
+    }
+}
+
+/// Whether `is_done` came true within `timeout`. It is an error if the wait is interrupted.
+pub fn until(timeout: Duration, mut is_done: impl FnMut() -> bool) -> Result<bool> {
+    let ended = Backoff::SLEEP.poll(timeout, || match is_done() {
+        true => Some(Ok(())),
+        false => check_interrupt().err().map(Err),
+    });
+    Ok(ended.transpose()?.is_some())
+}
+
+/// The next message of `channel`, or `None` if none came within `timeout` or its senders have gone. It is
+/// an error if the wait is interrupted.
+pub fn receive<T>(channel: &Receiver<T>, timeout: Duration) -> Result<Option<T>> {
+    let start = Instant::now();
+    loop {
+        // Taken before the wait, so that time spent descheduled is no timeout.
+        let is_late = start.elapsed() > timeout;
+        match channel.recv_timeout(INTERRUPT_INTERVAL) {
+            Ok(message) => return Ok(Some(message)),
+            Err(RecvTimeoutError::Timeout) if !is_late => check_interrupt()?,
+            Err(_) => return Ok(None),
+        }
     }
 }

@@ -21,9 +21,15 @@ use crate::progress::Progress;
 
 type Parsed<T> = std::result::Result<T, String>;
 
-/// A number or size of at least zero.
+/// A number or size of at least zero. Digits after a zero are octal, as libnvm has it.
 pub fn number<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
-    let value = units::parse_size(text).map_err(|error| error.message().to_owned())?;
+    let digits = text.trim();
+    let value = if digits.starts_with('0') && digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        u64::from_str_radix(digits, 8)
+            .map_err(|cause| format!("a number that starts with 0 is octal: {cause}"))?
+    } else {
+        units::parse_size(text).map_err(|error| error.message().to_owned())?
+    };
     T::try_from(value).map_err(|_| format!("{value} is too large"))
 }
 
@@ -51,7 +57,7 @@ pub fn boolean(text: &str) -> Parsed<bool> {
     }
 }
 
-/// For flags that only libnvm's SmartIO build has.
+/// For the queue locations that only libnvm's SmartIO build has.
 pub fn smartio(_: &str) -> Parsed<bool> {
     Err("it is for Dolphin SmartIO fabrics, which nvm-gpu does not drive; to reach a remote drive, \
          connect it with NVMe over Fabrics and pass its block device to --ctrl"
@@ -77,7 +83,7 @@ pub fn drive_paths(names: &[OsString]) -> Vec<PathBuf> {
 
 /// The one file or block device behind a drive that is no stripe.
 pub fn only_file(drive: &Volume) -> Option<&Path> {
-    drive.files().next().filter(|_| drive.is_identity()).map(|file| file.backing().path())
+    drive.files().next().filter(|_| drive.is_identity()).map(|file| file.path())
 }
 
 /// The value of `--gpu`.
@@ -117,5 +123,14 @@ impl Gpu {
         }
         Err(error!(Unsupported, "there is no GPU {index}: {why}")
             .with_help("--gpu=cpu runs the same code on CPU threads, for testing"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_leading_zero_makes_digits_octal() {
+        assert_eq!(["010", "0", "010K"].map(super::number::<u64>), [Ok(8), Ok(0), Ok(10240)]);
+        assert!(super::number::<u64>("09").unwrap_err().contains("octal"));
     }
 }

@@ -4,7 +4,7 @@ use std::{ops::Range, path::Path, time::Duration};
 
 use nvm_gpu::{
     Result, error,
-    internals::{file::Backing, transport::DriveKind, units::Bytes, volume::Volume},
+    internals::{file::OpenFile, transport::DriveKind, units::Bytes, volume::Volume},
 };
 use parking_lot::Mutex;
 
@@ -14,9 +14,9 @@ use crate::{
 };
 
 /// Opens a file to write to `drive` or to compare with it. A write must not change its own source.
-pub fn open_input(path: &Path, drive: &Volume) -> Result<Backing> {
-    let input = Backing::open(path, false)?;
-    let is_member = |input| drive.files().any(|file| file.backing().is_same(&input));
+pub fn open_input(path: &Path, drive: &Volume) -> Result<OpenFile> {
+    let input = OpenFile::open(path)?;
+    let is_member = |input| drive.files().any(|file| file.is_same(&input));
     if drive.is_writable() && path.metadata().is_ok_and(is_member) {
         return Err(error!(Invalid, "the drive, {}, is the input", drive.name()));
     }

@@ -79,7 +79,7 @@ fn read_runs(
 
 /// Every block of `bytes` that is no hole, if the drive is a regular file.
 fn allocated_runs(drive: &Volume, bytes: Range<u64>) -> Option<Vec<(u64, u64)>> {
-    let file = drive.files().next().map(|file| file.backing()).filter(|file| !file.is_device())?;
+    let file = drive.files().next().filter(|file| !file.is_device())?;
     let (block, piece) = (drive.block_bytes(), PIECE_BYTES / drive.block_bytes());
     let pieces = file.data_ranges(bytes).flat_map(|data| {
         let end = data.end.div_ceil(block);
@@ -148,9 +148,7 @@ pub fn blank_share(drive: &Volume, range: Range<u64>, timeout: Duration) -> Resu
         }
         return Ok(blank / (bytes.end - bytes.start) as f64);
     }
-    if let Some(file) =
-        drive.files().next().map(|file| file.backing()).filter(|file| !file.is_device())
-    {
+    if let Some(file) = drive.files().next().filter(|file| !file.is_device()) {
         return Ok(file.unwritten_share(range.start << shift..range.end << shift));
     }
     let (mut blank, mut all) = (0.0, 0.0);

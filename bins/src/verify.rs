@@ -3,7 +3,7 @@
 use nvm_gpu::{
     Error, ErrorKind, Result, error,
     internals::{
-        file::{Backing, Mapped},
+        file::{Mapped, OpenFile},
         pattern, system,
         volume::Volume,
     },
@@ -18,7 +18,7 @@ pub enum Reference<'a> {
     /// The test pattern: of the generation that we wrote, or of any that a whole block agrees on.
     Pattern(Option<u16>),
     /// A file whose first byte is at `start`, and past its end zeros. `is_there` if we have seen to that.
-    File { file: &'a Backing, start: u64, is_there: bool },
+    File { file: &'a OpenFile, start: u64, is_there: bool },
     /// The files behind a drive or a stripe, and a mapping of each that allows one.
     Files(&'a Volume, Vec<Option<Mapped>>),
 }
@@ -67,7 +67,7 @@ fn first_difference(a: &[u8], b: &[u8]) -> Option<u64> {
 
 /// Compares `data` with a file from its byte `from`, which is the drive's byte `offset`.
 fn compare(
-    (file, mapped): (&Backing, Option<&Mapped>),
+    (file, mapped): (&OpenFile, Option<&Mapped>),
     (from, offset, block_shift): (u64, u64, u32),
     data: &[u8],
     scratch: &mut Vec<u8>,
@@ -86,7 +86,7 @@ fn compare(
 impl<'a> Reference<'a> {
     /// For a drive whose members are all files.
     pub fn files(drive: &'a Volume) -> Self {
-        let mappings = drive.files().map(|file| Mapped::for_random_reads(file.backing()));
+        let mappings = drive.files().map(Mapped::for_random_reads);
         Self::Files(drive, mappings.collect())
     }
 
@@ -113,8 +113,8 @@ impl<'a> Reference<'a> {
             Self::Files(drive, ref mappings) => {
                 let mut rest = data;
                 drive.extents(offset..offset + data.len() as u64).try_for_each(|extent| {
-                    let file = drive.members()[extent.member].file.as_ref();
-                    let file = file.expect("every member is a file").backing();
+                    let file = drive.members()[extent.member].file();
+                    let file = file.expect("every member is a file");
                     let part = rest.split_off(..extent.bytes as usize);
                     let place = (extent.offset, extent.offset, block_shift);
                     let part = part.expect("the extents cover the data");

@@ -6,16 +6,12 @@ use std::{
     mem::MaybeUninit,
     panic::{self, AssertUnwindSafe},
     ptr::{self, NonNull},
-    slice,
 };
 
 use nvm_gpu::{Error, ErrorKind, Result, raw::Gpu};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use crate::sys::{self, nvm_result};
-
-/// More than any options will ever take.
-const LARGEST_OPTIONS: u64 = 4096;
 
 // None has a destructor, so an exit handler can still use them.
 thread_local! {
@@ -124,40 +120,30 @@ pub fn check_flags(flags: u32, known: u32, name: &str) -> Result<()> {
     }
 }
 
-/// The `size` field of a structure that can grow.
-///
-/// # Safety
-/// `pointer` must lead to such a structure.
-unsafe fn size_field<T>(name: &str, pointer: NonNull<T>) -> Result<usize> {
-    // SAFETY: the caller's promise, and that field comes first.
-    match unsafe { pointer.cast::<u64>().read() } {
-        size @ 16..=LARGEST_OPTIONS => Ok(size as usize),
-        size => Err(usage(format!("`{name}->size` is {size}"))
-            .with_help(format!("set it to sizeof *{name}"))),
-    }
-}
-
-/// Reads options that may be of an earlier or a later version than ours.
+/// An error unless the structure's `size` field shows that its program was built with our headers.
 ///
 /// # Safety
 /// `pointer` must lead to a structure whose first field is its size.
-pub unsafe fn growable<T: FromBytes + IntoBytes>(pointer: NonNull<T>) -> Result<T> {
+unsafe fn check_size<T>(name: &str, pointer: NonNull<T>) -> Result<()> {
     // SAFETY: the caller's promise.
-    let given =
-        unsafe { slice::from_raw_parts(pointer.cast().as_ptr(), size_field("options", pointer)?) };
-    let (mut options, (known, later)) =
-        (T::new_zeroed(), given.split_at(given.len().min(size_of::<T>())));
-    if later.iter().any(|&byte: &u8| byte != 0) {
-        return Err(Error::new(
-            ErrorKind::Unsupported,
-            "`options` sets a field that this library is too old for",
-        ));
+    let size = unsafe { pointer.cast::<u64>().read() };
+    if size == size_of::<T>() as u64 {
+        return Ok(());
     }
-    options.as_mut_bytes()[..known.len()].copy_from_slice(known);
-    Ok(options)
+    Err(usage(format!("`{name}->size` is {size}, not {}", size_of::<T>()))
+        .with_help(format!("set it to sizeof *{name}, and build with this library's headers")))
 }
 
-/// Fills as much of `place` as the caller's version of the structure has. `make` gets that size.
+/// Reads the caller's options.
+///
+/// # Safety
+/// `pointer` must lead to a structure whose first field is its size.
+pub unsafe fn sized<T: Copy>(pointer: NonNull<T>) -> Result<T> {
+    // SAFETY: the caller's promise, and the structure is a `T` if it has that size.
+    unsafe { check_size("options", pointer).map(|()| pointer.read()) }
+}
+
+/// Fills the caller's structure. `make` gets the value of its `size` field.
 ///
 /// # Safety
 /// `place` must be null, or a structure whose first field is its size.
@@ -167,13 +153,8 @@ pub unsafe fn hand_over<T>(
     make: impl FnOnce(u64) -> T,
 ) -> Result<()> {
     let place = required(name, place)?;
-    // SAFETY: the caller's promise, and the copy fits both structures.
-    unsafe {
-        let size = size_field(name, place)?;
-        let value = make(size as u64);
-        place.cast::<u8>().copy_from(NonNull::from(&value).cast(), size.min(size_of::<T>()));
-    }
-    Ok(())
+    // SAFETY: the caller's promise, and the structure is a `T` if it has that size.
+    unsafe { check_size(name, place).map(|()| place.write(make(size_of::<T>() as u64))) }
 }
 
 /// Makes an object for the caller to own. If that fails, its place is left null.

@@ -15,14 +15,14 @@ use nvm_gpu::{
 };
 
 use crate::{
-    boundary::{address, check_flags, current_gpu, give, growable, guarded, required, usage},
+    boundary::{address, check_flags, current_gpu, give, guarded, required, sized, usage},
     queues::parse_path,
     sys::{self, nvm_drive_options, nvm_open_options, nvm_result},
 };
 
-fn parse(given: Option<&nvm_open_options>) -> Result<OpenOptions> {
+fn parse(given: nvm_drive_options) -> Result<OpenOptions> {
     let (nvm_open_options { flags, nsid, timeout_ms }, mut options) =
-        (given.copied().unwrap_or_default(), OpenOptions::new());
+        (given.open, OpenOptions::new());
     check_flags(flags, sys::NVM_OPEN_WRITE, "nvm_open_flag")?;
     options.write(flags & sys::NVM_OPEN_WRITE != 0);
     if nsid != 0 {
@@ -31,11 +31,6 @@ fn parse(given: Option<&nvm_open_options>) -> Result<OpenOptions> {
     if timeout_ms != 0 {
         options.timeout(Duration::from_millis(timeout_ms));
     }
-    Ok(options)
-}
-
-fn parse_all(given: nvm_drive_options) -> Result<OpenOptions> {
-    let mut options = parse(Some(&given.open))?;
     options.page_cache(match given.page_cache {
         sys::NVM_PAGE_CACHE_AUTO => PageCache::Auto,
         sys::NVM_PAGE_CACHE_FILL => PageCache::Fill,
@@ -49,7 +44,7 @@ fn parse_all(given: nvm_drive_options) -> Result<OpenOptions> {
         options.threads(given.threads as usize);
     }
     if given.pin_bytes != 0 {
-        options.pin(if given.pin_bytes == 1 { 0 } else { given.pin_bytes });
+        options.pin(given.pin_bytes);
     }
     if given.in_flight != 0 {
         options.in_flight(given.in_flight.try_into().unwrap_or(u32::MAX));
@@ -64,17 +59,6 @@ unsafe fn text<'a>(what: &str, name: Option<NonNull<c_char>>) -> Result<&'a OsSt
     Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(required(what, name)?.as_ptr()) }.to_bytes()))
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nvm_open(
-    name: Option<NonNull<c_char>>,
-    options: Option<&nvm_open_options>,
-    handle: Option<&mut MaybeUninit<*mut Drive>>,
-) -> nvm_result {
-    // SAFETY: the caller passes a string.
-    let open = || parse(options)?.open(unsafe { text("name", name) }?);
-    guarded(|| give(required("handle", handle)?, open))
-}
-
 type Names = Option<NonNull<Option<NonNull<c_char>>>>;
 
 /// # Safety
@@ -86,20 +70,8 @@ unsafe fn open_all(names: Names, count: u32, options: &OpenOptions) -> Result<Dr
         return Err(usage(format!("a stripe has 2 to {most} members, not {count}")));
     }
     // SAFETY: the caller's promise.
-    let name = |index| unsafe { text("a name", names.add(index).read()) };
+    let name = |index| unsafe { text("name", names.add(index).read()) };
     options.open_stripe(&(0..count as usize).map(name).collect::<Result<Vec<_>>>()?)
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nvm_open_stripe(
-    names: Names,
-    count: u32,
-    options: Option<&nvm_open_options>,
-    handle: Option<&mut MaybeUninit<*mut Drive>>,
-) -> nvm_result {
-    // SAFETY: the caller passes that many names.
-    let open = || unsafe { open_all(names, count, &parse(options)?) };
-    guarded(|| give(required("handle", handle)?, open))
 }
 
 #[unsafe(no_mangle)]
@@ -111,8 +83,8 @@ unsafe extern "C" fn nvm_open_with(
 ) -> nvm_result {
     // SAFETY: the caller passes that many names, and an `nvm_drive_options`.
     let open = || unsafe {
-        let given = options.map(|options| growable(options)).transpose()?;
-        open_all(names, count, &parse_all(given.unwrap_or_default())?)
+        let given = options.map(|options| sized(options)).transpose()?;
+        open_all(names, count, &parse(given.unwrap_or_default())?)
     };
     guarded(|| give(required("handle", handle)?, open))
 }
@@ -126,8 +98,8 @@ unsafe extern "C" fn nvm_create(
 ) -> nvm_result {
     // SAFETY: the caller passes a string, and an `nvm_drive_options`.
     let create = || unsafe {
-        let given = options.map(|options| growable(options)).transpose()?;
-        parse_all(given.unwrap_or_default())?.create(text("path", path)?, bytes)
+        let given = options.map(|options| sized(options)).transpose()?;
+        parse(given.unwrap_or_default())?.create(text("path", path)?, bytes)
     };
     guarded(|| give(required("handle", handle)?, create))
 }

@@ -9,7 +9,7 @@ use nvm_gpu::{
 
 use crate::{
     batch::Batch,
-    boundary::{address, growable, guarded, required},
+    boundary::{address, guarded, required, sized},
     sys::{self, nvm_ranges, nvm_result},
 };
 
@@ -27,7 +27,7 @@ unsafe fn move_ranges(
     guarded(|| {
         let drive = required("handle", handle)?;
         // SAFETY: the caller passes an `nvm_ranges`.
-        let given = unsafe { growable(required("ranges", ranges)?) }?;
+        let given = unsafe { sized(required("ranges", ranges)?) }?;
         let batch =
             Batch::new(given.flags, !sys::NVM_GATHER_PADDING, given.index_bytes, given.count)?;
         let list = |name, start: u64| batch.integers(name, NonNull::new(start as _));

@@ -25,6 +25,9 @@ pub const NVM_ZONE_SHIFT: _bindgen_ty_1 = 21;
 pub const NVM_FLUSH_TIMEOUTS: _bindgen_ty_1 = 30;
 pub const NVM_OWN_COMMAND: _bindgen_ty_1 = 256;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
+pub const NVM_LAYOUT: _bindgen_ty_2 = 2;
+pub const NVM_LAYOUT_SHIFT: _bindgen_ty_2 = 24;
+pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
 pub const NVM_FLAG_WRITABLE: nvm_drive_flag = 1;
 pub const NVM_FLAG_STAGED: nvm_drive_flag = 2;
 pub const NVM_FLAG_ORDERING_READ: nvm_drive_flag = 4;
@@ -271,11 +274,11 @@ pub struct nvm_array_counts {
     pub evictions: nvm_u64,
     pub write_backs: nvm_u64,
 }
-pub const NVM_ARRAY_WAYS: _bindgen_ty_2 = 8;
-pub const NVM_ARRAY_GHOSTS: _bindgen_ty_2 = 7;
-pub const NVM_ARRAY_COUNTER_SHARDS: _bindgen_ty_2 = 512;
-pub const NVM_ARRAY_LINE_BITS: _bindgen_ty_2 = 40;
-pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
+pub const NVM_ARRAY_WAYS: _bindgen_ty_3 = 8;
+pub const NVM_ARRAY_GHOSTS: _bindgen_ty_3 = 7;
+pub const NVM_ARRAY_COUNTER_SHARDS: _bindgen_ty_3 = 512;
+pub const NVM_ARRAY_LINE_BITS: _bindgen_ty_3 = 40;
+pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
 pub const NVM_LINE_PINS: nvm_array_line_state = 134217727;
 pub const NVM_LINE_LOCKED: nvm_array_line_state = 134217728;
 pub const NVM_LINE_PREFETCHING: nvm_array_line_state = 268435456;

@@ -10,7 +10,7 @@ use nvm_gpu::{
 use crate::{
     arrays::counts_of,
     batch::Batch,
-    boundary::{address, current_gpu, give, growable, guarded, hand_over, required},
+    boundary::{address, current_gpu, give, guarded, hand_over, required, sized},
     sys::{self, nvm_array_counts, nvm_gather_options, nvm_result, nvm_stats, nvm_table_options},
 };
 
@@ -23,7 +23,7 @@ unsafe extern "C" fn nvm_table_open(
     guarded(|| {
         give(required("table", table)?, || {
             // SAFETY: the caller passes an `nvm_table_options`.
-            let given = unsafe { growable(required("options", options)?) }?;
+            let given = unsafe { sized(required("options", options)?) }?;
             let mut options = TableOptions::new(given.row_bytes);
             if given.rows != 0 {
                 options.rows(given.rows);
@@ -63,7 +63,7 @@ unsafe fn move_rows(
     guarded(|| {
         let table = required("table", table)?;
         // SAFETY: the caller passes an `nvm_gather_options`.
-        let given = options.map(|options| unsafe { growable(options) }).transpose()?;
+        let given = options.map(|options| unsafe { sized(options) }).transpose()?;
         let nvm_gather_options { flags, index_bytes, out_stride, padding_index, .. } =
             given.unwrap_or_default();
         let batch = Batch::new(flags, u32::MAX, index_bytes, count)?;

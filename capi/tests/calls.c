@@ -109,11 +109,8 @@ static void a_failure_has_its_codes_and_a_lasting_message(void) {
     SUCCEEDS(nvm_close(handle));
 }
 
-static void the_cpu_gathers_under_options_of_any_version(void) {
-    struct {
-        nvm_table_options known;
-        nvm_u64 later;
-    } options = {{.size = sizeof options, .row_bytes = 8, .offset = 4096}, 1};
+static void the_cpu_gathers_and_options_of_another_size_are_refused(void) {
+    nvm_table_options options = {.size = sizeof options + 8, .row_bytes = 8, .offset = 4096};
     const nvm_gather_options host = {.size = sizeof host,
                                      .flags = NVM_GATHER_HOST,
                                      .index_bytes = sizeof(short),
@@ -124,9 +121,9 @@ static void the_cpu_gathers_under_options_of_any_version(void) {
     nvm_handle* handle;
     nvm_table* table;
     SUCCEEDS(nvm_open("emu:size=1M", NULL, &handle));
-    FAILS(nvm_table_open(handle, &options.known, &table), NVM_ERROR_UNSUPPORTED, "too old");
-    options.later = 0;
-    SUCCEEDS(nvm_table_open(handle, &options.known, &table));
+    FAILS(nvm_table_open(handle, &options, &table), NVM_ERROR_USAGE, "this library's headers");
+    options.size = sizeof options;
+    SUCCEEDS(nvm_table_open(handle, &options, &table));
     SUCCEEDS(nvm_gather(table, indices, 2, rows, &host, NULL));
     CHECK(rows[0] == 4113 && !rows[1] && rows[2] == 4097 && nvm_table_rows(table) == 130560);
     FAILS(nvm_gather(table, indices, 3, rows, &host, NULL), NVM_ERROR_INDEX, "index -1");
@@ -134,15 +131,14 @@ static void the_cpu_gathers_under_options_of_any_version(void) {
     CHECK(info.path == NVM_PATH_AUTO && strstr(info.reason, "no GPU") && !info.warning_count);
     SUCCEEDS(nvm_table_close(table));
 
-    /* It ends before `offset`. */
-    options.known.size = 16;
-    SUCCEEDS(nvm_table_open(handle, &options.known, &table));
+    options.offset = 0;
+    SUCCEEDS(nvm_table_open(handle, &options, &table));
     CHECK(nvm_table_rows(table) == 131072);
     SUCCEEDS(nvm_close(handle));
     FAILS(nvm_gather(table, indices, 2, rows, &host, NULL), NVM_ERROR_USAGE, "drive is closed");
     SUCCEEDS(nvm_table_close(table));
-    options.known.size = 0;
-    FAILS(nvm_table_open(NULL, &options.known, &table), NVM_ERROR_USAGE, "sizeof *options");
+    options.size = 0;
+    FAILS(nvm_table_open(NULL, &options, &table), NVM_ERROR_USAGE, "sizeof *options");
 }
 
 static void commands_of_our_own_reach_the_drive(void) {
@@ -174,7 +170,7 @@ int main(void) {
     bad_arguments_are_named();
     each_thread_has_its_own_message();
     a_failure_has_its_codes_and_a_lasting_message();
-    the_cpu_gathers_under_options_of_any_version();
+    the_cpu_gathers_and_options_of_another_size_are_refused();
     commands_of_our_own_reach_the_drive();
     puts(nvm_version());
     return 0;

@@ -207,7 +207,33 @@ static void a_new_file_takes_rows_and_ranges(nvm_u32 flags) {
     CHECK(!unlink(path));
 }
 
+/* The child runs first of all, since the simulator's threads would not follow a fork. */
+static void an_unchecked_scatter_arrives_at_exit(void) {
+    static long long indices[2000], rows[2000][64];
+    const nvm_table_options options = {.size = sizeof options, .row_bytes = sizeof *rows};
+    const nvm_gather_options async = {.size = sizeof async, .flags = NVM_GATHER_ASYNC};
+    char path[64];
+    nvm_handle* handle;
+    nvm_table* table;
+    int row, status;
+    sprintf(path, "/tmp/nvm-exit-%d", (int)getpid());
+    if (fork() == 0) {
+        for (row = 0; row < 2000; row++) rows[row][0] = 1 + (indices[row] = row);
+        SUCCEEDS(nvm_create(path, sizeof rows, NULL, &handle));
+        SUCCEEDS(nvm_table_open(handle, &options, &table));
+        SUCCEEDS(nvm_scatter(table, indices, 2000, rows, &async, NULL));
+        exit(0);
+    }
+    CHECK(wait(&status) > 0 && status == 0);
+    SUCCEEDS(nvm_open(path, NULL, &handle));
+    SUCCEEDS(nvm_read(handle, rows, sizeof rows, 0));
+    for (row = 0; row < 2000; row++) CHECK(rows[row][0] == 1 + row);
+    SUCCEEDS(nvm_close(handle));
+    CHECK(!unlink(path));
+}
+
 int main(void) {
+    an_unchecked_scatter_arrives_at_exit();
     a_new_file_takes_rows_and_ranges(0);
     a_new_file_takes_rows_and_ranges(NVM_GATHER_ASYNC);
     a_new_file_takes_rows_and_ranges(NVM_GATHER_HOST);

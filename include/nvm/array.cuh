@@ -135,7 +135,9 @@ private:
     }
 
     NVM_FN nvm_u32 check(nvm_u64 first, nvm_u64 count, bool writes) const {
-        const nvm_u32 code = array_.start % kAlignment                  ? NVM_BAD_ALIGNMENT
+        const bool has_layout = detail::owns(array_.drive.owner, array_.slots.owner);
+        const nvm_u32 code = !has_layout                                ? NVM_BAD_BUFFER
+                             : array_.start % kAlignment                ? NVM_BAD_ALIGNMENT
                              : writes && !array_.writable               ? NVM_READ_ONLY
                              : first > size() || count > size() - first ? NVM_BAD_RANGE
                                                                         : NVM_OK;

@@ -23,7 +23,7 @@ enum nvm_code {
     NVM_BAD_RANGE = 2,      /* no blocks, or past the drive's end; an own command to a stripe */
     NVM_BAD_BOUNDS = 3,     /* the transfer does not fit the buffer */
     NVM_BAD_ALIGNMENT = 4,  /* the buffer offset is not a multiple of 16 */
-    NVM_BAD_BUFFER = 5,     /* the buffer was made for another drive */
+    NVM_BAD_BUFFER = 5,     /* the buffer is another drive's, or the kernel has other headers */
     NVM_BAD_COMPLETION = 6, /* the completion is not in global memory */
     NVM_READ_ONLY = 7,      /* a write to a drive opened for reading */
     NVM_WRONG_PATH = 8,     /* compiled with NVM_DIRECT_ONLY, and the drive needs more */
@@ -43,6 +43,12 @@ enum {
     NVM_FLUSH_TIMEOUTS = 30, /* a flush may take this many timeouts */
     NVM_OWN_COMMAND = 256,   /* marks the opcode of a command from nvm::submit_command */
 };
+
+/*
+ * The layout number. It is raised whenever the structures of these headers, or the way in which
+ * kernels use them, change. A kernel with another number finds that no buffer is its drive's.
+ */
+enum { NVM_LAYOUT = 2, NVM_LAYOUT_SHIFT = 24 };
 
 enum nvm_drive_flag {
     NVM_FLAG_WRITABLE = 1,
@@ -181,11 +187,7 @@ struct nvm_drive {
     nvm_u32 command_shift;    /* a command moves at most 2^command_shift blocks */
     nvm_u32 nsid;
     nvm_u32 flags;
-    /*
-     * That of its buffers. With NVM_FLAG_MAPPED the top bit is set too, so that a kernel which was
-     * compiled before that flag existed is refused, and does not read the wrong blocks.
-     */
-    nvm_u32 owner;
+    nvm_u32 owner; /* NVM_LAYOUT << NVM_LAYOUT_SHIFT | the owner of its buffers */
     nvm_u32 queues;
     nvm_u32 cids;       /* commands in flight on a queue: fewer than either ring's entries */
     nvm_u32 sq_entries; /* a power of two, as are cq_entries and cq_batch */

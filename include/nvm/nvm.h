@@ -32,7 +32,7 @@ typedef struct nvm_table nvm_table;
 /* What cudaStream_t and CUstream point to. */
 struct CUstream_st;
 
-/* The library's version, as in "0.1.0". */
+/* The library's version, as in "0.2.0". */
 const char* nvm_version(void);
 
 /*
@@ -51,22 +51,28 @@ int nvm_last_errno(void);
 const char* nvm_result_name(nvm_result result);
 
 /*
- * Opens a PCIe drive ("/dev/libnvm0", "0000:05:00.0"), a file or block device, or a drive in
- * memory ("emu", "emu:size=1G"), or the stripe of a manifest ("stripe:FILE"). `options` may be
- * null. On failure *handle is null.
+ * Opens a PCIe drive ("/dev/libnvm0", "0000:05:00.0"), a file or block device, a drive in memory
+ * ("emu", "emu:size=1G"), or the stripe of a manifest ("stripe:FILE"). Several `names` are a
+ * stripe: one address space that gives each 128 KiB in turn. Stored data depends on their order.
+ *
+ * `options` may be null. On failure *handle is null.
  */
-nvm_result nvm_open(const char* name, const nvm_open_options* options, nvm_handle** handle);
-
-/*
- * The same for a stripe: one address space that gives each of `count` drives 128 KiB in turn.
- * Stored data depends on their order. A single name opens that drive as it is.
- */
-nvm_result nvm_open_stripe(const char* const* names, nvm_u32 count, const nvm_open_options* options,
-                           nvm_handle** handle);
-
-/* The same with further options, which may be null. */
 nvm_result nvm_open_with(const char* const* names, nvm_u32 count, const nvm_drive_options* options,
                          nvm_handle** handle);
+
+/* nvm_open_with, with only the basic options. */
+static inline nvm_result nvm_open_stripe(const char* const* names, nvm_u32 count,
+                                         const nvm_open_options* options, nvm_handle** handle) {
+    nvm_drive_options all = {sizeof all, {0, 0, 0}, 0, 0, 0, 0, 0};
+    if (options) all.open = *options;
+    return nvm_open_with(names, count, &all, handle);
+}
+
+/* nvm_open_with, for one name and with only the basic options. */
+static inline nvm_result nvm_open(const char* name, const nvm_open_options* options,
+                                  nvm_handle** handle) {
+    return nvm_open_stripe(&name, 1, options, handle);
+}
 
 /* Makes a file of `bytes` zeros, reserves their space, and opens it for writing. It must be new. */
 nvm_result nvm_create(const char* path, nvm_u64 bytes, const nvm_drive_options* options,

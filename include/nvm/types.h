@@ -78,9 +78,8 @@ typedef struct nvm_command_result {
 } nvm_command_result;
 
 /*
- * The structures below may grow. Set `size` to their sizeof, and all fields that you do not use to
- * zero. A program then works with any later library, and with an earlier one unless it uses a field
- * which that lacks.
+ * The structures below may grow in a minor release. Set `size` to their sizeof, and all fields that
+ * you do not use to zero. A program then needs no change when it is rebuilt for that release.
  */
 
 /* What reading a file adds to the page cache. What is there already is used in any case. */
@@ -97,7 +96,7 @@ typedef struct nvm_drive_options {
     nvm_u32 path;       /* an nvm_path, for gathers and for queues that name none */
     nvm_u32 page_cache; /* an nvm_page_cache */
     nvm_u64 threads;    /* the most that serve a file's commands: NVM_THREADS, or CPUs - 1 */
-    nvm_u64 pin_bytes;  /* the most of a file to pin: NVM_PIN, or the shared budget; 1 pins none */
+    nvm_u64 pin_bytes;  /* the most of a file to pin: NVM_PIN, or none; 1 is too little for any */
     nvm_u64 in_flight;  /* the most commands of one set of queues on a drive: 512 on PCIe */
 } nvm_drive_options;
 

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import os
-import sys
-import weakref
 from typing import NamedTuple
 
 from . import _native
@@ -35,8 +31,7 @@ class Array:
     """
 
     def __init__(self, native: _native.Array) -> None:
-        self._native, self._process = native, os.getpid()
-        _LIVING.add(self)
+        self._native = native
 
     @property
     def size(self) -> int:
@@ -60,16 +55,3 @@ class Array:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-_LIVING: weakref.WeakSet[Array] = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """Python does not promise to destroy what is left at exit, and dirty lines must not vanish."""
-    for array in [array for array in _LIVING if array._process == os.getpid()]:
-        try:
-            array.close()
-        except (OSError, RuntimeError, ValueError) as error:
-            print(f"nvm-gpu: error: {error}", file=sys.stderr)

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from . import _formats, _model, _native, _safetensors, _source
 from ._drive import Drive, OneName, path_text
 from ._dtypes import DType
-from ._errors import InvalidError
 from ._layout import Layout
 from ._tensors import Place
 
@@ -93,6 +92,13 @@ def _part(name: str, layout: Layout, index: Slice | None) -> Part:
     return Part(layout.dtype, shape, offsets, length)
 
 
+class _File(NamedTuple):
+    """One file of a model, and the tensors that are wanted of it."""
+
+    size: int
+    names: list[str]
+
+
 class Checkpoint:
     """The tensors of a file, a folder, an index or a drive, or those of them that `names` lists."""
 
@@ -101,7 +107,7 @@ class Checkpoint:
             raise TypeError("names must be a list of names, not one string")
         self.layouts: dict[str, Layout] = {}
         self.metadata: dict[str, str] = {}
-        self._files: dict[str, tuple[list[str], tuple[int, ...]]] = {}
+        self._files: dict[str, _File] = {}
         self._drive: Drive | None = None
         wanted = None if names is None else list(names)
         with ExitStack() as stack:
@@ -109,6 +115,7 @@ class Checkpoint:
                 self._drive = (
                     path if isinstance(path, Drive) else stack.enter_context(Drive(path, pin=0))
                 )
+                self._version = self._drive._native.version()
                 self._add(self._drive._source(), wanted)
             else:
                 self._add_model(path_text(path), wanted)
@@ -130,22 +137,25 @@ class Checkpoint:
             by_file.setdefault(files[name], []).append(name)
         for file, own in sorted(by_file.items()):
             with _source.of_file(file) as source:
-                self._files[file] = own, _source.stamp(os.stat(file))
+                self._files[file] = _File(source.size, own)
                 self._add(source, own)
 
     def _open(self) -> Drive:
         """A model's files are joined, so that one call reads them all."""
         if self._drive is None:
-            parts = [(file, (0, stamp[2]), None) for file, (_, stamp) in self._files.items()]
+            parts = [
+                (path, (0, file.size), header)
+                for path, file in self._files.items()
+                for header in {self.layouts[name].header for name in file.names}
+            ]
             drive, starts = Drive._join(parts, pin=0)
             self._drive = self._stack.enter_context(drive)
-            for (file, (names, stamp)), start in zip(self._files.items(), starts, strict=True):
-                if _source.stamp(os.stat(file)) != stamp:
-                    raise InvalidError(f"{file} has changed while it was being opened")
-                for name in names:
-                    self.layouts[name] = self.layouts[name]._replace(
-                        offset=start + self.layouts[name].offset
-                    )
+            self._version = drive._native.version()
+            start_of = {path: start for (path, _, _), start in zip(parts, starts, strict=True)}
+            for path, file in self._files.items():
+                for name in file.names:
+                    layout = self.layouts[name]
+                    self.layouts[name] = layout._replace(offset=start_of[path] + layout.offset)
         return self._drive
 
     def parts(self, slices: Slices | None) -> dict[str, Part]:
@@ -169,9 +179,10 @@ class Checkpoint:
             by_place.setdefault(memory.place, []).append((part, memory))
         for place, own in by_place.items():
             arrays = [(part.offsets.tobytes(), part.length, to.address) for part, to in own]
-            _native.load(
-                self._open()._native, arrays, place, own, progress and _increments(progress)
-            )
+            drive = self._open()._native
+            _native.load(drive, arrays, place, own, progress and _increments(progress))
+            # The headers and every read must all be of one version.
+            drive.check_unchanged(self._version)
 
     def __enter__(self) -> Checkpoint:
         return self

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-import stat
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
-from . import _dtypes, _formats, _native, _source, _tensors
+from . import _dtypes, _exit, _native, _source, _tensors
 from ._errors import InvalidError
 from ._info import Info
+from ._layout import Header
 from ._numbers import Size, signed, size_of, unsigned
 from ._queues import Queues
 
@@ -38,19 +37,14 @@ def path_text(path: OneName) -> str:
     return os.path.join(os.getcwd(), text) if is_relative else text
 
 
-def _refuse_shards(names: list[str]) -> None:
-    """Only the first member of a stripe can start with a header."""
-    for name in names:
-        if not os.path.isfile(name):
-            return
-        with _source.of_file(name) as source:
-            if not _formats.has_header(source):
-                return
-    raise InvalidError(
-        f"a list of files is a stripe, but each of {names[0]}, {names[1]}"
-        f"{', ...' * (len(names) > 2)} has a header of its own\n"
-        "help: Table.concat joins shards into one table"
-    )
+def _refuse_list_of_files(names: list[str]) -> None:
+    """Nothing tells shards from a stripe's members, and the wrong guess gives wrong rows."""
+    if len(names) > 1 and all(map(os.path.isfile, names)):
+        raise InvalidError(
+            f"{names[0]}, {names[1]}{', ...' * (len(names) > 2)} could be shards or a stripe\n"
+            "help: Table.concat joins shards, one after another; "
+            "pass stripe=True if the files each hold 128 KiB in turn"
+        )
 
 
 class Drive:
@@ -63,6 +57,7 @@ class Drive:
         self,
         path: Name,
         *,
+        stripe: bool = False,
         writable: bool = False,
         namespace: int = 1,
         timeout: float = 30.0,
@@ -74,8 +69,8 @@ class Drive:
     ) -> None:
         is_list = isinstance(path, Sequence) and not isinstance(path, (str, bytes))
         names = [path_text(one) for one in cast("Sequence[OneName]", path if is_list else [path])]
-        if len(names) > 1:
-            _refuse_shards(names)
+        if not stripe:
+            _refuse_list_of_files(names)
         options = self._configure(
             writable, namespace, timeout, threads, data_path, page_cache, pin, in_flight
         )
@@ -115,27 +110,24 @@ class Drive:
 
     def _adopt(self, native: _native.Drive, name: str = "") -> None:
         self._native, self._name = native, name or ", ".join(native.names)
-        self._opened = self._stat()
+        _exit.finish_writes_at_exit()
 
-    def _stat(self) -> os.stat_result | None:
-        """Of the regular file that now has its name."""
-        with contextlib.suppress(OSError):
-            if os.path.isabs(self.name) and stat.S_ISREG((found := os.stat(self.name)).st_mode):
-                return found
-        return None
+    def _in_child(self) -> Drive:
+        """For a forked child: the files that its parent has open, whatever has their names now."""
+        drive = Drive.__new__(Drive)
+        vars(drive).update(vars(self))
+        drive._adopt(self._native.open_in_child(), self.name)
+        return drive
 
     def _source(self) -> _source.Source:
         self._native.ensure_open()
-        opened, now, version = self._opened, self._stat(), None
-        if opened and now and os.path.samestat(opened, now):
-            version = _source.version_of(now)
         # An emulated drive starts with its test pattern, and may be set to fail or stall any read.
         is_pattern = self.name.partition(":")[0] == "emu" and not self._writable
-        return _source.Source(self.name, self.size, self._native.read, version, not is_pattern)
+        return _source.Source(self.name, self.size, self._native.read, not is_pattern)
 
     @classmethod
     def _join(
-        cls, parts: Sequence[tuple[str, tuple[int, int], tuple[int, int] | None]], **options: Any
+        cls, parts: Sequence[tuple[str, tuple[int, int], Header | None]], **options: Any
     ) -> tuple[Drive, list[int]]:
         """One drive of each part's path, bytes and header, and the offset of each there."""
         drive = cls.__new__(cls)
@@ -265,8 +257,7 @@ class Drive:
     def check(self) -> None:
         """Waits for all unchecked calls on it, and raises the failure of a batch of ranges.
 
-        If any is in a CUDA graph, it waits for all work on that GPU, and readies the graph for more
-        replays.
+        If any is in a CUDA graph, it waits for the replays so far, and readies the graph for more.
         """
         self._native.check()
 
@@ -278,7 +269,10 @@ class Drive:
         self._native.resize(size_of("size", size))
 
     def flush(self) -> None:
-        """Waits for unchecked writes, and moves all to stable storage. It raises as `check`."""
+        """Waits for unchecked writes, and moves all to stable storage.
+
+        It raises as `check`, and for any failed write to the drive that no call has raised.
+        """
         self._native.flush()
 
     def info(self) -> Info:
@@ -319,7 +313,7 @@ class Drive:
         return {"path": self._native.names, **self._options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Drive.__init__(self, **state)
+        Drive.__init__(self, **state, stripe=True)
 
     def __repr__(self) -> str:
         return f"<nvm_gpu.Drive {self.name!r}, {self.size} bytes>"
@@ -328,6 +322,7 @@ class Drive:
 def open(
     path: Name,
     *,
+    stripe: bool = False,
     writable: bool = False,
     namespace: int = 1,
     timeout: float = 30.0,
@@ -340,18 +335,21 @@ def open(
     """Opens a file, a block device, a PCIe drive ("/dev/libnvm0", "0000:05:00.0") or "emu".
 
     A list of them is a stripe, which gives each 128 KiB in turn; so is "stripe:FILE", by the
-    manifest that `nvm-ctl stripe` saved there.
+    manifest that `nvm-ctl stripe` saved there. A list of regular files needs `stripe=True`, since
+    such files are more often shards, which `Table.concat` joins.
 
     `writable` allows writes. `timeout` is the seconds that one command may take. `threads` is the
     most CPU threads that serve a file's commands. A `data_path` that is named never degrades.
 
     `page_cache` says what reading a file adds to the page cache. `pin` is the most bytes of it, as
-    in "16GiB", that are pinned for GPUs to read in place.
+    in "16GiB", that are pinned for GPUs to read in place. Linux cannot reclaim pinned pages, so
+    there are none unless `pin` or `NVM_PIN` asks for them.
 
     `in_flight` is the most commands that one set of GPU queues has on a drive: 512 on a PCIe drive.
     """
     return Drive(
         path,
+        stripe=stripe,
         writable=writable,
         namespace=namespace,
         timeout=timeout,

@@ -4,14 +4,13 @@ import functools
 import os
 import struct
 import sys
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _dtypes, _foreign, _layout, _npy, _safetensors
 from ._errors import CommandError, InvalidError
-from ._layout import Contents, Layout
+from ._layout import Contents, Header, Layout
 from ._source import Source
 
 # The vectors of the big-ann benchmarks and DiskANN: two 32-bit extents, and then the rows.
@@ -22,23 +21,12 @@ _VECTORS = {
     ".i8bin": "int8",
     ".ibin": "int32",
 }
-# The headers of this many files are remembered.
-_REMEMBERED = 64
-_PARSED: dict[Hashable, Contents] = {}
-_LOCK = threading.Lock()
-
-
-def _new_lock() -> None:
-    global _LOCK
-    _LOCK = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_new_lock)
 
 
 def _vectors(dtype: str, source: Source) -> Layout:
-    shape = struct.unpack("<II", source.header(0, 8))
-    layout = _layout.checked(source, 8, shape, _dtypes.BY_NAME[dtype], (0, 8))
+    extents = source.header(0, 8)
+    shape = struct.unpack("<II", extents)
+    layout = _layout.checked(source, 8, shape, _dtypes.BY_NAME[dtype], Header.of(0, extents))
     # An .ibin file of neighbours may have their distances after them.
     if source.size - 8 not in (layout.size, 2 * layout.size):
         raise InvalidError(
@@ -79,13 +67,10 @@ def has_header(source: Source) -> bool:
 
 
 def contents(source: Source, offset: int = 0, help: str = "") -> Contents:
-    """Those of the file that starts at `offset`. A header is parsed once for each version.
+    """The contents of the file that starts at `offset`.
 
     `help` is for the error if there is none.
     """
-    key = source.version, source.name, offset
-    if known := _PARSED.get(key):
-        return known
     if source.size == 0:
         raise InvalidError(f"{source.name} is empty, and so has no header")
     source.require(offset + 1, "the first byte")
@@ -97,13 +82,7 @@ def contents(source: Source, offset: int = 0, help: str = "") -> Contents:
         )
     if isinstance(parse, InvalidError):
         raise parse
-    found = parse()
-    if source.version is not None:
-        with _LOCK:
-            _PARSED[key] = found
-            if len(_PARSED) > _REMEMBERED:
-                del _PARSED[next(iter(_PARSED))]
-    return found
+    return parse()
 
 
 def no_such_tensor(where: str, name: str | None, names: Sequence[str]) -> InvalidError:

@@ -1,5 +1,6 @@
 """Where arrays are on a drive."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, SupportsIndex
@@ -9,14 +10,26 @@ from ._numbers import unsigned
 from ._source import Source
 
 
+class Header(NamedTuple):
+    """The bytes that describe an array. The library refuses a file that has other bytes there."""
+
+    start: int
+    end: int
+    sha256: bytes
+
+    @classmethod
+    def of(cls, start: int, parsed: bytes) -> "Header":
+        """The header whose bytes were `parsed`, from byte `start` of its file."""
+        return cls(start, start + len(parsed), hashlib.sha256(parsed).digest())
+
+
 class Layout(NamedTuple):
     """An array in C's order from byte `offset`."""
 
     offset: int
     shape: tuple[int, ...]
     dtype: DType
-    header: tuple[int, int] | None = None
-    """The start and end of the bytes that describe it, if any do."""
+    header: Header | None = None
 
     @property
     def row_size(self) -> int:
@@ -40,7 +53,7 @@ def checked(
     offset: int,
     shape: Sequence[SupportsIndex],
     dtype: DType,
-    header: tuple[int, int] | None = None,
+    header: Header | None = None,
 ) -> Layout:
     """The layout, if the source has all of its bytes."""
     extents = tuple(unsigned(f"each extent of the table in {source.name}", n, 63) for n in shape)

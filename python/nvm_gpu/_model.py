@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 
 from . import _foreign, _formats, _source
@@ -25,11 +25,15 @@ def is_model(path: str) -> bool:
         return not _formats.has_header(source)
 
 
-def _parse_index(path: str) -> Mapping[str, str]:
+def _index(path: str) -> Mapping[str, str]:
     with _source.of_file(path) as source:
         if source.size > _LONGEST_INDEX:
             raise InvalidError(f"{path} has {source.size} bytes, too many for a model's index")
-        text = source.some(0, source.size)
+        return _parse_index(path, source.some(0, source.size))
+
+
+@functools.lru_cache(maxsize=2)
+def _parse_index(path: str, text: bytes) -> Mapping[str, str]:
     if refusal := _foreign.by_start(path, text[:512]):
         raise refusal
     try:
@@ -47,17 +51,6 @@ def _parse_index(path: str) -> Mapping[str, str]:
         if os.path.isabs(file) or os.pardir in PurePath(file).parts:
             raise InvalidError(f"{path} names {file!r}, which is outside its folder")
     return {name: paths[file] for name, file in files.items()}
-
-
-@functools.lru_cache(maxsize=8)
-def _remembered_index(path: str, version: Hashable) -> Mapping[str, str]:
-    return _parse_index(path)
-
-
-def _index(path: str) -> Mapping[str, str]:
-    with _source.of_file(path) as source:
-        version = source.version
-    return _parse_index(path) if version is None else _remembered_index(path, version)
 
 
 def _weights(folder: str) -> list[str]:
@@ -99,11 +92,13 @@ def files(path: str) -> Mapping[str, str]:
     return found
 
 
-def locate(path: str, name: str | None) -> tuple[str, str | None]:
+def locate(
+    path: str, name: str | None, files_of: Callable[[str], Mapping[str, str]] = files
+) -> tuple[str, str | None]:
     """The file and the tensor that `path` and `name` mean, if `path` is a folder or an index."""
     if not is_model(path):
         return path, name
-    found = files(path)
+    found = files_of(path)
     if name is None and len(found) == 1:
         [name] = found
     if name is None or name not in found:

@@ -1,6 +1,8 @@
 from collections.abc import Callable, Sequence
 from typing import final
 
+from ._layout import Header
+
 __all__ = [
     "HAS_SIMULATOR",
     "Array",
@@ -10,7 +12,9 @@ __all__ = [
     "Queues",
     "Table",
     "Tensor",
+    "Version",
     "__version__",
+    "finish_all",
     "load",
     "parse_size",
     "save",
@@ -20,6 +24,7 @@ __version__: str
 HAS_SIMULATOR: bool
 
 def search_packages(directories: Sequence[str]) -> None: ...
+def finish_all() -> None: ...
 def parse_size(text: str) -> int: ...
 def load(
     drive: Drive,
@@ -60,13 +65,16 @@ class Tensor:
     def dtype(self) -> tuple[int, int, int]: ...
 
 @final
+class Version: ...
+
+@final
 class Drive:
     def __new__(cls, names: Sequence[str], options: Options) -> Drive: ...
     @staticmethod
     def create(path: str, size: int, options: Options) -> Drive: ...
     @staticmethod
     def join(
-        parts: Sequence[tuple[str, tuple[int, int], tuple[int, int] | None]], options: Options
+        parts: Sequence[tuple[str, tuple[int, int], Header | None]], options: Options
     ) -> tuple[Drive, list[int]]: ...
     @property
     def size(self) -> int: ...
@@ -76,6 +84,9 @@ class Drive:
     def names(self) -> list[str]: ...
     def ensure_open(self) -> None: ...
     def info(self) -> tuple[str | None, str, list[str]]: ...
+    def open_in_child(self) -> Drive: ...
+    def version(self) -> Version: ...
+    def check_unchanged(self, since: Version) -> None: ...
     def read(self, offset: int, size: int) -> bytes: ...
     def read_into(self, out: Tensor, offset: int, stream: int) -> None: ...
     def write_from(self, data: Tensor, offset: int, stream: int) -> None: ...
@@ -95,17 +106,15 @@ class Table:
         row_size: int,
         shards: Sequence[tuple[int, int]],
         cache: int | None,
-        header: tuple[int, int] | None,
+        header: Header | None,
     ) -> Table: ...
     def ensure_open(self) -> None: ...
     def flush(self) -> None: ...
-    def move_rows(
-        self,
-        indices: Tensor,
-        rows: Tensor,
-        stream: int,
-        mode: tuple[bool, bool],
-        padding: int | None,
+    def gather(
+        self, indices: Tensor, rows: Tensor, stream: int, check: bool, padding: int | None
+    ) -> None: ...
+    def scatter(
+        self, indices: Tensor, rows: Tensor, stream: int, check: bool, padding: int | None
     ) -> None: ...
     def gather_dense(
         self,

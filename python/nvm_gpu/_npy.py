@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from . import _dtypes, _layout
 from ._errors import InvalidError
-from ._layout import Contents, Layout
+from ._layout import Contents, Header, Layout
 from ._source import Source, Window
 
 MAGIC = npy.MAGIC_PREFIX
@@ -28,7 +28,8 @@ _ZIP_MEMBER = struct.Struct("<4s22xHH")
 
 def array(source: Source, offset: int) -> Layout:
     """The .npy file that starts at `offset`."""
-    version = source.header(offset, npy.MAGIC_LEN)[-2:]
+    magic = source.header(offset, npy.MAGIC_LEN)
+    version = magic[-2:]
     if version not in (b"\1\0", b"\2\0", b"\3\0"):
         raise InvalidError(f"{source.name} has the unknown .npy version {version[0]}.{version[1]}")
     # Version 3 differs from 2 only in how it encodes the names of fields, which no table has.
@@ -55,8 +56,8 @@ def array(source: Source, offset: int) -> Layout:
         known = _dtypes.BY_NAME["bfloat16"]
     else:
         known = _dtypes.unnamed(dtype.itemsize)
-    end = start + len(header)
-    return _layout.checked(source, end, shape, known, (offset, end))
+    parsed = Header.of(offset, magic + header)
+    return _layout.checked(source, parsed.end, shape, known, parsed)
 
 
 def _member(offset: int, member: zipfile.ZipInfo, source: Source) -> Layout:

@@ -140,8 +140,7 @@ class Queues:
     def check(self) -> None:
         """Waits for the launches that did not, and raises their first failure.
 
-        If any is in a CUDA graph, it waits for all work on the GPU, and readies the graph for more
-        replays.
+        If any is in a CUDA graph, it waits for the replays so far, and readies the graph for more.
         """
         self._native.check()
 

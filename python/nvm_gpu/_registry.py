@@ -1,15 +1,18 @@
 """Open tables by number, since a PyTorch operator takes no object of ours."""
 
-import itertools
+import secrets
 import weakref
 from typing import Any
 
 TABLES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_NUMBERS = itertools.count()
 
 
 def register(table: object) -> int:
-    """Returns a number that no other table ever has."""
-    number = next(_NUMBERS)
+    """Returns the table's number.
+
+    `torch.export` saves that number in its program, so it is random: where the program is loaded,
+    it must name no other table.
+    """
+    number = secrets.randbits(62)
     TABLES[number] = table
     return number

@@ -9,7 +9,7 @@ from typing import Any
 from . import _dtypes, _layout
 from ._dtypes import DType
 from ._errors import InvalidError
-from ._layout import Contents, Layout
+from ._layout import Contents, Header, Layout
 from ._source import Source
 
 # The limit that safetensors sets itself.
@@ -34,7 +34,7 @@ def is_start(start: bytes, *, surely: bool) -> bool:
     return opening in (b'{"', b"{}") if surely else opening[:1] == b"{"
 
 
-def _tensor(name: str, entry: object, header: tuple[int, int], source: Source) -> Layout:
+def _tensor(name: str, entry: object, header: Header, source: Source) -> Layout:
     damaged = f"{source.name} has a damaged safetensors header"
     match entry:
         case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
@@ -49,13 +49,14 @@ def _tensor(name: str, entry: object, header: tuple[int, int], source: Source) -
             if kind in _dtypes.PACKED_BITS:
                 last, rest = divmod(shape[-1] * bits, 8)
                 shape = [end - start] if rest else [*shape[:-1], last]
-            return _layout.checked(source, header[1] + start, shape, dtype, header)
+            return _layout.checked(source, header.end + start, shape, dtype, header)
     raise InvalidError(f"{damaged}: {name!r} lacks a valid dtype, shape or data_offsets")
 
 
 @functools.lru_cache(maxsize=2)
 def _parse(text: bytes, offset: int) -> Contents:
-    entries, header = json.loads(text), (offset, offset + 8 + len(text))
+    entries = json.loads(text)
+    header = Header.of(offset, len(text).to_bytes(8, "little") + text)
     if not isinstance(entries, dict):
         raise ValueError("it is no JSON object")
     metadata = entries.pop(_METADATA, None) or {}

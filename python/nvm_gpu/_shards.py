@@ -1,5 +1,6 @@
 """The shards of `Table.concat`, and the drive that has them all."""
 
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,7 +17,10 @@ Shard = OneName | tuple[OneName, str]
 def located(shards: Iterable[Shard], name: str | None) -> list[tuple[str, str | None]]:
     """Each one's file, by a path that holds in any working directory, and its tensor."""
     pairs = (shard if isinstance(shard, tuple) else (shard, name) for shard in shards)
-    return [_model.locate(os.path.join(os.getcwd(), path_text(path)), it) for path, it in pairs]
+    folder, files_of = os.getcwd(), functools.cache(_model.files)
+    return [
+        _model.locate(os.path.join(folder, path_text(path)), it, files_of) for path, it in pairs
+    ]
 
 
 def check_alike(names: Sequence[str], layouts: Sequence[Layout]) -> None:

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import io
 import os
-import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ._errors import InvalidError, system_error
-
-# Twice the longest tick of the clock from which Linux takes a file's times.
-_TICK_NS = 20_000_000
 
 
 class Source(NamedTuple):
@@ -22,8 +18,6 @@ class Source(NamedTuple):
     size: int
     reader: Callable[[int, int], bytes]
     """Takes an offset and a size."""
-    version: Hashable | None
-    """It differs for any other contents. A drive that is no file has none."""
     may_have_header: bool = True
 
     def require(self, end: int, what: str) -> None:
@@ -42,17 +36,6 @@ class Source(NamedTuple):
         return self.reader(offset, size) if size > 0 else b""
 
 
-def stamp(found: os.stat_result) -> tuple[int, ...]:
-    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
-def version_of(found: os.stat_result) -> Hashable | None:
-    """None while another write could leave the file's times as they are."""
-    # Some file systems count in seconds, or in twos of them.
-    tick = _TICK_NS if found.st_ctime_ns % 10**9 else 2 * 10**9 + _TICK_NS
-    return stamp(found) if time.time_ns() > found.st_ctime_ns + tick else None
-
-
 @contextmanager
 def of_file(path: str) -> Iterator[Source]:
     """A regular file, which is quicker to open this way than as a drive."""
@@ -64,12 +47,11 @@ def of_file(path: str) -> Iterator[Source]:
     try:
         if not os.path.isfile(descriptor):
             raise InvalidError(f"{path} is not a regular file")
-        found = os.fstat(descriptor)
 
         def read(offset: int, size: int) -> bytes:
             return os.pread(descriptor, size, offset)
 
-        yield Source(path, found.st_size, read, version_of(found))
+        yield Source(path, os.fstat(descriptor).st_size, read)
     finally:
         os.close(descriptor)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import math
 import os
@@ -17,14 +16,9 @@ from . import _dtypes, _formats, _indexing, _model, _native, _npy, _registry, _s
 from ._array import Counts
 from ._drive import DataPath, Drive, Name, OneName, PageCache, path_text
 from ._info import Info, Stats
-from ._layout import Layout
+from ._layout import Header, Layout
 from ._numbers import Size, signed, size_of, unsigned
 from ._shards import Shard
-
-
-def _is_compiling(torch: Any) -> bool:
-    """The operator needs PyTorch 2.4."""
-    return hasattr(torch.library, "custom_op") and torch.compiler.is_compiling()
 
 
 def _drive_options(
@@ -60,13 +54,14 @@ class Table:
     """An array on a drive, whose first dimension counts rows.
 
     `Table.open`, `Table.concat` and `Table.create` make one. Threads may share it. A pickled one
-    opens again, for reading, and so does a read-only one that a forked child uses on the CPU.
+    opens its path again, for reading. A forked child can gather from a read-only one on the CPU.
     """
 
     _drive: Drive
     _owns_drive: bool
     _options: dict[str, Any]
     _layout: Layout
+    _row_shape: tuple[int, ...]
     _shards: list[Layout]
     _native: _native.Table
     _number: int
@@ -85,6 +80,7 @@ class Table:
         shape: Sequence[int] | None = None,
         offset: int | None = None,
         cache: Size | None = None,
+        stripe: bool = False,
         writable: bool = False,
         threads: int | None = None,
         data_path: DataPath = "auto",
@@ -112,7 +108,7 @@ class Table:
             raise ValueError(
                 "writable=, threads=, data_path=, page_cache= and pin= are the open Drive's own"
             )
-        drive = path if isinstance(path, Drive) else Drive(path, **options)
+        drive = path if isinstance(path, Drive) else Drive(path, stripe=stripe, **options)
         table = cls.__new__(cls)
         table._owns_drive = drive is not path
         with _closing_on_failure(drive if table._owns_drive else None):
@@ -139,7 +135,7 @@ class Table:
 
         A shard is a file, or a pair of a file or a model and the name of a tensor in it. The
         options are those of `Table.open`, and apply to each; raw shards' `shape` starts with -1.
-        There may be 25,000 files. Few are open at a time, so they must keep their names.
+        There may be 25,000 files. Of more than 32, those that are written must keep their names.
 
         The shards may instead be tables that share one `Drive`, such as a raw one.
 
@@ -244,10 +240,12 @@ class Table:
             self._attach(drive, layouts, cache, header)
 
     def _attach(
-        self, drive: Drive, shards: list[Layout], cache: Size | None, header: tuple[int, int] | None
+        self, drive: Drive, shards: list[Layout], cache: Size | None, header: Header | None
     ) -> None:
         shape = (sum(shard.shape[0] for shard in shards), *shards[0].shape[1:])
-        self._drive, self._shards, self._layout = drive, shards, shards[0]._replace(shape=shape)
+        self._drive, self._shards = drive, shards
+        self._layout = shards[0]._replace(shape=shape, header=header)
+        self._row_shape = shape[1:]
         extents = [(shard.offset, shard.shape[0]) for shard in shards]
         cache = None if cache is None else size_of("cache", cache)
         self._native = _native.Table(drive._native, self._layout.row_size, extents, cache, header)
@@ -289,7 +287,7 @@ class Table:
         padding = None if padding_index is None else signed("padding_index", padding_index)
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(indices, torch.Tensor):
-            if _is_compiling(torch):
+            if torch.compiler.is_compiling():
                 from ._torch_operator import gather_traced
 
                 return gather_traced(self, indices, out, bool(check), padding)
@@ -336,13 +334,15 @@ class Table:
             raise TypeError(f"{what} is {rows.dtype.name}, but the table is {self.dtype}")
         if tuple(rows.tensor.shape) != (shape := (*wanted.shape, *self.shape[1:])):
             raise ValueError(f"{what} has shape {tuple(rows.tensor.shape)}, not {shape}")
-        self._native.move_rows(wanted, rows.tensor, place.stream, (writes, bool(check)), padding)
+        move = self._native.scatter if writes else self._native.gather
+        move(wanted, rows.tensor, place.stream, bool(check), padding)
 
     def _reopen_in_child(self, array: Any) -> None:
         """A forked child has no use of its parent's drive, nor of its GPU."""
         is_on_gpu = hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] != 1
         if not (is_on_gpu or self._drive._writable):
-            self.__setstate__(copy.deepcopy(self.__getstate__()))
+            cache = self._options["cache"]
+            self._attach(self._drive._in_child(), self._shards, cache, self._layout.header)
 
     def __getitem__(self, key: Any) -> Any:
         """A copy of what a NumPy array gives: `table[5]`, `table[-3:]`, `table[ids, :8]`.
@@ -358,14 +358,13 @@ class Table:
         return np.asarray(self[:], dtype)
 
     def flush(self) -> None:
-        """Waits for unchecked scatters, and moves all to stable storage. It raises as `check`."""
+        """Waits for unchecked scatters, and flushes the drive. It raises as `Drive.flush`."""
         self._native.flush()
 
     def check(self) -> None:
         """Waits for the unchecked calls on its drive, and raises this table's failure.
 
-        If any is in a CUDA graph, it waits for all work on that GPU, and readies the graph for more
-        replays.
+        If any is in a CUDA graph, it waits for the replays so far, and readies the graph for more.
         """
         self._native.check()
 
@@ -374,13 +373,13 @@ class Table:
         return Counts(*self._native.cache_counts())
 
     def stats(self) -> Stats:
-        """Where its rows have come from, in the gathers on GPUs that have ended."""
+        """Where its rows have come from, in the gathers that have ended."""
         return Stats(*self._native.stats())
 
     def warm(self, device: int | None = None) -> None:
         """Reads it into the page cache now, if it is in a file. It raises if it does not fit.
 
-        It also pins it, as far as the budget allows, for the GPU `device`, or else for one that has
+        It also pins it, as far as `pin` allows, for the GPU `device`, or else for one that has
         gathered from it.
         """
         self._native.warm(None if device is None else unsigned("device", device, 32))

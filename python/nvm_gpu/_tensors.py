@@ -104,22 +104,14 @@ def place_of(array: Any, what: str) -> Place:
 
 
 def _export(array: Any, stream: int | None) -> _native.Tensor:
-    try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
-    except TypeError:
-        # It is from before DLPack 1.0.
-        capsule = array.__dlpack__(stream=stream)
-    return _native.Tensor(capsule)
+    return _native.Tensor(array.__dlpack__(stream=stream, max_version=(1, 1)))
 
 
 def _borrow_numpy(array: np.ndarray[Any, Any], what: str, writable: bool) -> Borrowed:
     dtype = _dtypes.parse(array.dtype, what)
-    if not array.flags.writeable:
-        if writable:
-            raise ValueError(f"{what} is read-only")
-        # NumPy before 2.1 cannot export it.
-        array = array.copy()
-    # Nor can any NumPy export the types of ml_dtypes.
+    if writable and not array.flags.writeable:
+        raise ValueError(f"{what} is read-only")
+    # NumPy cannot export the types of ml_dtypes.
     if array.dtype.kind not in "iuc":
         array = array.view(f"u{dtype.size}")
     return Borrowed(_export(array, None), dtype)
@@ -156,6 +148,9 @@ def borrow(
         tensor = _export(array, stream)
     if tensor.dtype not in _dtypes.BY_DLPACK:
         raise ValueError(f"{what} has a dtype that is not supported: {array.dtype}")
+    if torch and writable:
+        # Autograd must know that a value which it has saved is gone.
+        torch.autograd.graph.increment_version(array)
     return Borrowed(tensor, _dtypes.BY_DLPACK[tensor.dtype])
 
 

@@ -31,7 +31,7 @@ class DenseGather:
             # A forked child must not get as far as CUDA.
             self._ensure_open()
             out = indices.new_empty(shape, dtype=dtype)
-        elif not (
+        elif (
             type(out) is torch.Tensor
             and out.dtype is dtype
             and out.shape == shape
@@ -40,6 +40,9 @@ class DenseGather:
             and out.is_contiguous()
             and not (out.requires_grad or out.is_conj())
         ):
+            # Autograd must know that a value which it has saved is gone.
+            torch.autograd.graph.increment_version(out)
+        else:
             return None
         self._gather(
             (indices.data_ptr(), indices.numel(), index_bytes, padding),

@@ -1,4 +1,4 @@
-"""The operator `nvm_gpu::gather`. torch.compile imports this as it traces, and so registers it."""
+"""The operator `nvm_gpu::gather`, which importing this module registers."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ def _gather(
     padding: int | None,
 ) -> torch.Tensor:
     if number not in TABLES:
-        raise ValueError("the table of this compiled function has been deleted")
+        raise ValueError(
+            "the table of this compiled function has been deleted, or was another process's\n"
+            "help: open the table here, and compile or export the function again"
+        )
     table = TABLES[number]
     if not indices.is_cuda:
         return table.gather(indices, padding_index=padding)
@@ -44,6 +47,8 @@ def gather_traced(
     if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
         raise TypeError(f"indices must be integers, not {indices.dtype}")
     indices = indices if out is None else indices.to(out.device)
-    layout = list(table.shape[1:]), getattr(torch, table.dtype)
-    rows = torch.ops.nvm_gpu.gather(indices, table._number, *layout, check, padding)
+    layout = list(table._row_shape), getattr(torch, table.dtype)
+    # A module's integers are otherwise constants, so that every table would be compiled anew.
+    with torch._dynamo.patch_dynamo_config(allow_unspec_int_on_nn_module=True):
+        rows = torch.ops.nvm_gpu.gather(indices, table._number, *layout, check, padding)
     return rows if out is None else out.copy_(rows)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from . import _checkpoint, _dtypes, _tensors
+from . import _checkpoint, _dtypes, _tensors, _torch_operator  # noqa: F401
 from ._checkpoint import Checkpoint, Memory, Part, Progress, Slices
 from ._drive import Drive, OneName
 from ._table import Table

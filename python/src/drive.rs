@@ -12,7 +12,19 @@ use crate::{
 };
 
 /// A start and an end.
-pub type Extent = (u64, u64);
+type Extent = (u64, u64);
+
+/// The bytes of a file that Python has parsed.
+#[derive(FromPyObject)]
+pub struct Header {
+    pub start: u64,
+    pub end: u64,
+    pub sha256: [u8; 32],
+}
+
+/// What was known of a drive's files at one moment.
+#[pyclass(frozen, module = "nvm_gpu._native")]
+pub struct Version(nvm_gpu::raw::Version);
 
 /// A drive. Calls that are under way when it is closed keep it open until they end.
 #[pyclass(frozen, module = "nvm_gpu._native")]
@@ -34,11 +46,15 @@ impl Drive {
     #[staticmethod]
     fn join(
         py: Python<'_>,
-        parts: Vec<(PathBuf, Extent, Option<Extent>)>,
+        parts: Vec<(PathBuf, Extent, Option<Header>)>,
         options: &Options,
     ) -> PyResult<(Self, Vec<u64>)> {
         let parts = parts.into_iter().map(|(path, (start, end), header)| {
-            FilePart::new(path, start..end).header(header.map_or(0..0, |(start, end)| start..end))
+            let part = FilePart::new(path, start..end);
+            match header {
+                Some(header) => part.header(header.start..header.end).header_sha256(header.sha256),
+                None => part,
+            }
         });
         let (drive, offsets) = released(py, || options.0.join(&parts.collect::<Vec<_>>()))?;
         Ok((Self(drive.into()), offsets))
@@ -62,6 +78,18 @@ impl Drive {
     /// Raises if it is closed, or is a parent process's.
     fn ensure_open(&self) -> PyResult<()> {
         self.0.ensure_open().map_err(exception)
+    }
+
+    fn open_in_child(&self, py: Python<'_>) -> PyResult<Self> {
+        Ok(Self(released(py, || self.0.open_in_child())?.into()))
+    }
+
+    fn version(&self, py: Python<'_>) -> PyResult<Version> {
+        released(py, || self.0.version().map(Version))
+    }
+
+    fn check_unchanged(&self, py: Python<'_>, since: &Version) -> PyResult<()> {
+        released(py, || self.0.check_unchanged(&since.0))
     }
 
     fn info(&self, py: Python<'_>) -> PyResult<InfoFields> {

@@ -25,10 +25,20 @@ fn parse_size(text: &str) -> PyResult<u64> {
     nvm_gpu::raw::parse_size(text).map_err(call::exception)
 }
 
+/// Waits for this process's unchecked calls, and writes its arrays' dirty lines back.
+#[pyfunction]
+fn finish_all(py: Python<'_>) -> PyResult<()> {
+    call::released(py, || {
+        nvm_gpu::raw::finish_all();
+        Ok(())
+    })
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(search_packages, module)?)?;
+    module.add_function(wrap_pyfunction!(finish_all, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::load, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::save, module)?)?;
@@ -37,6 +47,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<table::Table>()?;
     module.add_class::<queues::Array>()?;
     module.add_class::<drive::Drive>()?;
+    module.add_class::<drive::Version>()?;
     module.add_class::<queues::Buffer>()?;
     module.add_class::<queues::Queues>()?;
     module.add_class::<tensor::Tensor>()

@@ -38,10 +38,18 @@ impl Options {
         };
         let mut options = OpenOptions::new();
         options.write(writable).namespace(namespace).timeout(timeout).page_cache(page_cache);
-        threads.map(|threads| options.threads(threads));
-        direct.map(|direct| options.path(call::path(direct)));
-        pin.map(|bytes| options.pin(bytes));
-        in_flight.map(|commands| options.in_flight(commands));
+        if let Some(threads) = threads {
+            options.threads(threads);
+        }
+        if let Some(direct) = direct {
+            options.path(call::path(direct));
+        }
+        if let Some(bytes) = pin {
+            options.pin(bytes);
+        }
+        if let Some(commands) = in_flight {
+            options.in_flight(commands);
+        }
         Ok(Self(options))
     }
 }

@@ -1,7 +1,7 @@
 //! Rows on a drive, gathered into a caller's arrays.
 
 use nvm_gpu::{
-    Stats, TableOptions,
+    Result, Stats, TableOptions,
     raw::{Gpu, Indices, Output, Stream},
 };
 use parking_lot::Mutex;
@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use crate::{
     call::{self, Counts, InfoFields, Owned, exception, released, usage},
-    drive::{Drive, Extent},
+    drive::{Drive, Header},
     tensor::Tensor,
 };
 
@@ -21,6 +21,18 @@ pub struct Table(
     Mutex<Option<Gpu>>,
 );
 
+impl Table {
+    /// Checks that `rows`, which an error calls `what`, has a place for the row of each index. Returns the
+    /// bytes from each place to the next.
+    fn stride_of(&self, rows: &Tensor, what: &str, indices: &Tensor, count: u64) -> Result<u64> {
+        let (places, place_bytes, stride) = rows.as_rows(indices.rank(), what)?;
+        if (places, place_bytes, rows.device) != (count, self.0.row_size(), indices.device) {
+            return Err(usage("the rows do not suit the indices and the table"));
+        }
+        Ok(stride)
+    }
+}
+
 #[pymethods]
 impl Table {
     /// Each shard is an offset and a number of rows.
@@ -31,14 +43,18 @@ impl Table {
         row_size: u64,
         shards: Vec<(u64, u64)>,
         cache: Option<u64>,
-        header: Option<Extent>,
+        header: Option<Header>,
     ) -> PyResult<Self> {
         let mut options = TableOptions::new(row_size);
         if let Some(bytes) = cache {
             options.cache(bytes);
         }
-        header.map(|(start, end)| options.header(start..end));
-        shards.into_iter().for_each(|(offset, rows)| _ = options.shard(offset, rows));
+        if let Some(Header { start, end, sha256 }) = header {
+            options.header(start..end).header_sha256(sha256);
+        }
+        for (offset, rows) in shards {
+            options.shard(offset, rows);
+        }
         Ok(Self(released(py, || options.open(&drive.0))?.into(), Mutex::default()))
     }
 
@@ -47,32 +63,45 @@ impl Table {
         self.0.ensure_open().map_err(exception)
     }
 
-    /// Gathers into `rows`, or scatters from them. `mode` is whether it writes, and whether it checks.
-    fn move_rows(
+    fn gather(
         &self,
         py: Python<'_>,
         indices: &Tensor,
         rows: &Tensor,
         stream: usize,
-        mode: (bool, bool),
+        check: bool,
         padding: Option<i64>,
     ) -> PyResult<()> {
         released(py, || {
-            let (list, (writes, check)) = (indices.as_indices(padding)?, mode);
-            let (places, place_bytes, stride) =
-                rows.as_rows(indices.rank(), if writes { "the rows" } else { "the output" })?;
-            if (places, place_bytes, rows.device) != (list.count, self.0.row_size(), indices.device)
-            {
-                return Err(usage("the rows do not suit the indices and the table"));
-            }
-            let memory = if writes { rows.input(stream) } else { rows.output(stream) }?;
-            let memory =
-                memory.stride(stride).owned_by([indices.memory.clone(), rows.memory.clone()]);
-            let call =
-                if writes { nvm_gpu::Table::scatter_raw } else { nvm_gpu::Table::gather_raw };
+            let list = indices.as_indices(padding)?;
+            let stride = self.stride_of(rows, "the output", indices, list.count)?;
+            let owner = [indices.memory.clone(), rows.memory.clone()];
             // SAFETY: the array has a row's place for each index, and both are on one device. The
             // package's own code passes a stream that the array's library has just named.
-            unsafe { call(&self.0, list, memory, check) }
+            unsafe {
+                self.0.gather_raw(list, rows.output(stream)?.stride(stride).owned_by(owner), check)
+            }
+        })
+    }
+
+    fn scatter(
+        &self,
+        py: Python<'_>,
+        indices: &Tensor,
+        rows: &Tensor,
+        stream: usize,
+        check: bool,
+        padding: Option<i64>,
+    ) -> PyResult<()> {
+        released(py, || {
+            let list = indices.as_indices(padding)?;
+            let stride = self.stride_of(rows, "the rows", indices, list.count)?;
+            let owner = [indices.memory.clone(), rows.memory.clone()];
+            // SAFETY: the array has a row's place for each index, and both are on one device. The
+            // package's own code passes a stream that the array's library has just named.
+            unsafe {
+                self.0.scatter_raw(list, rows.input(stream)?.stride(stride).owned_by(owner), check)
+            }
         })
     }
 

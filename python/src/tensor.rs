@@ -2,6 +2,7 @@
 
 use std::{slice, sync::Arc};
 
+use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
 use nvm_gpu::{
     Result,
     raw::{Indices, Input, Output, Stream},
@@ -10,7 +11,7 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::{
     call::{self, usage},
-    dlpack::{self, Imported},
+    dlpack::Imported,
 };
 
 /// An array's extent in one dimension, and the bytes from each item there to the next.
@@ -47,20 +48,20 @@ impl Tensor {
     fn new(capsule: &Bound<'_, PyAny>) -> PyResult<Self> {
         let memory = Imported::take(capsule)?;
         let tensor = memory.tensor;
-        let device = match tensor.device_type {
-            dlpack::CPU | dlpack::CUDA_HOST => None,
-            dlpack::CUDA | dlpack::CUDA_MANAGED => Some(tensor.device_id as u32),
-            other => {
+        let device = match tensor.device.device_type {
+            DLDeviceType::CPU | DLDeviceType::CUDAHOST => None,
+            DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Some(tensor.device.device_id as u32),
+            DLDeviceType(other) => {
                 let text = format!("DLPack's device type {other} is neither the CPU nor CUDA");
                 return Err(PyValueError::new_err(text));
             }
         };
-        let bits = u64::from(tensor.bits) * u64::from(tensor.lanes);
+        let bits = u64::from(tensor.dtype.bits) * u64::from(tensor.dtype.lanes);
         if bits == 0 || bits % 8 != 0 {
             return Err(PyValueError::new_err("an item must be a whole number of bytes"));
         }
         let item_bytes = bits / 8;
-        let numbers = |start: *const i64| match start.is_null() {
+        let numbers = |start: *mut i64| match start.is_null() {
             true => &[],
             // SAFETY: DLPack's arrays have a number for each dimension, and live as the tensor does.
             false => unsafe { slice::from_raw_parts(start, tensor.ndim.max(0) as usize) },
@@ -84,8 +85,8 @@ impl Tensor {
     /// DLPack's code, bits and lanes.
     #[getter]
     fn dtype(&self) -> (u8, u8, u16) {
-        let tensor = &self.memory.tensor;
-        (tensor.code, tensor.bits, tensor.lanes)
+        let DLDataType { code, bits, lanes } = self.memory.tensor.dtype;
+        (code.0, bits, lanes)
     }
 }
 
@@ -95,8 +96,12 @@ impl Tensor {
     }
 
     pub fn as_indices(&self, padding: Option<i64>) -> Result<Indices> {
-        let (address, bytes, (code, _, lanes)) = (self.address, self.item_bytes, self.dtype());
-        if !matches!((code, bytes, lanes), (dlpack::INT | dlpack::UINT, 1 | 2 | 4 | 8, 1)) {
+        let (address, bytes) = (self.address, self.item_bytes);
+        let DLDataType { code, lanes, .. } = self.memory.tensor.dtype;
+        if !matches!(
+            (code, bytes, lanes),
+            (DLDataTypeCode::INT | DLDataTypeCode::UINT, 1 | 2 | 4 | 8, 1)
+        ) {
             return Err(usage("the indices are not integers"));
         }
         let (count, stride) = flatten(&self.dimensions, bytes as i64).ok_or_else(|| {
@@ -108,7 +113,7 @@ impl Tensor {
             count,
             stride,
             bytes: bytes as u32,
-            signed: code == dlpack::INT,
+            signed: code == DLDataTypeCode::INT,
             padding,
         })
     }

@@ -1,5 +1,11 @@
 """Most tests run on each backend. Those that need PyTorch, CuPy or a GPU skip without it."""
 
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -34,6 +40,16 @@ class Backend:
 def blocks_of(keys, **options):
     """A table with a row for each block. A row's first word is its offset, plus one."""
     return Table.open(nvm_gpu.open(f"emu:{keys}", **options), dtype="int64", shape=(-1, 64))
+
+
+def run_program(program, *arguments, prefix=(), **options):
+    """Runs Python code in a new process, which can import these tests' helpers."""
+    path = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    command = [*prefix, sys.executable, "-c", program, *map(str, arguments)]
+    environment = {**os.environ, "PYTHONPATH": path}
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=200, **options
+    )
 
 
 def assert_works(backend, table):
@@ -80,6 +96,13 @@ def cupy():
 @pytest.fixture
 def random():
     return np.random.default_rng(1)
+
+
+@pytest.fixture
+def disk():
+    """A folder on a disk: /tmp may be in memory, where nothing is ever uncached."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
+        yield Path(directory)
 
 
 @pytest.fixture

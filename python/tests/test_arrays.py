@@ -171,3 +171,11 @@ def test_an_array_that_is_open_at_exit_is_flushed(cupy, tmp_path, random):
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (result.returncode, result.stderr) == (0, "")
     assert np.array_equal(np.fromfile(path, np.int32, len(terms)), terms)
+
+
+def test_stats_count_each_row_once_where_it_came_from(backend, npy, data):
+    table, size = nvm_gpu.Table.open(npy(data), cache="1MiB"), data.nbytes
+    for hits in (0, size if backend.has_kernels else 0):
+        table.gather(backend.put(np.arange(len(data))))
+        assert table.stats().gpu_cache == hits
+    assert sum(table.stats()[:3]) == 2 * size

@@ -2,11 +2,10 @@
 
 import os
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+from conftest import run_program
 from safetensors.numpy import save_file
 
 import nvm_gpu
@@ -24,7 +23,7 @@ def shards(npy, data):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"pin": 0}, {"pin": 0, "page_cache": "bypass"}, {"cache": "64K"}], ids=str
+    "options", [{}, {"pin": "1G"}, {"page_cache": "bypass"}, {"cache": "64K"}], ids=str
 )
 def test_npy_shards_of_any_length(backend, shards, data, random, options):
     with Table.concat(shards, **options) as table:
@@ -34,7 +33,7 @@ def test_npy_shards_of_any_length(backend, shards, data, random, options):
         assert not rows(backend, table, [300], padding_index=300).any()
         with pytest.raises(IndexError, match="index 300, at position 1"):
             rows(backend, table, [0, 300])
-        if backend.has_kernels and not options:
+        if backend.has_kernels and "pin" in options:
             assert table.stats().page_cache > 0 == table.stats().drive
 
 
@@ -96,14 +95,10 @@ def test_a_pickled_table_reads_its_headers_again(shards, data, npy):
         pickle.loads(pickled)
 
 
-# After this many calls, inotify takes the place of a `stat` of each file.
-@pytest.mark.parametrize("calls", [1, 900])
 @pytest.mark.parametrize("backend", ["numpy", "simulator", "torch-gpu"], indirect=True)
-def test_a_shard_that_changes_gives_new_rows_or_an_error(backend, shards, data, calls, monkeypatch):
+def test_a_shard_that_changes_gives_new_rows_or_an_error(backend, shards, data, monkeypatch):
     monkeypatch.setenv("NVM_TEST_GPU_IS", "stale")
-    table = Table.concat(shards)
-    for _ in range(calls):
-        table.check()
+    table = Table.concat(shards, pin="1G")
     assert np.array_equal(rows(backend, table, [5]), data[[5]])
     np.save(shards[2], -data[1:120])
     assert np.array_equal(rows(backend, table, [5]), -data[[5]])
@@ -112,7 +107,6 @@ def test_a_shard_that_changes_gives_new_rows_or_an_error(backend, shards, data, 
     for change, words in [
         (lambda: np.save(shards[2], data[1:120].view("f4")), "2.npy has been saved again"),
         (lambda: os.truncate(shards[2], 200), "2.npy is now 200 bytes"),
-        (lambda: os.replace(shards[4], shards[2]), r"\d.npy has been replaced"),
     ]:
         change()
         with pytest.raises(ValueError, match=words):
@@ -137,20 +131,18 @@ paths = [f"{number}.npy" for number in range(10_000)]
 for path, part in zip(paths, np.split(data, 10_000)):
     np.save(path, part)
 indices = np.random.default_rng(0).permutation(30_000)[:9000]
-for pin in (0, None):
-    with Table.concat(paths, pin=pin, writable=pin is None) as table:
+for pin in (0, "1G"):
+    with Table.concat(paths, pin=pin, writable=pin != 0) as table:
         assert np.array_equal(backend.get(table.gather(backend.put(indices))), data[indices])
-        if pin is None:
+        if pin:
             table.scatter(backend.put(indices[:500]), backend.put(-data[:500]))
             found = backend.get(table.gather(backend.put(indices[:500])))
             assert np.array_equal(found, -data[:500])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["simulator", "torch-gpu"], indirect=True)
 def test_ten_thousand_shards_with_1024_descriptors(backend, tmp_path):
-    path = os.pathsep.join([os.path.dirname(__file__), *sys.path])
-    command = [sys.executable, "-c", MANY, backend.name]
-    subprocess.run(
-        command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path}, check=True, timeout=120
-    )
+    ended = run_program(MANY, backend.name, cwd=tmp_path)
+    assert ended.returncode == 0, ended.stderr

@@ -1,5 +1,6 @@
 """The examples, as their readers run them."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,25 +8,36 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+pytestmark = pytest.mark.slow
 
 
-def last_line(example, *arguments):
-    command = [sys.executable, EXAMPLES / example, *arguments]
-    return subprocess.check_output(command, text=True, timeout=90).splitlines()[-1]
+@pytest.fixture(params=["current", "released"])
+def last_line(request):
+    """Runs an example of this tree or of the last release, and returns its last line of output."""
+    examples = Path(__file__).parents[2] / "examples"
+    if request.param == "released":
+        examples = Path(os.environ.get("NVM_TEST_RELEASED", "/nonexistent")) / "examples"
+        if not examples.is_dir():
+            pytest.skip("NVM_TEST_RELEASED does not name a tree of the last release")
+
+    def run(example, *arguments):
+        command = [sys.executable, examples / example, *arguments]
+        return subprocess.check_output(command, text=True, timeout=180).splitlines()[-1]
+
+    return run
 
 
-def test_gather(npy, data):
+def test_gather(last_line, npy, data):
     indices = np.random.default_rng(0).integers(len(data), size=1000)
     assert last_line("gather.py", npy(data)) == f"sum: {float(data[indices].sum())}"
 
 
-def test_raw_kernel(cupy, npy, data):
+def test_raw_kernel(last_line, cupy, npy, data):
     path = npy(data)
     assert last_line("raw_kernel.py", path) == f"sum: {sum(path.read_bytes())}"
 
 
-def test_load_into_transformers(tmp_path):
+def test_load_into_transformers(last_line, tmp_path):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=32, initializer_range=0.5)
     model = transformers.GPT2LMHeadModel(config).eval()
@@ -34,12 +46,12 @@ def test_load_into_transformers(tmp_path):
     assert last_line("load_transformers.py", tmp_path, "5", "6", "7") == f"next tokens: {wanted}"
 
 
-def test_graphsage():
+def test_graphsage(last_line):
     pytest.importorskip("torch_geometric")
     assert float(last_line("graphsage.py").removeprefix("accuracy: ")) > 0.9
 
 
-def test_decode_graph(torch, npy, random):
+def test_decode_graph(last_line, torch, npy, random):
     data = random.integers(1000, size=(500, 8))
     ids = np.arange(16)
     for _ in range(100):
@@ -48,7 +60,7 @@ def test_decode_graph(torch, npy, random):
     assert last_line("decode_graph.py", *shards) == f"ids: {ids.tolist()}"
 
 
-def test_kv_blocks(tmp_path):
+def test_kv_blocks(last_line, tmp_path):
     pytest.importorskip("torch")
     assert last_line("kv_blocks.py", tmp_path / "blocks") == "restored 3 blocks: True"
     assert (tmp_path / "blocks").stat().st_size == 64 << 18

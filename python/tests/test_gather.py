@@ -56,10 +56,10 @@ def test_lists_reversed_and_read_only_arrays_are_indices_too(npy, data):
         assert np.array_equal(table.gather(indices), data[np.array(indices, dtype=int)])
 
 
-def test_arrays_of_any_library_with_an_old_dlpack(backend, npy, data):
+def test_arrays_of_any_library_with_dlpack(backend, npy, data):
     class Foreign:
         def __init__(self, array):
-            self.__dlpack__ = lambda stream: array.__dlpack__(stream=stream)
+            self.__dlpack__ = array.__dlpack__
             self.__dlpack_device__ = array.__dlpack_device__
 
     table, out = Table.open(npy(data)), backend.put(np.zeros_like(data[:3]))
@@ -176,7 +176,7 @@ def test_the_cpu_writes_and_flushes_any_range(tmp_path):
 
 
 def test_info_names_the_path_once_a_gpu_has_gathered(backend, npy, data):
-    table = Table.open(npy(data))
+    table = Table.open(npy(data), pin="1G")
     assert table.info().path is None
     table.gather(backend.put(np.array([0])))
     assert table.info().path == ("staged" if backend.has_kernels else None)

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -18,7 +19,9 @@ def captured(torch, step):
     return graph, result
 
 
-@pytest.mark.parametrize("options", [{}, {"pin": "6MiB"}, {"cache": "1MiB"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"pin": "6MiB"}, {"pin": "1G"}, {"cache": "1MiB"}], ids=str
+)
 def test_ten_thousand_decode_steps(torch, npy, random, options):
     data = random.integers(1 << 31, size=(8000, 256), dtype=np.int32)
     table, whole = Table.open(npy(data), **options), torch.from_numpy(data).cuda()
@@ -37,7 +40,7 @@ def test_ten_thousand_decode_steps(torch, npy, random, options):
     table.check()
     assert (steps.item(), wrong.item()) == (10_000, 0)
     assert sum(table.stats()[:3]) == 10_000 * 16 * 1024
-    assert (table.stats().drive > 0) == ("pin" in options)
+    assert (table.stats().drive > 0) == (options.get("pin") != "1G")
 
 
 @pytest.mark.parametrize("count", [32, 10_000])
@@ -63,7 +66,7 @@ def test_a_graph_replays_rightly_after_its_failure(torch, count, fault, index, e
 
 def test_replays_follow_a_changed_file_and_check_reports_it(torch, npy, data):
     path, ids = npy(data), torch.arange(3, device="cuda")
-    table = Table.open(path)
+    table = Table.open(path, pin="1G")
     graph, rows = captured(torch, lambda: table.gather(ids, check=False))
     graph.replay()
     table.check()
@@ -94,6 +97,39 @@ def test_a_graph_keeps_its_drive_open_until_it_is_destroyed(torch, npy, data):
     gc.collect()
     torch.cuda.synchronize()
     nvm_gpu.open(path, writable=True).close()
+
+
+def test_deleted_graphs_give_their_memory_back_with_no_check(torch, npy, data):
+    table, free = Table.open(npy(data[:, :4].copy())), []
+    ids = torch.randint(300, (1_000_000,), device="cuda")
+    out = table.gather(ids)
+    for _ in range(30):
+        graph, _ = captured(torch, lambda: table.gather(ids, out, check=False))
+        graph.replay()
+        torch.cuda.synchronize()
+        free.append(torch.cuda.mem_get_info()[0])
+    assert free[5] - free[-1] < 128 << 20
+
+
+def test_a_check_leaves_another_capture_alone(torch, npy, data):
+    table, ids = Table.open(npy(data)), torch.arange(3, device="cuda")
+    first, _ = captured(torch, lambda: table.gather(ids, check=False))
+    first.replay()
+    second = torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(1) as other, torch.cuda.graph(second):
+        ids.add_(1)
+        other.submit(table.check).result()
+    second.replay()
+    assert ids.tolist() == [1, 2, 3]
+
+
+def test_a_stream_of_a_green_context(torch, npy, data):
+    ids = torch.arange(3, device="cuda")
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(context.Stream()):
+        rows = Table.open(npy(data)).gather(ids)
+    assert np.array_equal(rows.cpu().numpy(), data[:3])
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
@@ -154,7 +190,7 @@ def test_a_caller_s_kernel_is_replayed_and_outlives_its_failure(torch, cupy):
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("options", [{}, {"pin": 0}, {"cache": "1MiB"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"pin": "1G"}, {"cache": "1MiB"}], ids=str)
 def test_scatters_and_gathers_of_shards_in_one_graph(torch, npy, options):
     paths = [npy(np.zeros((100, 25), np.int32), f"{number}.npy") for number in range(10)]
     table, model = Table.concat(paths, writable=True, **options), torch.zeros(1000, 25).int().cuda()

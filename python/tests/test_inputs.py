@@ -77,7 +77,7 @@ def test_a_list_of_shards_is_no_stripe(headed, write, npy, random):
     data = random.integers(256, size=(512 << 10) - 128, dtype=np.uint8)
     units = np.fromfile(npy(data), np.uint8).reshape(2, 2, -1)
     stripe = [write(str(member), units[:, member].tobytes()) for member in (0, 1)]
-    assert np.array_equal(Table.open(stripe)[:], data)
+    assert np.array_equal(Table.open(stripe, stripe=True)[:], data)
 
 
 def test_raw_rows_that_only_resemble_a_header(write):

@@ -6,7 +6,7 @@ import pickle
 
 import numpy as np
 import pytest
-from conftest import Backend, use_simulator
+from conftest import Backend, run_program, use_simulator
 
 import nvm_gpu
 from nvm_gpu import Table
@@ -53,7 +53,9 @@ def test_every_dtype_both_ways(device, tmp_path):
     loaded["large"] = torch.nn.Parameter(loaded["large"].T)
     ours.save_file({**loaded, "host": torch.ones(3)}, tmp_path / "file", {"format": "pt"})
     assert_same(theirs.load_file(tmp_path / "file"), {**loaded, "host": torch.ones(3)})
-    if packed := getattr(torch, "float4_e2m1fn_x2", None):
+    packed = torch.float4_e2m1fn_x2
+    # Earlier versions cannot hand this dtype over by DLPack.
+    if torch.__version__ >= "2.11":
         rows = Table.open(tmp_path / "file", name=str(packed)).gather(
             torch.tensor([2], device=device)
         )
@@ -226,3 +228,45 @@ def test_a_published_model_gives_the_same_logits(device):
     assert ours.load_model(model, folder, strict=False)[0] == []
     ids = torch.tensor([[464, 3139, 286, 4881, 318]], device=device)
     assert torch.equal(model(ids).logits, wanted(ids).logits)
+
+
+@pytest.mark.parametrize("call", ["gather", "read_into", "read_ranges"])
+def test_autograd_knows_of_a_write_over_a_tensor_that_it_saved(device, npy, data, call):
+    drive = nvm_gpu.open(npy(data.astype(np.float32)))
+    weight = torch.ones(2, 100, device=device, requires_grad=True)
+    saved, ids = torch.ones(2, 100, device=device), torch.arange(2, device=device)
+    loss = (weight * saved).sum()
+    {
+        "gather": lambda: nvm_gpu.Table.open(drive).gather(ids, out=saved),
+        "read_into": lambda: drive.read_into(saved),
+        "read_ranges": lambda: drive.read_ranges(ids, 4, saved),
+    }[call]()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.slow
+def test_a_dozen_tables_compile_whole(device, npy, data):
+    torch.compiler.reset()
+    ids = torch.arange(2, device=device)
+    for number in range(12):
+        embedding = nvm_gpu.torch.Embedding(npy(data[number:], f"{number}.npy"))
+        rows = torch.compile(embedding, fullgraph=True, backend="aot_eager")(ids)
+        assert np.array_equal(rows.cpu().numpy(), data[number:][:2])
+
+
+LOAD_EXPORTED = """
+import sys, torch, nvm_gpu.torch
+others = [nvm_gpu.Table.open(sys.argv[2]) for _ in range(500)]
+torch.export.load(sys.argv[1]).module()(torch.arange(2))
+"""
+
+
+@pytest.mark.slow
+def test_an_exported_program_reads_no_table_of_another_process(npy, data, tmp_path):
+    embedding, ids = nvm_gpu.torch.Embedding(npy(data)), torch.arange(2)
+    program = torch.export.export(embedding, (ids,), strict=True)
+    assert np.array_equal(program.module()(ids).numpy(), data[:2])
+    torch.export.save(program, tmp_path / "program.pt2")
+    ended = run_program(LOAD_EXPORTED, tmp_path / "program.pt2", npy(-data, "other.npy"))
+    assert "or was another process's" in ended.stderr

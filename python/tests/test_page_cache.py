@@ -2,12 +2,7 @@
 
 import mmap
 import os
-import signal
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,11 +17,14 @@ MIB = 1 << 20
 LARGE = 8192
 
 
+@pytest.fixture(autouse=True)
+def pins_are_asked_for(monkeypatch):
+    monkeypatch.setenv("NVM_PIN", "2GiB")
+
+
 @pytest.fixture
-def path():
-    """On a disk: /tmp may be in memory, where nothing is ever uncached."""
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
-        yield Path(directory, "table.npy")
+def path(disk):
+    return disk / "table.npy"
 
 
 def save(path, random, row_size=512, size=8 * MIB):
@@ -73,7 +71,7 @@ def test_every_mix_of_tiers_gives_the_same_rows(backend, path, random, row_size,
     stats = table.stats()
     assert (stats.page_cache > 0, stats.drive > 0) == (pin != 0, pin is not None)
     assert stats.pinned == (-(-path.stat().st_size // 4096) * 4096 if pin is None else pin)
-    assert any("budget" in text for text in table.info().warnings) == bool(pin)
+    assert any("pin" in text for text in table.info().warnings) == bool(pin)
 
 
 @pytest.mark.parametrize("pin", [0, None])
@@ -232,59 +230,9 @@ def test_a_gpu_that_cannot_pin_works_and_says_why(backend, path, random, monkeyp
     assert "cannot register read-only memory" in table.info().warnings[-1]
 
 
-HOLDER = """
-import sys, nvm_gpu
-table = nvm_gpu.Table.open(sys.argv[1], dtype="uint8", shape=(-1, 4096))
-table.warm(0)
-print(table.stats().pinned, flush=True)
-sys.stdin.read()
-"""
-
-
-@pytest.fixture
-def cgroup():
-    """A new cgroup, and the name of its memory limit."""
-    for root, limit in [("memory", "memory.limit_in_bytes"), ("", "memory.max")]:
-        group = Path("/sys/fs/cgroup", root, f"nvm-gpu-test-{os.getpid()}")
-        if (group.parent / "cgroup.procs").exists() and os.access(group.parent, os.W_OK):
-            group.mkdir()
-            if (group / limit).exists():
-                break
-            group.rmdir()
-    else:
-        pytest.skip("needs the right to make a cgroup with a memory limit")
-    yield group, limit
-    eventually(lambda: not (group / "cgroup.procs").read_text())
-    group.rmdir()
-
-
-def test_eight_processes_share_a_budget_and_a_killed_one_returns_its_part(backend, path, cgroup):
-    if backend.name == "cupy":
-        pytest.skip("it uses no arrays")
-    (group, limit_file), holders = cgroup, []
-    limit, size = (4096 * MIB, 1024 * MIB) if backend.on_gpu else (512 * MIB, 96 * MIB)
-    (group / limit_file).write_text(str(limit))
-
-    def start(number):
-        name = path.with_name(str(number))
-        if not name.exists():
-            with open(name, "wb") as file:
-                file.truncate(size)
-        line = 'echo $$ >"$0/cgroup.procs" && exec "$@"'
-        command = ["sh", "-c", line, group, sys.executable, "-c", HOLDER, name]
-        holders.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-        return holders[-1]
-
-    try:
-        pinned = [int(holder.stdout.readline()) for holder in [start(n) for n in range(8)]]
-        assert limit // 8 < sum(pinned) <= limit // 2
-        assert all(holder.poll() is None for holder in holders)
-        for holder in holders:
-            holder.send_signal(signal.SIGKILL)
-            holder.wait()
-        # Its pages are counted once, however many pin them.
-        assert [int(start(8).stdout.readline()) for _ in range(3)] == [size] * 3
-    finally:
-        for holder in holders:
-            holder.kill()
-            holder.communicate()
+def test_nothing_is_pinned_unless_that_is_asked_for(backend, path, random, monkeypatch):
+    monkeypatch.delenv("NVM_PIN")
+    data, table = save(path, random), Table.open(path)
+    table.warm(0)
+    assert np.array_equal(rows(backend, table, [3]), data[[3]])
+    assert table.stats() == (0, 0, 512, 0)

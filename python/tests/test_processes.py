@@ -80,6 +80,27 @@ def test_a_forked_child_reads_on_the_cpu_and_harms_nothing(backend, npy, data):
     assert np.array_equal(backend.get(tables[0].gather(indices)), data[[5]])
 
 
+@pytest.mark.parametrize("count", [1, 3, 40])
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_never_reads_another_file_than_its_parent(npy, data, count):
+    paths = [npy(data, f"{number}.npy") for number in range(count)]
+    table = Table.open(paths[0]) if count == 1 else Table.concat(paths)
+    os.replace(npy(-data, "other.npy"), paths[0])
+
+    def child():
+        if count > 32:
+            with pytest.raises(ValueError, match="0.npy has been replaced"):
+                table[5]
+        else:
+            assert np.array_equal(table[5], data[5])
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    assert np.array_equal(table[5], data[5])
+
+
 @one_of_each_way
 def test_a_program_may_end_with_a_gather_under_way(backend):
     indices = "torch.arange(99).cuda()" if backend.on_gpu else "range(99)"
@@ -149,7 +170,7 @@ backend, count = Backend(sys.argv[2]), int(sys.argv[3])
 indices = backend.put(np.arange(16))
 free = lambda: backend.module.cuda.mem_get_info()[0] if backend.on_gpu else 0
 threads, before = len(os.listdir("/proc/self/task")), free()
-tables = [Table.open(sys.argv[1], pin=0 if number % 2 else None) for number in range(count)]
+tables = [Table.open(sys.argv[1], pin=0 if number % 2 else "1G") for number in range(count)]
 for table in tables + tables[-9:] * 2:
     assert (backend.get(table.gather(indices)) == np.load(sys.argv[1])[:16]).all()
 time.sleep(1)

@@ -27,7 +27,7 @@ def test_a_table_is_gathered_from_a_list(
 ) -> None:
     members = [tmp_path / str(member) for member in range(3)]
     indices = np.arange(len(rows))[::-1].copy()
-    with nvm_gpu.Table.open(members, dtype="uint8", shape=rows.shape) as table:
+    with nvm_gpu.Table.open(members, stripe=True, dtype="uint8", shape=rows.shape) as table:
         assert np.array_equal(backend.get(table.gather(backend.put(indices))), rows[indices])
 
 
@@ -39,7 +39,7 @@ def test_a_pickled_stripe_opens_in_another_directory(
     manifest = {"version": 1, "unit": UNIT, "size": 6 * UNIT, "members": members}
     (tmp_path / "list").write_text(json.dumps(manifest))
     monkeypatch.chdir(tmp_path)
-    with nvm_gpu.open(name) as drive:
+    with nvm_gpu.open(name, stripe=True) as drive:
         pickled = pickle.dumps(drive)
     monkeypatch.chdir("/")
     with pickle.loads(pickled) as drive:
@@ -50,6 +50,11 @@ def test_bad_lists_are_refused(rows: np.ndarray, tmp_path: Path) -> None:
     with pytest.raises(ValueError, match="empty"):
         nvm_gpu.open([])
     with pytest.raises(ValueError, match="repeated"):
-        nvm_gpu.open([tmp_path / "0", tmp_path / "0"])
+        nvm_gpu.open([tmp_path / "0", tmp_path / "0"], stripe=True)
+    for opener in (nvm_gpu.open, nvm_gpu.Drive, nvm_gpu.Table.open):
+        with pytest.raises(ValueError, match=r"Table\.concat.*stripe=True"):
+            opener([tmp_path / "0", tmp_path / "1"])
+    assert nvm_gpu.open(["emu:size=1M"] * 2).size == 2 << 20
+    assert nvm_gpu.open([tmp_path / "0"]).size == 2 * UNIT
     with pytest.raises(TypeError):
         nvm_gpu.open([tmp_path / "0", 1])

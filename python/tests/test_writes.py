@@ -4,6 +4,7 @@ import os
 import resource
 import subprocess
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -56,7 +57,7 @@ def test_a_bad_index_writes_nothing_and_the_padding_is_skipped(backend, npy, dat
 
 @pytest.mark.parametrize("cache", [None, "64K"])
 def test_a_gather_sees_a_scatter_through_every_tier(kernels, npy, data, cache):
-    table, everything = Table.open(npy(data), writable=True, cache=cache), np.arange(300)
+    table, everything = Table.open(npy(data), writable=True, cache=cache, pin="1G"), np.arange(300)
     for turn in range(1, 5):
         assert np.array_equal(rows(kernels, table, everything), data)
         data[turn::7] += 1
@@ -71,7 +72,7 @@ def test_a_gather_sees_a_scatter_through_every_tier(kernels, npy, data, cache):
 
 
 def test_our_writes_keep_the_pins_and_another_s_ends_them(kernels, npy, data):
-    table = Table.open(npy(data), writable=True)
+    table = Table.open(npy(data), writable=True, pin="1G")
     rows(kernels, table, [0])
     for _ in range(3):
         scatter(kernels, table, [5], data[:1])
@@ -263,3 +264,15 @@ def test_a_seeded_mix_on_joined_files_agrees_with_a_model(backend, npy, seed, op
                 assert np.array_equal(np.concatenate([np.load(path) for path in paths]), model)
     table.close()
     assert np.array_equal(np.concatenate([np.load(path) for path in paths]), model)
+
+
+def test_a_read_only_source_is_not_copied(tmp_path):
+    source = np.ones(64 << 20, np.uint8)
+    source.flags.writeable = False
+    with nvm_gpu.Drive.create(tmp_path / "out", 4096) as drive:
+        tracemalloc.start()
+        drive.write_ranges([0], 4096, source, places=[0])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 1 << 20
+    assert (tmp_path / "out").read_bytes() == b"\1" * 4096

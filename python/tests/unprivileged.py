@@ -56,7 +56,7 @@ def put(array):
     return torch.from_numpy(array).cuda() if on_gpu else array
 
 
-table = nvm_gpu.Table.open(path)
+table = nvm_gpu.Table.open(path, pin="1G")
 # The first row comes by a command, and the others once the file has been read and pinned.
 for part in (indices[:1], indices):
     assert (table.gather(put(part)) == put(wanted[part])).all()

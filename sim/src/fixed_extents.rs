@@ -6,7 +6,7 @@ use nvm_gpu::{
     Result,
     internals::{
         driver::Namespace,
-        file::StrictVersion,
+        file::Version,
         volume::{ExtentMap, Extents, Member, Volume},
     },
 };
@@ -18,8 +18,12 @@ impl ExtentMap for Fixed {
         &self.0
     }
 
-    fn version(&self) -> Option<StrictVersion> {
-        None
+    fn version(&self) -> Version {
+        Version::default()
+    }
+
+    fn settled_version(&self) -> Version {
+        Version::default()
     }
 
     fn extents(&self) -> Result<Extents> {

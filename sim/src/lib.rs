@@ -21,7 +21,10 @@ use nvm_gpu::{
 };
 
 use self::emu_gpu::EmuGpu;
-pub use self::{fixed_extents::behind_extents, simulator::Simulator};
+pub use self::{
+    fixed_extents::behind_extents,
+    simulator::{Graph, Simulator},
+};
 
 /// The GPU with this index, under the overrides of `NVM_TEST_GPU_IS`.
 pub fn open_gpu(index: u32) -> Result<Arc<dyn Device>> {

@@ -12,9 +12,9 @@ pub const NVM_ACCESS_ACQUIRE: nvm_access = 5;
 pub const NVM_ACCESS_FENCE: nvm_access = 6;
 pub const NVM_ACCESS_SYSTEM_FENCE: nvm_access = 7;
 pub type nvm_access = ::std::os::raw::c_uint;
-pub const NVM_EMU_WINDOW_SHIFT: _bindgen_ty_2 = 44;
-pub const NVM_EMU_WINDOWS: _bindgen_ty_2 = 1024;
-pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
+pub const NVM_EMU_WINDOW_SHIFT: _bindgen_ty_3 = 44;
+pub const NVM_EMU_WINDOWS: _bindgen_ty_3 = 1024;
+pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
     Debug,

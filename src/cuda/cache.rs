@@ -9,7 +9,7 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
-use super::{HEADERS, Nvrtc, nvrtc::Source};
+use super::{Nvrtc, headers, nvrtc::Source};
 use crate::{Result, log::log};
 
 fn directory() -> Option<PathBuf> {
@@ -22,7 +22,10 @@ fn file_name(compiler: &Nvrtc, source: Source<'_>, options: &[String]) -> String
     // NVRTC tells no patch level, but its size does.
     let size = fs::metadata(compiler.path()).map_or(0, |metadata| metadata.len());
     let identity = format!("{:?} {:?} {size}", compiler.version(), compiler.path());
-    let headers = HEADERS.iter().chain(source.headers).flat_map(|(name, text)| [*name, *text]);
+    let headers = headers()
+        .into_iter()
+        .chain(source.headers.iter().copied())
+        .flat_map(|(name, text)| [name, text]);
     let mut hash = Sha256::new();
     for part in [&identity, source.text]
         .into_iter()

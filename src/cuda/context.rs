@@ -72,6 +72,23 @@ unsafe impl Send for Context {}
 // SAFETY: and from several at once.
 unsafe impl Sync for Context {}
 
+/// The id of a context, which changes when the context is reset.
+///
+/// # Safety
+/// `handle` must be a context, or have been one.
+unsafe fn id_of(handle: cu::CUcontext) -> Result<u64> {
+    type GetId = unsafe extern "C" fn(cu::CUcontext, *mut u64) -> CUresult;
+    let mut id = 0;
+    // SAFETY: this is the function's signature, and it stores one number. It is looked up by name, since
+    // a program may have cudarc bind a version that lacks it.
+    unsafe {
+        let get_id = cu::culib().get::<GetId>(b"cuCtxGetId");
+        let old = |_| error!(Unsupported, "NVIDIA's driver is older than CUDA 12.0");
+        check(get_id.map_err(old)?(handle, &mut id), "cuCtxGetId")?;
+    }
+    Ok(id)
+}
+
 impl Context {
     pub fn primary(index: u32) -> Result<Arc<Self>> {
         let (mut device, mut handle) = (0, ptr::null_mut());
@@ -86,17 +103,39 @@ impl Context {
     /// # Safety
     /// `handle` must be a context that lives for as long as `owner` does.
     pub unsafe fn new(handle: cu::CUcontext, owner: Guard) -> Result<Arc<Self>> {
-        type GetId = unsafe extern "C" fn(cu::CUcontext, *mut u64) -> CUresult;
-        let mut id = 0;
-        // SAFETY: this is the function's signature, and it stores one number. It is looked up by
-        // name, since a program may have cudarc bind a version that lacks it.
-        unsafe {
-            let get_id = cu::culib().get::<GetId>(b"cuCtxGetId");
-            let old = |_| error!(Unsupported, "NVIDIA's driver is older than CUDA 12.0");
-            check(get_id.map_err(old)?(handle, &mut id), "cuCtxGetId")?;
-        }
+        // SAFETY: the caller's promise.
+        let id = unsafe { id_of(handle) }?;
         let resources = RESOURCES.lock().entry(id).or_default().clone();
         Ok(Arc::new(Self { handle, id, resources, _owner: owner }))
+    }
+
+    /// Whether the context has been neither destroyed nor reset.
+    pub fn is_alive(&self) -> bool {
+        // SAFETY: the handle has been a context.
+        unsafe { id_of(self.handle) }.is_ok_and(|id| id == self.id)
+    }
+
+    /// The context whose memory and kernels `stream` can use. For a stream of a green context, that is the
+    /// primary one.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    pub unsafe fn owner_of(&self, stream: cu::CUstream) -> Result<cu::CUcontext> {
+        type GetContexts =
+            unsafe extern "C" fn(cu::CUstream, *mut cu::CUcontext, *mut usize) -> CUresult;
+        let (mut owner, mut green) = (ptr::null_mut(), 0);
+        // SAFETY: the caller vouches for the stream, and each call stores only its handles. The second
+        // version, with this signature, is in drivers from CUDA 12.5.
+        self.call("cuStreamGetCtx", || unsafe {
+            static SECOND: OnceLock<Option<GetContexts>> = OnceLock::new();
+            match SECOND
+                .get_or_init(|| cu::culib().get(b"cuStreamGetCtx_v2").ok().map(|found| *found))
+            {
+                Some(get_contexts) => get_contexts(stream, &mut owner, &mut green),
+                None => cu::cuStreamGetCtx(stream, &mut owner),
+            }
+        })?;
+        Ok(owner)
     }
 
     pub fn new_stream(&self) -> Result<Stream> {

@@ -186,21 +186,29 @@ pub trait Device: Send + Sync {
     ///
     /// # Safety
     /// `stream` must be a live stream.
-    unsafe fn check_stream(&self, _stream: Stream) -> Result<bool> {
-        Ok(false)
-    }
+    unsafe fn check_stream(&self, stream: Stream) -> Result<bool>;
 
-    /// Keeps `owner` for as long as the graph lives into which `stream` is being captured.
+    /// Keeps `owner` for as long as the graph lives into which `stream` is being captured. Another thread
+    /// then drops it.
     ///
     /// # Safety
     /// `stream` must be a live stream.
-    unsafe fn keep_with_graph(&self, _stream: Stream, _owner: Guard) -> Result<()> {
-        Err(error!(Unsupported, "{} has no graphs", self.info().name))
-    }
+    unsafe fn keep_with_graph(&self, stream: Stream, owner: Guard) -> Result<()>;
 
-    /// Waits for all of its work, and so for every replay of a graph.
-    fn wait_for_replays(&self) -> Result<()> {
-        Ok(())
+    /// Marks this point of the graph into which `stream` is being captured. The result stands for the
+    /// graph's work up to here in its latest replay, and has ended while there has been none.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    unsafe fn mark_replays(&self, stream: Stream) -> Result<Box<dyn Launch>>;
+
+    /// Waits for all of its work. That is an error while any stream of its context is being captured,
+    /// and spoils the capture.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Whether its context still exists. A program may have reset the GPU before it exits.
+    fn is_alive(&self) -> bool {
+        true
     }
 
     /// All that a caller has put on `stream` so far, as one launch that is not timed.

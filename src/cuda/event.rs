@@ -62,6 +62,30 @@ impl Event {
         })?;
         Ok(Box::new(event))
     }
+
+    /// Has each replay of the graph that `stream` is capturing record an event at this point.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream.
+    pub unsafe fn in_graph(context: &Arc<Context>, stream: Stream) -> Result<Box<dyn Launch>> {
+        let null = ptr::null_mut();
+        let mut event = Self {
+            context: context.clone(),
+            start: null,
+            end: null,
+            name: "a graph",
+            has_ended: false,
+        };
+        let untimed = cu::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: it stores one handle.
+        context.call("cuEventCreate", || unsafe { cu::cuEventCreate(&mut event.end, untimed) })?;
+        let external = cu::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
+        // SAFETY: the event is live, and the caller vouches for the stream.
+        context.call("cuEventRecordWithFlags", || unsafe {
+            cu::cuEventRecordWithFlags(event.end, stream.0 as _, external)
+        })?;
+        Ok(Box::new(event))
+    }
 }
 
 impl Launch for Event {

@@ -288,7 +288,7 @@ impl Device for CudaDevice {
     }
 
     unsafe fn check_stream(&self, stream: Stream) -> Result<bool> {
-        let (stream, mut owner) = (stream.0 as cu::CUstream, ptr::null_mut());
+        let stream = stream.0 as cu::CUstream;
         let mut capture = cu::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the caller vouches for the stream, and the call stores one status.
         let ask = || unsafe { cu::cuStreamIsCapturing(stream, &mut capture) };
@@ -297,9 +297,8 @@ impl Device for CudaDevice {
             // Its context cannot be asked for now. A launch in the wrong one fails by itself.
             return Ok(true);
         }
-        // SAFETY: likewise, and it stores one handle.
-        let ask = || unsafe { cu::cuStreamGetCtx(stream, &mut owner) };
-        self.context.call("cuStreamGetCtx", ask)?;
+        // SAFETY: the caller vouches for the stream.
+        let owner = unsafe { self.context.owner_of(stream) }?;
         if owner != self.context.handle {
             return Err(error!(
                 Usage,
@@ -314,7 +313,16 @@ impl Device for CudaDevice {
         unsafe { graph::keep(&self.context, stream, owner) }
     }
 
-    fn wait_for_replays(&self) -> Result<()> {
+    unsafe fn mark_replays(&self, stream: Stream) -> Result<Box<dyn Launch>> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { Event::in_graph(&self.context, stream) }
+    }
+
+    fn is_alive(&self) -> bool {
+        self.context.is_alive()
+    }
+
+    fn synchronize(&self) -> Result<()> {
         // SAFETY: it takes no argument.
         self.context.call("cuCtxSynchronize", || unsafe { cu::cuCtxSynchronize() })
     }

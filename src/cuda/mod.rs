@@ -8,6 +8,7 @@ mod event;
 mod function;
 mod gpu;
 mod graph;
+mod growing;
 mod kernel;
 mod locate;
 mod memory;
@@ -17,10 +18,11 @@ mod registration;
 
 pub use device::{Device, DeviceInfo, Function, Grid, Launch, Shared, Stream, Watch};
 pub use gpu::{CudaDevice, count};
+pub use growing::Growing;
 pub use kernel::{Kernel, preload};
 pub use locate::search_packages;
 pub use memory::{DeviceMemory, PinnedMemory};
 pub use nvrtc::{Compiled, Nvrtc};
 #[cfg(not(feature = "internals"))]
 pub(crate) use program::program;
-pub use program::{HEADERS, Program};
+pub use program::{Program, headers};

@@ -10,7 +10,7 @@ use std::{
 
 use libloading::Library;
 
-use super::{HEADERS, Program};
+use super::{Program, headers};
 use crate::{Result, error};
 
 type Handle = *mut c_void;
@@ -30,7 +30,7 @@ pub(super) struct Source<'a> {
     /// What messages and the cache call it.
     pub name: &'a str,
     pub text: &'a str,
-    /// What it includes besides [`HEADERS`].
+    /// What it includes besides [`headers`].
     pub headers: &'static [(&'static str, &'static str)],
 }
 
@@ -190,9 +190,9 @@ impl Nvrtc {
         ) -> c_int;
         type Compile = unsafe extern "C" fn(Handle, c_int, Strings) -> c_int;
         type Destroy = unsafe extern "C" fn(*mut Handle) -> c_int;
-        let headers = || HEADERS.iter().chain(source.headers);
-        let (_names, names) = c_strings(headers().map(|header| header.0));
-        let (_texts, texts) = c_strings(headers().map(|header| header.1));
+        let all = || headers().into_iter().chain(source.headers.iter().copied());
+        let (_names, names) = c_strings(all().map(|header| header.0));
+        let (_texts, texts) = c_strings(all().map(|header| header.1));
         let (_main, main) = c_strings([source.text, source.name]);
         let (_options, options) =
             c_strings(Self::options(architecture, defines).iter().map(String::as_str));

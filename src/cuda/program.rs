@@ -1,43 +1,20 @@
 //! Our own kernels, which are embedded as source and compiled when they are first used.
 
-macro_rules! headers {
-    ($($name:literal),* $(,)?) => {
-        &[$(($name, include_str!(concat!("../../include/", $name)))),*]
-    };
-}
+use include_dir::{Dir, include_dir};
 
-/// The device headers, by the names that `#include` uses.
-pub const HEADERS: &[(&str, &str)] = headers![
-    "nvm/array.cuh",
-    "nvm/array_layout.h",
-    "nvm/device.cuh",
-    "nvm/layout.h",
-    "nvm/detail/bounce.cuh",
-    "nvm/detail/bypass.cuh",
-    "nvm/detail/bytes.cuh",
-    "nvm/detail/cache.cuh",
-    "nvm/detail/copy.cuh",
-    "nvm/detail/line_io.cuh",
-    "nvm/detail/replace.cuh",
-    "nvm/detail/sets.cuh",
-    "nvm/detail/span.cuh",
-    "nvm/detail/extents.cuh",
-    "nvm/detail/pin.cuh",
-    "nvm/detail/passthrough.cuh",
-    "nvm/detail/command.cuh",
-    "nvm/detail/cuda.cuh",
-    "nvm/detail/group.cuh",
-    "nvm/detail/ordering.cuh",
-    "nvm/detail/pattern.cuh",
-    "nvm/detail/platform.cuh",
-    "nvm/detail/publish.cuh",
-    "nvm/detail/queue.cuh",
-    "nvm/detail/reap.cuh",
-    "nvm/detail/stripe.cuh",
-    "nvm/detail/submit.cuh",
-    "nvm/detail/views.cuh",
-    "nvm/detail/wait.cuh",
-];
+static INCLUDE: Dir = include_dir!("$CARGO_MANIFEST_DIR/include");
+
+/// The library's headers, each with the name that `#include` uses.
+pub fn headers() -> Vec<(&'static str, &'static str)> {
+    let (mut headers, mut folders) = (Vec::new(), vec![&INCLUDE]);
+    while let Some(folder) = folders.pop() {
+        folders.extend(folder.dirs());
+        headers.extend(
+            folder.files().filter_map(|file| file.path().to_str().zip(file.contents_utf8())),
+        );
+    }
+    headers
+}
 
 /// A source file with one kernel. The `program!` macro makes one.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +23,7 @@ pub struct Program {
     pub entry: &'static str,
     /// The source.
     pub source: &'static str,
-    /// What it includes besides [`HEADERS`].
+    /// What it includes besides [`headers`].
     pub headers: &'static [(&'static str, &'static str)],
 }
 

@@ -1,13 +1,15 @@
-//! The memory behind `nvm::pread`, and behind an array's reads in place.
+//! How kernels read bytes with no buffer of the caller's: pinned pages, and the slots of `nvm::pread`.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use super::pins::{PageTier, ZoneMap};
 use crate::{
     Result,
-    cuda::DeviceMemory,
-    file::ZONE,
-    nvme::{dma::Length, spec::PAGE},
+    cuda::{Device, DeviceMemory},
+    file::{Pinner, Pins, ZONE, ZoneMap},
+    nvme::{
+        dma::{Guard, HostMemory, Length},
+        spec::PAGE,
+    },
     queue::{Buffer, GpuQueues, sys},
 };
 
@@ -16,33 +18,60 @@ const _: () = assert!(ZONE == 1 << sys::NVM_ZONE_SHIFT);
 /// The slots of `nvm::pread` together. They set how many of its commands can be in flight.
 const SLOTS_BYTES: u64 = 4 << 20;
 
-/// What a set of queues' `nvm_byte_access` names.
+struct GpuPinner(Arc<dyn Device>);
+
+impl Pinner for GpuPinner {
+    fn pin(&self, mapping: &Arc<HostMemory>, bytes: Range<u64>) -> Result<Guard> {
+        self.0.pin_in_place(mapping, bytes)
+    }
+}
+
+/// The way to pin files for `device`.
+pub fn pinner(device: &Arc<dyn Device>) -> Arc<dyn Pinner> {
+    Arc::new(GpuPinner(device.clone()))
+}
+
+/// One byte for each zone, in a GPU's memory: 1 if kernels may read the zone in place.
+struct GpuZoneMap(DeviceMemory);
+
+impl ZoneMap for GpuZoneMap {
+    fn mark(&self, zones: &Range<u64>, is_pinned: bool) -> Result<()> {
+        self.0.fill(zones.start, zones.end - zones.start, is_pinned.into())
+    }
+}
+
+/// The memory that a set of queues' `nvm_byte_access` names.
+#[derive(Default)]
 pub struct ByteAccess {
-    pub zone_map: Option<ZoneMap>,
-    _slots: Option<(Buffer, DeviceMemory)>,
+    /// The GPU's address of the zone map, or 0.
+    pub zones: u64,
+    _zone_map: Option<Arc<dyn ZoneMap>>,
+    _slots: Option<Buffer>,
+    _slot_locks: Option<DeviceMemory>,
 }
 
 impl ByteAccess {
-    /// Lets the kernels of `queues` read in place what `tier` pins, and with `has_pread` call that.
-    pub fn new(
-        queues: &mut GpuQueues,
-        tier: Option<&Arc<PageTier>>,
-        has_pread: bool,
-    ) -> Result<Self> {
+    /// Lets the kernels of `queues` read `pins` in place, and with `has_pread` call `nvm::pread`.
+    pub fn new(queues: &mut GpuQueues, pins: Option<&Pins>, has_pread: bool) -> Result<Self> {
         let (device, slot_bytes) = (queues.device(), queues.volume().block_bytes().max(PAGE));
-        let zone_map = tier.map(|tier| tier.map_for(device)).transpose()?;
-        let locks = || DeviceMemory::small(device, Length(4 * SLOTS_BYTES / slot_bytes));
-        let slots = has_pread.then(|| Result::Ok((queues.buffer(Length(SLOTS_BYTES))?, locks()?)));
-        let slots = slots.transpose()?;
-        queues.set_access(sys::nvm_byte_access {
+        let mut own = Self::default();
+        let mut access = sys::nvm_byte_access {
             bytes: queues.volume().bytes(),
-            file: tier.map(|tier| tier.current()).transpose()?.map_or(0, |view| view.address),
-            zones: zone_map.as_ref().map_or(0, |map| map.address()),
-            locks: slots.as_ref().map_or(0, |(_, locks)| locks.address()),
-            slots: slots.as_ref().map(|(slots, _)| slots.descriptor()).unwrap_or_default(),
             slot_bytes: slot_bytes as u32,
             slot_mask: (SLOTS_BYTES / slot_bytes - 1) as u32,
-        })?;
-        Ok(Self { zone_map, _slots: slots })
+            ..Default::default()
+        };
+        if let Some(pins) = pins {
+            let memory = DeviceMemory::small(device, Length(pins.zone_count()))?;
+            (access.file, access.zones) = (pins.address(), memory.address());
+            own.zones = access.zones;
+            pins.add_map(own._zone_map.insert(Arc::new(GpuZoneMap(memory))))?;
+        }
+        if has_pread {
+            access.slots = own._slots.insert(queues.buffer(Length(SLOTS_BYTES))?).descriptor();
+            let locks = DeviceMemory::small(device, Length(4 * SLOTS_BYTES / slot_bytes))?;
+            access.locks = own._slot_locks.insert(locks).address();
+        }
+        queues.set_access(access).map(|()| own)
     }
 }

@@ -1,7 +1,7 @@
 //! Which path is in use, and why.
 
 use crate::{
-    nvme::volume::Volume,
+    nvme::volume::Storage,
     queue::{DoorbellKind, GpuQueues, Path},
 };
 
@@ -18,20 +18,22 @@ pub struct Info {
 }
 
 impl Info {
-    pub(super) fn unused(volume: &Volume) -> Self {
-        let warnings = volume.files().flat_map(|file| file.warnings()).cloned();
-        let refusal = volume.on_drive().and_then(Result::err).map(|it| it.message().to_owned());
-        let warnings = warnings.chain(refusal).collect();
+    pub(crate) fn unused(storage: &Storage) -> Self {
+        let mut warnings: Vec<_> =
+            storage.file_sets().iter().flat_map(|files| files.warnings()).cloned().collect();
+        if let Some(Err(refusal)) = storage.on_drive() {
+            warnings.push(refusal.message().to_owned());
+        }
         Self { path: None, reason: "no GPU has used it yet".into(), warnings }
     }
 
-    pub(super) fn in_place(volume: &Volume) -> Self {
+    pub(crate) fn in_place(storage: &Storage) -> Self {
         let reason = "the GPU reads the page cache in place, and has needed no command".into();
-        Self { path: Some(Path::Staged), reason, ..Self::unused(volume) }
+        Self { path: Some(Path::Staged), reason, ..Self::unused(storage) }
     }
 
-    pub(super) fn of(queues: &GpuQueues) -> Self {
-        let mut warnings = Self::unused(queues.volume()).warnings;
+    pub(crate) fn of(storage: &Storage, queues: &GpuQueues) -> Self {
+        let mut warnings = Self::unused(storage).warnings;
         warnings.extend_from_slice(queues.warnings());
         if queues.doorbell() == DoorbellKind::Relayed {
             warnings.push("the GPU cannot ring the doorbells, so a CPU thread relays them".into());

@@ -3,88 +3,120 @@
 use std::{
     any::Any,
     collections::BTreeMap,
-    io::{self, Write},
-    ops::Range,
+    mem,
     sync::{Arc, Weak},
 };
 
+use parking_lot::Mutex;
+
 use super::{
-    access::ByteAccess,
+    access::{ByteAccess, pinner},
     array::{
         cache::{ArrayShape, Cache},
+        sweep::{Sweep, Sweeper},
         sys,
     },
-    pins::{Demand, PageTier, View, changed_under_graph},
-    range_lock::{RangeLocks, WriteBack},
-    unchecked::{Held, Unchecked},
+    coherence::{Coherence, GraphWatch, Write, WriteBack, WriteGuard, Writer, changed_under_graph},
+    exit::{self, Unfinished},
+    failure::{self, PendingFailure},
+    source::Launches,
+    timeline::{Capture, Timeline},
 };
 use crate::{
     Error, Result,
-    cuda::{Grid, Kernel, Launch, Program, Stream},
+    cuda::{Launch, Stream},
     error,
+    file::{Access, PinnedView, Stability, Version},
     queue::{GpuQueues, Outcome, Progress},
     wait,
 };
 
-/// The kernel that sweeps a cache for the host.
-pub const SWEEP: Program = crate::program!(nvm_cache_sweep, "array/", "sweep.cu", ["sweep.h"]);
+/// What a launch keeps for its kernels.
+#[derive(Default)]
+struct Held {
+    /// Kernels may name any buffer, so none is freed until they have ended.
+    buffers: Vec<Arc<dyn Any + Send + Sync>>,
+    _write: Option<WriteGuard>,
+    view: Option<PinnedView>,
+}
 
-/// More would only wait for room in the queues.
-const SWEEP_THREADS: u64 = 32768;
-/// A GPU with a display ends a kernel that runs for seconds, so there one writes no more than this.
-const WATCHDOG_BYTES: u64 = 16 << 20;
-
-/// One launch of the sweep kernel: an array's serial number, the operation, and the slots.
-/// Those of a write-back are places in the cache's write order.
-type Sweep = (u32, sys::nvm_sweep_op, Range<u64>);
+/// A launch in a CUDA graph.
+struct CapturedLaunch {
+    _held: Arc<Held>,
+    watch: GraphWatch,
+    /// Whether each replay begins by discarding the arrays' clean lines.
+    discards: bool,
+}
 
 /// The time from `begin` to `end`.
+#[derive(Default)]
 struct OpenLaunch {
+    /// The caller's streams, unless any is being captured.
     streams: Vec<Stream>,
+    /// Each stream that is being captured.
+    captures: Vec<(Capture, GraphWatch)>,
     waits: bool,
+    version: Version,
+    /// Our own kernels, which discard stale lines before the caller's kernels run.
+    discards: Vec<Box<dyn Launch>>,
     held: Held,
     /// Arrays that were dropped during the launch, and are closed after it.
     dropped: Vec<u32>,
 }
 
 pub struct LaunchState {
+    /// The unchecked launches. Each comes after the one before, so they are all in one chain.
+    timeline: Timeline<Held, CapturedLaunch>,
     pub queues: GpuQueues,
     _access: ByteAccess,
-    tier: Option<Arc<PageTier>>,
-    locks: Arc<RangeLocks>,
-    sweep: Option<Kernel<sys::nvm_sweep_params>>,
-    /// By their serial numbers, which are never reused.
+    pub coherence: Arc<Coherence>,
+    reads_in_place: bool,
+    sweeper: Option<Sweeper>,
+    /// The open arrays, by their serial numbers, which are never reused.
     arrays: BTreeMap<u32, Cache>,
+    /// Arrays that have been closed, but that a graph may name.
+    closed_arrays: Vec<Cache>,
     last_serial: u32,
     buffers: Vec<Weak<dyn Any + Send + Sync>>,
     launch: Option<OpenLaunch>,
-    unchecked: Option<Unchecked>,
-    /// That of an unchecked launch, until a call returns it.
-    failure: Option<Error>,
+    /// Whether any launch has ended without a wait since the queues were last asked for a failure.
+    has_unchecked: bool,
+    /// The failure of an unchecked launch.
+    failure: PendingFailure,
 }
 
+/// Launches.
 impl LaunchState {
+    /// `may_pin` says whether the kernels may read pinned pages in place.
     pub fn new(
         mut queues: GpuQueues,
-        locks: Arc<RangeLocks>,
-        tier: Option<Arc<PageTier>>,
+        coherence: Arc<Coherence>,
+        may_pin: bool,
         has_pread: bool,
     ) -> Result<Self> {
-        let _access = ByteAccess::new(&mut queues, tier.as_ref(), has_pread)?;
-        let (sweep, arrays, last_serial, buffers, launch, unchecked, failure) = Default::default();
+        let pins = coherence.pins().filter(|_| may_pin);
         Ok(Self {
+            _access: ByteAccess::new(&mut queues, pins, has_pread)?,
+            reads_in_place: pins.is_some(),
+            timeline: Timeline::new(queues.device()),
             queues,
-            _access,
-            tier,
-            locks,
-            sweep,
-            arrays,
-            last_serial,
-            buffers,
-            launch,
-            unchecked,
-            failure,
+            coherence,
+            sweeper: None,
+            arrays: BTreeMap::new(),
+            closed_arrays: Vec::new(),
+            last_serial: 0,
+            buffers: Vec::new(),
+            launch: None,
+            has_unchecked: false,
+            failure: PendingFailure::default(),
         })
+    }
+
+    /// Shares the state, and has it finish its work at exit.
+    pub fn share(self) -> Arc<Mutex<Self>> {
+        let (device, state) = (self.queues.device().clone(), Arc::new(Mutex::new(self)));
+        exit::register(&*device, Arc::downgrade(&state) as _);
+        state
     }
 
     pub fn in_launch(&self) -> bool {
@@ -100,120 +132,180 @@ impl LaunchState {
         }
     }
 
-    /// Starts a launch of kernels on `streams`. It is an error if any array's file has changed.
+    fn view(&self) -> Option<PinnedView> {
+        self.coherence.pins().filter(|_| self.reads_in_place).map(|pins| pins.view(&(0..0)))
+    }
+
+    /// Keeps the failure of an unchecked launch. On a writable drive that may have cost a write.
+    fn keep_failure(&self, error: Error) {
+        let may_write = self.coherence.storage.is_writable();
+        self.failure.set(error, Some(&*self.coherence.failed_writes).filter(|_| may_write));
+    }
+
+    /// Starts a launch of kernels on `streams`. It is an error if any array's file has been rewritten.
     ///
-    /// With `owner`, which must keep this state alive, the launch will not wait and may be captured.
+    /// With `own`, which must be this very state, the launch will not wait and may be captured.
     ///
     /// # Safety
-    /// They must be live streams until `end`.
+    /// The streams must be live until `end`.
     pub unsafe fn begin(
         &mut self,
         streams: &[Stream],
-        owner: Option<Arc<dyn Any + Send + Sync>>,
+        own: Option<Arc<Mutex<Self>>>,
     ) -> Result<()> {
         if self.in_launch() {
             return Err(error!(Usage, "these queues are in a launch already")
                 .with_help("kernels on two streams at once need two sets of queues"));
         }
-        self.arrays.values().try_for_each(Cache::check_current)?;
-        let (device, mut plain, mut captured) =
-            (self.queues.device().clone(), Vec::new(), Vec::new());
+        let mut failed = None;
+        self.timeline.retire(|_, ran| failed = failed.take().or(ran.err()));
+        if let Some(error) = failed {
+            self.keep_failure(error);
+        }
+        let mut launch = self.prepare_launch(own.is_none())?;
+        self.arrays.values().try_for_each(|cache| cache.registration.check())?;
+        let mut captured = Vec::new();
         for &stream in streams {
             // SAFETY: the caller's promise.
-            if unsafe { device.check_stream(stream) }? { &mut captured } else { &mut plain }
-                .push(stream);
+            match unsafe { self.queues.device().check_stream(stream) }? {
+                true => captured.push(stream),
+                false => launch.streams.push(stream),
+            }
         }
         for &stream in &captured {
-            let owner = owner.clone().ok_or_else(|| {
+            let own = own.clone().ok_or_else(|| {
                 error!(Unsupported, "a launch that waits cannot be captured in a CUDA graph")
                     .with_help("launch without a check, and check the queues after the replays")
             })?;
-            self.tier.iter().try_for_each(|tier| tier.watch())?;
-            let graph = Arc::new(());
-            self.unchecked.get_or_insert_default().graphs.push(Arc::downgrade(&graph));
-            // SAFETY: the caller's promise.
-            unsafe { device.keep_with_graph(stream, Box::new((graph, owner))) }?;
-            // During a capture, the others get no kernel.
-            plain.clear();
+            let watch = self.coherence.watch(launch.version, self.view())?;
+            let release = move || {
+                let destroyed = own.lock().timeline.take_destroyed();
+                // Freeing their buffers waits for the GPU, which must not happen under the lock.
+                drop(destroyed);
+            };
+            // SAFETY: the caller's promise, and `release` keeps this state.
+            launch.captures.push((unsafe { self.timeline.begin_capture(stream, release) }?, watch));
+            // During a capture, the other streams get no kernel.
+            launch.streams.clear();
         }
-        if let Some(unchecked) = &mut self.unchecked {
+        for &stream in &launch.streams {
+            let chain = self.timeline.chain_for(stream, 1);
             // SAFETY: the caller's promise.
-            unsafe { unchecked.precede(&plain) }?;
+            unsafe { self.timeline.order_after(chain, stream) }?;
         }
-        self.open_launch(plain, owner.is_none())?;
+        self.queues.begin()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.discard_stale_lines(&mut launch, &captured) }?;
+        self.launch = Some(launch);
         self.arrays.values_mut().for_each(|cache| cache.may_be_dirty = cache.is_writable());
         Ok(())
     }
 
-    fn open_launch(&mut self, streams: Vec<Stream>, waits: bool) -> Result<()> {
-        let writing = self.queues.volume().is_writable().then(|| self.locks.writing(None));
-        let view = self.tier.as_ref().map(|tier| tier.current()).transpose()?;
-        self.queues.begin()?;
-        let held = Held {
-            buffers: self.buffers.iter().filter_map(Weak::upgrade).collect(),
-            writing,
-            view,
-        };
-        self.launch = Some(OpenLaunch { streams, waits, held, dropped: Vec::new() });
+    /// Takes what the kernels of a launch need, and asks for the files' version.
+    fn prepare_launch(&self, waits: bool) -> Result<OpenLaunch> {
+        let (storage, mut write) = (&self.coherence.storage, None);
+        if storage.is_writable() {
+            let all = 0..storage.bytes();
+            let anything = Write {
+                writer: Writer::Kernels,
+                reach: all.clone(),
+                bytes: all,
+                is_replayed: false,
+            };
+            write = Some(self.coherence.begin_write(anything)?);
+        }
+        let version = self.coherence.refresh_unverified()?;
+        let buffers = self.buffers.iter().filter_map(Weak::upgrade).collect();
+        let held = Held { buffers, _write: write, view: self.view() };
+        Ok(OpenLaunch { waits, version, held, ..OpenLaunch::default() })
+    }
+
+    /// Has the arrays that may have old lines forget them, before the kernels of `launch`. In a graph, they do
+    /// so in every replay.
+    ///
+    /// # Safety
+    /// The launch's streams and the `captured` ones must be live.
+    unsafe fn discard_stale_lines(
+        &self,
+        launch: &mut OpenLaunch,
+        captured: &[Stream],
+    ) -> Result<()> {
+        let Some(sweeper) = &self.sweeper else { return Ok(()) };
+        for cache in self.arrays.values().filter(|cache| cache.registration.is_stale()) {
+            for &stream in captured.iter().chain(launch.streams.first()) {
+                // SAFETY: the caller's promise. An array is closed only after the launches so far have ended.
+                launch.discards.push(unsafe { sweeper.enqueue(stream, &Sweep::discard(cache)) }?);
+            }
+            if captured.is_empty() {
+                cache.registration.mark_fresh();
+            }
+        }
+        if let [first, others @ ..] = &launch.streams[..]
+            && !launch.discards.is_empty()
+        {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let mut end = self.queues.device().mark(*first)?;
+                others.iter().try_for_each(|&stream| end.precede(stream))?;
+                launch.discards.push(end);
+            }
+        }
         Ok(())
     }
 
     /// Ends a caller's launch. If that waits, it also returns the failure of unchecked ones.
     pub fn finish(&mut self) -> Result<()> {
-        let Some(launch) = self.launch.take_if(|launch| !launch.waits) else {
+        let Some(mut launch) = self.launch.take_if(|launch| !launch.waits) else {
             let ended = self.end(None, None).map(drop);
-            return self.failure.take().map_or(ended, Err);
+            return self.failure.take().and(ended);
         };
-        let unchecked = self.unchecked.get_or_insert_default();
-        unchecked.add(launch.held);
-        let mut marked = Ok(());
-        if !launch.streams.is_empty() {
-            unchecked.last_marks = launch.streams.len();
-        }
-        for stream in launch.streams {
-            // SAFETY: the caller of `begin` keeps its streams until now.
-            let mark = unsafe { self.queues.device().mark(stream) };
-            marked = marked.and(mark.map(|mark| unchecked.marks.push(mark)));
+        self.has_unchecked = true;
+        let mut recorded = Ok(());
+        if let Some(&stream) = launch.streams.first() {
+            let chain = self.timeline.chain_for(stream, 1);
+            // SAFETY: the caller of `begin` keeps its streams until now, and `begin` has ordered them.
+            recorded =
+                unsafe { self.timeline.push(chain, &launch.streams, launch.discards, launch.held) };
+        } else {
+            // Each graph's watch has a view of its own, which a check renews.
+            launch.held.view = None;
+            let (held, discards) = (Arc::new(launch.held), !launch.discards.is_empty());
+            for (capture, watch) in launch.captures {
+                let captured = CapturedLaunch { _held: held.clone(), watch, discards };
+                // SAFETY: the caller of `begin` keeps its streams until now.
+                recorded = recorded.and(unsafe { self.timeline.end_capture(capture, captured) });
+            }
         }
         launch.dropped.into_iter().for_each(|serial| self.drop_array(serial));
-        marked
+        recorded
+    }
+
+    /// Opens a launch for our own kernels alone.
+    fn begin_own(&mut self) -> Result<()> {
+        let launch = self.prepare_launch(true)?;
+        self.queues.begin()?;
+        self.launch = Some(launch);
+        Ok(())
     }
 
     /// Waits for the unchecked launches, and keeps their failure.
     fn settle(&mut self) {
-        if self.unchecked.is_some()
-            && let Err(error) =
-                self.open_launch(Vec::new(), true).and_then(|()| self.end(None, None))
+        if self.has_unchecked
+            && let Err(error) = self.begin_own().and_then(|()| self.end(None, None))
         {
-            self.failure.get_or_insert(error);
+            self.keep_failure(error);
         }
     }
 
-    /// The same, and returns that.
+    /// Waits for the unchecked launches, and returns their failure.
     pub fn check(&mut self) -> Result<()> {
         if self.in_launch() {
             return Err(error!(Usage, "cannot check queues that are in a launch"));
         }
-        let had_graphs = self.has_graphs();
+        let had_graphs = self.timeline.has_graphs();
         self.settle();
-        self.failure.take().map_or(Ok(()), Err)?;
-        self.arrays.values().filter(|_| had_graphs).try_for_each(Cache::check_current)
-    }
-
-    fn has_graphs(&self) -> bool {
-        self.unchecked.as_ref().is_some_and(|unchecked| !unchecked.graphs.is_empty())
-    }
-
-    /// After a launch that waited, with `view`: readies the queues for the graphs that are left.
-    fn keep_for_graphs(&mut self, mut unchecked: Unchecked, view: Option<View>) -> Result<()> {
-        let changes = |view: &Option<View>| view.as_ref().map(|view| view.changes);
-        let has_changed = changes(&unchecked.held.view) != changes(&view);
-        if !unchecked.graphs.is_empty() {
-            unchecked.held.view = view;
-            self.unchecked = Some(unchecked);
-            wait::uninterrupted(|| self.queues.begin())?;
-        }
-        if has_changed { Err(changed_under_graph(self.queues.volume().name())) } else { Ok(()) }
+        self.failure.take()?;
+        self.arrays.values().filter(|_| had_graphs).try_for_each(|cache| cache.registration.check())
     }
 
     /// Waits for the launch's streams, for `timed` if that is given, and for the prefetches that no
@@ -223,9 +315,16 @@ impl LaunchState {
         timed: Option<Result<Box<dyn Launch>>>,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
-        let drain =
-            |(&serial, cache): (_, &Cache)| (serial, sys::NVM_SWEEP_DRAIN, 0..cache.slots());
-        let sweeps: Vec<_> = self.arrays.iter().map(drain).collect();
+        let mut sweeps = Vec::new();
+        for cache in self.arrays.values() {
+            // A graph makes no call before its next replay, so its old lines must go now.
+            if self.timeline.has_graphs() && cache.registration.is_stale() {
+                cache.registration.mark_fresh();
+                sweeps.push(Sweep::discard(cache));
+            } else {
+                sweeps.push(Sweep::drain(cache));
+            }
+        }
         self.end_with(timed, &sweeps, progress)
     }
 
@@ -237,74 +336,94 @@ impl LaunchState {
     ) -> Result<Outcome> {
         let mut launch = self.launch.take().ok_or_else(|| error!(Usage, "no launch has begun"))?;
         let device = self.queues.device().clone();
+        let (unchecked, held) = self.timeline.drain();
+        let mut work: Vec<_> =
+            unchecked.into_iter().chain(launch.discards.drain(..)).map(Ok).collect();
         // SAFETY: the caller of `begin` keeps its streams until now.
-        let marks = launch.streams.iter().map(|&stream| unsafe { device.mark(stream) });
-        let mut work: Vec<_> = timed.into_iter().chain(marks).collect();
-        let mut unchecked = self.unchecked.take().unwrap_or_default();
-        work.extend(unchecked.marks.drain(..).map(Ok));
-        let had_graphs = !unchecked.graphs.is_empty();
-        // A graph that goes during the wait is kept until the next.
-        unchecked.graphs.retain(|graph| graph.strong_count() > 0);
-        let replayed = if had_graphs { device.wait_for_replays() } else { Ok(()) };
+        work.extend(
+            timed.into_iter().chain(launch.streams.iter().map(|&it| unsafe { device.mark(it) })),
+        );
+        let renewed =
+            self.timeline.graphs().map(|graph| graph.watch.renewed(launch.version)).collect();
+        let replayed = self.timeline.wait_for_replays();
         // The sweeps have a stream of ours, since a flush has none of the caller's.
         let lease = (!sweeps.is_empty()).then(|| device.lease_stream()).transpose();
-        let started = lease.as_ref().map_err(Clone::clone).and_then(|lease| {
-            let Some(&(stream, _)) = lease.as_ref() else { return Ok(()) };
+        let started = match &lease {
             // SAFETY: the stream is leased, and it and the arrays last until `work` has ended below.
-            unsafe {
-                work.iter_mut().flatten().try_for_each(|earlier| earlier.precede(stream))?;
-                work.extend(sweeps.iter().map(|sweep| self.start(stream, sweep)));
-            }
-            Ok(())
-        });
+            Ok(Some((stream, _))) => unsafe { self.sweep_after(&mut work, *stream, sweeps) },
+            Ok(None) => Ok(()),
+            Err(error) => Err(error.clone()),
+        };
         let ended = self.queues.end(work, progress);
         // Every fault is taken, so that none is blamed on a later launch.
         let faults = self.arrays.values().map(Cache::take_fault).fold(Ok(()), Result::and);
-        let (dropped, view) = (std::mem::take(&mut launch.dropped), launch.held.view.take());
-        drop(launch);
-        let kept = if had_graphs { self.keep_for_graphs(unchecked, view) } else { Ok(()) };
+        let (dropped, version) = (mem::take(&mut launch.dropped), launch.version);
+        drop((launch, held));
+        let readied = self.ready_for_replays(renewed, version);
         dropped.into_iter().for_each(|serial| self.drop_array(serial));
-        let outcome = replayed
-            .and(started)
-            .and(ended)
-            .and_then(|outcome| faults.and(kept).map(|()| outcome))?;
-        if let (Some(tier), (start, end @ 1..)) = (&self.tier, outcome.unpinned) {
-            let range = start..end.min(self.queues.volume().bytes());
-            tier.prepare(
-                Some(&device),
-                &Demand { range, rows: Some((outcome.commands, 0)), waits: false },
-            )?;
-        }
-        Ok(outcome)
+        let outcome = replayed.and(started).and(ended)?;
+        faults.and(readied)?;
+        self.pin_what_was_missed(&outcome).map(|()| outcome)
     }
 
+    /// Puts `sweeps` on `stream` after all of `work`, and adds them to it.
+    ///
     /// # Safety
-    /// `stream` must be a live stream of the device, and the array must outlive the result.
-    unsafe fn start(
+    /// `stream` must be a live stream of the device, and the arrays must outlive the work.
+    unsafe fn sweep_after(
         &self,
+        work: &mut Vec<Result<Box<dyn Launch>>>,
         stream: Stream,
-        &(serial, op, ref slots): &Sweep,
-    ) -> Result<Box<dyn Launch>> {
-        let kernel = self.sweep.as_ref().expect("it is loaded with the first array");
-        let (cache, volume) = (self.array(serial)?, self.queues.volume());
-        let (order, most) = match op {
-            // Only one warp's commands are sure to reach a drive in order.
-            sys::NVM_SWEEP_WRITE_BACK if volume.crosses_pcie() => {
-                (cache.write_order(), 32 * volume.members().len() as u64)
-            }
-            sys::NVM_SWEEP_WRITE_BACK => (cache.write_order(), SWEEP_THREADS),
-            _ => (0, SWEEP_THREADS),
-        };
-        let resident = self.queues.device().info().resident_threads;
-        let threads = (slots.end - slots.start).min(most).min(resident.into());
-        let threads = threads.next_multiple_of(32) as u32;
-        let (array, first_slot, end_slot) =
-            (cache.descriptor(), slots.start as u32, slots.end as u32);
-        let params = sys::nvm_sweep_params { array, order, op, threads, first_slot, end_slot };
-        // SAFETY: this is the kernel's structure, and the caller vouches for the rest.
-        unsafe { kernel.launch(stream, Grid::covering(threads), &params) }
+        sweeps: &[Sweep],
+    ) -> Result<()> {
+        let sweeper = self.sweeper.as_ref().expect("it is loaded with the first array");
+        // SAFETY: the caller's promise.
+        unsafe {
+            work.iter_mut().flatten().try_for_each(|earlier| earlier.precede(stream))?;
+            work.extend(sweeps.iter().map(|sweep| sweeper.enqueue(stream, sweep)));
+            work.push(self.queues.device().mark(stream));
+        }
+        Ok(())
     }
 
+    /// After a launch that waited, at `version`: gives each graph its `renewed` watch, and readies the queues
+    /// for further replays. It is an error if the earlier replays may have read old bytes.
+    fn ready_for_replays(&mut self, renewed: Vec<GraphWatch>, version: Version) -> Result<()> {
+        self.has_unchecked = self.timeline.has_graphs();
+        if !self.has_unchecked {
+            self.closed_arrays.clear();
+            return Ok(());
+        }
+        let (storage, has_arrays) = (&self.coherence.storage, !self.arrays.is_empty());
+        let has_other_writer = !storage.is_writable() && version.stability != Stability::Stable;
+        let mut checked = Ok(());
+        for (graph, renewed) in self.timeline.graphs().zip(renewed) {
+            let keeps_lines = has_arrays && !graph.discards;
+            checked = checked.and(graph.watch.check(&renewed, keeps_lines));
+            if keeps_lines && has_other_writer {
+                let error = changed_under_graph(storage.name());
+                checked = checked.and(Err(
+                    error.with_help("capture the graph again, or close the file's writer")
+                ));
+            }
+            graph.watch = renewed;
+        }
+        wait::uninterrupted(|| self.queues.begin()).and(checked)
+    }
+
+    /// Starts to pin the bytes that kernels would have read in place.
+    fn pin_what_was_missed(&self, outcome: &Outcome) -> Result<()> {
+        let (Some(warmer), (start, end @ 1..)) = (&self.coherence.warmer, outcome.unpinned) else {
+            return Ok(());
+        };
+        let table = start..end.min(self.coherence.storage.bytes());
+        let access = Access::Rows { table, count: outcome.commands, row_bytes: 0 };
+        warmer.prepare(Some(pinner(self.queues.device())), &access, false)
+    }
+}
+
+/// Arrays.
+impl LaunchState {
     /// Makes an array. `write_back` turns its serial number into a way to call [`Self::write_back`].
     pub fn create_array(
         &mut self,
@@ -315,10 +434,9 @@ impl LaunchState {
         let exhausted = || error!(Unsupported, "these queues have made 2^32 arrays");
         let serial = self.last_serial.checked_add(1).ok_or_else(exhausted)?;
         let write_back = shape.writable.then(|| write_back(serial));
-        let cache = Cache::new(&self.queues, &self.locks, shape, serial, write_back)?;
-        if self.sweep.is_none() {
-            self.sweep =
-                Some(Kernel::load(&**self.queues.device(), &SWEEP, self.queues.defines())?);
+        let cache = Cache::new(&self.queues, &self.coherence, shape, serial, write_back)?;
+        if self.sweeper.is_none() {
+            self.sweeper = Some(Sweeper::load(&self.queues)?);
         }
         self.last_serial = serial;
         Ok(self.arrays.entry(serial).or_insert(cache).descriptor())
@@ -328,12 +446,14 @@ impl LaunchState {
         self.arrays.get(&serial).ok_or_else(|| error!(Usage, "the array is closed"))
     }
 
-    /// Writes an array's dirty lines back, and flushes the drive. It fails if any write-back has
-    /// failed since the last flush, even when this one then succeeds in writing that line.
+    /// Writes an array's dirty lines back, and flushes the drive. It fails if any write-back has failed
+    /// since the last flush, even when this one then writes that line, or if any other write to the drive
+    /// has failed and no call has said so.
     pub fn flush(&mut self, serial: u32) -> Result<()> {
         self.require_no_launch("flush")?;
         let written = self.write_lines(serial, true);
-        written.and(self.array(serial)?.take_failed_write())
+        written.and(self.array(serial)?.take_failed_write())?;
+        self.coherence.failed_writes.take()
     }
 
     /// Writes an array's dirty lines back, if it is still open, for a read that passes it by.
@@ -360,55 +480,53 @@ impl LaunchState {
         if !cache.is_writable() {
             return Ok(());
         }
-        // Over a file that has changed, the lines would undo someone else's writes.
-        if let Err(error) = cache.check_current()
+        self.coherence.refresh_unverified()?;
+        // Over a file that has been rewritten, the lines would undo someone else's writes.
+        if let Err(error) = cache.registration.check()
             && cache.dirty_lines()? > 0
         {
             return Err(error);
         }
-        let (slots, has_watchdog) =
-            (cache.plan_write_back()?, self.queues.device().info().watchdog);
-        let share = if has_watchdog { WATCHDOG_BYTES / cache.line_bytes() } else { cache.slots() };
-        let part = |first| (serial, sys::NVM_SWEEP_WRITE_BACK, first..slots.min(first + share));
-        let mut sweeps: Vec<_> = (0..slots).step_by(share as usize).map(part).collect();
-        sweeps.extend(flush.then_some((serial, sys::NVM_SWEEP_FLUSH, 0..1)));
-        self.open_launch(Vec::new(), true)?;
+        let mut sweeps = Sweep::write_back(cache, &self.queues)?;
+        sweeps.extend(flush.then(|| Sweep::flush(cache)));
+        self.begin_own()?;
         self.end_with(None, &sweeps, None)?;
-        let has_graphs = self.has_graphs();
+        let has_graphs = self.timeline.has_graphs();
         self.arrays.entry(serial).and_modify(|cache| cache.may_be_dirty = has_graphs);
         Ok(())
     }
 
-    /// Flushes an array, and frees it even if that fails. The error then says how much was lost.
-    /// During a launch it does neither.
+    /// Flushes an array for the last time. An error starts with `occasion`, and says how much was lost.
+    fn flush_for_good(&mut self, serial: u32, occasion: &str) -> Result<()> {
+        wait::uninterrupted(|| self.write_lines(serial, true)).map_err(|error| {
+            error.context(match self.array(serial).and_then(Cache::dirty_lines) {
+                Ok(1) => format!("{occasion} with 1 dirty line, which is lost"),
+                Ok(lines @ 2..) => format!("{occasion} with {lines} dirty lines, which are lost"),
+                _ => format!("{occasion}, and its writes may be lost"),
+            })
+        })
+    }
+
+    /// Flushes an array, and frees it even if that fails. During a launch it does neither.
     pub fn close_array(&mut self, serial: u32) -> Result<()> {
         if !self.arrays.contains_key(&serial) {
             return Ok(());
         }
         self.require_no_launch("close")?;
-        let flushed = wait::uninterrupted(|| self.write_lines(serial, true));
+        let flushed = self.flush_for_good(serial, "an array was closed");
         let cache = self.arrays.remove(&serial);
-        let lost = flushed.is_err().then(|| cache.as_ref().map(Cache::dirty_lines)).flatten();
-        self.unchecked
-            .iter_mut()
-            .zip(cache)
-            .for_each(|(unchecked, cache)| unchecked.closed.push(cache));
-        flushed.map_err(|error| {
-            error.context(match lost {
-                Some(Ok(1)) => "an array was closed with 1 dirty line, which is lost".into(),
-                Some(Ok(lines @ 2..)) => {
-                    format!("an array was closed with {lines} dirty lines, which are lost")
-                }
-                _ => "an array was closed, and its writes may be lost".into(),
-            })
-        })
+        if self.has_unchecked {
+            self.closed_arrays.extend(cache);
+        }
+        flushed
     }
 
     /// Closes an array, now or after the launch, for a caller that cannot take a result.
     pub fn drop_array(&mut self, serial: u32) {
-        match &mut self.launch {
-            Some(launch) => launch.dropped.push(serial),
-            None => self.close_array(serial).unwrap_or_else(report_loss),
+        if let Some(launch) = &mut self.launch {
+            launch.dropped.push(serial);
+        } else if let Err(error) = self.close_array(serial) {
+            failure::print(&error);
         }
     }
 
@@ -416,11 +534,8 @@ impl LaunchState {
     pub fn close(&mut self) -> Result<()> {
         let ended = if self.in_launch() { self.finish() } else { Ok(()) }.and(self.check());
         let serials: Vec<_> = self.arrays.keys().copied().collect();
-        serials
-            .into_iter()
-            .map(|serial| self.close_array(serial))
-            .fold(Ok(()), Result::and)
-            .and(ended)
+        let closed = serials.into_iter().map(|serial| self.close_array(serial));
+        closed.fold(Ok(()), Result::and).and(ended)
     }
 
     fn require_no_launch(&self, verb: &str) -> Result<()> {
@@ -429,22 +544,70 @@ impl LaunchState {
         }
         Ok(())
     }
+
+    /// Ends an open launch and waits for the unchecked ones, for a caller that cannot take a result.
+    fn settle_all(&mut self) {
+        if self.in_launch()
+            && let Err(error) = self.finish()
+        {
+            self.keep_failure(error);
+        }
+        self.settle();
+    }
 }
 
-/// A destructor has no result to put this in, and lost writes must not go unreported.
-fn report_loss(error: Error) {
-    let _ = writeln!(io::stderr(), "nvm-gpu: error: {error}");
+impl Launches for Mutex<LaunchState> {
+    fn settle(&self) -> Result<()> {
+        let mut state = wait::lock(self)?;
+        // An open launch is its own thread's to end.
+        if !state.in_launch() {
+            state.settle();
+        }
+        Ok(())
+    }
+}
+
+impl Unfinished for Mutex<LaunchState> {
+    fn finish_at_exit(&self) -> Result<()> {
+        let mut state = self.try_lock_for(exit::LOCK_TIMEOUT).ok_or_else(exit::in_use)?;
+        let dirty: Vec<u32> = state
+            .arrays
+            .iter()
+            .filter(|(_, it)| it.may_be_dirty)
+            .map(|(&serial, _)| serial)
+            .collect();
+        let may_be_writing =
+            state.coherence.storage.is_writable() && (state.has_unchecked || state.in_launch());
+        if dirty.is_empty() && !may_be_writing && !state.has_unchecked {
+            return Ok(());
+        }
+        if !state.queues.device().is_alive() {
+            return if may_be_writing || !dirty.is_empty() {
+                Err(exit::context_is_gone())
+            } else {
+                Ok(())
+            };
+        }
+        state.settle_all();
+        for serial in dirty {
+            if let Err(error) = state.flush_for_good(serial, "an array was left at exit") {
+                failure::print(&error);
+                // Its loss has been reported, and is not to be again.
+                let lost = state.arrays.remove(&serial);
+                state.closed_arrays.extend(lost);
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Drop for LaunchState {
-    /// No kernel may outlive its queues or arrays.
+    /// No kernel may outlive its queues or arrays. Every graph holds a reference to this state, so none is
+    /// left by now.
     fn drop(&mut self) {
-        // Each graph kept this, so they have all gone.
-        self.unchecked.iter_mut().for_each(|unchecked| unchecked.graphs.clear());
-        if self.in_launch() {
-            let _ = self.finish();
-        }
-        let _ = self.check();
-        self.close().unwrap_or_else(report_loss);
+        drop(self.timeline.take_destroyed());
+        self.settle_all();
+        let serials: Vec<_> = self.arrays.keys().copied().collect();
+        serials.into_iter().for_each(|serial| self.drop_array(serial));
     }
 }

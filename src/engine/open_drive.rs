@@ -1,47 +1,74 @@
-//! The state behind a [`Drive`](crate::Drive) and its tables.
+//! The state behind a [`Drive`](crate::Drive) and its tables: it takes each call to the CPU or to a GPU.
 
 use std::{
     ops::Range,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 
 use super::{
-    batch::{Call, Gatherer, Key, Operation, TableState},
-    gpu::Output,
-    header::Header,
-    pins::Demand,
+    access::pinner,
+    batch::{Call, Key, Operation, Runner, TableState},
+    coherence::{Write, Writer},
+    failure,
+    header::TableHeader,
+    memory::Output,
     source::Source,
 };
 use crate::{
     Result,
     cuda::{Device, Stream},
     error,
-    nvme::volume::{HostIo, Indices, Ranges, Rows, Selection, Wanted},
-    wait,
+    file::{Access, Change, FileSet, Header, Version},
+    nvme::volume::{Indices, Ranges, Rows, Selection, Storage, Wanted},
+    wait::{self, Backoff},
 };
+
+/// How long the threads that served a destroyed graph may take to let go of its drive.
+const RELEASE_TIME: Duration = Duration::from_millis(200);
 
 /// What a call moves of a table.
 #[derive(Clone, Copy)]
 pub enum Batch {
-    /// Its first row.
+    /// The table's first row.
     First,
     Rows(Indices),
-    /// The table is then the drive's own, whose one row is all of it.
+    /// Ranges. The table is then the drive's own, whose one row is all of the drive.
     Ranges(Ranges),
 }
 
+impl Batch {
+    fn access(&self, rows: &Rows) -> Access {
+        let table = rows.range();
+        match self {
+            Self::First => Access::Range(table),
+            Self::Rows(indices) => {
+                Access::Rows { table, count: indices.count, row_bytes: rows.row_bytes }
+            }
+            Self::Ranges(Ranges { offsets, capacity, .. }) => Access::Rows {
+                table,
+                count: offsets.count,
+                row_bytes: capacity / offsets.count.max(1),
+            },
+        }
+    }
+}
+
 pub struct OpenDrive {
-    gatherers: Mutex<Vec<Arc<Gatherer>>>,
+    runners: Mutex<Vec<Arc<Runner>>>,
     pub tables: Mutex<Vec<Weak<TableState>>>,
-    /// The table of its batches of ranges, which keeps their failure.
+    /// The table of the drive's batches of ranges, which keeps their failure.
     pub whole: Arc<TableState>,
-    /// That of the last table that had one.
-    header: Mutex<Option<Arc<Header>>>,
-    /// Held while a write is put in order with the others.
-    writer: Mutex<()>,
-    pub cpu: Mutex<HostIo>,
+    /// The header of the last table that had one. A file's tables mostly have the same.
+    last_header: Mutex<Option<Arc<TableHeader>>>,
+    /// Held while a write is put in order with the others, and by the CPU's reads of a writable drive.
+    write_order: Mutex<()>,
+    is_closed: AtomicBool,
     pub source: Arc<Source>,
 }
 
@@ -60,21 +87,30 @@ unsafe fn is_captured(device: &dyn Device, stream: Stream, waits: bool) -> Resul
     }
 }
 
-/// Waits for a call's own gathers, and returns its failure or one that was pending.
-fn finish(gatherers: &[Arc<Gatherer>], table: &TableState, own: &Arc<TableState>) -> Result<()> {
-    let waits = gatherers.iter().map(|one| one.wait(|table| Arc::ptr_eq(table, own)));
-    waits.fold(Ok(()), Result::and).and(table.take_failure()).and(own.take_failure())
+/// Waits for the batches of a call, whose table is `own`. Returns their failure, or one that `table` had.
+fn finish(runners: &[Arc<Runner>], table: &TableState, own: &Arc<TableState>) -> Result<()> {
+    let waits = runners.iter().map(|one| one.wait(|table| Arc::ptr_eq(table, own)));
+    waits.fold(Ok(()), Result::and).and(table.failure.take()).and(own.failure.take())
 }
 
 impl OpenDrive {
-    pub fn new(source: Source) -> Result<Self> {
-        let cpu = Mutex::new(HostIo::new(&source.volume, source.timeout)?);
-        let whole = TableState::new(Rows::one(0, source.volume.bytes()), None, None);
-        let (gatherers, tables, header, writer) = Default::default();
-        Ok(Self { gatherers, tables, whole, header, writer, cpu, source: source.into() })
+    pub fn new(source: Source) -> Self {
+        Self {
+            runners: Mutex::default(),
+            tables: Mutex::default(),
+            whole: TableState::new(Rows::one(0, source.storage().bytes()), None, None),
+            last_header: Mutex::default(),
+            write_order: Mutex::default(),
+            is_closed: AtomicBool::new(false),
+            source: source.into(),
+        }
     }
 
-    /// Checks all that the host can of a call.
+    pub fn storage(&self) -> &Storage {
+        self.source.storage()
+    }
+
+    /// Checks all that the host can of a call's arguments.
     fn select<'a>(
         &self,
         table: &'a TableState,
@@ -88,9 +124,30 @@ impl OpenDrive {
             Batch::Ranges(ranges) => Wanted::Ranges(ranges),
         };
         let selection = Selection { wanted, memory: memory.address };
-        rows.check(&self.source.volume)?;
-        selection.check()?;
-        self.check_header(table).map(|()| selection)
+        rows.check(self.storage().bounds())?;
+        selection.check().map(|()| selection)
+    }
+
+    /// Asks for the files' version, once for a call on `table`. It is an error if they have another layout.
+    pub fn refresh(&self, table: &TableState) -> Result<Version> {
+        if self.storage().is_writable() {
+            // A write that has ended must no longer bar caches, nor have others' changes taken for its own.
+            self.writers()?.iter().for_each(|writer| writer.retire());
+        }
+        let version = self.source.coherence.refresh()?;
+        if let Some(header) = &table.header {
+            header.check(self.storage(), version)?;
+        }
+        Ok(version)
+    }
+
+    /// An error if another program may have written the files since they were at version `since`.
+    pub fn check_unchanged(&self, since: &Version) -> Result<()> {
+        if self.refresh(&self.whole)?.since(since) == Change::Same {
+            return Ok(());
+        }
+        Err(error!(Invalid, "{} has changed while it was being loaded", self.storage().name())
+            .with_help("load it again once its writer has ended"))
     }
 
     /// Reads a batch of `table`. On a GPU it may return at once, unless `check` has it wait and return
@@ -98,7 +155,7 @@ impl OpenDrive {
     ///
     /// # Safety
     /// The batch's integers and each place must be memory of the output's GPU, or of the host, until the
-    /// output's owner is dropped. Its stream must be live.
+    /// output's owner is dropped. The output's stream must be live.
     pub unsafe fn read(
         &self,
         table: &Arc<TableState>,
@@ -106,50 +163,71 @@ impl OpenDrive {
         out: Output,
         check: bool,
     ) -> Result<()> {
-        let rows = match batch {
-            Batch::First => None,
-            Batch::Rows(indices) => Some((indices.count, table.rows.row_bytes)),
-            Batch::Ranges(it) => Some((it.offsets.count, it.capacity / it.offsets.count.max(1))),
-        };
-        let (selection, Source { locks, tier, .. }) =
-            (self.select(table, batch, &out)?, &*self.source);
-        locks.before_read(table.rows.range())?;
-        let prepare = |device, waits| {
-            tier.as_ref()
-                .map(|it| it.prepare(device, &Demand { range: table.rows.range(), rows, waits }))
-                .transpose()
-        };
+        let (selection, coherence) = (self.select(table, batch, &out)?, &self.source.coherence);
+        let (version, access) = (self.refresh(table)?, batch.access(&table.rows));
+        coherence.before_read(access.bytes())?;
         let Some((gpu, stream)) = out.gpu else {
-            self.writers()?.iter().try_for_each(|writer| writer.wait(|_| true))?;
-            prepare(None, true)?;
             // SAFETY: the caller's promise.
-            return unsafe { wait::lock(&self.cpu)?.gather(&selection) };
+            return unsafe { self.read_on_host(table, &selection, &access) };
         };
-        let (own, mut used) = (if check { table.for_one_call() } else { table.clone() }, None);
+        let own = if check { table.for_one_call() } else { table.clone() };
+        let mut used = None;
         if selection.count() > 0 {
             // SAFETY: the caller vouches for the stream.
             let is_captured = unsafe { is_captured(&*gpu.0, stream, check) }?;
-            // Until a write is known to have ended, changes of the file are taken for its own.
-            self.writers()?.iter().for_each(|writer| writer.retire());
-            let gatherer = used.insert(self.gatherer(&gpu.0, table, Operation::Read)?);
-            let (view, _memory) = (prepare(Some(&gpu.0), check)?, out.owner);
+            let runner = used.insert(self.runner(&gpu.0, self.key_of(&*gpu.0, table))?);
+            let mut view = coherence.pins().map(|pins| pins.view(access.bytes()));
+            if let Some(warmer) =
+                coherence.warmer.as_ref().filter(|_| !view.as_ref().is_some_and(|it| it.has_all))
+            {
+                warmer.prepare(Some(pinner(&gpu.0)), &access, check)?;
+                view = coherence.pins().map(|pins| pins.view(access.bytes()));
+            }
+            let operation = Operation::Read;
             let call = Call {
-                operation: Operation::Read,
+                operation,
                 stream,
                 is_captured,
+                version,
                 view,
-                _memory,
-                writing: None,
+                _memory: out.owner,
+                write: None,
             };
             // SAFETY: the caller's promise.
-            unsafe { gatherer.start(&own, &selection, call) }?;
+            unsafe { runner.start(&own, &selection, call) }?;
         }
         if check { finish(used.as_slice(), table, &own) } else { Ok(()) }
     }
 
+    /// # Safety
+    /// The selection's integers must be readable, and each place writable.
+    unsafe fn read_on_host(
+        &self,
+        table: &TableState,
+        selection: &Selection,
+        access: &Access,
+    ) -> Result<()> {
+        if let Some(warmer) = &self.source.coherence.warmer {
+            warmer.prepare(None, access, true)?;
+        }
+        let mut _in_order = None;
+        if self.storage().is_writable() {
+            self.wait_for_writers()?;
+            // No row is then read while the CPU is writing it.
+            _in_order = Some(wait::lock(&self.write_order)?);
+        }
+        // SAFETY: the caller's promise.
+        let served = unsafe { self.storage().gather(selection) }?;
+        if let Some(counts) = &table.host_counts {
+            *counts.lock() += served;
+        }
+        Ok(())
+    }
+
     /// Writes a batch of `table`, as `read` reads one.
     ///
-    /// One GPU's writes share its locks. Those of the host and of other GPUs wait for each other here.
+    /// One GPU's writes share its locks on blocks. Those of the host and of other GPUs wait for each other
+    /// here.
     ///
     /// # Safety
     /// As for `read`.
@@ -160,139 +238,201 @@ impl OpenDrive {
         from: Output,
         check: bool,
     ) -> Result<()> {
-        let (selection, Source { locks, volume, .. }) =
-            (self.select(table, batch, &from)?, &*self.source);
-        if !volume.is_writable() && !table.rows.range().is_empty() {
+        let (selection, storage) = (self.select(table, batch, &from)?, self.storage());
+        let (version, reach) = (self.refresh(table)?, table.rows.range());
+        if !storage.is_writable() && !reach.is_empty() {
             return Err(error!(
                 Invalid,
                 "cannot write to {}: the drive was opened for reading only",
-                volume.name()
+                storage.name()
             )
             .with_help("open it as writable"));
         }
-        let (range, context) =
-            (table.rows.range(), from.gpu.as_ref().map(|(gpu, _)| gpu.0.info().context));
-        let is_elsewhere = |gatherer: &Gatherer| Some(gatherer.key.context) != context;
-        let writer = wait::lock(&self.writer)?;
-        self.writers()?
-            .iter()
-            .filter(|it| is_elsewhere(it))
-            .try_for_each(|it| it.wait(|_| true))?;
-        self.free_caches(table, |gatherer| is_elsewhere(gatherer) && !gatherer.has_graphs());
+        let context = from.gpu.as_ref().map(|(gpu, _)| gpu.0.info().context);
+        let in_order = wait::lock(&self.write_order)?;
+        for elsewhere in self.writers()?.iter().filter(|writer| Some(writer.key.context) != context)
+        {
+            elsewhere.wait(|_| true)?;
+        }
+        let writer = Writer::Table { id: table.id, context };
         let Some((gpu, stream)) = from.gpu else {
-            locks.check_write(range, 0)?;
-            let _writing = locks.writing(None);
             // SAFETY: the caller's promise.
-            return unsafe { wait::lock(&self.cpu)?.scatter(&selection) };
+            return unsafe { self.write_on_host(&selection, writer, reach) };
         };
-        let (own, mut used) =
-            (if check { table.for_one_call() } else { table.clone() }, Vec::new());
+        let own = if check { table.for_one_call() } else { table.clone() };
+        let mut used = Vec::new();
         if selection.count() > 0 {
             // SAFETY: the caller vouches for the stream.
             let is_captured = unsafe { is_captured(&*gpu.0, stream, check) }?;
-            used.push(self.gatherer(&gpu.0, table, Operation::Write)?);
+            used.push(self.runner(&gpu.0, Key::of_writes(gpu.0.info().context))?);
             if table.cache_bytes.is_some() {
-                used.push(self.gatherer(&gpu.0, table, Operation::Evict)?);
+                // The cache must exist now, so that the rows are taken out of it behind the write.
+                used.push(self.runner(&gpu.0, self.key_of(&*gpu.0, table))?);
                 used[1].make_cache(&own)?;
             }
-            locks.check_write(range.clone(), used.len() - 1)?;
-            let (owner, mut writing) =
-                (Arc::new(from.owner), Some(locks.writing(is_captured.then_some(range))));
-            for (gatherer, operation) in used.iter().zip([Operation::Write, Operation::Evict]) {
-                let (_memory, writing) = (Box::new(owner.clone()), writing.take());
-                let call = Call { operation, stream, is_captured, view: None, _memory, writing };
+            let write = Write { writer, bytes: reach.clone(), reach, is_replayed: is_captured };
+            let mut write = Some(self.source.coherence.begin_write(write)?);
+            let memory = Arc::new(from.owner);
+            for (runner, operation) in used.iter().zip([Operation::Write, Operation::Evict]) {
+                let (_memory, write) = (Box::new(memory.clone()), write.take());
+                let call =
+                    Call { operation, stream, is_captured, version, view: None, _memory, write };
                 // SAFETY: the caller's promise.
-                unsafe { gatherer.start(&own, &selection, call) }?;
+                unsafe { runner.start(&own, &selection, call) }?;
             }
         }
-        drop(writer);
+        drop(in_order);
         if check { finish(&used, table, &own) } else { Ok(()) }
     }
 
-    /// The header in `bytes`, if the drive's files show when it may have changed. A file's tables mostly
-    /// have the same, which is then read once.
-    pub fn header(&self, bytes: Range<u64>) -> Result<Option<Arc<Header>>> {
-        let (volume, mut last) = (&self.source.volume, wait::lock(&self.header)?);
-        if !last.as_ref().is_some_and(|it| it.bytes == bytes && it.check(volume, &self.cpu).is_ok())
-        {
-            *last = Header::new(volume, &self.cpu, bytes)?.map(Arc::new);
-        }
-        Ok(last.clone())
-    }
-
-    pub fn check_header(&self, table: &TableState) -> Result<()> {
-        self.source.volume.joined().iter().try_for_each(|joined| joined.check())?;
-        table.header.iter().try_for_each(|header| header.check(&self.source.volume, &self.cpu))
-    }
-
-    fn gatherer(
+    /// # Safety
+    /// The selection's integers and each place must be readable.
+    unsafe fn write_on_host(
         &self,
-        device: &Arc<dyn Device>,
-        table: &TableState,
-        operation: Operation,
-    ) -> Result<Arc<Gatherer>> {
-        let context = device.info().context;
-        let key = match operation {
-            Operation::Write => Key::of_writes(context),
-            _ => Key::of(context, table, &self.source.volume),
-        };
-        let mut all = wait::lock(&self.gatherers)?;
-        if let Some(found) = all.iter().find(|gatherer| gatherer.key == key) {
+        selection: &Selection,
+        writer: Writer,
+        reach: Range<u64>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let runs = unsafe { selection.runs_to_write(self.storage().bytes()) }?;
+        let start = runs.iter().map(|run| run.offset).min().unwrap_or(0);
+        let end = runs.iter().map(|run| run.offset + run.bytes).max().unwrap_or(0);
+        let write = Write { writer, reach, bytes: start..end, is_replayed: false };
+        let _guard = self.source.coherence.begin_write(write)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.storage().scatter(&runs) }
+    }
+
+    /// Checks a new table's `header`, and returns it if the drive's files show when it may have changed.
+    pub fn adopt_header(&self, header: Header) -> Result<Option<Arc<TableHeader>>> {
+        let (storage, bytes) = (self.storage(), header.bytes());
+        storage.bounds().check(bytes.start, bytes.end.saturating_sub(bytes.start))?;
+        let is_device =
+            |files: &Arc<FileSet>| files.only_file().is_some_and(|file| file.is_device());
+        if storage.file_sets().iter().all(is_device) {
+            return Ok(None);
+        }
+        let mut last = wait::lock(&self.last_header)?;
+        let header = last
+            .take()
+            .filter(|last| last.header == header)
+            .unwrap_or_else(|| Arc::new(TableHeader::new(header)));
+        header.check(storage, self.source.coherence.refresh()?)?;
+        Ok(Some(last.insert(header).clone()))
+    }
+
+    fn key_of(&self, device: &dyn Device, table: &TableState) -> Key {
+        Key::of(device.info().context, table, self.storage().block_bytes())
+    }
+
+    fn runner(&self, device: &Arc<dyn Device>, key: Key) -> Result<Arc<Runner>> {
+        let mut all = wait::lock(&self.runners)?;
+        if let Some(found) = all.iter().find(|runner| runner.key == key) {
             return Ok(found.clone());
         }
-        let gatherer = Arc::new(Gatherer::new(key, &self.source, device)?);
-        all.push(gatherer.clone());
-        Ok(gatherer)
+        let runner = Runner::new(key, &self.source, device)?;
+        all.push(runner.clone());
+        Ok(runner)
     }
 
-    fn gatherers_where(&self, is_wanted: impl Fn(Key) -> bool) -> Result<Vec<Arc<Gatherer>>> {
-        Ok(wait::lock(&self.gatherers)?.iter().filter(|it| is_wanted(it.key)).cloned().collect())
+    fn runners_where(&self, is_wanted: impl Fn(Key) -> bool) -> Result<Vec<Arc<Runner>>> {
+        Ok(wait::lock(&self.runners)?.iter().filter(|it| is_wanted(it.key)).cloned().collect())
     }
 
-    /// The gatherers that read `table`, one for each CUDA context.
-    pub fn gatherers_of(&self, table: &TableState) -> Result<Vec<Arc<Gatherer>>> {
-        self.gatherers_where(|key| key == Key::of(key.context, table, &self.source.volume))
+    /// The runners that read `table`, one for each CUDA context.
+    pub fn readers_of(&self, table: &TableState) -> Result<Vec<Arc<Runner>>> {
+        self.runners_where(|key| key == Key::of(key.context, table, self.storage().block_bytes()))
     }
 
-    /// The gatherers that write, one for each CUDA context.
-    pub fn writers(&self) -> Result<Vec<Arc<Gatherer>>> {
-        self.gatherers_where(|key| key.writes)
+    /// The runners that write, one for each CUDA context.
+    pub fn writers(&self) -> Result<Vec<Arc<Runner>>> {
+        self.runners_where(|key| key.writes)
+    }
+
+    /// Waits for the scatters that are on streams.
+    pub fn wait_for_writers(&self) -> Result<()> {
+        self.writers()?.iter().try_for_each(|writer| writer.wait(|_| true))
     }
 
     /// Waits for every batch and every replay so far. Their failures are left with their tables.
     pub fn wait(&self) -> Result<()> {
-        let gatherers = self.gatherers_where(|_| true)?;
-        gatherers.iter().map(|gatherer| gatherer.check(|_| true)).fold(Ok(()), Result::and)
+        let runners = self.runners_where(|_| true)?;
+        runners.iter().map(|runner| runner.check(|_| true)).fold(Ok(()), Result::and)
     }
 
-    /// Frees those caches of `table` that `is_wanted` picks, once their gathers have ended.
-    pub fn free_caches(&self, table: &TableState, is_wanted: impl Fn(&Gatherer) -> bool) {
-        let is_own = |it: &mut Arc<Gatherer>| it.key.cache_of == Some(table.id) && is_wanted(it);
+    /// Waits as `wait` does, and returns the failure of `table`, or else a change of its layout.
+    pub fn check(&self, table: &TableState) -> Result<()> {
+        self.wait().and(table.failure.take())?;
+        self.refresh(table).map(drop)
+    }
+
+    /// Waits for the batches of `table`, and returns its failure.
+    pub fn finish_table(&self, table: &TableState) -> Result<()> {
+        let runners = self.readers_of(table)?.into_iter().chain(self.writers()?);
+        let waits = runners.map(|runner| runner.check(|other| other.id == table.id));
+        waits.fold(Ok(()), Result::and).and(table.failure.take())
+    }
+
+    /// Frees the caches of `table`, once their gathers have ended.
+    pub fn free_caches(&self, table: &TableState) {
+        let is_own = |runner: &mut Arc<Runner>| runner.key.cache_of == Some(table.id);
         // They are dropped after the lock has been released.
-        let own: Vec<_> = self.gatherers.lock().extract_if(.., is_own).collect();
+        let own: Vec<_> = self.runners.lock().extract_if(.., is_own).collect();
         drop(own);
     }
 
-    /// Frees all that GPUs keep for its tables, after `wait`. Returns whether no graph, no queues and no
-    /// array then use it.
+    /// Frees all that GPUs keep for the drive's tables, after `wait`. Returns whether no graph, no queues and
+    /// no array then use the drive.
     pub fn let_go_of_gpus(&self) -> bool {
-        let idle: Vec<_> = self.gatherers.lock().extract_if(.., |it| !it.has_graphs()).collect();
+        let idle: Vec<_> = self.runners.lock().extract_if(.., |it| !it.has_graphs()).collect();
         drop(idle);
-        Arc::strong_count(&self.source) == 1 && Arc::strong_count(&self.source.locks) == 1
+        let is_alone = || {
+            Arc::strong_count(&self.source) == 1 && Arc::strong_count(&self.source.coherence) == 1
+        };
+        Backoff::SLEEP.until(RELEASE_TIME, is_alone)
     }
 
-    /// Waits for every write so far, and moves them to stable storage.
-    pub fn flush(&self) -> Result<()> {
-        self.writers()?.iter().try_for_each(|writer| writer.check(|_| true))?;
-        wait::lock(&self.cpu)?.flush()
+    /// Waits for every write so far, and moves them to stable storage. It returns the pending failure of
+    /// `table`, or else any failed write that no call has returned.
+    pub fn flush(&self, table: &TableState) -> Result<()> {
+        let waited = self.writers()?.iter().try_for_each(|writer| writer.check(|_| true));
+        let flushed = waited
+            .and_then(|()| self.source.settle_launches())
+            .and_then(|()| self.storage().flush());
+        table.failure.take().and_then(|()| self.source.coherence.failed_writes.take()).and(flushed)
     }
 
+    /// Waits for all work, and flushes a writable drive. It returns the first failure that is pending, and
+    /// the others are printed.
     pub fn close(&self) -> Result<()> {
-        let waited = self.wait().and(self.whole.take_failure());
+        self.is_closed.store(true, Relaxed);
+        let waited = self.wait();
+        let flushed = if self.storage().is_writable() {
+            self.flush(&self.whole)
+        } else {
+            self.whole.failure.take()
+        };
+        waited.and(flushed)?;
         let tables: Vec<_> = self.tables.lock().iter().filter_map(Weak::upgrade).collect();
-        let checked = tables.iter().map(|table| table.take_failure()).fold(waited, Result::and);
-        let flushed =
-            if self.source.volume.is_writable() { wait::lock(&self.cpu)?.flush() } else { Ok(()) };
-        checked.and(flushed)
+        tables.iter().try_for_each(|table| table.failure.take())
+    }
+}
+
+impl Drop for OpenDrive {
+    fn drop(&mut self) {
+        if self.is_closed.load(Relaxed) || !self.storage().is_writable() {
+            return;
+        }
+        let waited =
+            self.writers().and_then(|all| all.iter().try_for_each(|writer| writer.check(|_| true)));
+        // A file that was flushed and then deleted has lost nothing.
+        let files = self.storage().file_sets();
+        let flush = || {
+            let is_flushed = !files.is_empty() && files.iter().all(|files| files.is_flushed());
+            if is_flushed { Ok(()) } else { self.storage().flush() }
+        };
+        if let Err(error) = waited.and_then(|()| flush()) {
+            failure::print(&error.context("a drive was dropped, and its writes may be lost"));
+        }
     }
 }

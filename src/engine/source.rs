@@ -1,55 +1,68 @@
-//! What every user of an open drive shares: its volume, its caches' locks and its page-cache tier.
+//! What every user of an open drive shares: its storage, its coherence, and the choices for its queues.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Info, pins::PageTier, range_lock::RangeLocks};
+use super::{coherence::Coherence, info::Info};
 use crate::{
     Result,
     cuda::Device,
-    nvme::volume::Volume,
+    error,
+    file::Warmer,
+    nvme::volume::Storage,
     queue::{GpuQueues, Path, QueueConfig},
 };
 
-pub struct Source {
-    pub volume: Volume,
-    pub locks: Arc<RangeLocks>,
-    pub tier: Option<Arc<PageTier>>,
-    /// Why a volume of files has no tier.
-    no_tier: Option<String>,
-    /// That of the queues that were made last, or of the tier if a GPU has used only that.
-    latest: Mutex<Info>,
-    pub timeout: Duration,
+/// The choices that a drive was opened with, for its GPUs.
+#[derive(Clone, Copy, Default)]
+pub struct GpuOptions {
     /// The path that was asked for by name.
     pub path: Option<Path>,
+    /// The most bytes of its files to pin.
+    pub pin_bytes: u64,
     /// The most commands that a set of queues has in flight on each member.
-    in_flight: Option<u32>,
+    pub in_flight: Option<u32>,
+}
+
+/// A program's own queues, whose unchecked launches may be writing.
+pub trait Launches: Send + Sync {
+    /// Waits for those launches, and keeps their failure.
+    fn settle(&self) -> Result<()>;
+}
+
+pub struct Source {
+    pub coherence: Arc<Coherence>,
+    pub options: GpuOptions,
+    /// Why files that were to be pinned cannot be.
+    pin_refusal: Option<String>,
+    /// The path of the queues that were made last, or the page cache if a GPU has used only that.
+    latest: Mutex<Info>,
+    launches: Mutex<Vec<Weak<dyn Launches>>>,
 }
 
 impl Source {
-    pub fn new(
-        volume: Volume,
-        timeout: Duration,
-        path: Option<Path>,
-        pin: Option<u64>,
-        in_flight: Option<u32>,
-    ) -> Self {
-        // The tier stands in front of the staged path, and a path that is named never degrades.
-        let is_direct = path == Some(Path::Direct) || matches!(volume.on_drive(), Some(Ok(_)));
-        let tier = if is_direct { Ok(None) } else { PageTier::open(&volume, pin) };
-        let (no_tier, tier) =
-            (tier.as_ref().err().map(|it| it.message().into()), tier.ok().flatten());
+    pub fn new(storage: Storage, options: GpuOptions) -> Self {
+        // The page cache stands in front of the staged path, and a path that is named never degrades.
+        let is_direct =
+            options.path == Some(Path::Direct) || matches!(storage.on_drive(), Some(Ok(_)));
+        let warmer = match storage.only_file_set() {
+            _ if is_direct || storage.file_sets().is_empty() || storage.bytes() == 0 => Ok(None),
+            Some(files) => Warmer::new(files, options.pin_bytes, storage.timeout()).map(Some),
+            None => Err(error!(Unsupported, "it is a stripe")),
+        };
+        let pin_refusal = warmer.as_ref().err().filter(|_| options.pin_bytes > 0);
         Self {
-            locks: RangeLocks::new(&volume, tier.clone()),
-            no_tier,
-            tier,
-            latest: Mutex::new(Info::unused(&volume)),
-            volume,
-            timeout,
-            path,
-            in_flight,
+            pin_refusal: pin_refusal.map(|error| error.message().into()),
+            latest: Mutex::new(Info::unused(&storage)),
+            coherence: Coherence::new(Arc::new(storage), warmer.ok().flatten()),
+            options,
+            launches: Mutex::default(),
         }
+    }
+
+    pub fn storage(&self) -> &Storage {
+        &self.coherence.storage
     }
 
     /// Makes queues on a route that also has room for the buffers that `equip` adds.
@@ -59,26 +72,44 @@ impl Source {
         config: QueueConfig,
         equip: impl Fn(GpuQueues) -> Result<T>,
     ) -> Result<T> {
-        let (timeout, path, in_flight) = (self.timeout, config.path.or(self.path), self.in_flight);
-        let config = QueueConfig { timeout, path, in_flight, leave_room: true, ..config };
-        GpuQueues::open_with(device, &self.volume, &config, |queues| {
-            let info = Info::of(&queues);
+        let config = QueueConfig {
+            timeout: self.storage().timeout(),
+            path: config.path.or(self.options.path),
+            in_flight: self.options.in_flight,
+            leave_room: true,
+            ..config
+        };
+        GpuQueues::open_with(device, self.storage().volume()?, &config, |queues| {
+            let info = Info::of(self.storage(), &queues);
             equip(queues).inspect(|_| *self.latest.lock() = info)
         })
     }
 
-    /// Records that a GPU has begun to use it, in place until it makes queues.
+    /// Has the drive's flushes wait for `launches`.
+    pub fn add_launches(&self, launches: Weak<dyn Launches>) {
+        let mut all = self.launches.lock();
+        all.retain(|known| known.strong_count() > 0);
+        all.push(launches);
+    }
+
+    /// Waits for the unchecked launches of the program's own queues.
+    pub fn settle_launches(&self) -> Result<()> {
+        let all: Vec<_> = self.launches.lock().iter().filter_map(Weak::upgrade).collect();
+        all.iter().try_for_each(|launches| launches.settle())
+    }
+
+    /// Records that a GPU has begun to use the drive, in place until it makes queues.
     pub fn note_in_place(&self) {
         let mut latest = self.latest.lock();
-        if latest.path.is_none() && self.tier.is_some() {
-            *latest = Info::in_place(&self.volume);
+        if latest.path.is_none() && self.coherence.pins().is_some() {
+            *latest = Info::in_place(self.storage());
         }
     }
 
     /// `own`, or else the latest, with what now keeps reads from being served in place.
     pub fn info(&self, own: Option<Info>) -> Info {
         let mut info = own.unwrap_or_else(|| self.latest.lock().clone());
-        let why = self.no_tier.clone().or_else(|| self.tier.as_ref()?.obstacle());
+        let why = self.pin_refusal.clone().or_else(|| self.coherence.warmer.as_ref()?.obstacle());
         info.warnings.extend(why.map(|why| format!("cached rows need CPU threads: {why}")));
         info
     }

@@ -7,13 +7,13 @@ use nix::{
     unistd::{Whence, lseek},
 };
 
-use super::Backing;
-use crate::system::{self, Machine};
+use super::{OpenFile, extents};
+use crate::system::Machine;
 
 /// How Linux's names start for the block devices that are memory, or that store nothing.
 const MEMORY_DISKS: [&str; 4] = ["ram", "zram", "nullb", "pmem"];
 
-impl Backing {
+impl OpenFile {
     /// The parts of `range` that are no holes. Where the file system cannot tell, that is all of it.
     pub fn data_ranges(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let (mut next, end) = (range.start, range.end.min(self.bytes()));
@@ -34,7 +34,7 @@ impl Backing {
     pub fn unwritten_share(&self, range: Range<u64>) -> f64 {
         let range = range.start..range.end.min(self.bytes());
         // Seeking takes reserved space for data once its zeros are in the page cache.
-        let written = system::written_bytes(self.file(), range.clone())
+        let written = extents::written_bytes(self.file(), range.clone())
             .unwrap_or_else(|_| self.data_ranges(range.clone()).map(|it| it.end - it.start).sum());
         1.0 - written as f64 / range.end.saturating_sub(range.start).max(1) as f64
     }

@@ -1,38 +1,65 @@
-//! A file or block device as the software controller's store.
+//! Files and block devices: their bytes, their versions, and their pages in the page cache.
 //!
-//! Each read takes the fastest way that is safe for its bytes: a copy from a mapping if they are
-//! in the page cache, io_uring with `O_DIRECT` if not, and plain reads on a pool of threads where
-//! either of those is refused.
+//! A [`FileSet`] is one file or many. The CPU uses it directly, through [`Reads`] and [`Writes`]. A
+//! GPU's commands reach it through the software controller, whose workers each have a [`Session`].
+//!
+//! Each read takes the fastest way that is safe for its bytes: a copy from a mapping if they are in
+//! the page cache, and otherwise io_uring or a pool of threads.
 
 mod allocation;
+mod bulk;
+mod cpu;
+mod create;
+mod descriptors;
 mod engine;
-mod files;
+mod extents;
+mod header;
+mod health;
 mod job;
 mod jobs;
-mod joined;
+mod layout;
+mod lease;
 mod lock;
 mod mapped;
-mod medium;
+mod mapping;
+mod mappings;
 mod open;
+mod page_cache;
+mod pins;
 mod pool;
 mod probe;
+mod request;
 mod residency;
 mod session;
+mod set;
 mod sigbus;
-mod store;
+mod stamp;
 mod sync;
+mod tracker;
 mod uring;
 mod version;
-mod zones;
+mod warmer;
+mod watch;
 
-pub use engine::{Engine, PageCache};
-pub use files::{Files, Reader, Visitor};
-pub use joined::{FilePart, Joined};
+pub use bulk::{BulkReader, BulkSource};
+pub use cpu::{Reads, Served, Writes, flush};
+pub use create::{replace, set_length};
+pub use engine::Engine;
+pub use extents::{FileExtent, file_extents};
+pub use header::Header;
+#[cfg(feature = "internals")]
+pub use health::Interceptor;
+pub use health::stuck;
+pub use layout::FilePart;
+#[cfg(feature = "internals")]
 pub use mapped::Mapped;
-pub use medium::Interceptor;
-pub use open::Backing;
+pub use open::OpenFile;
+pub use page_cache::{Access, PageCache};
+pub use pins::{PinnedView, Pinner, Pins, ZoneMap};
 pub use probe::ZONE;
+pub use request::{Action, Disk, Request, Segment, Tag, block_file_size_signal};
+pub use session::Session;
+pub use set::{FileOptions, FileSet, StrictGuard};
 pub(crate) use sigbus::stay_loaded;
-pub use store::FileStore;
-pub use version::{FileVersion, StrictVersion};
-pub use zones::{FILL_THREADS, Zones};
+pub use version::{Change, Stability, Version};
+pub use warmer::Warmer;

@@ -9,27 +9,74 @@ use std::{
         unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
-    sync::atomic::AtomicU64,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
 };
 
-use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use nix::{
+    fcntl::{PosixFadviseAdvice, posix_fadvise},
+    sys::{stat::futimens, statfs, time::TimeSpec},
+    time::ClockId,
+};
 
 use super::lock::Lock;
 use crate::{Error, Result, error};
 
 /// An open file or block device. Its length is taken once, and is never changed.
 #[derive(Debug)]
-pub struct Backing {
+pub struct OpenFile {
     path: PathBuf,
     file: File,
+    /// A descriptor with `O_DIRECT`, or why there is none.
     direct: io::Result<File>,
+    /// A descriptor that does nothing but sync, where a write may take the news of a failed writeback.
+    syncing: Option<File>,
     bytes: u64,
     block_shift: u32,
     writable: bool,
     is_device: bool,
+    /// A file that never had a name, such as a memfd, cannot lose it.
+    had_name: bool,
+    file_system: FileSystem,
     lock: Option<Lock>,
-    /// The tick of the clock at which `touch` last set its times.
-    pub(super) touched: AtomicU64,
+    /// The tick of the clock at which `touch` last set the file's times.
+    touched: AtomicU64,
+}
+
+/// Which descriptors a file is opened with.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct OpenMode {
+    pub writable: bool,
+    /// Whether to open a second descriptor with `O_DIRECT`.
+    pub direct: bool,
+}
+
+/// How a file system lets us learn of changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum FileSystem {
+    /// Only this machine's kernel writes it, so inotify and leases know of every writer.
+    Local,
+    /// tmpfs. It is local, but a store through a mapping may leave a file's times as they are.
+    Memory,
+    /// overlayfs. It is local, but the first writer gets a copy that old mappings do not show.
+    Overlay,
+    /// NFS, FUSE and all others, where only a file's attributes tell.
+    Other,
+}
+
+impl FileSystem {
+    fn of(file: &File) -> Self {
+        let Ok(found) = statfs::fstatfs(file) else { return Self::Other };
+        match found.filesystem_type() {
+            statfs::EXT4_SUPER_MAGIC
+            | statfs::XFS_SUPER_MAGIC
+            | statfs::BTRFS_SUPER_MAGIC
+            | statfs::F2FS_SUPER_MAGIC => Self::Local,
+            statfs::TMPFS_MAGIC => Self::Memory,
+            statfs::OVERLAYFS_SUPER_MAGIC => Self::Overlay,
+            _ => Self::Other,
+        }
+    }
 }
 
 /// What others can change of an open file.
@@ -44,7 +91,7 @@ impl Extent {
         // Asking for times, as `fstat` does, would have NFS write its cache back first, and have
         // local file systems log new times with the next write.
         let wanted = libc::STATX_TYPE | libc::STATX_SIZE | libc::STATX_NLINK;
-        let Some(found) = statx(file, wanted) else {
+        let Some(found) = statx(file, 0, wanted) else {
             // Old container profiles forbid `statx`.
             let has_name = file.metadata()?.nlink() > 0;
             return Ok(Self { bytes: file.seek(SeekFrom::End(0))?, has_name });
@@ -57,10 +104,10 @@ impl Extent {
     }
 }
 
-fn statx(file: &File, wanted: u32) -> Option<libc::statx> {
+fn statx(file: &File, flags: i32, wanted: u32) -> Option<libc::statx> {
     // SAFETY: all zeros is a valid `statx`, and the call writes nothing else.
     unsafe {
-        let (mut found, flags) = (mem::zeroed(), libc::AT_EMPTY_PATH);
+        let (mut found, flags) = (mem::zeroed(), flags | libc::AT_EMPTY_PATH);
         (libc::statx(file.as_raw_fd(), c"".as_ptr(), flags, wanted, &mut found) == 0)
             .then_some(found)
     }
@@ -75,19 +122,19 @@ fn sector_bytes(device: &File) -> io::Result<u32> {
     }
 }
 
-impl Backing {
-    /// Opens `path`. To be written, it must have no other writer of ours, and a block device must not
-    /// be mounted or held.
-    pub fn open(path: &Path, writable: bool) -> Result<Self> {
-        let mut backing = Self::open_unlocked(path, writable, None)?;
-        if writable {
-            backing.lock = Some(backing.take_lock(backing.writers())?);
+impl OpenFile {
+    /// Opens for reading a file or block device that is not empty.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = Self::open_as(path, OpenMode::default())?;
+        if file.bytes == 0 {
+            return Err(error!(Invalid, "{} is empty", path.display()));
         }
-        Ok(backing)
+        Ok(file)
     }
 
-    /// The same beside any other writer. `length` is the one that it had before, if that is known.
-    pub(super) fn open_unlocked(path: &Path, writable: bool, length: Option<u64>) -> Result<Self> {
+    /// Opens `path`, and takes no lock. To be written, a block device must not be mounted or held.
+    pub(super) fn open_as(path: &Path, mode: OpenMode) -> Result<Self> {
+        let writable = mode.writable;
         let name = path.display();
         let purpose = if writable { " for writing" } else { "" };
         let failed = |cause| {
@@ -121,24 +168,48 @@ impl Backing {
             error!(Invalid, "cannot write to {name}: it is mounted, or held by another user of it")
                 .with_help("unmount it, or stop the swap, LVM, md or program that holds it")
         })?;
-        let bytes = length.map_or_else(|| file.seek(SeekFrom::End(0)), Ok).map_err(failed)?;
-        if bytes == 0 {
-            return Err(error!(Invalid, "{name} is empty"));
-        }
+        let bytes = file.seek(SeekFrom::End(0)).map_err(failed)?;
         let block = if kind.is_file() { 512 } else { sector_bytes(&file).map_err(failed)? };
-        let mut backing = Self {
+        let mut opened = Self {
             path: path.into(),
-            file,
             direct: Err(io::ErrorKind::Unsupported.into()),
+            syncing: None,
             bytes,
             block_shift: block.ilog2(),
             writable,
             is_device: !kind.is_file(),
+            had_name: Extent::of(&file).is_ok_and(|extent| extent.has_name),
+            file_system: if kind.is_file() { FileSystem::of(&file) } else { FileSystem::Other },
             lock: None,
             touched: AtomicU64::new(0),
+            file,
         };
-        backing.direct = backing.reopen(libc::O_DIRECT);
-        Ok(backing)
+        if mode.direct {
+            opened.direct = opened.reopen(libc::O_DIRECT);
+        }
+        if writable && opened.file_system == FileSystem::Other {
+            opened.syncing = opened.reopen(0).ok();
+        }
+        Ok(opened)
+    }
+
+    /// Opens this very file for reading, whatever has become of its name.
+    pub(super) fn open_again(&self, mode: OpenMode) -> Result<Self> {
+        let mut again = Self::open_as(&self.descriptor_path(), mode)?;
+        again.path = self.path.clone();
+        Ok(again.with_length(self.bytes))
+    }
+
+    /// Sets the length to one that the file had earlier.
+    pub(super) fn with_length(mut self, bytes: u64) -> Self {
+        self.bytes = bytes;
+        self
+    }
+
+    /// Keeps other writers of ours out until this is unlocked or dropped.
+    pub(super) fn lock(&mut self) -> Result<()> {
+        self.lock = Some(self.take_lock(self.writers())?);
+        Ok(())
     }
 
     fn take_lock<'a>(&self, files: impl Iterator<Item = &'a File>) -> Result<Lock> {
@@ -152,8 +223,10 @@ impl Backing {
     }
 
     /// Lets another writer open the file.
-    pub fn unlock(&self) {
-        self.lock.iter().for_each(|lock| lock.release(self.writers()));
+    pub(super) fn unlock(&self) {
+        if let Some(lock) = &self.lock {
+            lock.release(self.writers());
+        }
     }
 
     /// Keeps other writers out until this and every mapping that is made from it have gone.
@@ -176,20 +249,36 @@ impl Backing {
         Extent::of(&self.file)
     }
 
+    /// Has a network file system fetch the file's attributes from its server.
+    pub(super) fn refresh_attributes(&self) {
+        statx(&self.file, libc::AT_STATX_FORCE_SYNC, libc::STATX_BASIC_STATS);
+    }
+
     /// What `O_DIRECT` needs offsets and lengths to be multiples of. Linux says so from 6.1.
     pub(super) fn direct_alignment(&self) -> u64 {
-        let found = statx(&self.file, libc::STATX_DIOALIGN);
+        let found = statx(&self.file, 0, libc::STATX_DIOALIGN);
         u64::from(found.map_or(0, |found| found.stx_dio_offset_align)).max(1 << self.block_shift)
+    }
+
+    /// A path that leads to this file for as long as it is open here.
+    pub(super) fn descriptor_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
     }
 
     /// Another descriptor of the same file, with flags and read-ahead state of its own.
     pub(super) fn reopen(&self, flags: i32) -> io::Result<File> {
         let mut options = OpenOptions::new();
-        let file = options.read(true).write(self.writable).custom_flags(flags).open(&self.path)?;
-        if self.is_same(&file.metadata()?) {
-            return Ok(file);
+        options.read(true).write(self.writable).custom_flags(flags).open(self.descriptor_path())
+    }
+
+    /// Sets the file's times as a write call does. A store to a page that is dirty already would not.
+    pub(super) fn touch(&self) {
+        let now = ClockId::CLOCK_REALTIME_COARSE.now();
+        let tick = now.map_or(0, |now| Duration::from(now).as_nanos() as u64);
+        if self.touched.load(Relaxed) != tick && self.touched.swap(tick, Relaxed) != tick {
+            // If this fails, the first store to each clean page still sets the times.
+            let _ = futimens(&self.file, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW);
         }
-        Err(io::Error::other("it was replaced while being opened"))
     }
 
     /// Whether `other` describes this very file or device, by whatever name.
@@ -206,7 +295,7 @@ impl Backing {
         self.read_through(&self.file, offset, data)
     }
 
-    /// The same through any descriptor of it.
+    /// Reads as `read_padded` does, through any descriptor of this file.
     pub(super) fn read_through(&self, file: &File, offset: u64, data: &mut [u8]) -> Result<()> {
         let inside = self.bytes.saturating_sub(offset).min(data.len() as u64);
         let (inside, past) = data.split_at_mut(inside as usize);
@@ -230,7 +319,7 @@ impl Backing {
         self.is_device
     }
 
-    /// Its length.
+    /// The length that the file was opened with.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -244,6 +333,24 @@ impl Backing {
         self.writable
     }
 
+    pub(super) fn had_name(&self) -> bool {
+        self.had_name
+    }
+
+    pub(super) fn file_system(&self) -> FileSystem {
+        self.file_system
+    }
+
+    /// Whether it is a file of tmpfs, whose only copy is the page cache's.
+    pub fn is_in_memory(&self) -> bool {
+        self.file_system == FileSystem::Memory
+    }
+
+    /// The descriptor that syncs go through.
+    pub(super) fn sync_descriptor(&self) -> &File {
+        self.syncing.as_ref().unwrap_or(&self.file)
+    }
+
     pub(super) fn file(&self) -> &File {
         &self.file
     }
@@ -254,7 +361,7 @@ impl Backing {
     }
 }
 
-impl Drop for Backing {
+impl Drop for OpenFile {
     fn drop(&mut self) {
         self.unlock();
     }

@@ -1,69 +1,64 @@
-//! Blocking I/O on as many threads as there are jobs, so that the disk sees the queue's depth.
+//! Blocking I/O on as many threads as there are tasks, so that the disk sees the queue's depth.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    thread,
-};
+use std::{collections::VecDeque, sync::Arc, thread, time::Duration};
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::job::Job;
-use crate::nvme::{
-    soft::{
-        store::{Tag, block_file_size_signal},
-        threads,
-    },
-    spec::Status,
-};
+use super::block_file_size_signal;
 
 /// These threads wait for the disk rather than compute, so the CPU count is no limit for them.
 const MOST_THREADS: usize = 256;
+/// A thread that has had no task for this long ends.
+const IDLE_TIME: Duration = Duration::from_millis(500);
 
-/// Where a job's result goes.
-pub type Reply = Sender<(Tag, Status)>;
+type Task = Box<dyn FnOnce() + Send>;
 
-/// The threads end when this is dropped.
+#[derive(Default)]
+struct Queue {
+    tasks: VecDeque<Task>,
+    threads: usize,
+    idle_threads: usize,
+}
+
+#[derive(Default)]
 pub struct Pool {
-    jobs: Sender<(Job, Reply)>,
-    waiting: Receiver<(Job, Reply)>,
-    unfinished: Arc<AtomicUsize>,
-    threads: AtomicUsize,
+    queue: Mutex<Queue>,
+    has_task: Condvar,
 }
 
 impl Pool {
-    pub fn new() -> Self {
-        let (jobs, waiting) = unbounded();
-        Self { jobs, waiting, unfinished: Arc::default(), threads: AtomicUsize::new(0) }
-    }
-
-    /// Returns the status if there is no thread to be had, and the job ran here.
-    pub fn start(&self, job: Job, reply: &Reply) -> Option<Status> {
-        let wanted = (self.unfinished.fetch_add(1, Relaxed) + 1).min(MOST_THREADS);
-        let grow = |threads| (threads < wanted).then_some(threads + 1);
-        if self.threads.fetch_update(Relaxed, Relaxed, grow).is_ok() && !self.spawn() {
-            self.threads.fetch_sub(1, Relaxed);
-            self.unfinished.fetch_sub(1, Relaxed);
-            return Some(job.finish());
-        }
-        self.jobs.send((job, reply.clone())).expect("the pool holds a receiver");
-        None
-    }
-
-    fn spawn(&self) -> bool {
-        let (waiting, unfinished) = (self.waiting.clone(), self.unfinished.clone());
-        let serve = move || {
-            block_file_size_signal();
-            for (job, reply) in waiting {
-                let result = (job.tag, job.finish());
-                unfinished.fetch_sub(1, Relaxed);
-                // A worker that has gone wants no result.
-                let _ = reply.send(result);
-                threads::Pool::get().wake();
+    /// Runs `task` on a thread of the pool, or on this one if there is none to be had.
+    pub fn run(self: &Arc<Self>, task: impl FnOnce() + Send + 'static) {
+        let mut queue = self.queue.lock();
+        if queue.tasks.len() >= queue.idle_threads && queue.threads < MOST_THREADS {
+            let pool = self.clone();
+            let builder = thread::Builder::new().name("nvm-file".into()).stack_size(128 << 10);
+            if builder.spawn(move || pool.serve()).is_ok() {
+                queue.threads += 1;
+            } else if queue.threads == 0 {
+                drop(queue);
+                return task();
             }
-        };
-        thread::Builder::new().name("nvm-file".into()).stack_size(128 << 10).spawn(serve).is_ok()
+        }
+        queue.tasks.push_back(Box::new(task));
+        self.has_task.notify_one();
+    }
+
+    fn serve(&self) {
+        block_file_size_signal();
+        let mut queue = self.queue.lock();
+        loop {
+            if let Some(task) = queue.tasks.pop_front() {
+                MutexGuard::unlocked(&mut queue, task);
+                continue;
+            }
+            queue.idle_threads += 1;
+            let waited = self.has_task.wait_for(&mut queue, IDLE_TIME);
+            queue.idle_threads -= 1;
+            if waited.timed_out() && queue.tasks.is_empty() {
+                queue.threads -= 1;
+                return;
+            }
+        }
     }
 }

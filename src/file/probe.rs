@@ -7,74 +7,53 @@ use std::{
 };
 
 use memmap2::MmapOptions;
-use nix::{
-    fcntl::{PosixFadviseAdvice, posix_fadvise},
-    sys::{
-        resource::{UsageWho, getrusage},
-        statfs::{TMPFS_MAGIC, fstatfs},
-    },
-};
+use nix::sys::resource::{UsageWho, getrusage};
 
-use super::Backing;
+use super::OpenFile;
 
 /// The unit in which a file's presence in the page cache is tracked.
 pub const ZONE: u64 = 2 << 20;
 
 /// The question that gets a true answer for one file.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Probe {
     /// None is needed: the file lives in memory, and has no holes.
     Always,
     Mincore,
-    /// A read from this descriptor that may not wait. `mincore` calls every page cached for a
-    /// process that may not write the file.
-    NoWait(File),
+    /// A read that may not wait. `mincore` calls every page cached for a process that may not write
+    /// the file.
+    NoWait,
     /// There is none. The file lives in memory, where a mapping would allocate its holes, or its file
     /// system refuses reads that may not wait, as NFS, FUSE and overlayfs do.
     None,
 }
 
 impl Probe {
-    pub fn of(backing: &Backing) -> Self {
-        let in_memory = backing.is_in_memory();
-        let allocated = backing.file().metadata().map_or(0, |file| 512 * file.blocks());
-        if in_memory && allocated >= backing.bytes() {
+    pub fn of(file: &OpenFile) -> Self {
+        let allocated = file.file().metadata().map_or(0, |found| 512 * found.blocks());
+        if file.is_in_memory() && allocated >= file.bytes() {
             return Self::Always;
         }
-        if mincore_is_truthful(backing) {
+        if mincore_is_truthful(file) {
             return Self::Mincore;
         }
-        let Some(file) = backing.reopen(0).ok().filter(|_| !in_memory) else { return Self::None };
-        // A miss starts a read of its page. This keeps it from reading ahead too.
-        let _ = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
-        match read_without_waiting(&file, 0) {
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Self::None,
-            _ => Self::NoWait(file),
+        if file.is_in_memory() {
+            return Self::None;
         }
-    }
-
-    /// Whether a zone's `length` bytes at `offset` are cached. They are mapped at `start`. Without
-    /// `mincore`, three pages speak for all.
-    pub fn finds(&self, start: *const u8, offset: u64, length: u64) -> bool {
-        match self {
-            Self::Always => true,
-            // One page is quicker to ask about, and settles most zones that are not cached.
-            Self::Mincore => {
-                [1, length].iter().all(|&n| all_cached(start, n as usize).unwrap_or(false))
-            }
-            Self::NoWait(file) => [0, length / 2, length - 1].iter().all(|at| {
-                is_hit(|| read_without_waiting(file, offset + at).is_ok_and(|read| read))
-            }),
-            Self::None => false,
+        // A miss starts a read of its page, which must not read ahead too.
+        file.read_no_page_ahead();
+        match read_without_waiting(file.file(), 0) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Self::None,
+            _ => Self::NoWait,
         }
     }
 }
 
-impl Backing {
-    /// Whether it is a file of tmpfs, whose only copy is the page cache's.
-    pub fn is_in_memory(&self) -> bool {
-        !self.is_device()
-            && fstatfs(self.file()).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC)
-    }
+/// Whether `length` bytes at `offset` seem to be cached, by reads that may not wait. Three pages speak
+/// for all.
+pub(super) fn samples_are_cached(file: &File, offset: u64, length: u64) -> bool {
+    let is_cached = |at| is_hit(|| read_without_waiting(file, offset + at).is_ok_and(|read| read));
+    [0, length / 2, length - 1].into_iter().all(is_cached)
 }
 
 /// Whether `read`, an `RWF_NOWAIT` read, was served from the page cache.
@@ -99,9 +78,9 @@ fn read_without_waiting(file: &File, offset: u64) -> io::Result<bool> {
 }
 
 /// No page past the end of a file is cached, so a kernel that says one is tells us nothing.
-fn mincore_is_truthful(backing: &Backing) -> bool {
-    let past_the_end = (backing.bytes() + (1 << 30)).next_multiple_of(ZONE);
-    let map = MmapOptions::new().offset(past_the_end).len(1).map_raw_read_only(backing.file());
+fn mincore_is_truthful(file: &OpenFile) -> bool {
+    let past_the_end = (file.bytes() + (1 << 30)).next_multiple_of(ZONE);
+    let map = MmapOptions::new().offset(past_the_end).len(1).map_raw_read_only(file.file());
     map.and_then(|map| all_cached(map.as_ptr(), 1)).is_ok_and(|cached| !cached)
 }
 
@@ -110,17 +89,27 @@ pub(super) fn page_bytes() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
-/// Asks `mincore` about a mapped range of up to 2 MiB.
+/// The start of the page that holds the last byte before `end`.
+pub(super) fn last_page_before(end: u64) -> u64 {
+    let page = page_bytes() as u64;
+    end.saturating_sub(1) / page * page
+}
+
+/// Asks `mincore` about a mapped range.
 pub(super) fn all_cached(start: *const u8, length: usize) -> io::Result<bool> {
     let page = page_bytes();
     let before = start as usize % page;
-    let mut states = [0u8; 513];
-    let states = &mut states[..(before + length).div_ceil(page)];
-    // SAFETY: `states` has a byte for each page, and the call checks the range itself.
-    match unsafe {
-        libc::mincore(start.wrapping_sub(before) as _, before + length, states.as_mut_ptr())
-    } {
-        0 => Ok(states.iter().all(|state| state & 1 == 1)),
-        _ => Err(io::Error::last_os_error()),
+    let mut states = [0u8; 512];
+    let (first, bytes, step) = (start.wrapping_sub(before), before + length, states.len() * page);
+    for done in (0..bytes).step_by(step) {
+        let part = step.min(bytes - done);
+        // SAFETY: `states` has a byte for each page, and the call checks the range itself.
+        if unsafe { libc::mincore(first.wrapping_add(done) as _, part, states.as_mut_ptr()) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        if states[..part.div_ceil(page)].iter().any(|state| state & 1 == 0) {
+            return Ok(false);
+        }
     }
+    Ok(true)
 }

@@ -6,23 +6,16 @@
 
 use std::{
     cell::Cell,
-    fs::File,
-    sync::{
-        OnceLock,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Instant,
 };
 
 use nix::sys::resource::{UsageWho, getrusage};
 
-use super::{Mapped, ZONE, probe::Probe};
-use crate::{nvme::spec::PAGE, system};
+use super::{ZONE, mapping::Mapping, probe::Probe};
 
 /// Enough for 128 GiB of cached zones, in 512 KiB.
 const MOST_ENTRIES: u64 = 1 << 16;
-/// About this many of the latest misses are remembered.
-const RECENT_MISSES: u64 = 1 << 18;
 const COPIES_PER_FAULT_CHECK: u32 = 256;
 const DETAIL_BITS: u32 = 20;
 /// Without `mincore`, a zone counts as cached after this many reads in a row were.
@@ -40,27 +33,26 @@ enum Known {
 }
 
 /// How to read a range.
-pub enum Presence<'a> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
     /// From the mapping.
     Cached,
     /// From the disk.
     Missing,
-    /// Try this descriptor without waiting, and tell [`Residency::note`] how that went.
-    Unknown(&'a File),
+    /// Try a read that does not wait, and tell [`Residency::note`] how that went.
+    Unknown,
     /// The kernel will not say. A plain read finds it if it is cached.
     Hidden,
 }
 
 pub struct Residency {
     table: Box<[AtomicU64]>,
-    /// A hash of each page that has lately missed, and how many more may be cached at once. Made at the first miss.
-    missed: OnceLock<(Box<[AtomicU32]>, AtomicU64)>,
     bytes: u64,
     epoch: AtomicU64,
     opened: Instant,
 }
 
-/// One worker's watch for copies that had to wait for the disk.
+/// One thread's watch for copies that had to wait for the disk.
 #[derive(Default)]
 pub struct FaultCheck {
     copies: Cell<u32>,
@@ -86,48 +78,25 @@ impl Residency {
     pub fn new(bytes: u64) -> Self {
         let entries = bytes.div_ceil(ZONE).next_power_of_two().min(MOST_ENTRIES);
         let table = (0..entries).map(|_| AtomicU64::new(0)).collect();
-        let (missed, epoch) = Default::default();
-        Self { table, missed, bytes, epoch, opened: Instant::now() }
+        Self { table, bytes, epoch: AtomicU64::new(0), opened: Instant::now() }
     }
 
-    /// Records a miss at `offset`, and returns whether its page is worth caching. Any is, until they
-    /// would fill half of the free memory. After that it must have missed lately.
-    pub fn admits(&self, offset: u64) -> bool {
-        let (missed, free_pages) = self.missed.get_or_init(|| {
-            let missed = (0..RECENT_MISSES).map(|_| AtomicU32::new(0)).collect();
-            (missed, AtomicU64::new(system::available_memory() / 2 / PAGE))
-        });
-        if free_pages.fetch_update(Relaxed, Relaxed, |pages| pages.checked_sub(1)).is_ok() {
-            return true;
-        }
-        // Fibonacci hashing. The top bits choose the entry, and it holds the bottom ones.
-        let hash = (offset / PAGE + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let entry = &missed[(hash >> (64 - RECENT_MISSES.ilog2())) as usize];
-        entry.swap(hash as u32, Relaxed) == hash as u32
-    }
-
-    /// For a range inside the file, of 1 byte to 2 MiB.
+    /// For a range inside one file, which is not empty.
     #[inline]
-    pub fn classify<'a>(
-        &self,
-        probe: &'a Probe,
-        map: &Mapped,
-        offset: u64,
-        length: u64,
-    ) -> Presence<'a> {
-        let zones = [offset / ZONE, (offset + length - 1) / ZONE];
+    pub fn classify(&self, probe: Probe, map: &Mapping, offset: u64, length: u64) -> Presence {
+        let zones = offset / ZONE..(offset + length).div_ceil(ZONE);
         let epoch = self.epoch.load(Relaxed);
-        if zones.iter().all(|&zone| self.is(zone, Known::Cached, epoch)) {
+        if zones.clone().all(|zone| self.is(zone, Known::Cached, epoch)) {
             return Presence::Cached;
         }
         let second = self.opened.elapsed().as_secs();
         let recently_missing = |zone| self.is(zone, Known::Missing, second);
         match probe {
             Probe::None => return Presence::Hidden,
-            Probe::NoWait(_) if zones.into_iter().any(recently_missing) => {
+            Probe::NoWait if zones.clone().any(recently_missing) => {
                 return Presence::Missing;
             }
-            Probe::NoWait(file) => return Presence::Unknown(file),
+            Probe::NoWait => return Presence::Unknown,
             Probe::Mincore if !map.is_cached(offset, length) => return Presence::Missing,
             Probe::Mincore | Probe::Always => {}
         }

@@ -1,206 +1,244 @@
-//! Chooses the engine for each of one worker's commands.
+//! One thread's requests on a file set: each is cut into a piece for each file, and given an engine.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+    any::Any,
+    collections::{HashMap, VecDeque},
+    ops::Range,
+    sync::Arc,
 };
 
 use super::{
-    Engine, FileStore, Mapped, PageCache,
-    job::{Job, part_of, zero},
+    Action, Disk, Engine, FileSet, OpenFile, Request, Segment, Tag,
+    job::{Job, Piece},
     jobs::Jobs,
     probe::is_hit,
+    request::part_of,
     residency::{FaultCheck, Presence},
-    sync::within,
 };
-use crate::{
-    Error, ErrorKind, error,
-    nvme::{
-        soft::store::{Action, Disk, Operation, Session, Store, Tag},
-        spec::Status,
-    },
-};
+use crate::{Error, Result};
 
-pub struct FileSession {
-    store: Arc<FileStore>,
+/// A request that has not ended. Its pieces run one after another.
+struct Running {
+    action: Action,
+    /// The pieces that have not begun, each with what is known of its pages.
+    pieces: VecDeque<(Piece, Presence)>,
+}
+
+/// Serves requests without ever waiting for the disk.
+pub struct Session {
+    files: Arc<FileSet>,
     jobs: Jobs,
+    running: HashMap<Tag, Running>,
+    /// Requests that wait until fewer files are in use.
+    waiting: VecDeque<Tag>,
+    /// The results of pieces. It is empty between calls, and kept for its memory.
+    finished: Vec<(Tag, Result<()>)>,
     faults: FaultCheck,
 }
 
-impl FileSession {
-    pub fn new(store: Arc<FileStore>) -> Self {
-        Self { jobs: Jobs::new(store.direct), store, faults: FaultCheck::default() }
+/// Zeroes these `bytes` of `segments`, which no file has.
+///
+/// # Safety
+/// The segments must be writable.
+unsafe fn zero(segments: &[Segment], bytes: Range<u64>) {
+    if bytes.is_empty() {
+        return;
     }
-
-    /// Returns false if the mapping has failed. Another engine then finds out whether these bytes
-    /// can still be read.
-    fn read_mapped(&self, operation: &Operation<'_>, length: u64) -> bool {
-        let Some(map) = &self.store.mapped else { return false };
-        let mut at = operation.offset;
-        for segment in part_of(operation.segments, 0..length) {
-            // SAFETY: `operation.map` keeps the segment allocated.
-            unsafe { map.copy(at, segment.start, segment.length) };
-            at += segment.length as u64;
-        }
-        self.store.residency.iter().for_each(|residency| self.faults.after_copy(residency));
-        self.store.note(Engine::Mmap);
-        map.confirm(at)
-    }
-
-    fn read(&mut self, operation: &Operation<'_>, length: u64) -> Option<Status> {
-        if let Err(status) = self.store.medium.check_readable() {
-            return Some(status);
-        }
-        zero(operation, length..operation.length);
-        let map = self.store.mapped.as_ref().filter(|map| map.is_intact());
-        let presence = match (map, &self.store.residency) {
-            (Some(map), Some(residency)) => {
-                residency.classify(&self.store.probe, map, operation.offset, length)
-            }
-            (Some(_), None) => Presence::Cached,
-            (None, _) => Presence::Missing,
-        };
-        let file = match presence {
-            Presence::Cached if self.read_mapped(operation, length) => {
-                return Some(Status::SUCCESS);
-            }
-            Presence::Cached => None,
-            Presence::Missing if self.store.direct => {
-                let mut job = self.job(operation, length);
-                job.direct = !self.wants_cached(operation.offset);
-                return self.queue(job);
-            }
-            Presence::Missing | Presence::Hidden => Some((self.store.backing.file(), false)),
-            Presence::Unknown(file) => Some((file, true)),
-        };
-        let mut job = self.job(operation, length);
-        let Some((file, tell)) = file else {
-            job.direct = true;
-            return self.queue(job);
-        };
-        let mut status = None;
-        let mut read = || {
-            status = job.read_cached(file);
-            status.is_some()
-        };
-        match self.store.residency.as_ref().filter(|_| tell) {
-            Some(residency) => residency.note(operation.offset, is_hit(read)),
-            None => _ = read(),
-        }
-        if status.is_some() {
-            self.store.note(Engine::Pread);
-            self.store.note_buffered(job.action);
-            return status;
-        }
-        // The miss has started a read into the page cache, which this job joins.
-        self.queue(job)
-    }
-
-    /// Returns the status if the job was a large write, and its pages were cached.
-    fn write_mapped(&self, job: &Job, length: u64) -> Option<Status> {
-        let FileStore { mapped, residency, probe, page_cache, .. } = &*self.store;
-        let is_worth = |map: &&Mapped| {
-            *page_cache != PageCache::Bypass && job.suits_mapping() && map.is_intact()
-        };
-        let (map, residency) = mapped.as_ref().filter(is_worth).zip(residency.as_ref())?;
-        let is_cached =
-            matches!(residency.classify(probe, map, job.offset, length), Presence::Cached);
-        is_cached.then(|| job.write_mapped(map, job.offset))?
-    }
-
-    /// Whether a miss at `offset` should be read into the page cache.
-    fn wants_cached(&self, offset: u64) -> bool {
-        match (self.store.page_cache, &self.store.residency) {
-            (PageCache::Fill, Some(_)) => true,
-            (PageCache::Auto, Some(residency)) => residency.admits(offset),
-            _ => false,
-        }
-    }
-
-    fn queue(&mut self, mut job: Job) -> Option<Status> {
-        job.direct &= self.store.direct && job.is_aligned(self.store.direct_alignment);
-        if !job.direct {
-            self.store.note_buffered(job.action);
-        }
-        let (engine, status) = self.jobs.start(job, &self.store.pool);
-        self.store.note(engine);
-        status
-    }
-
-    fn job(&self, operation: &Operation<'_>, length: u64) -> Job {
-        Job::new(&self.store.medium, operation, part_of(operation.segments, 0..length).collect())
+    for segment in part_of(segments, bytes) {
+        // SAFETY: the caller's promise.
+        unsafe { segment.start.write_bytes(0, segment.length) };
     }
 }
 
-impl Session for FileSession {
-    fn prefetch(&self, offset: u64, length: u64) {
-        if let Some(map) = &self.store.mapped {
-            map.prefetch(offset, length);
+impl Session {
+    /// Another thread calls `wake` when `collect` has something to do.
+    pub fn new(files: Arc<FileSet>, wake: fn()) -> Self {
+        Self {
+            jobs: Jobs::new(&files, wake),
+            files,
+            running: HashMap::new(),
+            waiting: VecDeque::new(),
+            finished: Vec::new(),
+            faults: FaultCheck::default(),
         }
     }
 
-    fn start(&mut self, operation: &Operation<'_>) -> Option<Status> {
-        // The last block may reach past the end of the file, which must not grow.
-        let length = operation.length.min(self.store.backing.bytes() - operation.offset);
-        match operation.action {
-            Action::Read => self.read(operation, length),
-            Action::Write { .. } => {
-                // Whoever asks has seen the write's completion, which releases this.
-                self.store.medium.written.store(true, Relaxed);
-                let mut job = self.job(operation, length);
-                if let Some(status) = self.write_mapped(&job, length) {
-                    self.store.note_buffered(job.action);
-                    return Some(status);
+    /// Says that a read at `offset` comes soon.
+    pub fn prefetch(&self, offset: u64, length: u64) {
+        if let Some(mapping) = self.files.mapping() {
+            mapping.prefetch(offset, length);
+        }
+    }
+
+    /// Starts `request`. Returns its result, or nothing if `collect` will. Bytes that no file has read as
+    /// zeros, and what is written to them is dropped.
+    ///
+    /// # Safety
+    /// The request's segments must be memory that its owner keeps allocated, and that nothing borrows.
+    pub unsafe fn start<Owner: Any + Send + Sync>(
+        &mut self,
+        request: &Request<Owner>,
+    ) -> Option<Result<()>> {
+        let Request { tag, action, offset, length, segments, owner } = *request;
+        let (files, mut pieces) = (&self.files, VecDeque::new());
+        if action == Action::Flush {
+            let files = files.clone();
+            self.jobs.run_blocking(tag, move || files.sync());
+            self.running.insert(tag, Running { action, pieces });
+            return None;
+        }
+        let is_read = action == Action::Read;
+        if is_read && let Err(error) = files.health.check_readable() {
+            return Some(Err(error));
+        }
+        let mut done = 0;
+        for (file, bytes) in files.descriptors.layout.pieces(offset..offset + length) {
+            let own = bytes.start - offset..bytes.end - offset;
+            let gap = std::mem::replace(&mut done, own.end)..own.start;
+            let mut presence = Presence::Hidden;
+            if is_read {
+                // SAFETY: the caller's promise.
+                unsafe { zero(segments, gap) };
+                presence = files.presence(file, &bytes);
+            }
+            if presence == Presence::Cached {
+                self.faults.after_copy(&files.residency);
+                // SAFETY: the caller's promise.
+                if unsafe { files.copy_mapped(file, bytes.start, part_of(segments, own.clone())) } {
+                    continue;
                 }
-                // Beside a mapping, writes go through the page cache, which keeps the two coherent.
-                job.direct = self.store.engine == Engine::IoUring;
-                self.queue(job)
             }
-            // Some read-only file systems refuse to sync.
-            Action::Flush if !self.store.backing.is_writable() => Some(Status::SUCCESS),
-            Action::Flush => self.store.pool.start(self.job(operation, 0), &self.jobs.reply),
+            let segments = part_of(segments, own).collect();
+            pieces.push_back((
+                Piece { tag, action, file, bytes, segments, _owner: owner.clone() },
+                presence,
+            ));
+        }
+        if is_read {
+            // SAFETY: the caller's promise.
+            unsafe { zero(segments, done..length) };
+        }
+        if pieces.is_empty() {
+            return Some(Ok(()));
+        }
+        self.advance(tag, Running { action, pieces })
+    }
+
+    /// Starts the request's next piece. Returns the request's result if it has ended.
+    fn advance(&mut self, tag: Tag, mut running: Running) -> Option<Result<()>> {
+        loop {
+            let Some((piece, presence)) = running.pieces.pop_front() else { return Some(Ok(())) };
+            let result = match self.files.descriptors.try_open(piece.file) {
+                Ok(Some(file)) if piece.action == Action::Read => self.read(file, piece, presence),
+                Ok(Some(file)) => self.write(file, piece),
+                Ok(None) => {
+                    running.pieces.push_front((piece, presence));
+                    self.waiting.push_back(tag);
+                    None
+                }
+                Err(cause) => self.without_descriptor(piece, cause),
+            };
+            match result {
+                Some(Ok(())) => {}
+                Some(Err(error)) => return Some(Err(error)),
+                None => break,
+            }
+        }
+        self.running.insert(tag, running);
+        None
+    }
+
+    fn without_descriptor(&self, piece: Piece, cause: Error) -> Option<Result<()>> {
+        if !piece.needs_no_descriptor(&cause) {
+            return Some(Err(cause));
+        }
+        let files = self.files.clone();
+        self.jobs.run_blocking(piece.tag, move || piece.read_unnamed(&files, cause));
+        None
+    }
+
+    fn read(
+        &mut self,
+        file: Arc<OpenFile>,
+        piece: Piece,
+        presence: Presence,
+    ) -> Option<Result<()>> {
+        let (files, bytes) = (&self.files, piece.bytes.clone());
+        let mut job = Job::new(files, file, piece);
+        let result = match presence {
+            // The mapping has failed. A call finds out whether these bytes can still be read.
+            Presence::Cached => None,
+            Presence::Missing if files.uses_uring => {
+                job.set_direct(
+                    files.options.engine == Engine::IoUring || !files.policy.admits_miss(&bytes),
+                );
+                None
+            }
+            Presence::Missing | Presence::Hidden => job.read_cached(),
+            Presence::Unknown => {
+                let mut result = None;
+                let read = || {
+                    result = job.read_cached();
+                    result.is_some()
+                };
+                files.residency.note(bytes.start, is_hit(read));
+                result
+            }
+        };
+        if result.is_some() {
+            files.note(Engine::Pread);
+            files.usage().note_buffered(Action::Read);
+        } else {
+            // A miss of `read_cached` has started a read into the page cache, which the job joins.
+            self.queue(job);
+        }
+        result
+    }
+
+    fn write(&mut self, file: Arc<OpenFile>, piece: Piece) -> Option<Result<()>> {
+        let mut job = Job::new(&self.files, file, piece);
+        if let Some(result) = job.write_mapped() {
+            self.files.usage().note_buffered(job.piece.action);
+            return Some(result);
+        }
+        // Beside a mapping, writes go through the page cache, which keeps the two coherent.
+        job.set_direct(self.files.options.engine == Engine::IoUring);
+        self.queue(job);
+        None
+    }
+
+    fn queue(&mut self, job: Job) {
+        if !job.is_direct() {
+            self.files.usage().note_buffered(job.piece.action);
+        }
+        self.files.note(self.jobs.start(job));
+    }
+
+    /// Pushes started requests along, and gives `report` each that has ended.
+    pub fn collect(&mut self, mut report: impl FnMut(Tag, Action, Result<()>)) {
+        let mut resume = |session: &mut Self, tag, result: Result<()>| {
+            let running = session.running.remove(&tag).expect("the request has not ended");
+            let action = running.action;
+            let ended = if result.is_ok() { session.advance(tag, running) } else { Some(result) };
+            if let Some(result) = ended {
+                report(tag, action, result);
+            }
+        };
+        self.jobs.collect(&mut self.finished);
+        while let Some((tag, result)) = self.finished.pop() {
+            resume(self, tag, result);
+        }
+        while let Some(tag) = self.waiting.pop_front() {
+            let others = self.waiting.len();
+            resume(self, tag, Ok(()));
+            if self.waiting.len() > others {
+                break;
+            }
         }
     }
 
-    fn collect(&mut self, done: &mut Vec<(Tag, Status)>) {
-        self.jobs.collect(&self.store.pool, done);
-    }
-
-    fn disk(&self) -> Disk {
+    /// What the last `collect` saw of a disk.
+    pub fn disk(&self) -> Disk {
         self.jobs.disk()
-    }
-}
-
-impl Store for FileStore {
-    fn session(self: Arc<Self>) -> Box<dyn Session> {
-        Box::new(FileSession::new(self))
-    }
-
-    fn sync(self: Arc<Self>, timeout: Duration) -> bool {
-        within(timeout, self.medium.clone(), |medium| medium.sync().is_ok())
-    }
-
-    fn cause(&self, kind: ErrorKind) -> Option<Error> {
-        // Only jobs and syncs share the medium.
-        let stuck = (Arc::strong_count(&self.medium) > 1).then(|| {
-            error!(Timeout, "a call to the file system has not returned").with_help(
-                "if it is only slow, raise the timeout. Until the call returns it may still use its \
-                 buffer, the drive cannot be reset, and no other writer can open the file",
-            )
-        });
-        match kind {
-            ErrorKind::Command(status) => self.medium.cause(status),
-            ErrorKind::Timeout => stuck,
-            // A shutdown whose sync fails, or does not return, ends in a fatal status.
-            ErrorKind::Controller => self.medium.loss().or(stuck),
-            _ => None,
-        }
-    }
-
-    fn engine(&self) -> String {
-        let used =
-            Engine::ALL.into_iter().filter(|&engine| self.used[engine as usize].load(Relaxed));
-        let names: Vec<_> = used.map(|engine| engine.to_string()).collect();
-        if names.is_empty() { self.engine.to_string() } else { names.join("+") }
     }
 }

@@ -1,39 +1,18 @@
 //! `fdatasync` that never reports success over lost data.
 //!
 //! Linux tells of a failed writeback once for each open file, and may then drop the pages, so the
-//! next call succeeds. Hence one descriptor that does nothing else, one call at a time, and a
+//! next call succeeds. Hence a descriptor that was open before the writes, one call at a time, and a
 //! failure that is kept for good. Callers that wait together share a call.
 
 use std::{
     io,
     sync::{
-        Arc, OnceLock,
+        OnceLock,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
-    thread,
-    time::Duration,
 };
 
 use parking_lot::Mutex;
-
-/// Whether `sync` of `files` succeeds within `timeout`. If it does not return, it is left behind.
-pub fn within<T: Send + Sync + 'static>(
-    timeout: Duration,
-    files: Arc<T>,
-    sync: fn(&T) -> bool,
-) -> bool {
-    let (own, (sender, result)) = (files.clone(), crossbeam_channel::bounded(1));
-    let run = move || {
-        let synced = sync(&own);
-        // The files must be free by the time that the caller goes on.
-        drop(own);
-        sender.send(synced)
-    };
-    match thread::Builder::new().name("nvm-file".into()).spawn(run) {
-        Ok(_) => result.recv_timeout(timeout).unwrap_or(false),
-        Err(_) => sync(&files),
-    }
-}
 
 #[derive(Default)]
 pub struct Syncs {

@@ -11,19 +11,12 @@ use std::{
 use io_uring::{IoUring, opcode, squeue, types};
 use nix::sys::resource::{UsageWho, getrusage};
 
-use super::{Backing, job::Job};
-use crate::{
-    Error, Result, error,
-    nvme::{
-        dma::{HostMemory, Length},
-        soft::store::{Action, Disk, Tag, block_file_size_signal},
-        spec::{PAGE, Status},
-    },
-};
+use super::{Action, Disk, Tag, block_file_size_signal, job::Job};
+use crate::Result;
 
 const ENTRIES: u32 = 1024;
 
-/// It reads and writes. Syncs are left to the pool.
+/// A ring that reads and writes. Syncs are left to the pool.
 pub struct Uring {
     /// Present until this is dropped.
     ring: Option<IoUring>,
@@ -53,23 +46,6 @@ impl Uring {
         })
     }
 
-    /// Checks that io_uring and `O_DIRECT` are allowed here. Some file systems refuse `O_DIRECT`
-    /// only when it is used.
-    pub fn probe(backing: &Backing) -> Result<()> {
-        let direct =
-            backing.direct().map_err(|cause| error!(Os, "O_DIRECT is refused: {cause}"))?;
-        let page = HostMemory::anonymous(Length(PAGE).padded(PAGE)?)?;
-        // SAFETY: the page is ours and that large.
-        if unsafe { libc::pread(direct.as_raw_fd(), page.pointer(0, PAGE).cast(), PAGE as _, 0) }
-            < 0
-            && io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
-        {
-            return Err(error!(Unsupported, "its file system refuses O_DIRECT reads"));
-        }
-        let entered = IoUring::new(1).and_then(|ring| ring.submit());
-        entered.map(drop).map_err(|cause| Error::os("io_uring is refused", cause))
-    }
-
     /// Queues a job. It reaches the kernel with the next `collect`.
     pub fn start(&mut self, job: Job) {
         self.waiting.push_back(job);
@@ -80,7 +56,7 @@ impl Uring {
     }
 
     /// Adds results to `done`, and to `unsynced` the durable writes that now need their sync.
-    pub fn collect(&mut self, done: &mut Vec<(Tag, Status)>, unsynced: &mut Vec<Job>) {
+    pub fn collect(&mut self, done: &mut Vec<(Tag, Result<()>)>, unsynced: &mut Vec<Job>) {
         let Some(ring) = &mut self.ring else { return };
         let free_before = self.free.len();
         for completion in ring.completion() {
@@ -93,8 +69,8 @@ impl Uring {
             let result = usize::try_from(completion.result())
                 .map_err(|_| io::Error::from_raw_os_error(-completion.result()));
             match job.advance(result) {
-                Some(status) => done.push((job.tag, status)),
-                None if job.action == Action::Flush => unsynced.push(job),
+                Some(result) => done.push((job.piece.tag, result)),
+                None if job.piece.action == Action::Flush => unsynced.push(job),
                 None => self.waiting.push_front(job),
             }
         }
@@ -104,8 +80,8 @@ impl Uring {
             && let Some(&index) = self.free.last()
             && let Some(mut job) = self.waiting.pop_front()
         {
-            if let Some(status) = job.prepare() {
-                done.push((job.tag, status));
+            if let Some(result) = job.prepare() {
+                done.push((job.piece.tag, result));
                 continue;
             }
             self.free.pop();
@@ -136,8 +112,8 @@ fn sleeps() -> i64 {
 }
 
 fn entry(job: &Job) -> squeue::Entry {
-    let (fd, (iovecs, count)) = (types::Fd(job.file().as_raw_fd()), job.iovecs());
-    if job.action == Action::Read {
+    let (fd, (iovecs, count)) = (types::Fd(job.descriptor().as_raw_fd()), job.iovecs());
+    if job.piece.action == Action::Read {
         return opcode::Readv::new(fd, iovecs, count).offset(job.offset).build();
     }
     opcode::Writev::new(fd, iovecs, count).offset(job.offset).build()

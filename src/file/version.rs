@@ -1,121 +1,63 @@
-//! Telling whether a file has changed.
-//!
-//! A file system takes its times from a clock that ticks every few milliseconds, so a second write
-//! within one tick would leave no trace. A version is therefore relied on only once its tick is over.
+//! What is known of a file set's contents at one moment.
 
-use std::{
-    fs,
-    os::unix::fs::MetadataExt,
-    sync::atomic::Ordering::Relaxed,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
-
-use nix::{
-    sys::{stat::futimens, time::TimeSpec},
-    time::ClockId,
-};
-
-use super::Backing;
-use crate::wait::Backoff;
-
-/// Twice the longest tick of Linux's clock. It ends the wait for a time that lies in the future.
-const LONGEST_TICK: Duration = Duration::from_millis(20);
-
-/// Whether the clock from which file systems take their times is past `time`.
-fn has_passed(time: SystemTime) -> bool {
-    ClockId::CLOCK_REALTIME_COARSE.now().is_ok_and(|now| UNIX_EPOCH + now.into() > time)
+/// Whether a change of the files from now on is sure to show in a later [`Version`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stability {
+    /// Every change will show, so a GPU may keep a copy of the bytes.
+    #[default]
+    Stable,
+    /// A store through another program's mapping may not show. Such a store reaches pinned pages, but
+    /// not a copy.
+    MissesStores,
+    /// Another program may be writing now.
+    Unstable,
 }
 
-/// The attributes that a change of a file's contents alters.
+/// How the bytes of one version differ from those of an earlier one, apart from our own writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FileVersion {
-    bytes: u64,
-    modified: SystemTime,
-    /// Whether it has lost its last name to another file.
-    replaced: bool,
+pub enum Change {
+    /// Nothing says that they differ.
+    Same,
+    /// Someone has had the chance to write them.
+    Possible,
+    /// Someone has written them.
+    Rewritten,
 }
 
-/// A version that goes by the inode's time of change, which a program cannot set back. A `chmod` or a
-/// new link changes it too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct StrictVersion {
-    /// The file's device and inode. Joined files have a hash of theirs, and a count of their changes.
-    pub(super) identity: (u64, u64),
-    /// The file's length.
-    pub bytes: u64,
-    pub(super) changed: Duration,
-    pub(super) modified: (i64, i64),
+/// The answer to the one question that each call asks of its files. A drive that is no file, and a
+/// block device, always have the default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Version {
+    /// How often the files were found written by ourselves.
+    pub(super) own_writes: u64,
+    /// How often someone else may have written them, or has.
+    pub(super) changes: u64,
+    /// How often someone else has written them.
+    pub(super) rewrites: u64,
+    /// Whether this version can be relied on until a later one differs.
+    pub stability: Stability,
 }
 
-impl FileVersion {
-    /// For joined files, whose changes are counted.
-    pub(super) fn counted(changes: u64) -> Self {
-        Self { bytes: changes, modified: UNIX_EPOCH, replaced: false }
+impl Version {
+    /// What others have done to the files since `earlier`.
+    pub fn since(&self, earlier: &Self) -> Change {
+        if self.rewrites > earlier.rewrites {
+            Change::Rewritten
+        } else if self.changes > earlier.changes {
+            Change::Possible
+        } else {
+            Change::Same
+        }
     }
-}
 
-impl StrictVersion {
-    pub(super) fn of(file: &fs::Metadata) -> Self {
+    /// The version of two sets together, as for the members of a stripe.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
         Self {
-            identity: (file.dev(), file.ino()),
-            bytes: file.len(),
-            changed: Duration::new(file.ctime() as u64, file.ctime_nsec() as u32),
-            modified: (file.mtime(), file.mtime_nsec()),
-        }
-    }
-
-    /// Whether any further write would give the file another. A time without nanoseconds is from a
-    /// file system that counts in one or two seconds.
-    pub fn is_settled(&self) -> bool {
-        let step = Duration::from_secs(if self.changed.subsec_nanos() == 0 { 2 } else { 0 });
-        UNIX_EPOCH.checked_add(self.changed + step).is_some_and(has_passed)
-    }
-
-    /// The same after a wait for the clock's next tick.
-    pub fn settles(&self) -> bool {
-        Backoff::SLEEP.until(LONGEST_TICK, || self.is_settled())
-    }
-}
-
-impl Backing {
-    /// Its strict version, if it is a regular file whose attributes can be read.
-    pub fn strict_version(&self) -> Option<StrictVersion> {
-        self.file().metadata().ok().filter(|_| !self.is_device()).as_ref().map(StrictVersion::of)
-    }
-
-    /// Its version, if it is a regular file whose attributes can be read.
-    pub fn version(&self) -> Option<FileVersion> {
-        let file = self.file().metadata().ok().filter(|_| !self.is_device())?;
-        let replaced =
-            file.nlink() == 0 && fs::metadata(self.path()).is_ok_and(|now| !self.is_same(&now));
-        Some(FileVersion { bytes: file.len(), modified: file.modified().ok()?, replaced })
-    }
-
-    /// Sets its times as a write call does. A store to a page that is dirty already would leave them.
-    pub(super) fn touch(&self) {
-        let tick = ClockId::CLOCK_REALTIME_COARSE
-            .now()
-            .map_or(0, |now| Duration::from(now).as_nanos() as u64);
-        if self.touched.load(Relaxed) != tick && self.touched.swap(tick, Relaxed) != tick {
-            // If that fails, the first store to each clean page still sets them.
-            let _ = self.set_times();
-        }
-    }
-
-    fn set_times(&self) -> nix::Result<()> {
-        futimens(self.file(), &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW)
-    }
-
-    /// Comes after our own writes, so that any further write changes its versions. That takes a wait for
-    /// the next tick, unless its file system gives a finer time once the last has been looked at, as most
-    /// do from Linux 6.13. Setting the times within the tick shows whether it does.
-    pub(super) fn settle(&self) {
-        let Some(before) = self.strict_version().filter(|it| !it.is_settled()) else { return };
-        let Some(after) = self.set_times().map_or(Some(before), |()| self.strict_version()) else {
-            return;
-        };
-        if after == before || before.is_settled() {
-            after.settles();
+            own_writes: self.own_writes + other.own_writes,
+            changes: self.changes + other.changes,
+            rewrites: self.rewrites + other.rewrites,
+            stability: self.stability.max(other.stability),
         }
     }
 }

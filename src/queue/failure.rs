@@ -9,6 +9,10 @@ use crate::{
     units::Bytes,
 };
 
+/// A kernel cannot tell these two causes apart, since one number shows both.
+const WRONG_BUFFER: &str = "its buffer was made for other queues, or the kernel was compiled with the headers of \
+                            another version of nvm-gpu";
+
 /// For a kernel whose queues went with a reset that it did not cause.
 pub fn reset_by_another(queues: &GpuQueues) -> Error {
     let name = queues.volume.name();
@@ -77,7 +81,7 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
         }
         sys::NVM_BAD_BOUNDS => refused("it does not fit its buffer"),
         sys::NVM_BAD_ALIGNMENT => refused("its buffer offset is not a multiple of 16"),
-        sys::NVM_BAD_BUFFER => refused("its buffer was made for other queues"),
+        sys::NVM_BAD_BUFFER => refused(WRONG_BUFFER),
         sys::NVM_BAD_COMPLETION => refused("its completion is not in global memory"),
         sys::NVM_READ_ONLY => refused("the drive was opened for reading only"),
         sys::NVM_WRONG_PATH => {

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use super::sys;
 use crate::{
     Error, Result,
-    cuda::{Device, DeviceMemory},
+    cuda::{Device, DeviceMemory, Growing},
     error,
-    file::StrictVersion,
+    file::{Change, Version},
     nvme::{
         dma::{Layout, Length},
         driver::QueueSet,
@@ -46,20 +46,28 @@ fn tabulate(extents: &Extents, blocks: u64) -> (Vec<sys::nvm_extent>, Vec<u32>, 
 }
 
 /// A volume of files, as queues on their drive see it.
-#[derive(Clone)]
 pub struct MappedFile {
     /// The files.
     pub volume: Volume,
     map: Arc<dyn ExtentMap>,
-    /// That of the files when their extents were taken.
-    version: Option<StrictVersion>,
-    /// Each is larger than the one before. Those stay, since freeing would wait for the GPU.
-    tables: Vec<Arc<DeviceMemory>>,
+    /// The files' version when their extents were taken.
+    version: Version,
+    tables: Growing<DeviceMemory>,
 }
 
 impl MappedFile {
     pub fn new(volume: &Volume, map: Arc<dyn ExtentMap>) -> Self {
-        Self { volume: volume.clone(), map, version: None, tables: Vec::new() }
+        Self {
+            volume: volume.clone(),
+            map,
+            version: Version::default(),
+            tables: Growing::default(),
+        }
+    }
+
+    /// The same file, for other queues.
+    pub fn again(&self) -> Self {
+        Self::new(&self.volume, self.map.clone())
     }
 
     fn changed(&self, cause: &str) -> Error {
@@ -71,8 +79,8 @@ impl MappedFile {
     pub fn check(&self, set: &QueueSet) -> Result<()> {
         if set.state() == SetState::LeaseEnded {
             Err(self.changed("Linux wrote or discarded its blocks on the drive"))
-        } else if self.map.version() != self.version {
-            Err(self.changed("it was written, truncated or relinked"))
+        } else if self.map.version().since(&self.version) != Change::Same {
+            Err(self.changed("it was truncated, written, or opened for writing"))
         } else {
             Ok(())
         }
@@ -83,7 +91,7 @@ impl MappedFile {
     /// A block can change hands between the first look and the lease. If the second look finds it still
     /// the file's, any later change comes after the lease.
     pub fn lease(&mut self, set: &QueueSet) -> Result<Option<Extents>> {
-        self.version = self.map.version().inspect(|version| _ = version.settles());
+        self.version = self.map.settled_version();
         let leased = self.map.extents().and_then(|extents| {
             let ranges = extents.iter().filter_map(|(blocks, what)| match *what {
                 Blocks::At(lba) | Blocks::Unwritten(lba) => {
@@ -112,11 +120,8 @@ impl MappedFile {
             (tabulate(extents, self.volume.blocks()), Layout::default());
         let table_at = layout.array::<sys::nvm_extent>(table.len() as u64)?.offset;
         let index_at = layout.array::<u32>(index.len() as u64)?.offset;
-        if self.tables.last().is_none_or(|last| last.length().0 < layout.length().0) {
-            let room = Length(layout.length().0.next_power_of_two());
-            self.tables.push(Arc::new(DeviceMemory::new(device, room)?));
-        }
-        let memory = &self.tables[self.tables.len() - 1];
+        let room = Length(layout.length().0.next_power_of_two());
+        let memory = self.tables.reserve(room, |room| DeviceMemory::new(device, room))?;
         memory.upload(table_at, &table[..])?;
         memory.upload(index_at, &index[..])?;
         let (extents, index) = (memory.address() + table_at, memory.address() + index_at);

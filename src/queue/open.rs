@@ -100,7 +100,12 @@ impl GpuQueues {
                 if let Some((_, error)) = BROKEN.lock().iter().find(|(known, _)| *known == link) {
                     return Err(error.clone());
                 }
-                let mut queues = Self::create(device, (volume, file.clone()), config, route)?;
+                let mut queues = Self::create(
+                    device,
+                    (volume, file.as_ref().map(MappedFile::again)),
+                    config,
+                    route,
+                )?;
                 queues.probe(&probe, config.checks_first_read).inspect_err(|error| {
                     if drives.iter().all(Option::is_some) && error.kind() != ErrorKind::OutOfMemory
                     {

@@ -25,8 +25,8 @@ use crate::{
     nvme::{dma::Length, driver::QueueSet, volume::Volume},
 };
 
-/// In a descriptor's owner, and in no buffer's.
-const MAPPED_OWNER: u32 = 1 << 31;
+/// The bits of a descriptor's owner that its buffers have too. The layout number is above them.
+const OWNER_MASK: u32 = (1 << sys::NVM_LAYOUT_SHIFT) - 1;
 /// How often a file is mapped again because it changed while that was done.
 const MAPPING_ATTEMPTS: u32 = 10;
 
@@ -75,7 +75,7 @@ impl GpuQueues {
         route: Route,
     ) -> Result<Self> {
         static OWNERS: AtomicU32 = AtomicU32::new(1);
-        let owner = OWNERS.fetch_add(1, Relaxed) & !MAPPED_OWNER;
+        let owner = OWNERS.fetch_add(1, Relaxed) & OWNER_MASK;
         let limits = Limits::of(device.info(), volume, config, route);
         let planned = Geometry::plan(config, route.path, &limits)?;
         let pairs = planned.queues + u32::from(route.has_ordering_queue());
@@ -137,7 +137,7 @@ impl GpuQueues {
                 | flag(volume.striping().is_some(), sys::NVM_FLAG_STRIPED)
                 | flag(volume.boundary().is_some(), sys::NVM_FLAG_BOUNDARY)
                 | flag(self.file.is_some(), sys::NVM_FLAG_MAPPED),
-            owner: owner | flag(self.file.is_some(), MAPPED_OWNER),
+            owner: sys::NVM_LAYOUT << sys::NVM_LAYOUT_SHIFT | owner,
             queues: geometry.queues * members,
             members,
             unit_shift: unit.map_or(0, |unit| unit.ilog2() - block_shift),
@@ -225,7 +225,7 @@ impl GpuQueues {
     /// Allocates a zeroed buffer that requests on these queues may name.
     pub fn buffer(&self, length: Length) -> Result<Buffer> {
         let writer = (!self.route.is_staged()).then_some(&self.volume);
-        Buffer::new(&self.device, writer, length, self.descriptor.owner & !MAPPED_OWNER)
+        Buffer::new(&self.device, writer, length, self.descriptor.owner & OWNER_MASK)
     }
 
     /// What a kernel takes as an `nvm::Drive`.

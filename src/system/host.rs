@@ -1,10 +1,6 @@
 //! The processors and memory that this process may use.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    thread,
-};
+use std::{fs, path::Path, thread};
 
 use crate::{Result, error, nvme::dma::Capacity, units::Bytes};
 
@@ -30,44 +26,63 @@ pub fn kernel_release() -> Option<String> {
     field("/proc/sys/kernel/osrelease", "")
 }
 
-/// A limit on this process's memory: the machine's, or a cgroup's.
-pub struct MemoryLimit {
-    /// The file that states it, which is the same file for all processes under the limit.
-    pub file: PathBuf,
-    /// The bytes left under it. The page cache does not count as used, since it gives way.
-    pub room: u64,
+/// The files of a memory cgroup, in one version of cgroups.
+struct CgroupFiles {
+    root: &'static str,
+    limits: &'static [&'static str],
+    usage: &'static str,
+    /// The keys in `memory.stat` of what Linux can reclaim without swap. Shared memory and locked pages
+    /// are not among it.
+    reclaimable: &'static [&'static str],
 }
 
-/// The limits of the machine, of this process's cgroup, and of those above that.
-pub fn memory_limits() -> Vec<MemoryLimit> {
-    let number = |path: &Path, key| field(path, key)?.trim_end_matches(" kB").parse::<u64>().ok();
-    let file = PathBuf::from("/proc/meminfo");
-    let machine = number(&file, "MemAvailable").map(|kib| MemoryLimit { file, room: kib << 10 });
-    let mut limits = Vec::from_iter(machine);
+const CGROUP_V1: CgroupFiles = CgroupFiles {
+    root: "/sys/fs/cgroup/memory",
+    limits: &["memory.limit_in_bytes"],
+    usage: "memory.usage_in_bytes",
+    reclaimable: &["total_active_file ", "total_inactive_file "],
+};
+
+const CGROUP_V2: CgroupFiles = CgroupFiles {
+    root: "/sys/fs/cgroup",
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    reclaimable: &["active_file ", "inactive_file ", "slab_reclaimable "],
+};
+
+fn number(path: impl AsRef<Path>, key: &str) -> Option<u64> {
+    field(path, key)?.trim_end_matches(" kB").parse().ok()
+}
+
+impl CgroupFiles {
+    /// The bytes left under the limits of `group`, if it has any.
+    fn room(&self, group: &Path) -> Option<u64> {
+        let limits = self.limits.iter().filter_map(|file| number(group.join(file), ""));
+        // Version 1 writes "no limit" as a huge number.
+        let limit = limits.min().filter(|&limit| limit < 1 << 62)?;
+        let sizes =
+            self.reclaimable.iter().filter_map(|key| number(group.join("memory.stat"), key));
+        let used = number(group.join(self.usage), "").unwrap_or(0).saturating_sub(sizes.sum());
+        Some(limit.saturating_sub(used))
+    }
+}
+
+/// The bytes that can be allocated and touched without swapping or being killed: on this machine, in this
+/// process's cgroup, and in those above that. The page cache counts as free.
+pub fn available_memory() -> u64 {
+    let mut room = number("/proc/meminfo", "MemAvailable").map_or(u64::MAX, |kib| kib << 10);
     for line in fs::read_to_string("/proc/self/cgroup").unwrap_or_default().lines() {
-        let (root, limit, used, own) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", own] => ("/sys/fs/cgroup", "memory.max", "anon ", own),
-            [_, "memory", own] => {
-                ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss ", own)
-            }
+        let (files, own) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", own] => (CGROUP_V2, own),
+            [_, "memory", own] => (CGROUP_V1, own),
             _ => continue,
         };
-        let own = Path::new(root).join(own.trim_start_matches('/'));
-        for group in own.ancestors().take_while(|group| group.starts_with(root)) {
-            let file = group.join(limit);
-            // Version 1 writes "no limit" as a huge number.
-            if let Some(limit) = number(&file, "").filter(|&limit| limit < 1 << 62) {
-                let used = number(&group.join("memory.stat"), used).unwrap_or(0);
-                limits.push(MemoryLimit { file, room: limit.saturating_sub(used) });
-            }
+        let own = Path::new(files.root).join(own.trim_start_matches('/'));
+        for group in own.ancestors().take_while(|group| group.starts_with(files.root)) {
+            room = room.min(files.room(group).unwrap_or(u64::MAX));
         }
     }
-    limits
-}
-
-/// The bytes that can be allocated and touched without swapping or being killed.
-pub fn available_memory() -> u64 {
-    memory_limits().iter().map(|limit| limit.room).min().unwrap_or(u64::MAX)
+    room
 }
 
 /// Refuses an allocation that the kernel would grant now and kill us for later.
@@ -79,4 +94,24 @@ pub fn check_memory(wanted: Capacity) -> Result<()> {
     }
     let available = Bytes(available);
     Err(error!(OutOfMemory, "cannot allocate {wanted} of host memory: {available} is available"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shared_memory_takes_room_and_the_lower_limit_counts() {
+        let group = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| fs::write(group.path().join(name), text).unwrap();
+        write("memory.max", "max\n");
+        write("memory.high", "max\n");
+        write("memory.current", "700\n");
+        write("memory.stat", "anon 100\nfile 600\nshmem 400\ninactive_file 150\nactive_file 50\n");
+        assert_eq!(CGROUP_V2.room(group.path()), None);
+        write("memory.max", "1000\n");
+        assert_eq!(CGROUP_V2.room(group.path()), Some(500));
+        write("memory.high", "800\n");
+        assert_eq!(CGROUP_V2.room(group.path()), Some(300));
+    }
 }

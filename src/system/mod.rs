@@ -3,7 +3,6 @@
 mod address;
 mod block_device;
 mod drives;
-mod extents;
 mod host;
 mod machine;
 mod namespaces;
@@ -14,10 +13,7 @@ mod topology;
 
 pub use address::{PciAddress, PciId};
 pub use drives::{Disk, HELPER_DRIVER, PciDrive, VFIO_DRIVER};
-pub use extents::{FileExtent, file_extents, written_bytes};
-pub use host::{
-    available_cpus, available_memory, check_memory, cpu_model, kernel_release, memory_limits,
-};
+pub use host::{available_cpus, available_memory, check_memory, cpu_model, kernel_release};
 pub use machine::Machine;
 pub use namespaces::NamespaceName;
 pub use pci::{IommuDomain, PciDevice};

@@ -8,7 +8,7 @@ use std::{
 };
 
 use nvm_gpu::internals::{
-    cuda::{HEADERS, Nvrtc, Program},
+    cuda::{Nvrtc, Program},
     engine::{GATHER, IN_PLACE, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT, SWEEP},
     queue::{GpuQueues, PROBE},
 };
@@ -204,18 +204,6 @@ fn an_error_in_a_kernel_comes_with_the_compilers_words() {
         newest_nvrtc().compile(&broken, 90, &[]),
         "\"undeclared\" is undefined",
     );
-}
-
-#[test]
-fn every_device_header_is_embedded() {
-    for entry in fs::read_dir(root().join("include/nvm/detail")).unwrap() {
-        let name = format!("nvm/detail/{}", entry.unwrap().file_name().display());
-        assert!(
-            ["/simulator.cuh", "/access.h"].iter().any(|host_only| name.ends_with(host_only))
-                || HEADERS.iter().any(|header| header.0 == name),
-            "{name}"
-        );
-    }
 }
 
 #[test]

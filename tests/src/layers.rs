@@ -108,7 +108,7 @@ impl Crate {
 }
 
 /// Each module of the library may import only those before it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
     "nvme/spec",
     "error",
     "log",
@@ -125,6 +125,7 @@ const LAYERS: [&str; 16] = [
     "cuda",
     "queue",
     "engine",
+    "api",
 ];
 
 /// The place in `LAYERS` of a file. The roots of the crate and of `nvme` have none.
@@ -132,8 +133,7 @@ fn layer_of(file: &Name) -> Option<usize> {
     let path = file.join("/") + "/";
     let layer = LAYERS.iter().position(|layer| path.starts_with(&format!("{layer}/")));
     assert!(layer.is_some() || path == "/" || path == "nvme/", "{path} is in no layer");
-    // A file is served only as the software controller's store, so the two import each other.
-    layer.map(|layer| if LAYERS[layer] == "file" { layer + 1 } else { layer })
+    layer
 }
 
 #[test]

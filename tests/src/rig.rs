@@ -15,7 +15,7 @@ use nvm_gpu::{
     },
     raw::Gpu,
 };
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 /// Long enough for a busy machine.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
@@ -112,6 +112,11 @@ pub fn file_with(bytes: &[u8]) -> NamedTempFile {
     let file = NamedTempFile::new_in("/var/tmp").unwrap();
     fs::write(&file, bytes).unwrap();
     file
+}
+
+/// A file on a disk that nobody has open. One that has a writer is neither pinned nor cached.
+pub fn closed_file_with(bytes: &[u8]) -> TempPath {
+    file_with(bytes).into_temp_path()
 }
 
 #[track_caller]

@@ -180,3 +180,13 @@ fn the_cpu_puts_any_bytes_where_the_manual_says() {
     let after = files.each_ref().map(|file| fs::read(file).unwrap());
     assert!(interleave(&after) == model && after[1][1 << 20..] == before[1][1 << 20..]);
 }
+
+/// The first release stored it, with the test pattern. Its files must never change.
+#[test]
+fn a_stored_stripe_of_manifest_version_1_opens_whole() {
+    let manifest = concat!("stripe:", env!("CARGO_MANIFEST_DIR"), "/stored/stripe/manifest.json");
+    let drive = nvm_gpu::Drive::open(manifest).unwrap();
+    let mut bytes = vec![0; drive.size() as usize];
+    drive.read_at(&mut bytes, 0).unwrap();
+    assert!(bytes.into_iter().eq((1..24576u64).step_by(8).flat_map(u64::to_le_bytes)));
+}

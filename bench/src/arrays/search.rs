@@ -83,13 +83,13 @@ fn slices(graph: &Csr) -> Vec<Range<u32>> {
 
 impl<'a> Search<'a> {
     pub fn open(bench: &'a Bench, path: &Path) -> Result<Self> {
-        let drive = nvm_gpu::Drive::open(path)?;
+        let drive = nvm_gpu::OpenOptions::new().pin(u64::MAX).open(path)?;
         let graph =
             Csr::read(&drive).map_err(|why| error!(Invalid, "{}: {why}", path.display()))?;
         let threads = if bench.is_simulator() { 64 } else { 4096 };
         let gpu = Gpu::from_device(bench.device.clone());
         let queues = QueueOptions::new().requests(threads).create_raw(&drive, &gpu)?;
-        // The example's first launches pin the file, in the background.
+        // The example's first launches would pin the file, in the background.
         TableOptions::new(1).open(&drive)?.warm(Some(&gpu))?;
         let kernel = Kernel::load(&*bench.device, &SEARCH, &[])?;
         Ok(Self { bench, drive, graph, queues, kernel })

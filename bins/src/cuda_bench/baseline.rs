@@ -12,7 +12,7 @@ use nvm_gpu::{
     internals::{
         cuda::{DeviceMemory, PinnedMemory},
         dma::Length,
-        file::{Backing, Mapped},
+        file::{Mapped, OpenFile},
         transport::DriveKind,
     },
 };
@@ -35,7 +35,7 @@ use crate::{
 const STAGING_BYTES: u64 = 16 << 20;
 
 pub fn run(cli: &Cli, path: &Path) -> Result<Report> {
-    let (file, name) = (Backing::open(path, false)?, path.display().to_string());
+    let (file, name) = (OpenFile::open(path)?, path.display().to_string());
     let mapped = Mapped::new(&file).map_err(|error| error.context(&name))?;
     // As in libnvm, --offset counts 512-byte blocks whatever the device's are.
     let plan = Plan::new(

@@ -172,15 +172,6 @@ pub struct Cli {
         hide_default_value = true, action = ArgAction::Set, value_parser = flags::boolean, help_heading = "Results")]
     pub stats: bool,
 
-    #[arg(short, long, hide = true, value_parser = flags::smartio)]
-    fdid: Option<bool>,
-
-    #[arg(short, long, hide = true, value_parser = flags::smartio)]
-    adapter: Option<bool>,
-
-    #[arg(short = 'S', long, hide = true, value_parser = flags::smartio)]
-    segment: Option<bool>,
-
     #[command(flatten)]
     pub results: ResultFlags,
 }

@@ -3,11 +3,11 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 use nvm_gpu::internals::queue::sys::*;
 
-pub const BENCH_BUCKET_BITS: _bindgen_ty_2 = 6;
-pub const BENCH_BUCKETS: _bindgen_ty_2 = 2560;
-pub const BENCH_HISTOGRAMS: _bindgen_ty_2 = 32;
-pub const BENCH_SAVED_BYTES: _bindgen_ty_2 = 32;
-pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
+pub const BENCH_BUCKET_BITS: _bindgen_ty_3 = 6;
+pub const BENCH_BUCKETS: _bindgen_ty_3 = 2560;
+pub const BENCH_HISTOGRAMS: _bindgen_ty_3 = 32;
+pub const BENCH_SAVED_BYTES: _bindgen_ty_3 = 32;
+pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
 pub const BENCH_READS: bench_flag = 1;
 pub const BENCH_WRITES: bench_flag = 2;
 pub const BENCH_RANDOM: bench_flag = 4;

@@ -181,12 +181,6 @@ pub struct Cli {
     #[arg(short = 't', long, help_heading = "Results")]
     pub info: bool,
 
-    #[arg(short = 'm', long, aliases = ["client", "rpc-client"], hide = true, num_args = 0, default_missing_value = "true", action = ArgAction::Set, value_parser = flags::smartio)]
-    rpc: Option<bool>,
-
-    #[arg(short, long, aliases = ["seg", "segment-id", "segment-offset", "segoff", "soff"], hide = true, value_parser = flags::smartio)]
-    segment: Option<bool>,
-
     /// No queue was given.
     #[arg(skip)]
     one_page_default: bool,

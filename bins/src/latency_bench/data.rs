@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use nvm_gpu::{
     Result,
-    internals::{cuda::Device, dma::Length, file::Backing, pattern, spec::PAGE, volume::Volume},
+    internals::{cuda::Device, dma::Length, file::OpenFile, pattern, spec::PAGE, volume::Volume},
 };
 
 use super::{
@@ -32,7 +32,7 @@ pub struct Data<'a> {
     plan: &'a Plan,
     /// Where each queue's part of the buffer starts.
     starts: Vec<u64>,
-    input: Option<&'a Backing>,
+    input: Option<&'a OpenFile>,
     generation: u16,
     reference: Reference<'a>,
     /// Where the drive's bytes end, and where those end that `reference` knows.
@@ -46,7 +46,7 @@ impl<'a> Data<'a> {
         drive: &'a Volume,
         device: Option<&Arc<dyn Device>>,
         plan: &'a Plan,
-        input: Option<&'a Backing>,
+        input: Option<&'a OpenFile>,
         generation: Option<u16>,
     ) -> Result<Self> {
         let (starts, length) = Self::layout(plan)?;

@@ -6,7 +6,7 @@ use nvm_gpu::{
     Result, error,
     internals::{
         dma::Length,
-        file::Backing,
+        file::OpenFile,
         spec::PAGE,
         units::Bytes,
         volume::{CpuQueue, Volume},
@@ -134,7 +134,7 @@ fn range(cli: &Cli, drive: &Volume, first_chunk_blocks: u64) -> Result<Range<u64
         cli.duration.is_some() || matches!(cli.random, Some(Random::Auto | Random::Uniform));
     let blocks = match (cli.count, &cli.input) {
         (Some(count), _) => Length::product("the count", &[count, unit])?.0.div_ceil(block),
-        (None, Some(input)) => Backing::open(input, false)?.bytes().div_ceil(block),
+        (None, Some(input)) => OpenFile::open(input)?.bytes().div_ceil(block),
         (None, None) if roams && cli.output.is_none() && !cli.shared => rest,
         (None, None) => rest.min(USUAL_RANGE / block),
     };
@@ -232,7 +232,7 @@ impl Plan {
         }
     }
 
-    pub fn open_input(&mut self, path: &Path, drive: &Volume) -> Result<Backing> {
+    pub fn open_input(&mut self, path: &Path, drive: &Volume) -> Result<OpenFile> {
         let (input, range) = (guard::open_input(path, drive)?, self.bytes());
         if input.bytes() < range.end - range.start {
             let (name, has, needed) = (path.display(), input.bytes(), range.end - range.start);

@@ -27,7 +27,7 @@ impl Report {
             // The run is sound even if a block outside it cannot be read.
             let share = || sample::blank_share(drive, blocks, timeout).unwrap_or(0.0);
             let blank = waiting("seeing how much of the range was written", share);
-            let is_exact = drive.files().any(|file| !file.backing().is_device());
+            let is_exact = drive.files().any(|file| !file.is_device());
             if blank >= if is_exact { UNWRITTEN_SHARE } else { BLANK_SHARE } {
                 let what = "of the range seems never to have been written, and reading that touches no media";
                 self.warnings

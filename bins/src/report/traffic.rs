@@ -19,7 +19,7 @@ fn fetched() -> Option<u64> {
 
 impl Traffic {
     pub fn begin(drive: &Volume) -> Self {
-        drive.files().for_each(|file| file.forget_engines());
+        drive.file_sets().for_each(|files| files.usage().forget());
         Self { fetched: fetched() }
     }
 
@@ -27,12 +27,13 @@ impl Traffic {
     pub fn end(self, drive: &Volume, report: &mut Report) {
         let fetched = self.fetched.zip(fetched()).map(|(before, now)| now - before);
         // A file on a shared drive's export may have been read with no engine.
-        let files = || drive.files().filter(|file| file.has_moved_data());
-        let [reads, writes] = [false, true].map(|writes| files().any(|it| it.has_buffered(writes)));
+        let files = || drive.file_sets().filter(|files| files.usage().has_moved_data());
+        let reads = files().any(|files| files.usage().has_buffered_reads());
+        let writes = files().any(|files| files.usage().has_buffered_writes());
         report.is_buffered = reads || writes;
         let is_mapped = report.engine.as_deref().is_some_and(|engine| engine.contains("mmap"));
         let share = fetched.map(|bytes| bytes as f64 / report.bytes as f64);
-        let warning = match files().find_map(|file| file.backing().memory_below()) {
+        let warning = match files().find_map(|files| files.only_file()?.memory_below()) {
             Some(memory) => {
                 format!("it is on {memory}, so this is the rate of memory or of a cache")
             }

@@ -1,7 +1,6 @@
 //! The requests of Linux's block layer, as commands on a queue pair of the server's own.
 
 use std::{
-    env,
     ops::Range,
     sync::Arc,
     time::{Duration, Instant},
@@ -60,6 +59,15 @@ pub struct BlockIo {
     drive: Arc<SharedDrive>,
 }
 
+/// Only a build for tests can be told not to, so that the test of leases can be seen to fail.
+fn ends_leases() -> bool {
+    #[cfg(feature = "test-switches")]
+    if std::env::var_os("NVM_TEST_NO_LEASES").is_some_and(|value| value == "1") {
+        return false;
+    }
+    true
+}
+
 impl BlockIo {
     pub fn new(drive: &Arc<SharedDrive>, namespace: u32) -> Result<Self> {
         let namespace = Namespace::open(&drive.controller, namespace, true)?;
@@ -71,7 +79,7 @@ impl BlockIo {
             in_flight: (0..pair.depth()).map(|_| None).collect(),
             failed: Vec::new(),
             next_check: Instant::now(),
-            ends_leases: env::var_os("NVM_TEST_NO_LEASES").is_none(),
+            ends_leases: ends_leases(),
             drive: drive.clone(),
             pair,
             namespace,

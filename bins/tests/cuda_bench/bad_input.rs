@@ -41,8 +41,6 @@ fn bad_usage_exits_with_2() {
         ("--engine=magic", "the engines are"),
         ("--path=staged --sq=gpu", "the staged path keeps its queues in host memory"),
         ("--ordering=read --sq=host", "needs the submission queue in GPU memory"),
-        ("--fdid=0x1", "SmartIO"),
-        ("-S 4", "SmartIO"),
         ("--gpu=fast", "a GPU's index, or cpu"),
     ];
     for (flags, message) in cases {

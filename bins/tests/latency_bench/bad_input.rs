@@ -14,8 +14,6 @@ fn bad_usage_exits_with_2() {
         ("--queue=cmds=1", "needs the queue's id"),
         ("-q no=1 -q id=1", "two queues have the id 1"),
         ("-q no=1,location=remote", "SmartIO"),
-        ("--rpc", "SmartIO"),
-        ("--segment=3", "SmartIO"),
         ("--rate=10 --bw", "cannot be used with"),
         ("--duration=1s -i 3", "cannot be used with"),
         ("--random=uniform --shared", "may miss chunks"),

@@ -23,10 +23,14 @@ struct Transfer {
     }
 };
 
+// Whether a buffer is a drive's, and that drive was made by a library with these headers.
+NVM_FN bool owns(u32 drive_owner, u32 buffer_owner) {
+    return drive_owner - buffer_owner == u32{NVM_LAYOUT} << NVM_LAYOUT_SHIFT;
+}
+
 // Why a command must not name these bytes of `buffer`, or NVM_OK.
 NVM_FN u32 check_buffer(DriveView drive, BufferView buffer, u64 offset, u64 bytes) {
-    const u32 owner = kCompiledOut & NVM_FLAG_MAPPED ? drive.owner() : drive.owner() << 1 >> 1;
-    if (buffer.owner() != owner) return NVM_BAD_BUFFER;
+    if (!owns(drive.owner(), buffer.owner())) return NVM_BAD_BUFFER;
     if (offset > buffer.bytes() || bytes > buffer.bytes() - offset) return NVM_BAD_BOUNDS;
     return offset % NVM_ALIGNMENT ? NVM_BAD_ALIGNMENT : NVM_OK;
 }

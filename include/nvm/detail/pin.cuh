@@ -24,9 +24,9 @@ enum class Intent : u32 { kRead, kWrite, kOverwrite };
 
 // Every lane of `all` must make the same calls, even one that wants no line.
 //
-// A guard lives in local memory, and `all` must not be part of it. With a member mask that came
-// from there, lanes on an H200 got wrong results from the shuffles in enter(), under CUDA 13.0. The
-// GPU test of atomic_add shows that at once.
+// A guard lives in local memory, and `all` must not be part of it. With a member mask that is
+// loaded from there, the code of ptxas 12.9 to 13.3 gives wrong results in the shuffles of enter().
+// The GPU test of atomic_add checks this.
 class PinGuard {
 public:
     NVM_FN PinGuard(Group all, bool wanted, u64 line, Intent intent)

@@ -222,7 +222,7 @@ NVM_FN u32 timeout_start(DriveView drive, u32 opcode) {
 // time: enough of them to reap a full queue one CQE at a time. Where the controller is a thread of
 // the host's process, that process may have been stopped, so the host must confirm the timeout.
 struct Deadline {
-    // Up to kLate it counts polls, and beyond that the polls of the grace.
+    // `polls` stops at kLate before the deadline. Above kLate it counts the grace period.
     static constexpr u32 kLate = 1024;
     u32 polls = 0;
 

@@ -24,6 +24,7 @@ use nvm_gpu::{
 use super::{
     Event, Replay,
     bar::Bar,
+    graph::{self, ReplayMark},
     lane::Entry,
     registry,
     schedule::{self, RESIDENT_WARPS},
@@ -184,7 +185,28 @@ impl Device for Simulator {
         Ok((Stream(IDS.fetch_sub(1, Relaxed) as usize), Box::new(())))
     }
 
+    unsafe fn check_stream(&self, stream: Stream) -> Result<bool> {
+        Ok(graph::is_capturing(stream))
+    }
+
+    unsafe fn keep_with_graph(&self, stream: Stream, owner: Guard) -> Result<()> {
+        graph::keep(stream, owner);
+        Ok(())
+    }
+
+    unsafe fn mark_replays(&self, stream: Stream) -> Result<Box<dyn Launch>> {
+        let (streams, mark) = (self.streams.clone(), ReplayMark::default());
+        let own = mark.clone();
+        graph::add_node(stream, Box::new(move || Ok(own.replace(Box::new(streams.mark(stream))))));
+        Ok(Box::new(mark))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.streams.mark_all().wait().map(drop)
+    }
+
     unsafe fn mark(&self, stream: Stream) -> Result<Box<dyn Launch>> {
+        assert!(!graph::is_capturing(stream), "CUDA cannot poll an event of a captured stream");
         Ok(Box::new(self.streams.mark(stream)))
     }
 }
@@ -200,6 +222,17 @@ struct SimFunction {
 }
 
 impl SimFunction {
+    fn start(
+        &self,
+        stream: Stream,
+        grid: Grid,
+        params: &[u8],
+        watch: Watch,
+    ) -> Result<Box<dyn Launch>> {
+        let (function, job) = (self.clone(), Job::new(self.entry, grid, params));
+        Ok(Box::new(self.streams.launch(stream, watch == Watch::Time, move || function.run(&job))?))
+    }
+
     /// Runs a grid to its end, and returns how long that took.
     fn run(&self, job: &Job) -> Result<Duration> {
         let threads = if job.is_resident { 1 } else { self.threads.min(job.warps as usize) };
@@ -243,8 +276,12 @@ impl Function for SimFunction {
         params: &[u8],
         watch: Watch,
     ) -> Result<Box<dyn Launch>> {
-        let (function, job) = (self.clone(), Job::new(self.entry, grid, params));
-        Ok(Box::new(self.streams.launch(stream, watch == Watch::Time, move || function.run(&job))?))
+        if !graph::is_capturing(stream) {
+            return self.start(stream, grid, params, watch);
+        }
+        let (function, params) = (self.clone(), params.to_vec());
+        graph::add_node(stream, Box::new(move || function.start(stream, grid, &params, watch)));
+        Ok(Box::new(ReplayMark::default()))
     }
 
     fn registers(&self) -> Option<u32> {

@@ -3,6 +3,7 @@
 
 mod bar;
 mod device;
+mod graph;
 mod lane;
 mod registry;
 mod schedule;
@@ -12,5 +13,6 @@ mod trace;
 mod warp;
 
 pub use device::Simulator;
+pub use graph::Graph;
 pub use schedule::Replay;
 pub use trace::Event;

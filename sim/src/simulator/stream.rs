@@ -29,6 +29,12 @@ impl Streams {
         Work { streams: self.clone(), kernels, timed: false }
     }
 
+    /// All that is on any stream so far.
+    pub fn mark_all(&self) -> Work {
+        let kernels = self.0.lock().values().flatten().filter_map(Weak::upgrade).collect();
+        Work { streams: self.clone(), kernels, timed: false }
+    }
+
     /// Runs `kernel` after the earlier work on `stream`, unless that fails.
     pub fn launch(
         &self,

@@ -6,7 +6,7 @@ use super::sys;
 use crate::{
     Error, ErrorKind, Result,
     cuda::DeviceMemory,
-    engine::range_lock::{RangeLock, RangeLocks, WriteBack},
+    engine::coherence::{CacheKind, Coherence, Registration, WriteBack},
     error,
     nvme::{
         dma::{Layout, Length, Span},
@@ -116,7 +116,7 @@ pub struct Cache {
     fault: Span,
     /// The slots to write back, in the order of their lines.
     write_order: Span,
-    lock: RangeLock,
+    pub registration: Registration,
     descriptor: sys::nvm_array,
     /// Whether kernels have had a chance to write it since its last write-back.
     pub may_be_dirty: bool,
@@ -125,7 +125,7 @@ pub struct Cache {
 impl Cache {
     pub fn new(
         queues: &GpuQueues,
-        locks: &Arc<RangeLocks>,
+        coherence: &Arc<Coherence>,
         shape: &ArrayShape,
         serial: u32,
         write_back: Option<WriteBack>,
@@ -134,7 +134,7 @@ impl Cache {
         let mut drive = queue::sys::nvm_drive { array_serial: serial, ..queues.descriptor() };
         let base = range.start / line * line;
         let blocks = range.start >> drive.block_shift..range.end.div_ceil(1 << drive.block_shift);
-        let lock = locks.lock(blocks.clone(), write_back)?;
+        let registration = coherence.register(&range, CacheKind::Lines { write_back })?;
         let lines = (range.end - base).div_ceil(line).max(1);
         let set_count =
             ((shape.cache_bytes / line).min(MOST_SLOTS) / WAYS).min(lines.div_ceil(WAYS));
@@ -180,7 +180,7 @@ impl Cache {
             counter_shards,
             fault,
             write_order,
-            lock,
+            registration,
             descriptor,
             may_be_dirty: false,
         })
@@ -201,11 +201,6 @@ impl Cache {
 
     pub fn is_writable(&self) -> bool {
         self.descriptor.writable != 0
-    }
-
-    /// An error if the lines may no longer be what the drive holds.
-    pub fn check_current(&self) -> Result<()> {
-        self.lock.check()
     }
 
     pub fn counts(&self) -> Result<ArrayCounts> {
@@ -269,6 +264,9 @@ impl Cache {
             queue::sys::NVM_OK => return Ok(()),
             queue::sys::NVM_DRIVE_ERROR => return Err(failed_write(first)),
             queue::sys::NVM_READ_ONLY => "it is a write, and the array is not writable".into(),
+            queue::sys::NVM_BAD_BUFFER => {
+                "it was compiled with the headers of another version of nvm-gpu".into()
+            }
             queue::sys::NVM_BAD_ALIGNMENT => {
                 format!("the array's offset is not aligned for items of {item_bytes} bytes")
             }

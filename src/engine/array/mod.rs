@@ -1,9 +1,9 @@
 //! The host side of `nvm::Array`.
 
-pub(super) mod cache;
-mod owner;
+pub mod cache;
+pub mod sweep;
 #[rustfmt::skip]
 pub mod sys;
 
 pub use cache::ArrayCounts;
-pub use owner::{Array, ArrayOptions};
+pub use sweep::SWEEP;

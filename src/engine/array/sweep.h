@@ -9,6 +9,7 @@ enum nvm_sweep_op {
     NVM_SWEEP_DRAIN = 0,      /* end the prefetches that nobody waited for */
     NVM_SWEEP_WRITE_BACK = 1, /* write dirty lines back */
     NVM_SWEEP_FLUSH = 2,      /* flush the drive */
+    NVM_SWEEP_DISCARD = 3,    /* drain, and then empty the slots whose lines are clean */
 };
 
 struct nvm_sweep_params {

@@ -19,11 +19,11 @@ pub struct nvm_array_counts {
     pub evictions: nvm_u64,
     pub write_backs: nvm_u64,
 }
-pub const NVM_ARRAY_WAYS: _bindgen_ty_2 = 8;
-pub const NVM_ARRAY_GHOSTS: _bindgen_ty_2 = 7;
-pub const NVM_ARRAY_COUNTER_SHARDS: _bindgen_ty_2 = 512;
-pub const NVM_ARRAY_LINE_BITS: _bindgen_ty_2 = 40;
-pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
+pub const NVM_ARRAY_WAYS: _bindgen_ty_3 = 8;
+pub const NVM_ARRAY_GHOSTS: _bindgen_ty_3 = 7;
+pub const NVM_ARRAY_COUNTER_SHARDS: _bindgen_ty_3 = 512;
+pub const NVM_ARRAY_LINE_BITS: _bindgen_ty_3 = 40;
+pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
 pub const NVM_LINE_PINS: nvm_array_line_state = 134217727;
 pub const NVM_LINE_LOCKED: nvm_array_line_state = 134217728;
 pub const NVM_LINE_PREFETCHING: nvm_array_line_state = 268435456;
@@ -110,6 +110,7 @@ pub struct nvm_array {
 pub const NVM_SWEEP_DRAIN: nvm_sweep_op = 0;
 pub const NVM_SWEEP_WRITE_BACK: nvm_sweep_op = 1;
 pub const NVM_SWEEP_FLUSH: nvm_sweep_op = 2;
+pub const NVM_SWEEP_DISCARD: nvm_sweep_op = 3;
 pub type nvm_sweep_op = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(

@@ -1,11 +1,11 @@
-//! The queues of a gatherer, and the kernel that reads or writes through them.
+//! The queues of a runner, and the kernel that reads or writes through them.
 
 use std::sync::Arc;
 
-use super::{Key, plan::slot_bytes, sys, work::Work};
+use super::{Key, key::slot_bytes, sys, work::Work};
 use crate::{
     Result,
-    cuda::{Device, DeviceMemory, Grid, Kernel, Launch, Program, Stream},
+    cuda::{Device, DeviceMemory, Grid, Growing, Kernel, Launch, Program, Stream},
     engine::{access::ByteAccess, source::Source},
     nvme::{dma::Length, volume::Rows},
     queue::{Buffer, GpuQueues},
@@ -26,13 +26,12 @@ pub const SCATTER: Program = crate::program!(
     ["pieces.cuh", "indices.cuh", "kernel.h"]
 );
 
-/// The memory that one running gather has to itself. Each buffer is larger than the
-/// one before. Those stay, since freeing would wait for the GPU.
+/// The memory into which one running batch's commands read.
 #[derive(Default)]
 pub struct Slots {
-    buffers: Vec<Buffer>,
+    buffers: Growing<Buffer>,
     progress: Option<DeviceMemory>,
-    /// Whether it serves only one gather, and so needs no room for larger ones.
+    /// Whether the memory serves only one batch, and so needs no room for larger ones.
     pub is_exact: bool,
 }
 
@@ -52,10 +51,10 @@ impl Commands {
     }
 
     pub fn open(source: &Source, device: &Arc<dyn Device>, key: Key) -> Result<Self> {
-        let config = key.queue_config(device.info(), &source.volume);
+        let config = key.queue_config(device.info(), source.storage().volume()?);
         let (threads, program) = (config.threads, Self::program(key));
         source.open_queues(device, config, |mut queues| {
-            let access = ByteAccess::new(&mut queues, source.tier.as_ref(), false)?;
+            let access = ByteAccess::new(&mut queues, source.coherence.pins(), false)?;
             let locks =
                 || DeviceMemory::small(device, Length(4 * u64::from(sys::NVM_WINDOW_LOCKS)));
             let locks = key.writes.then(locks).transpose()?;
@@ -68,7 +67,7 @@ impl Commands {
     pub fn units(&self, rows: &Rows) -> (u64, u64) {
         let volume = self.queues.volume();
         match self.locks {
-            None => (volume.block_bytes(), slot_bytes(rows, volume)),
+            None => (volume.block_bytes(), slot_bytes(rows, volume.block_bytes())),
             Some(_) => (self.command_bytes, self.command_bytes),
         }
     }
@@ -82,10 +81,8 @@ impl Commands {
     ) -> Result<()> {
         let (device, at_once) = (self.queues.device(), pieces.min(self.threads));
         let bytes = params.slot_bytes * if slots.is_exact { at_once } else { self.threads };
-        if slots.buffers.last().is_none_or(|last| last.descriptor().bytes < bytes) {
-            slots.buffers.push(self.queues.buffer(Length(bytes))?);
-        }
-        params.slots = slots.buffers[slots.buffers.len() - 1].descriptor();
+        params.slots =
+            slots.buffers.reserve(Length(bytes), |length| self.queues.buffer(length))?.descriptor();
         if pieces <= self.threads && params.locks == 0 {
             // A warp copies its pieces one after another, so a small read is spread thinly.
             let warps = u64::from(device.info().resident_threads).div_ceil(256);
@@ -111,7 +108,7 @@ impl Commands {
     ///
     /// # Safety
     /// `stream` must be a live stream of the device. Until the launches have ended, all that `work`
-    /// names must stay allocated, and no other gather may use `slots`.
+    /// names must stay allocated, and no other batch may use `slots`.
     pub unsafe fn launch(
         &self,
         work: &Work,

@@ -48,11 +48,11 @@ NVM_FN void report_index(const nvm_gather_batch& batch, u64 position, u64 index,
     store64(NVM_AT(batch.fault, nvm_gather_fault, place), place);
 }
 
-// Where a row starts on the drive. The guide mostly leaves one or two shards to search.
+// Where a row starts on the drive. The shard index mostly leaves one or two shards to search.
 NVM_FN u64 start_of(const nvm_gather_batch& batch, u64 row) {
     if (!batch.shards) return batch.offset + row * batch.row_bytes;
-    u32 low = item(batch.guide, row >> batch.guide_shift);
-    for (u32 high = item(batch.guide, (row >> batch.guide_shift) + 1); low < high;) {
+    u32 low = item(batch.shard_index, row >> batch.shard_index_shift);
+    for (u32 high = item(batch.shard_index, (row >> batch.shard_index_shift) + 1); low < high;) {
         const u32 middle = high - (high - low) / 2;
         if (item<nvm_shard>(batch.shards, middle).first_row <= row) {
             low = middle;
@@ -88,6 +88,14 @@ NVM_FN Row find_row(const nvm_gather_batch& batch, u64 position, bool reports) {
 // Whether the drive's bytes from `start` to `end` can be read in the page cache.
 NVM_FN bool is_in_place(const nvm_gather_batch& batch, u64 start, u64 end) {
     return batch.file && (!batch.zones || start == end || is_pinned(batch.zones, start, end));
+}
+
+// The warp copies each lane's row. A row may have more bytes than one copy can count.
+NVM_FN void copy_rows(u64 to, u64 from, u64 bytes) {
+    constexpr u64 kStep = 1 << 20;
+    const Group warp = {~0u};
+    for (u64 done = 0; warp.ballot(done < bytes); done += kStep)
+        copy_exactly(warp, to + done, from + done, done < bytes ? min(bytes - done, kStep) : 0);
 }
 
 // The sum of `own` over the warp's lanes up to this one.

@@ -27,9 +27,8 @@ struct nvm_gather_fault {
     nvm_u64 nvme_status; /* or 0, if it was not the drive that failed it */
 };
 
-/* The bytes of rows that each tier has served, for one table. */
+/* The bytes of rows that were read in place and by command, for one table. */
 struct nvm_gather_counts {
-    nvm_u64 gpu_cache;
     nvm_u64 page_cache;
     nvm_u64 drive;
 };
@@ -69,8 +68,9 @@ struct nvm_gather_batch {
     nvm_u64 row_bytes;
     nvm_u64 rows;
     nvm_u64 shards; /* or 0, if all rows follow each other */
-    nvm_u64 guide;  /* 32 bits for each 2^guide_shift rows, and one more: the first one's shard */
-    nvm_u64 guide_shift;
+    /* 32 bits for each 2^shard_index_shift rows, and one more: the shard of the first of them. */
+    nvm_u64 shard_index;
+    nvm_u64 shard_index_shift;
     struct nvm_integers indices; /* or the ranges' offsets */
     nvm_u64 count;
     nvm_u64 first_position; /* of these indices among the caller's, for errors */
@@ -147,7 +147,8 @@ enum nvm_row_cache_step {
     NVM_ROW_COPY = 1,
     NVM_ROW_CONFIRM = 2,
     NVM_ROW_ADMIT = 3,
-    NVM_ROW_EVICT = 4
+    NVM_ROW_EVICT = 4,
+    NVM_ROW_CLEAR = 5
 };
 
 struct nvm_row_cache_params {
@@ -159,6 +160,9 @@ struct nvm_row_cache_params {
     nvm_u64 counter_shards; /* nvm_array_counts[NVM_ARRAY_COUNTER_SHARDS] */
     nvm_u64 probes;         /* an nvm_row_probe for each position */
     nvm_u64 served;         /* what the batch of the other kernels gets as `served` */
+    nvm_u64 suspended;      /* 32 bits, not zero while the cache may neither serve nor admit */
+    nvm_u64 first_row;      /* CLEAR takes out the rows from this one */
+    nvm_u64 end_row;        /* to just before this one */
     nvm_u32 set_count;
     nvm_u32 ways; /* fewer than NVM_ARRAY_WAYS only in a cache of one set */
     nvm_u32 step;

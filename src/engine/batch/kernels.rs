@@ -3,10 +3,13 @@
 
 use std::sync::Arc;
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::{
     commands::Commands,
-    lineup::{Lineup, Scratch},
+    plan::Plan,
     row_cache::RowCache,
+    scratch::{self, LaunchList, Scratch},
     sys,
     work::{Operation, Work, integers},
 };
@@ -29,13 +32,11 @@ pub const SORT: Program =
 pub const PLAN_RANGES: Program =
     crate::program!(nvm_plan_ranges, "", "ranges.cu", ["indices.cuh", "kernel.h"]);
 
-/// A smaller gather takes less time than the sort's launches.
-const LEAST_SORTED: u64 = 8192;
 /// A larger batch is sorted in parts, which bounds the sort's memory at 88 MiB.
 const MOST_SORTED: u64 = 1 << 22;
 const MOST_BUCKETS: u64 = 1 << 20;
 
-/// Each is compiled when it is first needed.
+/// The kernels that need no queues. Each is compiled when it is first needed.
 pub struct Kernels {
     device: Arc<dyn Device>,
     in_place: Option<Kernel<sys::nvm_gather_in_place_params>>,
@@ -52,22 +53,33 @@ impl Kernels {
         Self { device: device.clone(), in_place: None, sort: None, ranges: None }
     }
 
-    /// What [`Kernels::load_for`] loads.
-    pub fn programs_for(work: &Work) -> &'static [&'static Program] {
-        if work.ranges.is_some() { &[&PLAN_RANGES] } else { &[&IN_PLACE, &SORT] }
+    /// The kernels that batches like this one may need, whatever their size.
+    pub fn programs_for(plan: &Plan) -> impl Iterator<Item = &'static Program> {
+        let needs = [
+            (&PLAN_RANGES, plan.is_ranges),
+            (&SORT, plan.sorts(u64::MAX)),
+            (&IN_PLACE, plan.has_in_place_kernel(true)),
+        ];
+        needs.into_iter().filter(|(_, is_needed)| *is_needed).map(|(program, _)| program)
     }
 
     /// Loads all that a later batch of this kind may need, so that only the first waits for that.
-    pub fn load_for(&mut self, work: &Work) -> Result<()> {
-        let device = &*self.device;
-        if work.ranges.is_some() && self.ranges.is_none() {
-            self.ranges = Some(Kernel::load(device, &PLAN_RANGES, &[])?);
+    pub fn load_for(&mut self, plan: &Plan) -> Result<()> {
+        fn load<P: IntoBytes + Immutable>(
+            kernel: &mut Option<Kernel<P>>,
+            device: &dyn Device,
+            program: &Program,
+            plan: &Plan,
+        ) -> Result<()> {
+            if kernel.is_none() && Kernels::programs_for(plan).any(|it| it.entry == program.entry) {
+                *kernel = Some(Kernel::load(device, program, &[])?);
+            }
+            Ok(())
         }
-        if work.ranges.is_none() && self.sort.is_none() {
-            self.in_place = Some(Kernel::load(device, &IN_PLACE, &[])?);
-            self.sort = Some(Kernel::load(device, &SORT, &[])?);
-        }
-        Ok(())
+
+        load(&mut self.ranges, &*self.device, &PLAN_RANGES, plan)?;
+        load(&mut self.sort, &*self.device, &SORT, plan)?;
+        load(&mut self.in_place, &*self.device, &IN_PLACE, plan)
     }
 
     /// Whole warps for `work` items, but no more than run at once.
@@ -86,7 +98,7 @@ impl Kernels {
         let (half, mut layout) = (buckets / u64::from(sys::NVM_SORT_SEGMENT), Layout::default());
         let spans = [2 * room, 2 * buckets, 2 * half + 1, room, room, room, 1]
             .map(|items| layout.array::<u32>(items));
-        let start = scratch.plan.reserve(&self.device, &layout)?;
+        let start = scratch::reserve(&mut scratch.plan, &self.device, &layout)?;
         let [owners, sizes, segments, keys, ranks, order, refused] =
             spans.map(|span| start + span.expect("it has at most 2^23 items").offset);
         (batch.order, batch.split, batch.end) = (order, segments + 4 * half, segments + 8 * half);
@@ -127,8 +139,7 @@ impl Kernels {
         })
     }
 
-    /// Puts a batch on a stream, after `load_for`. Without `commands`, it must be an eviction, or a gather
-    /// from a table that is wholly pinned.
+    /// Puts a batch on a stream, after `load_for`. It needs `commands` and `cache` if its plan does.
     ///
     /// # Safety
     /// The stream must be a live stream of the device. Until the launches have ended, all that `work`
@@ -136,14 +147,15 @@ impl Kernels {
     pub unsafe fn launch(
         &self,
         work: &Work,
+        plan: &Plan,
         commands: Option<&Commands>,
         cache: Option<&RowCache>,
-        lineup: &mut Lineup,
+        list: &mut LaunchList,
     ) -> Result<()> {
-        let whole = work.batch;
+        let (whole, commands) = (work.batch, commands.filter(|_| plan.has_commands()));
         if let Some((ranges, commands)) = work.ranges.zip(commands) {
             // SAFETY: the caller's promise.
-            return unsafe { self.launch_ranges(work, &ranges, commands, lineup) };
+            return unsafe { self.launch_ranges(work, &ranges, commands, list) };
         }
         (0..whole.count).step_by(MOST_SORTED as usize).try_for_each(|first| {
             let mut batch = sys::nvm_gather_batch {
@@ -156,13 +168,13 @@ impl Kernels {
                 whole.indices.address.wrapping_add(first.wrapping_mul(whole.indices.stride));
             // SAFETY: the caller's promise.
             unsafe {
-                let rows = |batch, lineup: &mut Lineup| {
-                    self.launch_rows(Work { batch, ..*work }, commands, lineup)
+                let rows = |batch, list: &mut LaunchList| {
+                    self.launch_rows(Work { batch, ..*work }, plan, commands, list)
                 };
                 match cache {
-                    Some(cache) if work.operation == Operation::Evict => cache.evict(batch, lineup),
-                    Some(cache) => cache.around(&self.device, batch, lineup, rows),
-                    None => rows(batch, lineup),
+                    Some(cache) if work.operation == Operation::Evict => cache.evict(batch, list),
+                    Some(cache) => cache.around(&self.device, batch, list, rows),
+                    None => rows(batch, list),
                 }
             }
         })
@@ -173,39 +185,39 @@ impl Kernels {
     unsafe fn launch_rows(
         &self,
         mut work: Work,
+        plan: &Plan,
         commands: Option<&Commands>,
-        lineup: &mut Lineup,
+        list: &mut LaunchList,
     ) -> Result<()> {
-        let (in_place, sorter) =
-            self.in_place.as_ref().zip(self.sort.as_ref()).expect("they are loaded");
-        let (stream, writes) = (lineup.stream, work.operation == Operation::Write);
-        let sort = if writes && work.batch.count > 1 {
-            Some(self.plan_sort(work.batch, lineup.scratch)?)
-        } else {
-            // Without the memory for a sort, a gather is only slower.
-            let is_worth = work.batch.count >= LEAST_SORTED;
-            is_worth.then(|| self.plan_sort(work.batch, lineup.scratch).ok()).flatten()
-        };
+        let (stream, writes) = (list.stream, plan.operation == Operation::Write);
+        let sort =
+            match plan.sorts(work.batch.count).then(|| self.plan_sort(work.batch, list.scratch)) {
+                // Without the memory for a sort, a gather is only slower.
+                Some(Err(_)) if !writes => None,
+                sort => sort.transpose()?,
+            };
         work.batch = sort.map_or(work.batch, |sort| sort.batch);
         // SAFETY: the caller's promise, and each kernel gets its own structure.
         unsafe {
             let step = |sort: sys::nvm_sort_params, step| {
+                let sorter = self.sort.as_ref().expect("it is loaded");
                 sorter.enqueue(stream, grid(sort.threads), &sys::nvm_sort_params { step, ..sort })
             };
             let steps = (sys::NVM_SORT_CLEAR..=sys::NVM_SORT_SCATTER)
                 .filter(|&it| writes || it != sys::NVM_SORT_CLAIM);
             for number in steps {
-                lineup.launches.extend(sort.map(|sort| step(sort, number)).transpose()?);
+                list.launches.extend(sort.map(|sort| step(sort, number)).transpose()?);
             }
-            if commands.is_none() || sort.is_some() && work.batch.file != 0 {
+            if plan.has_in_place_kernel(sort.is_some()) {
+                let in_place = self.in_place.as_ref().expect("it is loaded");
                 let params = self.plan_in_place(&work.batch, work.rows)?;
-                lineup.launches.push(in_place.enqueue(stream, grid(params.threads), &params)?);
+                list.launches.push(in_place.enqueue(stream, grid(params.threads), &params)?);
             }
             if let Some(commands) = commands {
-                commands.launch(&work, &mut lineup.scratch.slots, stream, lineup.launches)?;
+                commands.launch(&work, &mut list.scratch.slots, stream, list.launches)?;
             }
             let repeats = sort.filter(|_| !writes).map(|sort| step(sort, sys::NVM_SORT_REPEAT));
-            lineup.launches.extend(repeats.transpose()?);
+            list.launches.extend(repeats.transpose()?);
         }
         Ok(())
     }
@@ -217,18 +229,18 @@ impl Kernels {
         work: &Work,
         ranges: &Ranges,
         commands: &Commands,
-        lineup: &mut Lineup,
+        list: &mut LaunchList,
     ) -> Result<()> {
         let (mut work, mut layout, segment) =
             (*work, Layout::default(), u64::from(sys::NVM_RANGE_SEGMENT));
         let room = Length::product("the batch", &[work.batch.count, 2])
             .map(|it| 1 << (it.0 - 1).ilog2())?;
-        let (list, sums) = (
+        let (checked, sums) = (
             layout.array::<sys::nvm_range>(room)?,
             layout.array::<sys::nvm_range_sums>(room / segment + 2)?,
         );
-        let start = lineup.scratch.plan.reserve(&self.device, &layout)?;
-        (work.batch.ranges, work.batch.range_sums) = (start + list.offset, start + sums.offset);
+        let start = scratch::reserve(&mut list.scratch.plan, &self.device, &layout)?;
+        (work.batch.ranges, work.batch.range_sums) = (start + checked.offset, start + sums.offset);
         let ((alignment, slot_bytes), segments) =
             (commands.units(work.rows), work.batch.count.div_ceil(segment));
         let first = sys::nvm_ranges_params {
@@ -251,13 +263,9 @@ impl Kernels {
         // SAFETY: the caller's promise, and the kernel gets its own structure.
         unsafe {
             for params in [first].into_iter().chain(second) {
-                lineup.launches.push(kernel.enqueue(
-                    lineup.stream,
-                    grid(params.threads),
-                    &params,
-                )?);
+                list.launches.push(kernel.enqueue(list.stream, grid(params.threads), &params)?);
             }
-            commands.launch(&work, &mut lineup.scratch.slots, lineup.stream, lineup.launches)
+            commands.launch(&work, &mut list.scratch.slots, list.stream, list.launches)
         }
     }
 }

@@ -36,7 +36,7 @@ NVM_FN const nvm_range_sums& sums_before(const nvm_gather_batch& batch, u64 posi
     return item<nvm_range_sums>(batch.range_sums, position / NVM_RANGE_SEGMENT);
 }
 
-// It belongs to the last range whose first piece is not later.
+// Finds piece `number` by a binary search over the ranges' first pieces.
 NVM_FN Piece piece_of_ranges(const nvm_gather_params& params, u64 number) {
     const nvm_gather_batch& batch = params.batch;
     const auto first_piece = [&](u64 position) {

@@ -1,125 +1,97 @@
-//! What a gather needs to know of its table, and the size of the queues that suit it.
+//! The one decision of where a batch's rows come from, and so of which kernels it takes.
+//!
+//! A row has one of three places: a slot of its table's cache, a pinned page, or a command. The cache's
+//! kernels go first. A sort then divides the other rows between the pinned pages and the commands. In a
+//! batch that is too small to sort, the kernel of the commands looks for pinned pages itself.
 
-use std::sync::{
-    Arc, Weak,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use super::work::Operation;
 
-use parking_lot::Mutex;
+/// A smaller gather takes less time than the sort's launches.
+const LEAST_SORTED: u64 = 8192;
 
-use super::sys;
-use crate::{
-    Error, Result,
-    cuda::DeviceInfo,
-    engine::header::Header,
-    nvme::volume::{Rows, Volume},
-    queue::QueueConfig,
-};
-
-/// Longer rows are read in pieces. A warp copies its lanes' pieces one by one, so larger ones
-/// would leave too few warps to fill the link.
-const LARGEST_SLOT: u64 = 8 << 10;
-/// Room for neighbouring small rows to share a command.
-const LEAST_COMMAND: u64 = 4096;
-/// What each queue has in flight. With more, the bounce pool outgrows the caches of a software
-/// controller's threads, and the rate falls.
-const BYTES_PER_QUEUE: u64 = 512 << 10;
-const THREADS_PER_QUEUE: u64 = 128;
-/// A disk needs many reads in flight, however few CPUs serve it.
-const LEAST_QUEUES: u32 = 16;
-
-/// A table's rows, and the failure that no call has returned yet.
-pub struct TableState {
-    /// It is never reused.
-    pub id: u64,
-    /// Lives for as long as a table does. A read of a range has none.
-    pub life: Option<Arc<()>>,
-    pub header: Option<Arc<Header>>,
-    pub rows: Rows,
-    pub cache_bytes: Option<u64>,
-    failure: Mutex<Option<Error>>,
+/// How much of a table is pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pinned {
+    /// Nothing of its drive may be.
+    Never,
+    /// Any part may be, or come to be.
+    Partly,
+    Wholly,
 }
 
-impl TableState {
-    pub fn new(rows: Rows, cache_bytes: Option<u64>, header: Option<Arc<Header>>) -> Arc<Self> {
-        static IDS: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self {
-            id: IDS.fetch_add(1, Relaxed),
-            life: Some(Arc::new(())),
-            header,
-            rows,
-            cache_bytes,
-            failure: Mutex::default(),
-        })
-    }
-
-    /// For one read or write of a range.
-    pub fn of_range(rows: Rows) -> Arc<Self> {
-        let (life, header, cache_bytes, failure) = Default::default();
-        Arc::new(Self { id: u64::MAX, life, header, rows, cache_bytes, failure })
-    }
-
-    /// Whether `life` is this table's.
-    pub fn is(&self, life: &Weak<()>) -> bool {
-        self.life.as_ref().is_some_and(|own| Arc::as_ptr(own) == life.as_ptr())
-    }
-
-    /// The same table with no failure, for a call whose failure no other thread may take.
-    pub fn for_one_call(&self) -> Arc<Self> {
-        let (life, header, rows) = (self.life.clone(), self.header.clone(), self.rows.clone());
-        Arc::new(Self { life, header, rows, failure: Mutex::default(), ..*self })
-    }
-
-    /// Keeps `error`, unless an earlier one is still pending.
-    pub(super) fn fail(&self, error: Error) {
-        self.failure.lock().get_or_insert(error);
-    }
-
-    pub fn take_failure(&self) -> Result<()> {
-        self.failure.lock().take().map_or(Ok(()), Err)
-    }
+/// All that decides a batch's kernels.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub operation: Operation,
+    /// Whether the batch is of byte ranges, and not of rows.
+    pub is_ranges: bool,
+    pub has_cache: bool,
+    pub pinned: Pinned,
+    /// Whether the batch is in a graph, during whose life the pins may change.
+    pub is_captured: bool,
 }
 
-/// The most bytes that one lane reads for a row.
-pub fn slot_bytes(rows: &Rows, volume: &Volume) -> u64 {
-    let block = volume.block_bytes();
-    rows.widest_span(block).min(LARGEST_SLOT).next_power_of_two().max(block)
-}
-
-/// Gathers with the same key share their queues.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Key {
-    /// The id of the CUDA context.
-    pub context: u64,
-    /// The most bytes in one command: at least a slot's.
-    pub(super) command_bytes: u64,
-    /// The table whose cache the reads fill.
-    pub cache_of: Option<u64>,
-    /// Whether its commands are writes.
-    pub writes: bool,
-}
-
-impl Key {
-    pub fn of(context: u64, table: &TableState, volume: &Volume) -> Self {
-        let command_bytes = slot_bytes(&table.rows, volume).max(LEAST_COMMAND);
-        Self {
-            context,
-            command_bytes,
-            cache_of: table.cache_bytes.map(|_| table.id),
-            writes: false,
+impl Plan {
+    /// Whether any row may need a command, and so queues.
+    pub fn has_commands(&self) -> bool {
+        match self.operation {
+            Operation::Read => self.is_ranges || self.is_captured || self.pinned != Pinned::Wholly,
+            Operation::Write => true,
+            Operation::Evict => false,
         }
     }
 
-    /// All of a context's writes have one key, since they must share their locks.
-    pub fn of_writes(context: u64) -> Self {
-        Self { context, command_bytes: 1 << sys::NVM_WINDOW_SHIFT, cache_of: None, writes: true }
+    /// Whether `count` rows are sorted. A scatter is, in order to find each row's last position.
+    pub fn sorts(&self, count: u64) -> bool {
+        match self.operation {
+            Operation::Read => !self.is_ranges && count >= LEAST_SORTED,
+            Operation::Write => !self.is_ranges && count > 1,
+            Operation::Evict => false,
+        }
     }
 
-    pub fn queue_config(&self, device: &DeviceInfo, volume: &Volume) -> QueueConfig {
-        let useful = volume.transports().map(|transport| transport.useful_queues());
-        let queues = u64::from(useful.fold(LEAST_QUEUES, u32::max));
-        let threads = queues * (BYTES_PER_QUEUE / self.command_bytes).min(THREADS_PER_QUEUE);
-        let threads = threads.next_multiple_of(32).min(device.resident_threads.into());
-        QueueConfig { threads, request_bytes: self.command_bytes, ..QueueConfig::default() }
+    /// Whether a kernel of its own reads the pinned rows.
+    pub fn has_in_place_kernel(&self, is_sorted: bool) -> bool {
+        let reads_rows = self.operation == Operation::Read && !self.is_ranges;
+        reads_rows && self.pinned != Pinned::Never && (is_sorted || !self.has_commands())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_batch_takes_only_the_kernels_that_it_needs() {
+        let gather = Plan {
+            operation: Operation::Read,
+            is_ranges: false,
+            has_cache: false,
+            pinned: Pinned::Never,
+            is_captured: false,
+        };
+        let pinned = Plan { pinned: Pinned::Wholly, ..gather };
+        let cases = [
+            (gather, 16, "commands"),
+            (gather, 8192, "sort commands"),
+            (Plan { pinned: Pinned::Partly, ..gather }, 16, "commands"),
+            (Plan { pinned: Pinned::Partly, ..gather }, 8192, "sort in-place commands"),
+            (pinned, 16, "in-place"),
+            (pinned, 8192, "sort in-place"),
+            (Plan { is_captured: true, ..pinned }, 16, "commands"),
+            (Plan { is_ranges: true, ..pinned }, 8192, "commands"),
+            (Plan { operation: Operation::Write, ..pinned }, 1, "commands"),
+            (Plan { operation: Operation::Write, ..pinned }, 2, "sort commands"),
+            (Plan { operation: Operation::Evict, ..pinned }, 8192, ""),
+        ];
+        for (plan, count, wanted) in cases {
+            let steps = [
+                ("sort", plan.sorts(count)),
+                ("in-place", plan.has_in_place_kernel(plan.sorts(count))),
+                ("commands", plan.has_commands()),
+            ];
+            let taken: Vec<_> = steps.iter().filter(|step| step.1).map(|step| step.0).collect();
+            assert_eq!(taken.join(" "), wanted, "{plan:?} of {count}");
+        }
     }
 }

@@ -2,88 +2,103 @@
 
 use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
+
 use super::{TableState, sys};
 use crate::{
     Result,
-    cuda::{Device, DeviceMemory},
+    cuda::{Device, DeviceMemory, Growing},
+    file::Served,
     nvme::{dma::Layout, volume::Shard},
 };
 
+#[derive(Default)]
 struct Record {
-    table: Weak<()>,
-    /// It starts with the counts.
-    memory: DeviceMemory,
-    /// The addresses of the shards and of their guide, and the guide's shift.
-    shards: [u64; 3],
+    /// Something that lives for as long as the table does.
+    table: Weak<Mutex<Served>>,
+    /// The counts, followed by the shards and their index.
+    memory: Growing<DeviceMemory>,
+    /// The addresses of the shards and of their index, or zeros for a table with no shards.
+    shards: u64,
+    shard_index: u64,
+    shard_index_shift: u32,
 }
 
-/// The memory of a table that has gone serves the next, since freeing would wait for the GPU.
-#[derive(Default)]
-pub struct TableRecords(Vec<Record>);
+impl Record {
+    fn memory(&self) -> &DeviceMemory {
+        self.memory.last().expect("a table's record has memory")
+    }
 
-/// For each 2^shift of `rows`, the shard that has the first. It has two to four entries a shard.
-fn guide(shards: &[Shard], rows: u64) -> (u32, Vec<u32>) {
+    /// Makes this the record of `table`, with counts of zero.
+    fn assign(&mut self, device: &Arc<dyn Device>, table: &TableState) -> Result<()> {
+        let shards = table.rows.shards().unwrap_or_default();
+        let (shift, index) =
+            if shards.is_empty() { (0, Vec::new()) } else { shard_index(shards, table.rows.count) };
+        let convert = |&Shard { first_row, offset }| sys::nvm_shard { first_row, offset };
+        let shards: Vec<_> = shards.iter().map(convert).collect();
+        let mut layout = Layout::default();
+        let counts = layout.array::<sys::nvm_gather_counts>(1)?;
+        let shards_at = layout.array::<sys::nvm_shard>(shards.len() as u64)?.offset;
+        let index_at = layout.array::<u32>(index.len() as u64)?.offset;
+        let memory =
+            self.memory.reserve(layout.length(), |length| DeviceMemory::small(device, length))?;
+        memory.fill(0, counts.length.0, 0)?;
+        (self.shards, self.shard_index, self.shard_index_shift) = (0, 0, shift);
+        if !shards.is_empty() {
+            memory.upload(shards_at, &shards[..])?;
+            memory.upload(index_at, &index[..])?;
+            (self.shards, self.shard_index) =
+                (memory.address() + shards_at, memory.address() + index_at);
+        }
+        Ok(())
+    }
+}
+
+/// For each 2^shift of `rows`, the shard that has the first. There are two to four entries a shard.
+fn shard_index(shards: &[Shard], rows: u64) -> (u32, Vec<u32>) {
     let shift = (rows / (2 * shards.len() as u64)).max(1).ilog2();
     let shard_of = |entry: u64| shards.partition_point(|it| it.first_row <= entry << shift) - 1;
     (shift, (0..=((rows - 1) >> shift) + 1).map(|entry| shard_of(entry) as u32).collect())
 }
 
+/// The record of a table that has gone serves the next, since freeing would wait for the GPU.
+#[derive(Default)]
+pub struct TableRecords(Vec<Record>);
+
 impl TableRecords {
-    pub fn counts(&self, table: &TableState) -> Result<sys::nvm_gather_counts> {
-        let own = self.0.iter().find(|record| table.is(&record.table));
-        own.map_or(Ok(Default::default()), |record| Ok(record.memory.to_vec(0, 1)?[0]))
+    fn position(&self, table: &TableState) -> Option<usize> {
+        let own = Arc::as_ptr(table.host_counts.as_ref()?);
+        self.0.iter().position(|record| record.table.as_ptr() == own)
     }
 
-    /// Gives `batch` the addresses of its table's record, if that has one.
+    pub fn counts(&self, table: &TableState) -> Result<sys::nvm_gather_counts> {
+        let Some(place) = self.position(table) else { return Ok(Default::default()) };
+        Ok(self.0[place].memory().to_vec(0, 1)?[0])
+    }
+
+    /// Gives `batch` the addresses of its table's record, if the table is one that has records.
     pub fn describe(
         &mut self,
         device: &Arc<dyn Device>,
         table: &TableState,
         batch: &mut sys::nvm_gather_batch,
     ) -> Result<()> {
-        let Some(life) = &table.life else { return Ok(()) };
-        let known = self.0.iter().position(|record| table.is(&record.table));
-        let place = known.map_or_else(|| self.add(device, table, life), Ok)?;
-        batch.counts = self.0[place].memory.address();
-        [batch.shards, batch.guide, batch.guide_shift] = self.0[place].shards;
-        Ok(())
-    }
-
-    fn add(
-        &mut self,
-        device: &Arc<dyn Device>,
-        table: &TableState,
-        life: &Arc<()>,
-    ) -> Result<usize> {
-        let (shift, entries) =
-            table.rows.shards().map(|it| guide(it, table.rows.count)).unwrap_or_default();
-        let convert = |&Shard { first_row, offset }| sys::nvm_shard { first_row, offset };
-        let list: Vec<_> = table.rows.shards().unwrap_or_default().iter().map(convert).collect();
-        let mut layout = Layout::default();
-        let counts = layout.array::<sys::nvm_gather_counts>(1)?;
-        let (list_at, guide_at) = (
-            layout.array::<sys::nvm_shard>(list.len() as u64)?,
-            layout.array::<u32>(entries.len() as u64)?,
-        );
-        let suits = |it: &mut Record| {
-            it.table.strong_count() == 0 && it.memory.length().0 >= layout.length().0
+        let Some(life) = &table.host_counts else { return Ok(()) };
+        let place = match self.position(table) {
+            Some(place) => place,
+            None => {
+                let unused = self.0.iter().position(|record| record.table.strong_count() == 0);
+                let place = unused.unwrap_or(self.0.len());
+                self.0.resize_with(self.0.len().max(place + 1), Record::default);
+                self.0[place].assign(device, table)?;
+                self.0[place].table = Arc::downgrade(life);
+                place
+            }
         };
-        let unused = self.0.extract_if(.., suits).next();
-        let memory = match unused {
-            Some(Record { memory, .. }) => memory.fill(0, counts.length.0, 0).map(|()| memory),
-            None => DeviceMemory::small(device, layout.length()),
-        }?;
-        let mut shards = [0; 3];
-        if !list.is_empty() {
-            memory.upload(list_at.offset, &list[..])?;
-            memory.upload(guide_at.offset, &entries[..])?;
-            shards = [
-                memory.address() + list_at.offset,
-                memory.address() + guide_at.offset,
-                shift.into(),
-            ];
-        }
-        self.0.push(Record { table: Arc::downgrade(life), memory, shards });
-        Ok(self.0.len() - 1)
+        let record = &self.0[place];
+        (batch.counts, batch.shards) = (record.memory().address(), record.shards);
+        (batch.shard_index, batch.shard_index_shift) =
+            (record.shard_index, record.shard_index_shift.into());
+        Ok(())
     }
 }

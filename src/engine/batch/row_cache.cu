@@ -6,9 +6,10 @@
 //     another stream may have replaced them. The plain gather then reads the other positions.
 //  4. ADMIT copies those rows from the caller's memory into the cache. As in TinyLFU, a row gets a
 //     slot only if it is wanted at least as often as the row that it would replace.
-// After a scatter, EVICT takes its rows out.
+// After a scatter of the table's own on this GPU, EVICT takes its rows out. For any other write,
+// the host suspends the cache, and CLEAR takes a range of rows out before it resumes.
 //
-// The frequencies are only a guide, so threads update them without atomics, and lose some counts.
+// The frequencies are only a hint, so threads update them without atomics, and lose some counts.
 #include "indices.cuh"
 #include "nvm/detail/sets.cuh"
 
@@ -94,6 +95,8 @@ NVM_FN nvm_row_probe probe(const Params& params, u64 position) {
     const u32 first = first_slot(params, row.index);
     const Set set(params, first);
     const u32 scatters = load32(set.lock()) & ~1u;
+    // ADMIT turns away a row whose count of scatters is out of date.
+    if (load32(params.suspended)) return {row.index << kLineShift, first, scatters - 2};
     const auto [way, tag] = set.find(row.index);
     set.count_use(tag ? way : Set::hashed(row.index));
     if (tag & kValid) return {tag, first + way, scatters};
@@ -180,8 +183,8 @@ NVM_FN void admit(const Params& params, u64 position) {
         }
         // That order must hold for the lanes that copy,
         warp.sync();
-        copy_exactly(warp, params.slots + (u64{miss.slot} + way) * params.slot_bytes,
-                     batch.memory + position * batch.stride, way < kWays ? batch.row_bytes : 0);
+        copy_rows(params.slots + (u64{miss.slot} + way) * params.slot_bytes,
+                  batch.memory + position * batch.stride, way < kWays ? batch.row_bytes : 0);
         // and the next fence must cover their stores.
         warp.sync();
         if (way < kWays) {
@@ -199,15 +202,29 @@ NVM_FN void admit(const Params& params, u64 position) {
     }
 }
 
+// Counts a scatter to `set`, which turns away every row that was read before it. A holder of the
+// set's lock may be admitting one already, and is waited for.
+NVM_FN void count_scatter(Set set) {
+    for (u32 lock = fetch_add32(set.lock(), 2); lock & 1; lock = load32(set.lock())) sleep_ns(256);
+    // Acquires that holder's tag.
+    fence_acquire();
+}
+
+NVM_FN void clear(const Params& params, u32 number) {
+    const Set set(params, number * kWays);
+    count_scatter(set);
+    for (u32 way = 0; way < params.ways; ++way) {
+        const u64 tag = load64(set.tag(way)), row = tag >> kLineShift;
+        if (!(tag & kValid) || row < params.first_row || row >= params.end_row) continue;
+        compare_swap64(set.tag(way), tag, tag & ~kValid);
+    }
+}
+
 NVM_FN void evict(const Params& params, u64 position) {
     const Row row = find_row(params.batch, position, false);
     if (!is_cacheable(row)) return;
     const Set set(params, first_slot(params, row.index));
-    // Counting the scatter turns away every row that was read before it. A holder of the lock may
-    // be admitting one already, and is waited for.
-    for (u32 lock = fetch_add32(set.lock(), 2); lock & 1; lock = load32(set.lock())) sleep_ns(256);
-    // Acquires that holder's tag.
-    fence_acquire();
+    count_scatter(set);
     const auto [way, tag] = set.find(row.index);
     // If the tag changes first, the row has been replaced. An arriving one was read after the
     // write.
@@ -222,11 +239,7 @@ NVM_KERNEL(nvm_row_cache, nvm_row_cache_params, params) {
     const u64 first = thread_index(), positions = batch.count, step = params.threads;
     switch (params.step) {
         case NVM_ROW_PROBE:
-            if (!first) {
-                item(batch.failure_flag, 0) = 0;
-                add64(NVM_AT(batch.counts, nvm_gather_counts, gpu_cache),
-                      positions * batch.row_bytes);
-            }
+            if (!first) item(batch.failure_flag, 0) = 0;
             for (u64 i = first; i < positions; i += step)
                 item<nvm_row_probe>(params.probes, i) = probe(params, i);
             break;
@@ -238,6 +251,9 @@ NVM_KERNEL(nvm_row_cache, nvm_row_cache_params, params) {
             // every warp would have to read it over PCIe.
             if (item(batch.failure_flag, 0)) break;
             for (u64 i = first; i - lane() < positions; i += step) admit(params, i);
+            break;
+        case NVM_ROW_CLEAR:
+            for (u64 i = first; i < params.set_count; i += step) clear(params, i);
             break;
         default:
             for (u64 i = first; i < positions; i += step) evict(params, i);

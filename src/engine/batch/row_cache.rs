@@ -1,12 +1,19 @@
 //! A table's cache on one GPU: its memory, and the launches that go around a gather.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use super::{lineup::Lineup, sys};
+use super::{
+    TableState,
+    scratch::{self, LaunchList},
+    sys,
+};
 use crate::{
     Error, Result,
     cuda::{Device, DeviceMemory, Grid, Kernel, Program},
-    engine::{ArrayCounts, array::sys as array_sys, range_lock::RangeLock, source::Source},
+    engine::{
+        array::{ArrayCounts, sys as array_sys},
+        coherence::{CacheKind, Coherence, Registration, Suspend},
+    },
     error,
     nvme::{
         dma::{Layout, Length, Span},
@@ -43,26 +50,69 @@ fn geometry(bytes: u64, rows: u64, slot_bytes: u64) -> (u64, u64) {
     (sets, slots.min(rows).min(WAYS))
 }
 
-pub struct RowCache {
-    copier: Kernel<sys::nvm_row_cache_params>,
+/// The cache's memory and its kernel, which the drive's coherence uses too.
+struct Sets {
+    device: Arc<dyn Device>,
     kernel: Kernel<sys::nvm_row_cache_params>,
     memory: DeviceMemory,
-    counter_shards: Span,
-    /// All but what belongs to a batch.
+    /// The word that says whether the cache is suspended.
+    suspended: Span,
+    /// The kernels' parameters, but for those of a batch.
     params: sys::nvm_row_cache_params,
-    most_threads: u64,
-    lock: RangeLock,
+    rows: Rows,
+}
+
+impl Sets {
+    /// The parameters and the grid of a step that has work for up to `threads`.
+    fn plan(
+        &self,
+        step: sys::nvm_row_cache_step,
+        threads: u64,
+        params: sys::nvm_row_cache_params,
+    ) -> (sys::nvm_row_cache_params, Grid) {
+        let threads =
+            threads.min(self.device.info().resident_threads.into()).next_multiple_of(32) as u32;
+        (sys::nvm_row_cache_params { step, threads, ..params }, Grid::covering(threads))
+    }
+}
+
+impl Suspend for Sets {
+    fn suspend(&self) -> Result<()> {
+        self.memory.upload(self.suspended.offset, &1u32)
+    }
+
+    fn resume(&self, stale: &Range<u64>) -> Result<()> {
+        let Range { start: first_row, end: end_row } = self.rows.touching(stale);
+        let params = sys::nvm_row_cache_params { first_row, end_row, ..self.params };
+        let (params, grid) = self.plan(sys::NVM_ROW_CLEAR, params.set_count.into(), params);
+        let (stream, _lease) = self.device.lease_stream()?;
+        // SAFETY: this is the kernel's structure, the step uses only our own memory, and it is waited for.
+        unsafe { self.kernel.launch(stream, grid, &params) }?.wait()?;
+        self.memory.upload(self.suspended.offset, &0u32)
+    }
+}
+
+pub struct RowCache {
+    copier: Kernel<sys::nvm_row_cache_params>,
+    sets: Arc<Sets>,
+    counter_shards: Span,
+    pub registration: Registration,
 }
 
 impl RowCache {
-    pub fn new(source: &Source, device: &Arc<dyn Device>, rows: &Rows, bytes: u64) -> Result<Self> {
-        let (range, block) = (rows.range(), source.volume.block_bytes());
-        let lock = source.locks.lock(range.start / block..range.end.div_ceil(block), None)?;
+    pub fn new(
+        coherence: &Arc<Coherence>,
+        device: &Arc<dyn Device>,
+        table: &TableState,
+        bytes: u64,
+    ) -> Result<Self> {
+        let rows = table.rows.clone();
         let slot_bytes = rows.row_bytes.max(1).next_multiple_of(16);
         let (set_count, ways) = geometry(bytes, rows.count, slot_bytes);
         let mut layout = Layout::default();
         let shards = array_sys::NVM_ARRAY_COUNTER_SHARDS.into();
         let counter_shards = layout.array::<array_sys::nvm_array_counts>(shards)?;
+        let suspended = layout.carve(1, 128, 128)?;
         let sets = layout.carve(set_count, size_of::<sys::nvm_row_set>() as u64, 128)?;
         let slots = layout.carve(set_count * ways, slot_bytes, 128)?;
         let memory = DeviceMemory::new(device, layout.length())
@@ -73,23 +123,26 @@ impl RowCache {
             slot_bytes,
             reciprocal: u64::MAX / set_count,
             counter_shards: memory.address() + counter_shards.offset,
+            suspended: memory.address() + suspended.offset,
             set_count: set_count as u32,
             ways: ways as u32,
             ..Default::default()
         };
         let copier = Kernel::load(&**device, &ROW_COPY, &[])?;
         let kernel = Kernel::load(&**device, &ROW_CACHE, &[])?;
-        let most_threads = device.info().resident_threads.into();
-        Ok(Self { copier, kernel, memory, counter_shards, params, most_threads, lock })
-    }
-
-    /// An error if the rows may no longer be what the drive holds.
-    pub fn check_current(&self) -> Result<()> {
-        self.lock.check()
+        let sets =
+            Arc::new(Sets { device: device.clone(), kernel, memory, suspended, params, rows });
+        let kind = CacheKind::Rows {
+            table: table.id,
+            context: device.info().context,
+            control: sets.clone(),
+        };
+        let registration = coherence.register(&table.rows.range(), kind)?;
+        Ok(Self { copier, sets, counter_shards, registration })
     }
 
     pub fn counts(&self) -> Result<ArrayCounts> {
-        ArrayCounts::download(&self.memory, self.counter_shards)
+        ArrayCounts::download(&self.sets.memory, self.counter_shards)
     }
 
     /// Gives `batch` the rows that are cached. `gather` must read the others, into the batch that it
@@ -102,27 +155,27 @@ impl RowCache {
         &self,
         device: &Arc<dyn Device>,
         mut batch: sys::nvm_gather_batch,
-        lineup: &mut Lineup,
-        gather: impl FnOnce(sys::nvm_gather_batch, &mut Lineup) -> Result<()>,
+        list: &mut LaunchList,
+        gather: impl FnOnce(sys::nvm_gather_batch, &mut LaunchList) -> Result<()>,
     ) -> Result<()> {
         let (room, mut layout) = (batch.count.next_power_of_two(), Layout::default());
         let (probes, served) =
             (layout.array::<sys::nvm_row_probe>(room)?, layout.array::<u8>(room)?);
         let failure_flag = layout.array::<u32>(1)?;
-        let start = lineup.scratch.probes.reserve(device, &layout)?;
+        let start = scratch::reserve(&mut list.scratch.probes, device, &layout)?;
         batch.failure_flag = start + failure_flag.offset;
         let (probes, served) = (start + probes.offset, start + served.offset);
-        let params = sys::nvm_row_cache_params { batch, probes, served, ..self.params };
+        let params = sys::nvm_row_cache_params { batch, probes, served, ..self.sets.params };
         let Length(chunks) = Length::product("the batch", &[batch.count, params.slot_bytes / 16])?;
         // SAFETY: the caller's promise.
         unsafe {
-            self.step(sys::NVM_ROW_PROBE, batch.count, params, lineup)?;
+            self.step(sys::NVM_ROW_PROBE, batch.count, params, list)?;
             if batch.row_bytes > 0 {
-                self.step(sys::NVM_ROW_COPY, chunks, params, lineup)?;
+                self.step(sys::NVM_ROW_COPY, chunks, params, list)?;
             }
-            self.step(sys::NVM_ROW_CONFIRM, batch.count, params, lineup)?;
-            gather(sys::nvm_gather_batch { served, counts: 0, ..batch }, lineup)?;
-            self.step(sys::NVM_ROW_ADMIT, batch.count, params, lineup)
+            self.step(sys::NVM_ROW_CONFIRM, batch.count, params, list)?;
+            gather(sys::nvm_gather_batch { served, ..batch }, list)?;
+            self.step(sys::NVM_ROW_ADMIT, batch.count, params, list)
         }
     }
 
@@ -130,10 +183,10 @@ impl RowCache {
     ///
     /// # Safety
     /// As for `around`.
-    pub unsafe fn evict(&self, batch: sys::nvm_gather_batch, lineup: &mut Lineup) -> Result<()> {
-        let params = sys::nvm_row_cache_params { batch, ..self.params };
+    pub unsafe fn evict(&self, batch: sys::nvm_gather_batch, list: &mut LaunchList) -> Result<()> {
+        let params = sys::nvm_row_cache_params { batch, ..self.sets.params };
         // SAFETY: the caller's promise.
-        unsafe { self.step(sys::NVM_ROW_EVICT, batch.count, params, lineup) }
+        unsafe { self.step(sys::NVM_ROW_EVICT, batch.count, params, list) }
     }
 
     /// Launches a step that has work for up to `threads`.
@@ -145,14 +198,13 @@ impl RowCache {
         step: sys::nvm_row_cache_step,
         threads: u64,
         params: sys::nvm_row_cache_params,
-        lineup: &mut Lineup,
+        list: &mut LaunchList,
     ) -> Result<()> {
-        let threads = threads.min(self.most_threads).next_multiple_of(32) as u32;
-        let params = sys::nvm_row_cache_params { step, threads, ..params };
-        let kernel = if step == sys::NVM_ROW_COPY { &self.copier } else { &self.kernel };
+        let (params, grid) = self.sets.plan(step, threads, params);
+        let kernel = if step == sys::NVM_ROW_COPY { &self.copier } else { &self.sets.kernel };
         // SAFETY: the caller's promise, and this is the kernel's structure.
-        let launch = unsafe { kernel.enqueue(lineup.stream, Grid::covering(threads), &params) };
-        launch.map(|launch| lineup.launches.push(launch))
+        let launch = unsafe { kernel.enqueue(list.stream, grid, &params) };
+        launch.map(|launch| list.launches.push(launch))
     }
 }
 

@@ -76,8 +76,8 @@ NVM_FN void repeat(const nvm_sort_params& params, u64 position) {
     const nvm_gather_batch& batch = params.batch;
     const bool repeats = position < batch.count && item(params.keys, position) == kRepeat;
     const u64 owner = repeats ? item(params.ranks, position) : 0;
-    copy_exactly({~0u}, batch.memory + position * batch.stride, batch.memory + owner * batch.stride,
-                 repeats ? batch.row_bytes : 0);
+    copy_rows(batch.memory + position * batch.stride, batch.memory + owner * batch.stride,
+              repeats ? batch.row_bytes : 0);
 }
 
 }  // namespace

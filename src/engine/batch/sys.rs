@@ -3,12 +3,12 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 use crate::queue::sys::*;
 
-pub const NVM_SORT_SEGMENT: _bindgen_ty_3 = 1024;
-pub const NVM_RANGE_SEGMENT: _bindgen_ty_3 = 256;
-pub const NVM_ROW_FREQUENCIES: _bindgen_ty_3 = 56;
-pub const NVM_WINDOW_SHIFT: _bindgen_ty_3 = 16;
-pub const NVM_WINDOW_LOCKS: _bindgen_ty_3 = 16384;
-pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
+pub const NVM_SORT_SEGMENT: _bindgen_ty_4 = 1024;
+pub const NVM_RANGE_SEGMENT: _bindgen_ty_4 = 256;
+pub const NVM_ROW_FREQUENCIES: _bindgen_ty_4 = 56;
+pub const NVM_WINDOW_SHIFT: _bindgen_ty_4 = 16;
+pub const NVM_WINDOW_LOCKS: _bindgen_ty_4 = 16384;
+pub type _bindgen_ty_4 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
     Debug,
@@ -41,7 +41,6 @@ pub struct nvm_gather_fault {
     zerocopy::Immutable
 )]
 pub struct nvm_gather_counts {
-    pub gpu_cache: nvm_u64,
     pub page_cache: nvm_u64,
     pub drive: nvm_u64,
 }
@@ -121,8 +120,8 @@ pub struct nvm_gather_batch {
     pub row_bytes: nvm_u64,
     pub rows: nvm_u64,
     pub shards: nvm_u64,
-    pub guide: nvm_u64,
-    pub guide_shift: nvm_u64,
+    pub shard_index: nvm_u64,
+    pub shard_index_shift: nvm_u64,
     pub indices: nvm_integers,
     pub count: nvm_u64,
     pub first_position: nvm_u64,
@@ -240,6 +239,7 @@ pub const NVM_ROW_COPY: nvm_row_cache_step = 1;
 pub const NVM_ROW_CONFIRM: nvm_row_cache_step = 2;
 pub const NVM_ROW_ADMIT: nvm_row_cache_step = 3;
 pub const NVM_ROW_EVICT: nvm_row_cache_step = 4;
+pub const NVM_ROW_CLEAR: nvm_row_cache_step = 5;
 pub type nvm_row_cache_step = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
@@ -260,6 +260,9 @@ pub struct nvm_row_cache_params {
     pub counter_shards: nvm_u64,
     pub probes: nvm_u64,
     pub served: nvm_u64,
+    pub suspended: nvm_u64,
+    pub first_row: nvm_u64,
+    pub end_row: nvm_u64,
     pub set_count: nvm_u32,
     pub ways: nvm_u32,
     pub step: nvm_u32,

@@ -4,7 +4,7 @@ use super::sys;
 use crate::nvme::volume::{Indices, Ranges, Rows, Selection, Wanted};
 
 /// What is done with a batch's rows or ranges.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Read,
     Write,
@@ -32,7 +32,7 @@ pub fn integers(list: Option<Indices>) -> sys::nvm_integers {
 }
 
 impl<'a> Work<'a> {
-    /// Its batch lacks the addresses of all that is not the caller's.
+    /// The batch has only the caller's addresses so far.
     pub fn new(operation: Operation, rows: &'a Rows, selection: &Selection) -> Self {
         let (indices, stride, ranges) = match selection.wanted {
             Wanted::Rows { indices, stride, .. } => (indices, stride, None),

@@ -4,7 +4,7 @@
 //! tables would take as long to make as the bytes take to arrive.
 
 use std::{
-    slice,
+    ptr, slice,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -13,17 +13,18 @@ use std::{
     time::Duration,
 };
 
-use crossbeam_channel::RecvTimeoutError;
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::RwLock;
 
-use super::{
-    prefetch::Prefetcher,
-    steps::{Entry, Steps, bytes_of},
-};
+use super::steps::{Piece, Steps, bytes_of};
 use crate::{
     Error, Result,
     cuda::{Device, PinnedMemory},
-    file::{Files, Reader},
-    nvme::dma::Length,
+    file::{self, BulkReader, BulkSource, FileSet},
+    nvme::{
+        dma::{Guard, HostMemory, Length},
+        spec::PAGE,
+    },
     wait,
 };
 
@@ -31,103 +32,121 @@ use crate::{
 const STEP_BYTES: u64 = 2 << 20;
 /// More only wait for the link.
 const MOST_THREADS: usize = 16;
-const INTERRUPT_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Reads a step into `buffer`, and copies it on. A copy may not span two allocations, even if one
-/// follows the other.
-///
-/// # Safety
-/// Each place must be memory of `device`.
-unsafe fn copy(
-    step: &[Entry],
-    read: &mut Reader,
-    buffer: &mut [u8],
-    device: &dyn Device,
-) -> Result<()> {
-    for runs in step.chunk_by(|[_, bytes, place, array], next| [place + bytes, *array] == next[2..])
-    {
-        let (first, data) = (runs[0][2], &mut buffer[..bytes_of(runs) as usize]);
-        for &[offset, bytes, place, _] in runs {
-            read(offset, &mut data[(place - first) as usize..][..bytes as usize])?;
-        }
-        // SAFETY: the caller's promise.
-        unsafe { device.upload(first, data) }?;
-    }
-    Ok(())
+/// What the threads of one load share. A thread that is stuck in the file system is left behind with it.
+struct Load {
+    source: BulkSource,
+    steps: Steps,
+    next_step: AtomicUsize,
+    /// One step's room for each thread.
+    staging: Arc<HostMemory>,
+    _pinned: Guard,
+    device: Option<Arc<dyn Device>>,
+    /// Whether the caller is still waiting. Its memory is written only under this lock, and while that is so.
+    is_wanted: RwLock<bool>,
 }
 
-/// Reads `ranges` of `files`, whose places are addresses. `arrived` gets the bytes of each step.
+impl Load {
+    /// Reads `step` into `buffer`, and copies it on. A copy may not span two allocations, even if one follows
+    /// the other.
+    fn copy(&self, step: &[Piece], reader: &mut BulkReader, buffer: &mut [u8]) -> Result<()> {
+        let follows = |one: &Piece, next: &Piece| {
+            one.array == next.array && one.place + one.bytes == next.place
+        };
+        for pieces in step.chunk_by(follows) {
+            let (first, data) = (pieces[0].place, &mut buffer[..bytes_of(pieces) as usize]);
+            for piece in pieces {
+                reader.read(
+                    piece.offset,
+                    &mut data[(piece.place - first) as usize..][..piece.bytes as usize],
+                )?;
+            }
+            let is_wanted = self.is_wanted.read();
+            // SAFETY: the caller of `load` vouches for the places, and is still waiting.
+            unsafe {
+                match &self.device {
+                    _ if !*is_wanted => break,
+                    Some(device) => device.upload(first, data)?,
+                    None => ptr::copy_nonoverlapping(data.as_ptr(), first as *mut u8, data.len()),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes steps until none is left, as the thread `number`. `results` gets the bytes of each.
+    fn work(&self, number: u64, results: &Sender<Result<u64>>) {
+        let (mut reader, start) =
+            (self.source.reader(), self.staging.pointer(number * STEP_BYTES, STEP_BYTES));
+        // SAFETY: this part of the memory is this thread's alone, and each copy from it has ended when it
+        // returns.
+        let buffer = unsafe { slice::from_raw_parts_mut(start, STEP_BYTES as usize) };
+        while let Some(step) = self.steps.steps.get(self.next_step.fetch_add(1, Relaxed)) {
+            let step = &self.steps.pieces[step.clone()];
+            // A caller that has given up wants no result.
+            let _ = results.send(self.copy(step, &mut reader, buffer).map(|()| bytes_of(step)));
+        }
+    }
+
+    /// Starts up to `threads`. With fewer, the load is only slower.
+    fn start(self: &Arc<Self>, threads: u64) -> Result<Receiver<Result<u64>>> {
+        let (sender, results) = crossbeam_channel::unbounded();
+        for number in 0..threads {
+            let (load, sender) = (self.clone(), sender.clone());
+            let work = move || {
+                load.work(number, &sender);
+                // The channel ends after this, so a caller that waits for its end finds the files free.
+                drop(load);
+            };
+            match thread::Builder::new().name("nvm-load".into()).spawn(work) {
+                Err(cause) if number == 0 => return Err(Error::os("cannot start a thread", cause)),
+                Err(_) => break,
+                Ok(_) => {}
+            }
+        }
+        Ok(results)
+    }
+}
+
+/// Reads `runs` of `files`, whose places are addresses. `arrived` gets the bytes of each step. It is an error
+/// if no step ends within `timeout`.
 ///
 /// # Safety
 /// Each place must be memory of `device`, or without one of the host, that nothing else is using.
 pub unsafe fn load(
-    files: &Arc<dyn Files>,
-    ranges: Vec<Entry>,
-    device: Option<&dyn Device>,
+    files: &Arc<FileSet>,
+    runs: Vec<Piece>,
+    device: Option<&Arc<dyn Device>>,
     threads: usize,
+    timeout: Duration,
     mut arrived: impl FnMut(u64) -> Result<()>,
 ) -> Result<()> {
-    let (Steps { list, steps }, next) = (Steps::new(ranges, STEP_BYTES), AtomicUsize::new(0));
-    let (sender, results) = crossbeam_channel::unbounded();
-    let threads = threads.min(MOST_THREADS).min(steps.len()) as u64;
-    let pin =
-        |device| PinnedMemory::new(device, Length(threads * STEP_BYTES)).map(|it| (it, device));
-    let staging = device.map(pin).transpose()?;
-    let prefetcher = Prefetcher::new(files);
-    let work = |number: u64, results: &crossbeam_channel::Sender<Result<u64>>| {
-        let mut read = files.reader();
-        while let Some(step) = steps.get(next.fetch_add(1, Relaxed)) {
-            let step = &list[step.clone()];
-            if let Some(prefetcher) = &prefetcher {
-                prefetcher.fetch(step);
-            }
-            // SAFETY: the caller's promise. This part of the pinned memory is this thread's alone, and each
-            // copy from it has ended when it returns.
-            unsafe {
-                match &staging {
-                    Some((pinned, device)) => {
-                        let start = pinned.pointer(number * STEP_BYTES, STEP_BYTES);
-                        copy(
-                            step,
-                            &mut read,
-                            slice::from_raw_parts_mut(start, STEP_BYTES as usize),
-                            *device,
-                        )
-                    }
-                    None => step.iter().try_for_each(|&[offset, bytes, place, _]| {
-                        read(offset, slice::from_raw_parts_mut(place as _, bytes as usize))
-                    }),
-                }
-            }?;
-            let _ = results.send(Ok(bytes_of(step)));
-        }
-        Ok(())
+    let steps = Steps::new(runs, STEP_BYTES);
+    let count = steps.steps.len();
+    let threads = threads.min(MOST_THREADS).min(count) as u64;
+    let staging = Arc::new(HostMemory::anonymous(Length(threads * STEP_BYTES).padded(PAGE)?)?);
+    let pinned = device.map(|device| PinnedMemory::pin(&**device, staging.clone())).transpose()?;
+    let load = Arc::new(Load {
+        source: BulkSource::new(files.clone()),
+        steps,
+        next_step: AtomicUsize::new(0),
+        staging,
+        _pinned: Box::new(pinned),
+        device: device.cloned(),
+        is_wanted: RwLock::new(true),
+    });
+    let results = load.start(threads)?;
+    let follow = |_| {
+        let stuck = || file::stuck().context(format!("cannot load {}", files.name()));
+        arrived(wait::receive(&results, timeout)?.ok_or_else(stuck)??)?;
+        wait::check_interrupt()
     };
-    thread::scope(|scope| {
-        let started = (0..threads).map(|number| {
-            let (own, thread) = (sender.clone(), thread::Builder::new().name("nvm-load".into()));
-            thread
-                .spawn_scoped(scope, move || {
-                    work(number, &own).map_err(|error| drop(own.send(Err(error))))
-                })
-                .map(drop)
-        });
-        // With fewer threads it is only slower.
-        let started = started.reduce(std::io::Result::or).unwrap_or(Ok(()));
-        drop(sender);
-        let mut follow = || loop {
-            match results.recv_timeout(INTERRUPT_INTERVAL) {
-                Ok(bytes) => arrived(bytes?)?,
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            }
-            wait::check_interrupt()?;
-        };
-        let result = started
-            .map_err(|cause| Error::os("cannot start a thread", cause))
-            .and_then(|()| follow());
-        // After a failure, each thread ends with its step.
-        next.store(steps.len(), Relaxed);
-        result
-    })
+    let loaded = (0..count).try_for_each(follow);
+    load.next_step.store(count, Relaxed);
+    *load.is_wanted.write() = false;
+    if loaded.is_ok() {
+        // Each thread has ended its last step, and only has to let go.
+        let _ = results.recv();
+    }
+    loaded
 }

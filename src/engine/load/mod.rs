@@ -1,22 +1,20 @@
 //! Loading many ranges at once, as a model's tensors are.
 
 mod copies;
-mod prefetch;
 mod steps;
 
-use std::sync::Arc;
+use std::{mem::offset_of, sync::Arc};
 
-use self::steps::{Entry, Steps, bytes_of};
+use self::steps::{Piece, Steps, bytes_of};
 use super::{
-    Drive,
-    gpu::Output,
+    memory::Output,
     open_drive::{Batch, OpenDrive},
 };
 use crate::{
     Result,
     cuda::DeviceMemory,
     error,
-    file::PageCache,
+    file::FileSet,
     nvme::volume::{Indices, Ranges},
 };
 
@@ -34,97 +32,102 @@ pub struct Runs<'a> {
     pub place: u64,
 }
 
-/// Reads `entries` by NVMe commands. `arrived` gets the bytes of each step.
+/// Reads `runs` as batches of ranges. `arrived` gets the bytes of each step.
 ///
 /// # Safety
-/// As for [`Drive::load_raw`].
-unsafe fn by_commands(
+/// As for [`load`].
+unsafe fn by_ranges(
     drive: &OpenDrive,
-    entries: Vec<Entry>,
+    runs: Vec<Piece>,
     out: Output,
     mut arrived: impl FnMut(u64) -> Result<()>,
 ) -> Result<()> {
-    let Steps { list, steps } = Steps::new(entries, REPORT_BYTES);
-    let copy = out.gpu.as_ref().map(|(gpu, _)| DeviceMemory::with(&gpu.0, &list)).transpose()?;
-    let first = copy.as_ref().map_or(list.as_ptr() as u64, DeviceMemory::address);
-    let (owner, stride) = (Arc::new((out.owner, copy)), size_of::<Entry>());
+    let Steps { pieces, steps } = Steps::new(runs, REPORT_BYTES);
+    let copy = out.gpu.as_ref().map(|(gpu, _)| DeviceMemory::with(&gpu.0, &pieces)).transpose()?;
+    let first = copy.as_ref().map_or(pieces.as_ptr() as u64, DeviceMemory::address);
+    let owner = Arc::new((out.owner, copy));
     for step in steps {
-        let [offsets, lengths, places] = [0, 8, 16].map(|field| Indices {
-            address: first + (stride * step.start + field) as u64,
+        let column = |field: usize| Indices {
+            address: first + (size_of::<Piece>() * step.start + field) as u64,
             count: step.len() as u64,
-            stride: stride as i64,
+            stride: size_of::<Piece>() as i64,
             bytes: 8,
             signed: false,
             padding: None,
-        });
-        let batch =
-            Batch::Ranges(Ranges { offsets, lengths, places: Some(places), capacity: u64::MAX });
+        };
+        let ranges = Ranges {
+            offsets: column(offset_of!(Piece, offset)),
+            lengths: column(offset_of!(Piece, bytes)),
+            places: Some(column(offset_of!(Piece, place))),
+            capacity: u64::MAX,
+        };
         let out =
             Output { gpu: out.gpu.clone(), ..Output::host(out.address) }.owned_by(owner.clone());
-        // SAFETY: the caller's promise, and the list is where the output is for as long as `owner` lives.
-        unsafe { drive.read(&drive.whole, batch, out, true) }?;
-        arrived(bytes_of(&list[step]))?;
+        // SAFETY: the caller's promise, and the pieces are where the output is for as long as `owner` lives.
+        unsafe { drive.read(&drive.whole, Batch::Ranges(ranges), out, true) }?;
+        arrived(bytes_of(&pieces[step]))?;
     }
     Ok(())
 }
 
-impl Drive {
-    /// Fills many arrays in any memory, in the drive's order, and waits for them. Unless its policy is
-    /// [`PageCache::Bypass`], a file's bytes go through the page cache, where the next load finds them.
-    ///
-    /// `progress` gets the bytes that have arrived, and those that there are, after every 256 MiB and at
-    /// the end. Its error ends the load.
-    ///
-    /// # Safety
-    /// Each array must have room for its runs, and overlap no other. The output's
-    /// stream must be live. If the call is interrupted, GPU memory may be written until the output's
-    /// owner is dropped.
-    pub unsafe fn load_raw(
-        &self,
-        arrays: &[Runs],
-        out: Output,
-        mut progress: impl FnMut(u64, u64) -> Result<()>,
-    ) -> Result<()> {
-        let (drive, mut entries) = (self.shared.get()?, Vec::new());
-        for (array, &Runs { offsets, length, place }) in (0..).zip(arrays) {
-            for (number, &offset) in (0..).zip(offsets) {
-                drive.source.volume.check_bytes(offset, length)?;
-                entries.push([offset, length, place + number * length, array]);
-            }
+/// The drive's files, if plain reads and copies suit a load into `out`.
+fn files_to_copy<'a>(drive: &'a OpenDrive, out: &Output) -> Option<&'a Arc<FileSet>> {
+    let storage = drive.storage();
+    let is_direct = out.gpu.is_some() && matches!(storage.on_drive(), Some(Ok(_)));
+    // Only batches are put in order with a writable drive's own writes and arrays.
+    let needs_batches = storage.is_writable() || drive.source.options.path.is_some() || is_direct;
+    storage.only_file_set().filter(|files| !needs_batches && files.admits_loads())
+}
+
+/// Fills `arrays` from `drive`, on up to `threads`. See [`Drive::load_raw`](crate::Drive::load_raw).
+///
+/// # Safety
+/// Each array must have room for its runs, and overlap no other. The output's stream must be live.
+pub unsafe fn load(
+    drive: &OpenDrive,
+    arrays: &[Runs],
+    out: Output,
+    threads: usize,
+    mut progress: impl FnMut(u64, u64) -> Result<()>,
+) -> Result<()> {
+    let (storage, mut runs) = (drive.storage(), Vec::new());
+    for (array, &Runs { offsets, length, place }) in (0..).zip(arrays) {
+        for (number, &offset) in (0..).zip(offsets) {
+            storage.bounds().check(offset, length)?;
+            runs.push(Piece { offset, bytes: length, place: place + number * length, array });
         }
-        let (total, mut done) = (bytes_of(&entries), 0);
-        if total == 0 {
-            return Ok(());
-        }
-        let arrived = |bytes| {
-            done += bytes;
-            let is_due = done == total || done / REPORT_BYTES > (done - bytes) / REPORT_BYTES;
-            if is_due { progress(done, total) } else { Ok(()) }
-        };
-        let (source, volume) = (&drive.source, &drive.source.volume);
-        // Only commands are put in order with a writable drive's own writes and arrays.
-        let suits_copies = volume.is_identity() && !volume.is_writable() && source.path.is_none();
-        let is_direct = out.gpu.is_some() && matches!(volume.on_drive(), Some(Ok(_)));
-        let suits_copies = suits_copies && !is_direct;
-        let files =
-            volume.contents().find(|it| suits_copies && it.page_cache() != PageCache::Bypass);
-        let Some(files) = files else {
-            // SAFETY: the caller's promise.
-            return unsafe { by_commands(&drive, entries, out, arrived) };
-        };
-        if let Some((gpu, stream)) = &out.gpu {
-            // SAFETY: the caller vouches for the stream.
-            unsafe {
-                if gpu.0.check_stream(*stream)? {
-                    return Err(error!(Unsupported, "a load cannot be captured in a CUDA graph"));
-                }
-                gpu.0.mark(*stream)?.wait()?;
-            }
-        }
-        entries.iter_mut().for_each(|[_, _, place, _]| *place = place.wrapping_add(out.address));
-        let (device, threads) =
-            (out.gpu.as_ref().map(|(gpu, _)| &*gpu.0), self.options.thread_count()?);
-        // SAFETY: the caller's promise, and the stream's earlier work has ended.
-        unsafe { copies::load(&files, entries, device, threads, arrived) }
     }
+    let (total, mut done) = (bytes_of(&runs), 0);
+    if total == 0 {
+        return Ok(());
+    }
+    let arrived = |bytes| {
+        done += bytes;
+        let is_due = done == total || done / REPORT_BYTES > (done - bytes) / REPORT_BYTES;
+        if is_due { progress(done, total) } else { Ok(()) }
+    };
+    let before = drive.refresh(&drive.whole)?;
+    match files_to_copy(drive, &out) {
+        // SAFETY: the caller's promise.
+        None => unsafe { by_ranges(drive, runs, out, arrived) }?,
+        Some(files) => {
+            if let Some((gpu, stream)) = &out.gpu {
+                // SAFETY: the caller vouches for the stream.
+                unsafe {
+                    if gpu.0.check_stream(*stream)? {
+                        return Err(error!(
+                            Unsupported,
+                            "a load cannot be captured in a CUDA graph"
+                        ));
+                    }
+                    gpu.0.mark(*stream)?.wait()?;
+                }
+            }
+            runs.iter_mut().for_each(|run| run.place = run.place.wrapping_add(out.address));
+            let device = out.gpu.as_ref().map(|(gpu, _)| &gpu.0);
+            // SAFETY: the caller's promise, and the stream's earlier work has ended.
+            unsafe { copies::load(files, runs, device, threads, storage.timeout(), arrived) }?;
+        }
+    }
+    drive.check_unchanged(&before)
 }

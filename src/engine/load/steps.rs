@@ -1,38 +1,52 @@
-//! A load's ranges in the drive's order, cut into steps of one size.
+//! A load's pieces in the drive's order, cut into steps of one size.
 
 use std::ops::Range;
 
-/// The offset, length and address of a run or of its part in one step, and the number of its array.
-pub type Entry = [u64; 4];
+use zerocopy::{Immutable, IntoBytes};
+
+/// A run of one array, or the part of it that is in one step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Piece {
+    /// Where the piece starts on the drive.
+    pub offset: u64,
+    pub bytes: u64,
+    /// Where the piece goes.
+    pub place: u64,
+    /// The number of the piece's array.
+    pub array: u64,
+}
 
 pub struct Steps {
-    pub list: Vec<Entry>,
-    /// Each step's entries in the list.
+    pub pieces: Vec<Piece>,
+    /// Each step's part of `pieces`.
     pub steps: Vec<Range<usize>>,
 }
 
-pub fn bytes_of(entries: &[Entry]) -> u64 {
-    entries.iter().map(|[_, bytes, ..]| bytes).sum()
+pub fn bytes_of(pieces: &[Piece]) -> u64 {
+    pieces.iter().map(|piece| piece.bytes).sum()
 }
 
 impl Steps {
-    pub fn new(mut ranges: Vec<Entry>, step_bytes: u64) -> Self {
-        ranges.sort_unstable();
-        let (mut list, mut steps, mut room) = (Vec::new(), Vec::<Range<usize>>::new(), 0);
-        for [mut offset, mut left, mut place, array] in ranges {
-            while left > 0 {
+    pub fn new(mut runs: Vec<Piece>, step_bytes: u64) -> Self {
+        runs.sort_unstable();
+        let (mut pieces, mut steps, mut room) = (Vec::new(), Vec::<Range<usize>>::new(), 0);
+        for mut left in runs {
+            while left.bytes > 0 {
                 if room == 0 {
-                    steps.push(list.len()..list.len());
+                    steps.push(pieces.len()..pieces.len());
                     room = step_bytes;
                 }
-                let bytes = left.min(room);
-                list.push([offset, bytes, place, array]);
+                let bytes = left.bytes.min(room);
+                pieces.push(Piece { bytes, ..left });
                 steps.last_mut().expect("one has begun").end += 1;
-                (offset, place, left, room) =
-                    (offset + bytes, place + bytes, left - bytes, room - bytes);
+                left.offset += bytes;
+                left.place += bytes;
+                left.bytes -= bytes;
+                room -= bytes;
             }
         }
-        Self { list, steps }
+        Self { pieces, steps }
     }
 }
 
@@ -42,9 +56,11 @@ mod tests {
 
     #[test]
     fn steps_are_full_and_in_the_drive_s_order() {
-        let Steps { list, steps } =
-            Steps::new(vec![[900, 20, 100, 0], [5, 0, 0, 1], [10, 3, 1, 2]], 10);
-        assert_eq!(list, [[10, 3, 1, 2], [900, 7, 100, 0], [907, 10, 107, 0], [917, 3, 117, 0]]);
+        let piece = |[offset, bytes, place, array]: [u64; 4]| Piece { offset, bytes, place, array };
+        let runs = [[900, 20, 100, 0], [5, 0, 0, 1], [10, 3, 1, 2]].map(piece);
+        let Steps { pieces, steps } = Steps::new(runs.into(), 10);
+        let wanted = [[10, 3, 1, 2], [900, 7, 100, 0], [907, 10, 107, 0], [917, 3, 117, 0]];
+        assert_eq!(pieces, wanted.map(piece));
         assert_eq!(steps, [0..2, 2..3, 3..4]);
     }
 }

@@ -13,10 +13,11 @@ use parking_lot::RwLock;
 
 use super::{
     Store,
-    store::{Action, Operation, Session},
+    store::{Operation, Session},
     walk,
 };
 use crate::{
+    file::Action,
     nvme::spec::Status,
     pattern::{self, Origin},
     system,

@@ -10,7 +10,8 @@ use std::{
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::{BusMap, store::Disk, worker::Worker};
+use super::{BusMap, worker::Worker};
+use crate::file::Disk;
 
 /// A disk whose reads take this long is the limit. More threads would only contend for its queue.
 const SATURATED: Duration = Duration::from_millis(1);

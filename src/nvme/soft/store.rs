@@ -2,58 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use nix::sys::signal::{SigSet, Signal};
+use super::BusMap;
+use crate::{
+    Error, ErrorKind,
+    file::{Disk, Request, Tag},
+    nvme::spec::Status,
+};
 
-use super::{BusMap, walk::Segment};
-use crate::{Error, ErrorKind, nvme::spec::Status};
-
-/// What a command does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    /// Reads blocks.
-    Read,
-    /// Writes blocks.
-    Write {
-        /// Whether they must be on stable storage before it completes: FUA.
-        durable: bool,
-    },
-    /// Moves completed writes to stable storage.
-    Flush,
-}
-
-/// Which command a result belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Tag {
-    pub queue: u16,
-    pub cid: u16,
-}
-
-/// A checked command.
-pub struct Operation<'a> {
-    pub tag: Tag,
-    pub action: Action,
-    /// In bytes, as is `length`; both are whole blocks, and inside the store.
-    pub offset: u64,
-    pub length: u64,
-    pub segments: &'a [Segment],
-    /// Keeps the segments allocated. An operation that finishes later must hold a clone.
-    pub map: &'a Arc<BusMap>,
-}
-
-/// The signs that a disk, and not the CPU, is the limit.
-#[derive(Clone, Copy, Default)]
-pub struct Disk {
-    /// While it has a backlog of our operations, how long a recent one took.
-    pub latency: Option<Duration>,
-    /// The time of a submission that had to wait for room in its queue.
-    pub blocked: Duration,
-}
-
-/// A write past `ulimit -f` sends SIGXFSZ to its thread, which would end the process. A thread that
-/// has called this gets only the error.
-pub fn block_file_size_signal() {
-    SigSet::from(Signal::SIGXFSZ).thread_block().expect("the signal exists");
-}
+/// A checked command. Its offset and length are whole blocks, and inside the store.
+pub type Operation<'a> = Request<'a, BusMap>;
 
 /// The blocks of a namespace.
 pub trait Store: Send + Sync {

@@ -19,11 +19,8 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{
-    slot::{Polled, Slot},
-    store::block_file_size_signal,
-};
-use crate::{Error, Result, wait::Backoff};
+use super::slot::{Polled, Slot};
+use crate::{Error, Result, file::block_file_size_signal, wait::Backoff};
 
 /// How an idle thread of the crew polls: ever less often.
 const IDLE: Backoff =

@@ -1,18 +1,10 @@
 //! From a command's PRPs to the memory they name, refusing all that a drive may refuse.
 
 use super::BusMap;
-use crate::nvme::spec::{PAGE, Prps, Status};
-
-/// A piece of a command's memory, laid out as an `iovec`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
-pub struct Segment {
-    pub start: *mut u8,
-    pub length: usize,
-}
-
-// SAFETY: it is only an address. Whoever follows it holds the `BusMap` that it came from.
-unsafe impl Send for Segment {}
+use crate::{
+    file::Segment,
+    nvme::spec::{PAGE, Prps, Status},
+};
 
 /// Replaces `segments` with the `length` bytes that `prps` name. Neighbours in memory are merged.
 pub fn walk(

@@ -14,10 +14,13 @@ use super::{
     BusMap, Condition, Faults, Shape, Timing,
     faults::Fault,
     ring::{BadDoorbell, Rings},
-    store::{Action, Disk, Operation, Session, Tag},
-    walk::{self, Segment},
+    store::{Operation, Session},
+    walk,
 };
-use crate::nvme::spec::{Command, Completion, Status, io};
+use crate::{
+    file::{Action, Disk, Segment, Tag},
+    nvme::spec::{Command, Completion, Status, io},
+};
 
 /// Commands taken from one queue before the next has its turn.
 const BATCH: usize = 32;
@@ -331,7 +334,7 @@ impl Worker {
             return Ok(Some(Status::SUCCESS));
         }
         let (segments, map) = (&self.segments[..], &self.map);
-        let operation = Operation { tag, action, offset, length, segments, map };
+        let operation = Operation { tag, action, offset, length, segments, owner: map };
         let to_peer = || map.resolve(command.prps.first, 1).is_some_and(|(window, _)| window.peer);
         let (corrupt, lazy) =
             (covers(command, faults.corrupt_block), faults.lazy_data && to_peer());

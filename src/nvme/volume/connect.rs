@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::{ExtentMap, Member, Target, exported::ExportedFiles};
 use crate::{
     Result, error,
-    file::{Engine, FileStore, Files, Joined, PageCache},
+    file::{Engine, FileOptions, FileSet, PageCache},
     log::log,
     nvme::{
         driver::{Controller, Namespace},
-        soft::{Backend, EmuConfig, Shape, Store, Threads, Workers},
+        soft::{self, Backend, EmuConfig, Shape, Threads, Workers},
         transport::{DriveKind, PcieTransport, SoftTransport, Transport},
     },
     system,
@@ -61,6 +61,10 @@ impl VolumeOptions {
         Threads { workers: all.div_ceil(members), all }
     }
 
+    pub(super) fn for_files(&self) -> FileOptions {
+        FileOptions { writable: self.writable, engine: self.engine, page_cache: self.page_cache }
+    }
+
     /// For a drive that is no file or block device.
     pub(super) fn require_no_engine(&self) -> Result<()> {
         if self.engine != Engine::Auto {
@@ -70,45 +74,66 @@ impl VolumeOptions {
     }
 }
 
+/// A file set that has no controller yet.
+#[derive(Clone)]
+pub(super) struct FileDrive {
+    pub files: Arc<FileSet>,
+    /// If the files are on an exported drive: their blocks there, or why a GPU cannot read those.
+    pub on_drive: Option<Result<Arc<dyn ExtentMap>>>,
+    threads: Threads,
+}
+
+impl FileDrive {
+    /// For `files` as one of `members` in a stripe, or alone.
+    pub fn new(files: Arc<FileSet>, options: &VolumeOptions, members: usize) -> Self {
+        let mut on_drive = None;
+        if options.from_drive != Some(false) && options.engine == Engine::Auto && files.bytes() > 0
+        {
+            let found = ExportedFiles::find(files.clone(), options.from_drive.is_some());
+            on_drive = found.map(|found| found.map(|exported| Arc::new(exported) as _));
+        }
+        Self { files, on_drive, threads: options.threads_of(members) }
+    }
+
+    /// Files that GPUs read from an export have its blocks.
+    pub fn block_shift(&self) -> u32 {
+        match &self.on_drive {
+            Some(Ok(exported)) => exported.namespace().block_shift(),
+            _ => self.files.block_shift(),
+        }
+    }
+
+    /// Makes a software controller for the files.
+    pub fn connect(&self) -> Result<Connection> {
+        let (shape, workers) = soft::serve_files(&self.files, self.block_shift(), self.threads)?;
+        let transport = SoftTransport::new(DriveKind::File, shape, Box::new(workers));
+        Ok(Connection {
+            files: Some(self.clone()),
+            ..Connection::new(self.files.name(), transport)
+        })
+    }
+}
+
 /// A drive, before its controller has been started.
-struct Connection {
+pub(super) struct Connection {
     name: String,
     transport: Arc<dyn Transport>,
-    file: Option<Arc<FileStore>>,
-    on_drive: Option<Result<Arc<dyn ExtentMap>>>,
+    files: Option<FileDrive>,
 }
 
 impl Connection {
     fn new(name: impl ToString, transport: Arc<dyn Transport>) -> Self {
-        Self { name: name.to_string(), transport, file: None, on_drive: None }
+        Self { name: name.to_string(), transport, files: None }
     }
 
-    /// A software controller of this shape for `files`, but with the block size of their export.
-    fn to_files(
-        name: impl ToString,
-        files: Arc<impl Files + Store + 'static>,
-        (mut shape, threads): (Shape, Threads),
-        options: &VolumeOptions,
-    ) -> Result<Self> {
-        let may_use_drive = options.from_drive != Some(false) && options.engine == Engine::Auto;
-        let find =
-            || ExportedFiles::find(files.clone(), options.writable, options.from_drive.is_some());
-        let on_drive = may_use_drive.then(find).flatten();
-        if let Some(Ok(exported)) = &on_drive {
-            shape = Shape::new(files.bytes(), exported.namespace().block_shift(), false);
-        }
-        let workers = Box::new(Workers::new(shape.clone(), files, threads)?);
-        let on_drive = on_drive.map(|found| found.map(|it| Arc::new(it) as _));
-        Ok(Self {
-            on_drive,
-            ..Self::new(name, SoftTransport::new(DriveKind::File, shape, workers))
-        })
-    }
-
-    fn start(self, options: &VolumeOptions) -> Result<Member> {
-        let Self { name, transport, file, on_drive } = self;
+    pub fn start(self, options: &VolumeOptions) -> Result<Member> {
+        let Self { name, transport, files } = self;
         log!(DEBUG, "opening {name}, a drive of the kind {}", transport.kind());
-        Ok(Member { file, on_drive, ..Member::on(&Controller::open(&name, transport)?, options)? })
+        let mut member = Member::on(&Controller::open(&name, transport)?, options)?;
+        if let Some(FileDrive { files, on_drive, .. }) = files {
+            (member.files, member.on_drive) = (Some(files), on_drive);
+        }
+        Ok(member)
     }
 }
 
@@ -144,14 +169,11 @@ fn connect(target: &Target, options: &VolumeOptions, members: usize) -> Result<C
             Ok(Connection::new(node.display(), PcieTransport::open_node(node)?))
         }
         (Target::Path(path), _) => {
-            let file = FileStore::open(path, options.writable, options.engine, options.page_cache)?;
-            let served = Connection::to_files(
-                path.display(),
-                file.clone(),
-                (file.shape(), threads),
-                options,
-            );
-            Ok(Connection { file: Some(file), ..served? })
+            let files = FileSet::open(path, options.for_files())?;
+            if files.bytes() == 0 {
+                return Err(error!(Invalid, "{} is empty", path.display()));
+            }
+            FileDrive::new(files, options, members).connect()
         }
     }
 }
@@ -161,7 +183,7 @@ pub fn open_controller(target: &Target, options: &VolumeOptions) -> Result<Arc<C
     target.served()?.map_or_else(|| own_controller(target, options), Ok)
 }
 
-/// The same with no server's help.
+/// Opens a drive's controller with no server's help.
 pub fn own_controller(target: &Target, options: &VolumeOptions) -> Result<Arc<Controller>> {
     let Connection { name, transport, .. } = connect(target, options, 1)?;
     Controller::open(&name, transport)
@@ -187,14 +209,6 @@ impl Member {
             connection.name += &format!("#{index}");
         }
         connection.start(options)
-    }
-
-    /// Serves `joined` as a drive that messages call `name`.
-    pub fn of_joined(name: &str, joined: Arc<Joined>, options: &VolumeOptions) -> Result<Self> {
-        let controller = (joined.shape(), options.threads_of(1));
-        let member =
-            Connection::to_files(name, joined.clone(), controller, options)?.start(options)?;
-        Ok(Self { joined: Some(joined), ..member })
     }
 
     /// Opens a namespace of a running controller.

@@ -8,12 +8,12 @@ use super::{
 };
 use crate::{
     Result, error,
-    file::{Files, StrictVersion},
+    file::{self, FileExtent, FileSet, Version},
     nvme::{
         driver::Namespace,
         transport::shared::{protocol::MOST_RANGES, socket_directory, socket_path},
     },
-    system::{self, FileExtent, Machine},
+    system::{self, Machine},
 };
 
 /// The block size of a file's drive, which kernels may count on.
@@ -23,7 +23,7 @@ const LARGEST_BLOCK: u64 = 4096;
 
 /// Files whose blocks are all on one export.
 pub struct ExportedFiles {
-    files: Arc<dyn Files>,
+    files: Arc<FileSet>,
     namespace: Namespace,
     disk: String,
 }
@@ -37,16 +37,16 @@ fn export_under(file: &File) -> Option<String> {
 impl ExportedFiles {
     /// `None` if no file is on an export, and an error if they are and cannot be read from it. Only a caller
     /// that `is_asking` for that gets a drive's larger blocks in place of a file's.
-    pub fn find(files: Arc<dyn Files>, is_writable: bool, is_asking: bool) -> Option<Result<Self>> {
+    pub fn find(files: Arc<FileSet>, is_asking: bool) -> Option<Result<Self>> {
         system::names(socket_directory()).iter().find(|name| name.starts_with("ublkb"))?;
         let mut disk = None;
-        let search = &mut |file: &File, _, _| {
+        let search = |file: &File, _, _| {
             disk = disk.take().or_else(|| export_under(file));
             Ok(())
         };
         files.each_file(search).ok()?;
-        let name = files.name();
-        let found = if is_writable {
+        let name = files.name().to_owned();
+        let found = if files.is_writable() {
             Err(error!(Unsupported, "it is open for writing"))
         } else {
             Self::open(files, disk.clone()?, is_asking)
@@ -55,7 +55,7 @@ impl ExportedFiles {
         Some(found.map_err(|error| error.context(what)))
     }
 
-    fn open(files: Arc<dyn Files>, disk: String, is_asking: bool) -> Result<Self> {
+    fn open(files: Arc<FileSet>, disk: String, is_asking: bool) -> Result<Self> {
         let ended = || error!(Unsupported, "its server has ended");
         let controller = served::attach(&disk)?.ok_or_else(ended)?;
         let export = controller.export().filter(|export| export.disk == disk).ok_or_else(ended)?;
@@ -81,13 +81,17 @@ impl ExtentMap for ExportedFiles {
         &self.namespace
     }
 
-    fn version(&self) -> Option<StrictVersion> {
-        self.files.strict_version()
+    fn version(&self) -> Version {
+        self.files.unverified_version()
+    }
+
+    fn settled_version(&self) -> Version {
+        self.files.settled_version()
     }
 
     fn extents(&self) -> Result<Extents> {
         let (block, mut all) = (self.namespace.block_bytes(), Extents::new());
-        self.files.each_file(&mut |file, bytes, start| {
+        self.files.each_file(|file, bytes, start| {
             let elsewhere = || error!(Unsupported, "not all of it is on that device");
             let device = Machine::this().block_device_of(file).ok_or_else(elsewhere)?;
             let (disk, partition) = device.on_disk();
@@ -108,7 +112,7 @@ impl ExtentMap for ExportedFiles {
                 .map_err(|cause| crate::Error::os("cannot get its length", cause))?
                 .len();
             let end = length.clamp(bytes.start, bytes.end);
-            let found = system::file_extents(file, &device.name(), bytes.start..end, MOST_RANGES)?;
+            let found = file::file_extents(file, &device.name(), bytes.start..end, MOST_RANGES)?;
             for FileExtent { bytes, physical, is_unwritten } in found {
                 let (blocks, physical) = (blocks(bytes.start, bytes.end), partition + physical);
                 let lba = physical / block;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Result, file::StrictVersion, nvme::driver::Namespace};
+use crate::{Result, file::Version, nvme::driver::Namespace};
 
 /// What a volume's blocks are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,8 +23,11 @@ pub trait ExtentMap: Send + Sync {
     /// The namespace.
     fn namespace(&self) -> &Namespace;
 
-    /// It changes with the volume's data.
-    fn version(&self) -> Option<StrictVersion>;
+    /// The version of the volume's files.
+    fn version(&self) -> Version;
+
+    /// The version, once any later write is sure to change it.
+    fn settled_version(&self) -> Version;
 
     /// Where the blocks are now, once all that has been written is on the drive.
     fn extents(&self) -> Result<Extents>;

@@ -67,7 +67,7 @@ pub fn check_serials(members: &[Member]) -> Result<()> {
 pub fn name_of(member: &Member) -> Option<NamespaceName> {
     let name = match member.transport().pci_address() {
         Some(_) => name_on(member.namespace.controller(), member.namespace.id()),
-        None => Machine::this().namespace_behind(member.file.as_ref()?.backing().path())?,
+        None => Machine::this().namespace_behind(member.file()?.path())?,
     };
     Some(name).filter(|name| !name.serial.is_empty())
 }

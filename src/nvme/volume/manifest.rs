@@ -78,7 +78,7 @@ impl Entry {
             return Ok(Self::Nvme { model, serial, namespace: id, address });
         }
         let nameless = || error!(Invalid, "{name} has no serial number to find it by");
-        let file = member.file.as_ref().ok_or_else(nameless)?.backing();
+        let file = member.file().ok_or_else(nameless)?;
         let path = if file.is_device() {
             path::absolute(file.path())
         } else {

@@ -2,8 +2,28 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::Volume;
-use crate::{Result, error, nvme::dma::Length};
+use crate::{Result, error, nvme::dma::Length, units::Bytes};
+
+/// The size of a drive, and what messages call it.
+#[derive(Clone, Copy)]
+pub struct Bounds<'a> {
+    /// The drive's name.
+    pub name: &'a str,
+    /// The bytes that the drive holds.
+    pub bytes: u64,
+}
+
+impl Bounds<'_> {
+    /// An error unless `length` bytes at `offset` all exist.
+    pub fn check(&self, offset: u64, length: u64) -> Result<()> {
+        let Self { name, bytes } = *self;
+        if offset.checked_add(length).is_some_and(|end| end <= bytes) {
+            return Ok(());
+        }
+        let drive = format!("{name}, which has {bytes} bytes ({})", Bytes(bytes));
+        Err(error!(Invalid, "{length} bytes from byte {offset} reach past the end of {drive}"))
+    }
+}
 
 /// Rows that follow each other on the drive.
 #[derive(Clone, Copy, Debug)]
@@ -47,12 +67,12 @@ impl Rows {
         Self::new(offset, bytes, 1)
     }
 
-    /// The rows of `shards` in turn, each an offset and a number of rows, which must be on `volume`.
-    pub fn sharded(row_bytes: u64, shards: &[(u64, u64)], volume: &Volume) -> Result<Self> {
+    /// The rows of `shards` in turn, each an offset and a number of rows, which must be on `drive`.
+    pub fn sharded(row_bytes: u64, shards: &[(u64, u64)], drive: Bounds) -> Result<Self> {
         let (mut list, mut count, mut end) = (Vec::new(), 0u64, 0);
         for &(offset, rows) in shards.iter().filter(|(_, rows)| *rows > 0) {
             let own = Self::new(offset, row_bytes, rows);
-            own.check(volume)?;
+            own.check(drive)?;
             list.push(Shard { first_row: count, offset });
             let all = count.checked_add(rows).filter(|all| all.leading_zeros() > 0);
             count = all.ok_or_else(|| error!(Usage, "a table has fewer than 2^63 rows"))?;
@@ -69,19 +89,28 @@ impl Rows {
         self.shards.as_ref().map(|shards| &shards.list[..])
     }
 
-    /// An error unless they are all on `volume`.
-    pub fn check(&self, volume: &Volume) -> Result<()> {
+    /// An error unless they are all on `drive`.
+    pub fn check(&self, drive: Bounds) -> Result<()> {
         let length = match &self.shards {
             Some(shards) => shards.end - self.offset,
             None => Length::product("the table", &[self.count, self.row_bytes])?.0,
         };
-        volume.check_bytes(self.offset, length)
+        drive.check(self.offset, length)
     }
 
     /// The bytes from the lowest row to the highest, once `check` has passed.
     pub fn range(&self) -> Range<u64> {
         let dense = || self.offset + self.count * self.row_bytes;
         self.offset..self.shards.as_ref().map_or_else(dense, |shards| shards.end)
+    }
+
+    /// A range that has every row with any of `bytes`. Of a table with shards, that is all rows.
+    pub fn touching(&self, bytes: &Range<u64>) -> Range<u64> {
+        if self.shards.is_some() || self.row_bytes == 0 {
+            return 0..self.count;
+        }
+        let first = bytes.start.saturating_sub(self.offset) / self.row_bytes;
+        first..bytes.end.saturating_sub(self.offset).div_ceil(self.row_bytes).min(self.count)
     }
 
     /// Whether any bytes belong to two rows.

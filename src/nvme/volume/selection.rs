@@ -1,5 +1,7 @@
 //! Which bytes of a drive a call moves, and their places in a caller's memory.
 
+use std::iter;
+
 use super::Rows;
 use crate::{Error, Result, error};
 
@@ -53,15 +55,52 @@ pub struct Selection<'a> {
     pub memory: u64,
 }
 
+/// Bytes that follow each other both on the drive and in the caller's memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Run {
+    /// Where they start on the drive.
+    pub offset: u64,
+    /// How many there are.
+    pub bytes: u64,
+    /// Where they start in memory.
+    pub address: u64,
+}
+
+impl Run {
+    /// Takes in `next` if that follows this run, and returns whether it does.
+    fn absorb(&mut self, next: &Self) -> bool {
+        let follows =
+            self.offset + self.bytes == next.offset && self.address + self.bytes == next.address;
+        if follows {
+            self.bytes += next.bytes;
+        }
+        follows
+    }
+
+    /// Cuts the run into pieces. `end_of` takes the offsets of a piece's start and of the run's end, and
+    /// says where that piece must end at the latest.
+    pub(super) fn cut(mut self, end_of: impl Fn(u64, u64) -> u64) -> impl Iterator<Item = Self> {
+        iter::from_fn(move || {
+            if self.bytes == 0 {
+                return None;
+            }
+            let end = self.offset + self.bytes;
+            let piece = Self { bytes: end_of(self.offset, end).min(end) - self.offset, ..self };
+            self.offset += piece.bytes;
+            self.address += piece.bytes;
+            self.bytes -= piece.bytes;
+            Some(piece)
+        })
+    }
+}
+
 /// One row or range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
+struct Span {
     /// Where it starts on the drive. A row of the padding index is nowhere.
-    pub offset: Option<u64>,
-    /// Its length.
-    pub bytes: u64,
-    /// Its place in memory.
-    pub address: u64,
+    offset: Option<u64>,
+    bytes: u64,
+    address: u64,
 }
 
 /// The error for the index at `position` of a batch.
@@ -170,11 +209,67 @@ impl<'a> Selection<'a> {
         }
     }
 
+    /// The runs to read, on a drive of `size` bytes. It zeroes the rows of the padding index as it passes
+    /// them. If any range is out of bounds it fails at once, and a bad index ends the runs with an error.
+    /// A row of fewer than `merged_below` bytes joins the run that it follows.
+    ///
+    /// # Safety
+    /// For as long as the result is used, the integers must be in host memory, and each place writable.
+    pub(super) unsafe fn runs_to_read(
+        &self,
+        size: u64,
+        merged_below: u64,
+    ) -> Result<impl Iterator<Item = Result<Run>>> {
+        // SAFETY: the caller vouches for the integers.
+        let spans = || unsafe { self.spans(size) };
+        if let Wanted::Ranges(_) = self.wanted {
+            spans().try_for_each(|span| span.map(drop))?;
+        }
+        let single = |span| match span {
+            Ok(Span { offset: Some(offset), bytes, address }) => {
+                Some(Ok(Run { offset, bytes, address }))
+            }
+            Ok(Span { bytes: 0, .. }) => None,
+            Ok(Span { bytes, address, .. }) => {
+                // SAFETY: the caller vouches for the place.
+                unsafe { (address as *mut u8).write_bytes(0, bytes as usize) };
+                None
+            }
+            Err(error) => Some(Err(error)),
+        };
+        let mut singles = spans().filter_map(single).peekable();
+        Ok(iter::from_fn(move || {
+            let mut first = singles.next()?;
+            if let Ok(run) = &mut first {
+                let mut joins = |next: &Run| next.bytes < merged_below && run.absorb(next);
+                while singles.next_if(|next| next.as_ref().is_ok_and(&mut joins)).is_some() {}
+            }
+            Some(first)
+        }))
+    }
+
+    /// The runs to write, on a drive of `size` bytes. It fails if any row or range is out of bounds.
+    ///
+    /// # Safety
+    /// The integers must be in host memory.
+    pub(crate) unsafe fn runs_to_write(&self, size: u64) -> Result<Vec<Run>> {
+        let mut runs = Vec::<Run>::new();
+        // SAFETY: the caller's promise.
+        for span in unsafe { self.spans(size) } {
+            let Span { offset: Some(offset), bytes, address } = span? else { continue };
+            let next = Run { offset, bytes, address };
+            if !runs.last_mut().is_some_and(|last| last.absorb(&next)) {
+                runs.push(next);
+            }
+        }
+        Ok(runs)
+    }
+
     /// Its rows or ranges in order, on a drive of `size` bytes.
     ///
     /// # Safety
     /// Its integers must be in host memory for as long as the result is used.
-    pub(crate) unsafe fn spans(&self, size: u64) -> impl Iterator<Item = Result<Span>> {
+    unsafe fn spans(&self, size: u64) -> impl Iterator<Item = Result<Span>> {
         let mut packed = 0;
         (0..self.count()).map(move |position| {
             // SAFETY: the caller's promise, and each list has as many as there are spans.

@@ -2,10 +2,10 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{ExtentMap, Striping};
+use super::{Bounds, ExtentMap, Striping};
 use crate::{
     Result, error,
-    file::{FileStore, Files, Joined},
+    file::{FileSet, OpenFile},
     nvme::{
         dma::{Contiguity, DmaMemory, Length},
         driver::{Controller, Namespace},
@@ -20,10 +20,8 @@ use crate::{
 pub struct Member {
     /// Its namespace.
     pub namespace: Namespace,
-    /// The file or block device that the software controller serves as that namespace.
-    pub file: Option<Arc<FileStore>>,
-    /// Or else the joined files that it serves.
-    pub joined: Option<Arc<Joined>>,
+    /// The files or the block device that the software controller serves as that namespace.
+    pub files: Option<Arc<FileSet>>,
     /// If its files are on an exported drive: their blocks there, or why a GPU cannot read those.
     pub on_drive: Option<Result<Arc<dyn ExtentMap>>>,
 }
@@ -31,18 +29,18 @@ pub struct Member {
 impl Member {
     /// One that is no file.
     pub fn of(namespace: Namespace) -> Self {
-        Self { namespace, file: None, joined: None, on_drive: None }
+        Self { namespace, files: None, on_drive: None }
     }
 
     /// The bytes that it holds. A file's last block may be only partly among them.
     fn bytes(&self) -> u64 {
         let whole = self.namespace.blocks() << self.namespace.block_shift();
-        self.contents().map_or(whole, |files| files.bytes())
+        self.files.as_ref().map_or(whole, |files| files.bytes())
     }
 
-    fn contents(&self) -> Option<Arc<dyn Files>> {
-        let file = self.file.clone().map(|file| file as _);
-        file.or_else(|| self.joined.clone().map(|joined| joined as _))
+    /// The file or block device, if the member is all of one.
+    pub fn file(&self) -> Option<&OpenFile> {
+        self.files.as_ref()?.only_file()
     }
 
     /// The way to its controller.
@@ -177,9 +175,14 @@ impl Volume {
         self.members.iter().map(Member::transport)
     }
 
-    /// The members' files and block devices.
-    pub fn files(&self) -> impl Iterator<Item = &Arc<FileStore>> {
-        self.members.iter().filter_map(|member| member.file.as_ref())
+    /// The file set of each member that has one.
+    pub fn file_sets(&self) -> impl Iterator<Item = &Arc<FileSet>> {
+        self.members.iter().filter_map(|member| member.files.as_ref())
+    }
+
+    /// The file or block device of each member that is all of one.
+    pub fn files(&self) -> impl Iterator<Item = &OpenFile> {
+        self.members.iter().filter_map(Member::file)
     }
 
     /// If it has files on an exported drive: their blocks there, or why a GPU cannot read those.
@@ -188,16 +191,6 @@ impl Volume {
         let striped =
             || error!(Unsupported, "a stripe of files cannot be read directly from their drives");
         Some(if self.is_identity() { found } else { Err(striped()) })
-    }
-
-    /// Its joined files, if it is such a drive.
-    pub fn joined(&self) -> Option<&Arc<Joined>> {
-        self.members[0].joined.as_ref()
-    }
-
-    /// The files under each member that has any, be they one or joined.
-    pub fn contents(&self) -> impl Iterator<Item = Arc<dyn Files>> {
-        self.members.iter().filter_map(Member::contents)
     }
 
     /// The kind of its members, for reports.
@@ -257,14 +250,14 @@ impl Volume {
         Err(error!(Invalid, "{blocks} blocks from block {lba} reach past the end of {volume}"))
     }
 
+    /// The volume's size, for checks against it.
+    pub fn bounds(&self) -> Bounds<'_> {
+        Bounds { name: &self.name, bytes: self.bytes }
+    }
+
     /// An error unless `length` bytes at `offset` all exist.
     pub fn check_bytes(&self, offset: u64, length: u64) -> Result<()> {
-        if offset.checked_add(length).is_some_and(|end| end <= self.bytes) {
-            return Ok(());
-        }
-        let volume =
-            format!("{}, which has {} bytes ({})", self.name, self.bytes, Bytes(self.bytes));
-        Err(error!(Invalid, "{length} bytes from byte {offset} reach past the end of {volume}"))
+        self.bounds().check(offset, length)
     }
 
     /// Zeroed host memory that every member can read and write.

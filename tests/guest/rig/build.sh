@@ -70,7 +70,8 @@ build_kmod_check() {
 # build_tools PROFILE: the dev profile is optimised, and keeps its assertions and overflow checks.
 # Naming the workspace gives the features that the tests were built with, and so saves a build.
 build_tools() {
-    (cd "$ROOT" && cargo build --quiet --profile "$1" --workspace --bins --example 'guest-*')
+    (cd "$ROOT" && cargo build --quiet --profile "$1" --workspace --bins --example 'guest-*' \
+        --features nvm-gpu-tools/test-switches)
 }
 
 # build_initramfs SERIES DIR: packs DIR, with enough added to mount the host's root, as DIR.cpio.

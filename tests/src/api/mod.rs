@@ -1,6 +1,9 @@
 //! The stable interface, as a program uses it.
 
+mod exit;
 mod gpu;
+mod graphs;
+mod loads;
 mod row_cache;
 pub mod tables;
 
@@ -96,7 +99,7 @@ fn a_limit_on_threads_is_named_with_its_errno() {
         // SAFETY: it takes no pointer. It fails for a user other than root, whom limits bind already.
         unsafe { libc::setuid(65534) };
         setrlimit(Resource::RLIMIT_NPROC, 1, 1).unwrap();
-        let error = Drive::open("/bin/sh").and_then(|drive| drive.read_at(&mut [0], 0));
+        let error = Drive::open("emu").and_then(|drive| drive.read_at(&mut [0], 0));
         let error = error.unwrap_err();
         assert!(error.message().contains("cannot start a controller thread"), "{error}");
         assert_eq!(error.raw_os_error(), Some(libc::EAGAIN));

@@ -31,6 +31,9 @@ on_simulator_and_gpu![
     a_failed_gather_admits_no_row_and_the_next_one_does,
     a_row_that_was_read_before_a_scatter_is_not_admitted_after_it,
     streams_that_gather_beside_scatters_get_whole_and_current_rows,
+    a_scatter_from_the_cpu_beside_gathers_leaves_no_old_row,
+    a_scatter_from_the_cpu_keeps_the_other_rows_cached,
+    a_row_of_several_mebibytes_is_cached_whole,
 ];
 
 fn list(memory: &DeviceMemory) -> Indices {
@@ -163,10 +166,44 @@ fn streams_that_gather_beside_scatters_get_whole_and_current_rows(device: &Arc<d
     assert!(counts.hits > 0 && counts.evictions > 0, "{counts:?}");
 }
 
+fn a_scatter_from_the_cpu_beside_gathers_leaves_no_old_row(device: &Arc<dyn Device>) {
+    let file = rig::closed_file_with(&[0; 48 * 512]);
+    let table = table(&OpenOptions::new().write(true).open(&file).unwrap(), 512, 64);
+    let all = Vec::from_iter(0..48);
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for version in 1..40 {
+                let rows = vec![version; 48 * 64];
+                table.scatter_host(&all, &rows).unwrap();
+                assert!(gather(device, &table, Stream(0), &all) == rows, "version {version}");
+            }
+        });
+        let (stream, _lease) = device.lease_stream().unwrap();
+        while !writer.is_finished() {
+            gather(device, &table, stream, &all);
+        }
+    });
+}
+
+fn a_scatter_from_the_cpu_keeps_the_other_rows_cached(device: &Arc<dyn Device>) {
+    let table = table(&OpenOptions::new().write(true).open("emu:size=1M").unwrap(), 512, 256);
+    let ids = Vec::from_iter(0..32);
+    hit_ratio(device, &table, &ids);
+    table.scatter_host(&[31], &[7u64; 64]).unwrap();
+    assert_eq!(hit_ratio(device, &table, &ids[..31]), 1.0);
+    assert_eq!(gather(device, &table, Stream(0), &[31]), [7; 64]);
+}
+
+/// Such a row is copied in steps.
+fn a_row_of_several_mebibytes_is_cached_whole(device: &Arc<dyn Device>) {
+    let table = table(&Drive::open("emu:size=8M").unwrap(), (2 << 20) + 24, 16);
+    assert_eq!([(); 2].map(|()| hit_ratio(device, &table, &[1])), [0.0, 1.0]);
+}
+
 /// A cache of one set, for which all lanes contend. Its file is pinned, so no queue takes part.
 fn with_one_set(device: &Arc<dyn Device>, work: impl FnOnce(&Table)) {
-    let file = rig::file_with(&rig::pattern_bytes(0, 1 << 20));
-    let table = table(&Drive::open(file.path()).unwrap(), 512, 8);
+    let file = rig::closed_file_with(&rig::pattern_bytes(0, 1 << 20));
+    let table = table(&OpenOptions::new().pin(1 << 30).open(&file).unwrap(), 512, 8);
     table.warm(Some(&Gpu::from_device(device.clone()))).unwrap();
     work(&table);
     assert!(table.cache_counts().unwrap().evictions > 0);

@@ -9,7 +9,7 @@ use std::{
 use nvm_gpu::{
     Drive, ErrorKind, Path, Result, Table, TableOptions,
     internals::cuda::{Device, DeviceMemory},
-    raw::{Gpu, Indices, Output, Stream},
+    raw::{Gpu, Indices, Input, Output, Stream},
 };
 
 use crate::rig::assert_fails;
@@ -22,7 +22,7 @@ on_simulator_and_gpu![
 ];
 
 /// A table with a row for each block. A row's first word is its offset, plus one.
-fn blocks_of(drive: &Drive) -> Table {
+pub fn blocks_of(drive: &Drive) -> Table {
     TableOptions::new(512).open(drive).unwrap()
 }
 
@@ -46,11 +46,29 @@ impl Batch {
 
     /// Without `check`, the test must wait for the gather before it drops the batch.
     pub fn gather(&self, table: &Table, stream: Stream, check: bool) -> Result<()> {
-        let (address, count) = (self.indices.address(), self.count as u64);
-        let indices = Indices { address, count, stride: 8, bytes: 8, signed: true, padding: None };
         let out = Output::device(self.gpu.clone(), stream, self.rows.address());
         // SAFETY: both are the device's memory, and outlive the gather.
-        unsafe { table.gather_raw(indices, out, check) }
+        unsafe { table.gather_raw(self.list(), out, check) }
+    }
+
+    /// Writes the rows that the batch holds, as `gather` reads them.
+    pub fn scatter(&self, table: &Table, stream: Stream, check: bool) -> Result<()> {
+        let rows = Input::device(self.gpu.clone(), stream, self.rows.address());
+        // SAFETY: both are the device's memory, and outlive the scatter.
+        unsafe { table.scatter_raw(self.list(), rows, check) }
+    }
+
+    fn list(&self) -> Indices {
+        let (address, count) = (self.indices.address(), self.count as u64);
+        Indices { address, count, stride: 8, bytes: 8, signed: true, padding: None }
+    }
+
+    pub fn set_indices(&self, indices: &[i64]) {
+        self.indices.upload(0, indices).unwrap();
+    }
+
+    pub fn fill_rows(&self, word: u64) {
+        self.rows.upload(0, &vec![word; 64 * self.count][..]).unwrap();
     }
 
     pub fn first_words(&self) -> Vec<u64> {

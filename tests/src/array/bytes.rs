@@ -91,11 +91,11 @@ fn a_range_past_the_end_or_on_a_bad_block_fails_its_thread_and_its_launch(
 
 fn what_kernels_read_comes_to_be_read_in_place(device: &Arc<dyn Device>) {
     let content = rig::random_bytes(1, BYTES);
-    let file = rig::file_with(&content);
-    let mut unpinned = player(device, &OpenOptions::new().pin(0).open(file.path()).unwrap());
+    let file = rig::closed_file_with(&content);
+    let mut unpinned = player(device, &Drive::open(&file).unwrap());
     assert!((0..2).all(|seed| read_ranges(&mut unpinned, &content, seed) > 0));
 
-    let mut player = player(device, &Drive::open(file.path()).unwrap());
+    let mut player = player(device, &OpenOptions::new().pin(1 << 30).open(&file).unwrap());
     assert!(read_ranges(&mut player, &content, 0) > 0);
     assert!(Backoff::SLEEP.until(Duration::from_secs(20), || read_ranges(
         &mut player,
@@ -142,8 +142,8 @@ fn take_ranges(player: &mut Player, content: &[u8], ranges: &[(u64, usize)]) -> 
 
 fn a_full_cache_is_bypassed_until_pinned_bytes_are_read_again(device: &Arc<dyn Device>) {
     let content = rig::random_bytes(1, 400_012);
-    let file = rig::file_with(&content);
-    let drive = Drive::open(file.path()).unwrap();
+    let file = rig::closed_file_with(&content);
+    let drive = OpenOptions::new().pin(1 << 30).open(&file).unwrap();
     let whole = TableOptions::new(1).open(&drive).unwrap();
     whole.warm(Some(&Gpu::from_device(device.clone()))).unwrap();
     let options = ArrayOptions::new(1 << 16).offset(5004).clone();

@@ -16,8 +16,8 @@ use nvm_gpu::{
     internals::{
         cuda::Device,
         engine::ArrayShape,
+        file::Action,
         queue::{QueueConfig, sys::*},
-        soft::Action,
         volume::Volume,
     },
 };
@@ -40,7 +40,7 @@ on_simulator_and_gpu![
     refusals_reach_the_thread_and_the_host,
     a_file_is_written_by_a_flush_and_by_a_drop,
     a_changed_file_fails_the_next_launch,
-    so_does_a_replaced_one_or_a_write_just_after_ours,
+    a_write_just_after_ours_is_noticed_and_a_rename_is_no_change,
     a_writable_array_has_its_blocks_to_itself,
     metadata_does_not_grow_with_the_data,
 ];
@@ -147,7 +147,7 @@ fn full_disk() -> (NamedTempFile, Volume, Arc<AtomicBool>) {
     let drive = rig::open(file.path(), &rig::writable());
     let full = Arc::new(AtomicBool::new(true));
     let fails = full.clone();
-    drive.files().next().unwrap().intercept(Box::new(move |action| {
+    drive.file_sets().next().unwrap().intercept(Box::new(move |action| {
         let refused = matches!(action, Action::Write { .. }) && fails.load(Relaxed);
         if refused { Err(Errno::ENOSPC.into()) } else { Ok(usize::MAX) }
     }));
@@ -280,7 +280,7 @@ fn a_changed_file_fails_the_next_launch(device: &Arc<dyn Device>) {
     }
 }
 
-fn so_does_a_replaced_one_or_a_write_just_after_ours(device: &Arc<dyn Device>) {
+fn a_write_just_after_ours_is_noticed_and_a_rename_is_no_change(device: &Arc<dyn Device>) {
     let file = rig::file_with(&[0; 8192]);
     let drive = OpenOptions::new().write(true).open(file.path()).unwrap();
     let launch = |queues: &mut Queues<()>, meanwhile: &dyn Fn()| {
@@ -309,7 +309,7 @@ fn so_does_a_replaced_one_or_a_write_just_after_ours(device: &Arc<dyn Device>) {
     // Another launch on this writable drive is under way, but writes nothing.
     let other = RefCell::new(rig::queues(&drive, device));
     assert!(is_noticed(&|| launch(&mut other.borrow_mut(), &theirs).unwrap()));
-    assert!(is_noticed(&|| drop(rig::file_with(&[0; 8192]).persist(file.path()).unwrap())));
+    assert!(!is_noticed(&|| drop(rig::file_with(&[0; 8192]).persist(file.path()).unwrap())));
 }
 
 fn a_writable_array_has_its_blocks_to_itself(device: &Arc<dyn Device>) {

@@ -13,18 +13,21 @@ use nvm_gpu::{
     internals::{
         cuda::{Device, DeviceMemory, Grid},
         engine::ArrayShape,
-        queue::QueueConfig,
+        queue::{
+            QueueConfig,
+            sys::{NVM_BAD_BUFFER, NVM_LAYOUT_SHIFT},
+        },
         spec::io,
     },
     raw::Stream,
 };
-use nvm_gpu_sim::Simulator;
+use nvm_gpu_sim::{Graph, Simulator};
 use zerocopy::FromBytes;
 
 use super::{Player, Scripts, sys::*};
 use crate::{
     api::tables::Batch,
-    files::sandbox::{Needs, isolated},
+    files::sandbox::{Needs, exiting, isolated},
     interposer::{Interposer, Oddities},
     rig,
 };
@@ -35,6 +38,8 @@ on_simulator_and_gpu![
     launches_that_do_not_wait_run_in_order_and_keep_their_failure,
     a_file_keeps_the_times_that_its_writes_gave_it,
     a_scope_reports_what_its_kernel_ignored_and_ends_in_a_panic,
+    dirty_lines_reach_the_file_at_exit,
+    a_kernel_of_another_layout_is_refused,
 ];
 
 #[test]
@@ -104,7 +109,8 @@ fn launches_that_do_not_wait_run_in_order_and_keep_their_failure(device: &Arc<dy
         queues.end().unwrap();
     }
     assert!(start.elapsed() < Duration::from_secs(1));
-    array.flush().unwrap();
+    // The failed launch could have been writing.
+    rig::assert_fails(array.flush(), "read at block 9 of emu failed");
     assert_eq!(
         (memory.to_vec::<u32>(4, 1).unwrap()[0], array.counts().unwrap().write_backs),
         (7, 1)
@@ -182,4 +188,88 @@ fn a_scope_reports_what_its_kernel_ignored_and_ends_in_a_panic(device: &Arc<dyn 
     assert!(panic::catch_unwind(AssertUnwindSafe(|| get(0, &array, || panic!()))).is_err());
     assert_eq!(get(128, &array, || {}).unwrap(), 513);
     rig::assert_fails(get(0, &player(device, &drive, false).array, || {}), "another's");
+}
+
+fn dirty_lines_reach_the_file_at_exit(device: &Arc<dyn Device>) {
+    let ended = exiting(&[0; 4096], |path| {
+        let mut player = player(device, &OpenOptions::new().write(true).open(path).unwrap(), true);
+        let mut scripts = Scripts::new(1);
+        scripts.push(0, ARRAY_SET, 1, &[7]);
+        player.play(&mut scripts).unwrap();
+        assert_eq!(fs::read(path).unwrap()[4], 0);
+        std::process::exit(0)
+    });
+    assert_eq!((ended.content[4], &*ended.errors), (7, ""));
+}
+
+/// The parameters of a launch in which one thread makes `call` on the first item, and their memory.
+fn one_step(player: &Player, call: array_call) -> (array_params, [DeviceMemory; 2]) {
+    let mut steps = [array_step::default(); 32];
+    steps[0] = array_step { count: 1, call, ..steps[0] };
+    let steps = DeviceMemory::with(&player.device, &steps).unwrap();
+    let item = DeviceMemory::with(&player.device, &[0u32]).unwrap();
+    let array = player.array.descriptor();
+    let params = array_params {
+        array,
+        steps: steps.address(),
+        memory: item.address(),
+        threads: 32,
+        length: 1,
+    };
+    (params, [steps, item])
+}
+
+fn a_kernel_of_another_layout_is_refused(device: &Arc<dyn Device>) {
+    let player = player(device, &OpenOptions::new().write(true).open("emu").unwrap(), true);
+    let (mut params, [steps, _item]) = one_step(&player, ARRAY_SET);
+    params.array.drive.owner += 1 << NVM_LAYOUT_SHIFT;
+    // SAFETY: this is the kernel's structure, and all that it names outlives the call.
+    let ran = unsafe { player.queues.run(&player.kernel, Grid::covering(32), &params, None) };
+    rig::assert_fails(ran, "headers");
+    assert_eq!(steps.to_vec::<array_step>(0, 1).unwrap()[0].status, NVM_BAD_BUFFER);
+}
+
+#[test]
+fn a_replayed_kernel_s_lines_are_flushed_and_outlive_their_array() {
+    let (device, file) = (Simulator::with_threads(1), rig::file_with(&[0; 4096]));
+    let drive = OpenOptions::new().write(true).open(file.path()).unwrap();
+    let mut player = player(&device, &drive, true);
+    let (params, [_steps, item]) = one_step(&player, ARRAY_SET);
+    // SAFETY: this is the kernel's structure, and all that it names outlives the graph.
+    let launch = |stream| unsafe {
+        player.queues.begin_async(&[stream])?;
+        player.kernel.launch(stream, Grid::covering(32), &params)?;
+        player.queues.end()
+    };
+    let mut graph = Graph::capture(&*device, launch).unwrap();
+    for value in 1..4u32 {
+        item.upload(0, &[value][..]).unwrap();
+        graph.start().unwrap();
+        player.flush().unwrap();
+        assert_eq!(fs::read(&file).unwrap()[0], value as u8);
+    }
+    player.close().unwrap();
+    graph.replay().unwrap();
+}
+
+#[test]
+fn an_array_follows_a_writer_that_keeps_a_mapping() {
+    for folder in ["/dev/shm", "/var/tmp"] {
+        let file = tempfile::NamedTempFile::new_in(folder).unwrap();
+        fs::write(&file, [0; 4096]).unwrap();
+        // SAFETY: nothing else changes the file's length.
+        let mut mapping = unsafe { memmap2::MmapMut::map_mut(file.as_file()) }.unwrap();
+        mapping[0] = 1;
+        let mut player =
+            player(&Simulator::with_threads(1), &Drive::open(file.path()).unwrap(), false);
+        for value in 1..4 {
+            mapping[0] = value;
+            let mut scripts = Scripts::new(1);
+            let step = scripts.push(0, ARRAY_GET, 0, &[0]);
+            match player.play(&mut scripts) {
+                Ok(_) => assert_eq!(scripts.items(&step), [u32::from(value)], "{folder}"),
+                failed => rig::assert_fails(failed, "has changed"),
+            }
+        }
+    }
 }

@@ -12,10 +12,10 @@ use std::{
 
 use nix::{errno::Errno, libc};
 use nvm_gpu::{
-    ErrorKind, Result,
+    ErrorKind, FilePart, OpenOptions, Result,
     internals::{
+        file::Action,
         pattern,
-        soft::Action,
         spec::{Command, Prps, io},
         volume::Volume,
     },
@@ -162,6 +162,31 @@ fn with_loop_devices_no_flush_succeeds_over_a_failed_writeback() {
             });
             fs::remove_file(ballast).unwrap();
             assert_nothing_is_durable_again(&drive);
+        }
+    });
+}
+
+/// Linux hides a failed writeback from a new descriptor, once another has reported it.
+#[test]
+#[ignore = "needs loop devices; scripts/test.sh runs it where it can"]
+fn with_loop_devices_joined_files_learn_of_a_failed_writeback_that_another_program_met() {
+    isolated(Needs::LoopDevices, || {
+        for count in [3, 40] {
+            let pool = Mount::tmpfs(8 << 20);
+            let mount = Mount::ext4_in(&pool.sparse_file(32 << 20));
+            let paths: Vec<_> = (0..count).map(|it| mount.path().join(it.to_string())).collect();
+            for path in &paths {
+                let file = File::create(path).unwrap();
+                file.set_len(65536).and_then(|()| file.sync_all()).unwrap();
+            }
+            let parts: Vec<_> = paths.iter().map(|path| FilePart::new(path, 0..65536)).collect();
+            let (drive, _) = OpenOptions::new().write(true).join(&parts).unwrap();
+            let ballast = pool.fill();
+            drive.write_at(&[1; 65536], 0).unwrap();
+            File::open(&paths[0]).unwrap().sync_data().unwrap_err();
+            fs::remove_file(ballast).unwrap();
+            assert_fails(drive.flush(), "may be lost");
+            assert_fails(drive.close(), "may be lost");
         }
     });
 }

@@ -16,9 +16,8 @@ use nix::{
 };
 use nvm_gpu::internals::{
     cuda::Device,
-    file::{Backing, Engine, Mapped},
+    file::{Action, Engine, Mapped, OpenFile},
     queue::QueueConfig,
-    soft::Action,
 };
 use parking_lot::Mutex;
 
@@ -55,7 +54,7 @@ fn a_truncation_inside_a_page_never_reads_as_zeros() {
             let data = rig::random_bytes(1, length);
             let file = rig::file_with(&data);
             let (drive, block) = (open(&file, engine, false), cut / 512);
-            let baseline = Mapped::new(&Backing::open(file.path(), false).unwrap()).unwrap();
+            let baseline = Mapped::new(&OpenFile::open(file.path()).unwrap()).unwrap();
             rig::read(&drive, 0, length as u64 / 512).unwrap();
             file.as_file().set_len(cut).unwrap();
             assert_fails(rig::read(&drive, block, 1), &format!("the file is now {cut} bytes"));

@@ -19,8 +19,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nvm_gpu::{
     Result,
     internals::{
-        file::{Backing, Engine, Mapped},
-        soft::Action,
+        file::{Action, Engine, Mapped, OpenFile},
         volume::{Target, Volume, VolumeOptions},
     },
 };
@@ -39,7 +38,7 @@ fn open(path: impl AsRef<Path>, engine: Engine, writable: bool) -> Volume {
 }
 
 fn intercept(drive: &Volume, call: impl Fn(Action) -> io::Result<usize> + Send + Sync + 'static) {
-    drive.files().next().unwrap().intercept(Box::new(call));
+    drive.file_sets().next().unwrap().intercept(Box::new(call));
 }
 
 #[track_caller]
@@ -55,14 +54,14 @@ fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 /// Drops a file from the page cache, from `offset` on.
-fn evict(file: &File, offset: i64) {
+pub fn evict(file: &File, offset: i64) {
     file.sync_all().unwrap();
     posix_fadvise(file, offset, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
 }
 
 /// The engine that reads this range, which must come out right.
 fn engine_of(drive: &Volume, data: &[u8], offset: usize, length: usize) -> String {
-    drive.files().next().unwrap().forget_engines();
+    drive.file_sets().next().unwrap().usage().forget();
     assert!(
         rig::read(drive, offset as u64 / 512, length as u64 / 512).unwrap()
             == data[offset..][..length]
@@ -154,9 +153,8 @@ fn a_file_that_shrinks_gives_read_errors_and_no_signal() {
 #[test]
 fn one_broken_mapping_leaves_the_others_alone() {
     let files = [rig::file_with(&[1; 8192]), rig::file_with(&[2; 8192])];
-    let maps = files
-        .each_ref()
-        .map(|file| Mapped::new(&Backing::open(file.path(), false).unwrap()).unwrap());
+    let maps =
+        files.each_ref().map(|file| Mapped::new(&OpenFile::open(file.path()).unwrap()).unwrap());
     files[0].as_file().set_len(0).unwrap();
     let mut data = [0; 16];
     rig::assert_fails(maps[0].read(4096, &mut data), "the file has shrunk");

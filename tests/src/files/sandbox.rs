@@ -60,6 +60,25 @@ pub fn isolated(needs: Needs, body: impl FnOnce()) {
     assert!(output.status.success() && text.contains(" 1 passed"), "{}\n{text}", output.status);
 }
 
+/// What a process has left behind.
+pub struct Ended {
+    pub content: Vec<u8>,
+    pub errors: String,
+}
+
+/// Runs `program` in a new process, on the path of a file with this `content`. It must call `exit`.
+pub fn exiting(content: &[u8], program: impl FnOnce(&str)) -> Ended {
+    if let Some(path) = argument() {
+        program(&path);
+        panic!("the program did not exit");
+    }
+    let (file, test) = (crate::rig::file_with(content), std::thread::current());
+    let output = rerun(&[], test.name().unwrap(), file.path().to_str().unwrap()).output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert!(output.status.success(), "{}\n{errors}", output.status);
+    Ended { content: fs::read(&file).unwrap(), errors }
+}
+
 #[test]
 #[ignore = "tells scripts/test.sh what can run here"]
 fn has_mounts() {
@@ -100,7 +119,15 @@ impl Mount {
         Self(directory)
     }
 
-    /// The same on a device whose sectors have 4 KiB.
+    /// A new ext4 with no journal, in the file `image`.
+    pub fn ext4_in(image: &Path) -> Self {
+        let directory = TempDir::new().unwrap();
+        run("mkfs.ext4 -q -b 4096 -O ^has_journal", &[image]);
+        run("mount -o loop,errors=continue", &[image, directory.path()]);
+        Self(directory)
+    }
+
+    /// A new ext4 on a device whose sectors have 4 KiB.
     pub fn ext4_on_4kn() -> Self {
         let directory = TempDir::new().unwrap();
         let image = directory.path().join("image");

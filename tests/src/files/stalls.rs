@@ -11,8 +11,7 @@ use std::{
 
 use nvm_gpu::internals::{
     dma::DmaMemory,
-    file::Engine,
-    soft::Store,
+    file::{self, Engine},
     spec::registers::{CSTS, csts},
     volume::{CpuQueue, Volume},
 };
@@ -145,9 +144,10 @@ fn a_thread_that_is_stuck_in_one_file_holds_up_no_other() {
 fn a_stuck_sync_does_not_hang_a_shutdown() {
     let file = rig::file_with(&[0; 4096]);
     let drive = open(&file, Engine::Auto, true);
-    let (store, stalled, start) =
-        (drive.files().next().unwrap(), hold_next_call(&drive), Instant::now());
-    assert!(!store.clone().sync(Duration::from_millis(50)) && start.elapsed() < rig::TIMEOUT);
+    let (files, stalled, start) =
+        (drive.file_sets().next().unwrap(), hold_next_call(&drive), Instant::now());
+    assert_fails(file::flush(files, Duration::from_millis(50)), "cannot flush");
+    assert!(start.elapsed() < rig::TIMEOUT);
     drop(stalled);
-    assert!(store.clone().sync(rig::TIMEOUT));
+    file::flush(files, rig::TIMEOUT).unwrap();
 }

@@ -56,10 +56,10 @@ pub struct script_params {
     pub threads: nvm_u32,
     pub length: nvm_u32,
 }
-pub const SOAK_BLOCKS: _bindgen_ty_2 = 4;
-pub const SOAK_PLACES: _bindgen_ty_2 = 2;
-pub const SOAK_BLOCK_BYTES: _bindgen_ty_2 = 512;
-pub type _bindgen_ty_2 = ::std::os::raw::c_uint;
+pub const SOAK_BLOCKS: _bindgen_ty_3 = 4;
+pub const SOAK_PLACES: _bindgen_ty_3 = 2;
+pub const SOAK_BLOCK_BYTES: _bindgen_ty_3 = 512;
+pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
     Debug,

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::Args;
 use nvm_gpu::{
     Result, error,
-    internals::{file::Backing, pattern, volume::Volume},
+    internals::{file::OpenFile, pattern, volume::Volume},
 };
 
 use self::job::Job;
@@ -128,7 +128,7 @@ pub struct Verify {
 impl Verify {
     pub fn run(&self) -> Result<()> {
         self.data.drive.report(|| {
-            let input = self.input.as_deref().map(|path| Backing::open(path, false)).transpose()?;
+            let input = self.input.as_deref().map(|path| OpenFile::open(path)).transpose()?;
             let drive = self.data.open(false)?;
             let reference = match &input {
                 Some(input) => {
@@ -138,7 +138,7 @@ impl Verify {
                     .map(|()| Reference::Pattern(None))?,
             };
             let job =
-                Job::new(&self.data, &drive, input.as_ref().map(Backing::bytes).or(self.length))?;
+                Job::new(&self.data, &drive, input.as_ref().map(OpenFile::bytes).or(self.length))?;
             let (shift, mut scratch) = (drive.block_shift(), Vec::new());
             let done =
                 job.read("verifying", |at, piece| reference.check(at, piece, shift, &mut scratch))?;

@@ -1,0 +1,63 @@
+//! Which batches share queues, and the size of the queues that suit them.
+
+use super::{TableState, sys};
+use crate::{
+    cuda::DeviceInfo,
+    nvme::volume::{Rows, Volume},
+    queue::QueueConfig,
+};
+
+/// Longer rows are read in pieces. A warp copies its lanes' pieces one by one, so larger ones
+/// would leave too few warps to fill the link.
+const LARGEST_SLOT: u64 = 8 << 10;
+/// Room for neighbouring small rows to share a command.
+const LEAST_COMMAND: u64 = 4096;
+/// What each queue has in flight. With more, the bounce pool outgrows the caches of a software
+/// controller's threads, and the rate falls.
+const BYTES_PER_QUEUE: u64 = 512 << 10;
+const THREADS_PER_QUEUE: u64 = 128;
+/// A disk needs many reads in flight, however few CPUs serve it.
+const LEAST_QUEUES: u32 = 16;
+
+/// The most bytes that one lane reads for a row, on a drive with blocks of `block` bytes.
+pub fn slot_bytes(rows: &Rows, block: u64) -> u64 {
+    rows.widest_span(block).min(LARGEST_SLOT).next_power_of_two().max(block)
+}
+
+/// Batches with the same key share their queues.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Key {
+    /// The id of the CUDA context.
+    pub context: u64,
+    /// The most bytes in one command: at least a slot's.
+    pub(super) command_bytes: u64,
+    /// The table whose cache the reads fill.
+    pub cache_of: Option<u64>,
+    /// Whether its commands are writes.
+    pub writes: bool,
+}
+
+impl Key {
+    pub fn of(context: u64, table: &TableState, block_bytes: u64) -> Self {
+        let command_bytes = slot_bytes(&table.rows, block_bytes).max(LEAST_COMMAND);
+        Self {
+            context,
+            command_bytes,
+            cache_of: table.cache_bytes.map(|_| table.id),
+            writes: false,
+        }
+    }
+
+    /// All of a context's writes have one key, since they must share their locks.
+    pub fn of_writes(context: u64) -> Self {
+        Self { context, command_bytes: 1 << sys::NVM_WINDOW_SHIFT, cache_of: None, writes: true }
+    }
+
+    pub fn queue_config(&self, device: &DeviceInfo, volume: &Volume) -> QueueConfig {
+        let useful = volume.transports().map(|transport| transport.useful_queues());
+        let queues = u64::from(useful.fold(LEAST_QUEUES, u32::max));
+        let threads = queues * (BYTES_PER_QUEUE / self.command_bytes).min(THREADS_PER_QUEUE);
+        let threads = threads.next_multiple_of(32).min(device.resident_threads.into());
+        QueueConfig { threads, request_bytes: self.command_bytes, ..QueueConfig::default() }
+    }
+}

@@ -50,9 +50,6 @@ enum Cli {
         /// Measures this table, and leaves the others as they are; may be repeated
         #[arg(long, value_name = "TABLE")]
         only: Vec<Table>,
-        /// The same as --only=arrays
-        #[arg(long, hide = true)]
-        only_arrays: bool,
     },
     /// Searches a CSR file as the bfs example does, and saves the levels
     Search {
@@ -87,7 +84,7 @@ fn print(value: &impl serde::Serialize) {
 
 fn run(cli: Cli) -> Result<()> {
     match cli {
-        Cli::Measure { setting, directory, size, fio, mut only, only_arrays } => {
+        Cli::Measure { setting, directory, size, fio, only } => {
             // The longest run takes five durations, and a kernel's clock has 32 bits.
             let durations = Duration::from_millis(1)..=Duration::from_millis(800);
             if !durations.contains(&setting.duration) || size < 1 << 20 {
@@ -106,7 +103,6 @@ fn run(cli: Cli) -> Result<()> {
                 Bytes(size),
             );
             let mut results = Results { machine, ..Results::default() };
-            only.extend(only_arrays.then_some(Table::Arrays));
             let wanted = |table| only.is_empty() || only.contains(&table);
             if wanted(Table::Queue) {
                 queues::measure(&bench, &mut results)?;

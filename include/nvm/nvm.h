@@ -96,7 +96,10 @@ nvm_u64 nvm_block_size(const nvm_handle* handle);
 nvm_result nvm_read(nvm_handle* handle, void* data, nvm_u64 bytes, nvm_u64 offset);
 nvm_result nvm_write(nvm_handle* handle, const void* data, nvm_u64 bytes, nvm_u64 offset);
 
-/* Waits for asynchronous writes, and moves all to stable storage. It fails as nvm_check does. */
+/*
+ * Waits for asynchronous writes, and moves all to stable storage. It fails as nvm_check does, and
+ * for any failed write to the drive that no call has returned.
+ */
 nvm_result nvm_flush(nvm_handle* handle);
 
 /*
@@ -168,15 +171,15 @@ nvm_result nvm_table_flush(nvm_table* table);
 
 /*
  * Waits for the asynchronous calls on its drive, and returns this table's first failure. If any
- * is in a CUDA graph, it waits for all work on that GPU, and readies the graph for more replays.
+ * is in a CUDA graph, it waits for the replays so far, and readies the graph for more.
  */
 nvm_result nvm_table_check(nvm_table* table);
 
-/* Where its rows have come from, in the gathers on GPUs that have ended. */
+/* Where its rows have come from, in the gathers that have ended. */
 nvm_result nvm_table_stats(nvm_table* table, nvm_stats* stats);
 
 /*
- * Reads it into the page cache now, if it is in a file. It also pins it, as far as the budget
+ * Reads it into the page cache now, if it is in a file. It also pins it, as far as `pin_bytes`
  * allows, for this thread's CUDA context if `pins` is not zero, or else for one that has gathered
  * from it.
  */
@@ -250,7 +253,7 @@ nvm_result nvm_begin_async(nvm_queues* queues, struct CUstream_st* stream, struc
 
 /*
  * Waits for such launches, and returns their first failure. If any is in a CUDA graph, it waits for
- * all work on the GPU, and readies the graph for more replays.
+ * the replays so far, and readies the graph for more.
  */
 nvm_result nvm_queues_check(nvm_queues* queues);
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -40,13 +41,13 @@ class Source(NamedTuple):
 def of_file(path: str) -> Iterator[Source]:
     """A regular file, which is quicker to open this way than as a drive."""
     try:
-        # Opening a pipe would wait for its writer.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        # Opening a pipe would wait for its writer. O_NONBLOCK would fail beside a lease on a file.
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise InvalidError(f"{path} is not a regular file")
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
         raise system_error(f"cannot open {path}", error) from None
     try:
-        if not os.path.isfile(descriptor):
-            raise InvalidError(f"{path} is not a regular file")
 
         def read(offset: int, size: int) -> bytes:
             return os.pread(descriptor, size, offset)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from . import _native
 
@@ -41,7 +42,7 @@ class DenseGather:
             and not (out.requires_grad or out.is_conj())
         ):
             # Autograd must know that a value which it has saved is gone.
-            torch.autograd.graph.increment_version(out)
+            increment_version(out)
         else:
             return None
         self._gather(

@@ -103,7 +103,8 @@ impl<T: Send> Drop for Owned<T> {
         let defer = |later: &RefCell<Option<Vec<Box<dyn Any>>>>| {
             later.borrow_mut().as_mut().map(|later| later.push(Box::new(value.take())))
         };
-        // It is left for later inside a signal handler, and dropped plainly in a thread that is ending.
+        // Inside a signal handler, `defer` has kept the value for later. In a thread that is ending, the
+        // value is dropped here, with the GIL.
         if !matches!(IN_HANDLER.try_with(defer), Ok(None)) {
             return;
         }

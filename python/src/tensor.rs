@@ -17,7 +17,7 @@ use crate::{
 /// An array's extent in one dimension, and the bytes from each item there to the next.
 type Dimension = (u64, i64);
 
-/// The same items as one dimension, if they are evenly spaced. Few items get the stride `usual`.
+/// Merges `dimensions` into one, if their items are evenly spaced. One item or none gets the stride `usual`.
 fn flatten(dimensions: &[Dimension], usual: i64) -> Option<Dimension> {
     if dimensions.iter().any(|&(extent, _)| extent == 0) {
         return Some((0, usual));

@@ -4,6 +4,7 @@ import os
 import subprocess
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -184,3 +185,48 @@ def test_a_load_that_a_write_overtakes_is_refused(disk, is_folder):
     for hook in ("slices", "progress"):
         with pytest.raises(InvalidError, match="has changed while it was being loaded"):
             nvm_gpu.numpy.load_file(disk if is_folder else path, **{hook: overwrite})
+
+
+@with_kernels
+@pytest.mark.parametrize("writable", [False, True])
+def test_a_cache_of_many_shards_notices_a_mapping_that_is_older_than_it(backend, disk, writable):
+    paths = [filled(disk / f"{number}.npy", 1) for number in range(40)]
+    writer = np.load(paths[0], mmap_mode="r+")
+    table = Table.concat(paths, cache="1MiB", writable=writable)
+    assert [first_item(backend, table) for _ in range(2)] == [1, 1]
+    writer[:] = 2
+    with pytest.raises(InvalidError, match="has changed since it was cached"):
+        first_item(backend, table)
+
+
+@pytest.mark.slow
+def test_readers_of_25000_shards_do_not_keep_each_other_busy(disk):
+    paths = [disk / f"{number}.npy" for number in range(25_000)]
+    for path in paths:
+        np.save(path, np.zeros((1, 4), "i4"))
+    table = Table.concat(paths)
+    reader = "import nvm_gpu; nvm_gpu.Table.concat([f'{n}.npy' for n in range(25_000)])[0]"
+    assert run_program(reader, cwd=disk).returncode == 0
+    table.check()
+    start = time.thread_time()
+    for _ in range(100):
+        table.check()
+    # One look at every file takes longer than this.
+    assert (time.thread_time() - start) / 100 < 0.01
+    writer = np.load(paths[20_000], mmap_mode="r+")
+    writer[:] = 5
+    assert table[20_000][0] == 5
+    np.save(paths[777], np.zeros((1, 4), "f4"))
+    with pytest.raises(InvalidError, match="777.npy has been saved again"):
+        table[0]
+
+
+@few_backends
+@pytest.mark.parametrize("count", [1, 3, 40])
+@pytest.mark.parametrize("options", [{}, {"pin": "1G"}, {"cache": "1MiB"}], ids=str)
+def test_every_kind_of_table_reads_on_after_a_rename(backend, disk, count, options):
+    paths = [filled(disk / f"{number}.npy", 1) for number in range(count)]
+    table = Table.concat(paths, **options) if count > 1 else Table.open(paths[0], **options)
+    assert first_item(backend, table) == 1
+    os.replace(filled(disk / "other.npy", 2, "f4"), paths[0])
+    assert [first_item(backend, table) for _ in range(3)] == [1] * 3

@@ -33,7 +33,7 @@ ENDINGS = {
     "daemon": "threading.Thread(target=lambda: time.sleep(99), daemon=True).start(); scatter()",
     "exit": "scatter(); sys.exit()",
     "worker": "multiprocessing.get_context('fork').Process(target=scatter).start()",
-    "handler": "import atexit; atexit.register(scatter)",
+    "handler": "import atexit; Backend(sys.argv[1]); atexit.register(scatter)",
 }
 
 

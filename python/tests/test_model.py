@@ -14,7 +14,7 @@ from nvm_gpu import Table
 
 PAGE, ROW, FILE_ROWS = 4096, 512, 64
 FILE_BYTES = ROW * FILE_ROWS
-SEEDS = range(int(os.environ.get("NVM_TEST_SEEDS", "1")))
+SEEDS = range(*map(int, os.environ.get("NVM_TEST_SEEDS", "7..8").split("..")))
 TIERS = {
     "commands": {},
     "direct": {"page_cache": "bypass"},
@@ -64,7 +64,7 @@ class Game:
         try:
             self.table.close()
         except nvm_gpu.Error:
-            assert self.writes_may_fail, self.log
+            assert self.writes_may_fail, " ".join(self.log)
 
     def reopen(self):
         self.close()
@@ -79,9 +79,9 @@ class Game:
         try:
             found = self.backend.get(self.table.gather(self.backend.put(indices)))
         except nvm_gpu.Error:
-            assert self.reads_may_fail, self.log
+            assert self.reads_may_fail, " ".join(self.log)
             return self.reopen()
-        assert np.array_equal(found, self.rows[indices]), self.log
+        assert np.array_equal(found, self.rows[indices]), " ".join(self.log)
         self.answered += 1
 
     def scatter(self):
@@ -98,7 +98,7 @@ class Game:
                 break
             except nvm_gpu.Error:
                 assert attempt == 0
-                assert self.reads_may_fail or self.writes_may_fail, self.log
+                assert self.reads_may_fail or self.writes_may_fail, " ".join(self.log)
                 self.reopen()
         self.rows[indices] = rows
 

@@ -27,7 +27,7 @@ impl ArrayOptions {
         self
     }
 
-    /// Its length in bytes, if it ends before the drive does.
+    /// The array's length in bytes, if it ends before the drive does.
     pub fn size(&mut self, bytes: u64) -> &mut Self {
         self.0.bytes = Some(bytes);
         self
@@ -88,7 +88,7 @@ impl Drop for Owner {
 pub struct Array(pub(crate) Arc<Owner>);
 
 impl Array {
-    /// Its length in bytes.
+    /// The array's length in bytes.
     pub fn size(&self) -> u64 {
         self.0.descriptor.bytes
     }

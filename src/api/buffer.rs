@@ -41,7 +41,7 @@ impl<S> Buffer<S> {
         Self { memory: Arc::new(memory), descriptor, stream }
     }
 
-    /// Its length in bytes.
+    /// The buffer's length in bytes.
     pub fn size(&self) -> u64 {
         self.descriptor.bytes
     }

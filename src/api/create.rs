@@ -62,7 +62,7 @@ impl Drive {
 
     /// Gives a writable file `bytes`: it loses its end, or gains zeros whose space is reserved.
     ///
-    /// It first waits for unchecked calls, and flushes. Its tables keep their rows, and start again with
+    /// The call first waits for unchecked calls, and flushes. The drive's tables keep their rows, and start again with
     /// empty caches. It is refused while a CUDA graph or [`Queues`](crate::Queues) use the drive.
     pub fn resize(&self, bytes: u64) -> Result<()> {
         let old = self.shared.get()?;

@@ -11,7 +11,7 @@ use crate::{Result, engine::memory::device_of, error, nvme::volume::Indices};
 
 /// Compiles CUDA C++ that may `#include <nvm/device.cuh>`, and loads it.
 ///
-/// It finds NVRTC in a toolkit or among pip's packages, and caches the code on disk. A kernel that is
+/// NVRTC is found in a toolkit or among pip's packages, and the code is cached on disk. A kernel that is
 /// `extern "C"` can be found by its name. To use nvcc instead, take the headers' directory from
 /// `DEP_NVM_INCLUDE` in your build script.
 pub fn compile(context: &Arc<CudaContext>, source: &str) -> Result<Arc<CudaModule>> {

@@ -119,7 +119,7 @@ impl OpenDrive {
 impl Drive {
     /// Sends an admin command, and waits for it. A status other than success is no error.
     ///
-    /// It refuses commands that would break the library's queues, and on a read-only drive all that
+    /// The call refuses commands that would break the library's queues, and on a read-only drive all that
     /// are not known to leave data unchanged.
     ///
     /// ```

@@ -77,7 +77,7 @@ unsafe fn begin(state: &SharedState, streams: &[Stream], waits: bool) -> Result<
     with(state, |state| unsafe { state.begin(streams, owner) })
 }
 
-/// Its wait for the lock cannot be interrupted, since that would leave the launch open.
+/// The wait for the lock cannot be interrupted, since that would leave the launch open.
 fn end(state: &SharedState) -> Result<()> {
     state.get()?.lock().finish()
 }

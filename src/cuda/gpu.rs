@@ -294,7 +294,7 @@ impl Device for CudaDevice {
         let ask = || unsafe { cu::cuStreamIsCapturing(stream, &mut capture) };
         self.context.call("cuStreamIsCapturing", ask)?;
         if capture != cu::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
-            // Its context cannot be asked for now. A launch in the wrong one fails by itself.
+            // The stream's context cannot be asked for now. A launch in the wrong one fails by itself.
             return Ok(true);
         }
         // SAFETY: the caller vouches for the stream.

@@ -34,7 +34,7 @@ impl Gpu {
         Ok(Self(Arc::new(unsafe { CudaDevice::current() }?)))
     }
 
-    /// Its CUDA index, or `None` for the project's CPU simulator.
+    /// The GPU's CUDA index, or `None` for the project's CPU simulator.
     pub fn index(&self) -> Option<u32> {
         self.0.info().index
     }

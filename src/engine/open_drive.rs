@@ -376,7 +376,7 @@ impl OpenDrive {
     /// Frees the caches of `table`, once their gathers have ended.
     pub fn free_caches(&self, table: &TableState) {
         let is_own = |runner: &mut Arc<Runner>| runner.key.cache_of == Some(table.id);
-        // They are dropped after the lock has been released.
+        // The runners are dropped after the lock has been released.
         let own: Vec<_> = self.runners.lock().extract_if(.., is_own).collect();
         drop(own);
     }

@@ -101,10 +101,12 @@ fn fetch(
     Ok(Fetched { buffer, wanted: skipped..skipped + (bytes.end - bytes.start) as usize, address })
 }
 
+type Channel<T> = (Sender<T>, Receiver<T>);
+
 /// The reads of one call, from any file sets.
 pub struct Reads {
     timeout: Duration,
-    channel: Option<(Sender<Result<Fetched>>, Receiver<Result<Fetched>>)>,
+    channel: Option<Channel<Result<Fetched>>>,
     in_flight: usize,
     /// The bytes that have been copied since the caller's interrupt hook was last asked.
     copied: u64,

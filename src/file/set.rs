@@ -500,7 +500,7 @@ impl FileSet {
             return Ok(());
         }
         if self.only_file().is_some() {
-            // Its creator may have written it too.
+            // The file's creator may have written it too.
             self.health.mark_unsynced(0);
         }
         // A new descriptor would not learn of a failed writeback that another one has reported.

@@ -45,7 +45,7 @@ static SLOTS: [Slot; 256] = [const {
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
 impl Slot {
-    /// Its start and length, if it is in use and holds `address`. The slot of a mapping in which a
+    /// The mapping's start and length, if the slot is in use and holds `address`. The slot of a mapping in which a
     /// thread has just faulted cannot be changing.
     fn range_around(&self, address: usize) -> Option<(usize, usize)> {
         let before = self.sequence.load(SeqCst);

@@ -32,8 +32,8 @@ struct Seen {
     writers: Writers,
     /// Whether a lease can tell who writes the file.
     may_lease: bool,
-    /// Whether the file has been opened since the set was, by someone who may still have it.
-    was_opened: bool,
+    /// Whether someone else may have the file open: from before the set was opened, or since.
+    may_be_open: bool,
     /// Whether the file's dirty pages have been written out since it last changed. That write-protects
     /// them in every mapping, so the next store moves the file's times.
     is_write_protected: bool,
@@ -75,7 +75,7 @@ impl Seen {
             Writers::None if self.is_watched => Stability::Stable,
             // Beside our own writes, and within a tick of the last, the file's times say nothing.
             _ if is_writing || !self.stamp.is_settled() => Stability::Unstable,
-            _ if self.has_lost_name && !self.is_watched => Stability::Unstable,
+            _ if self.has_lost_name => Stability::Unstable,
             _ if self.file_system == FileSystem::Memory => Stability::MissesStores,
             _ => Stability::Stable,
         }
@@ -134,17 +134,20 @@ impl Tracker {
         // The watch comes first, so that no change falls between the stamp and the events.
         let is_watched = file_system != FileSystem::Other && self.watches.add(number, file);
         let Some(found) = file.file().metadata().ok().filter(|_| !file.is_device()) else { return };
-        // A large set opens its files again and again, and a write lease would count each time.
-        let is_shared_with_ourselves = descriptors.mode.writable && descriptors.held().is_empty();
-        let writers =
-            if is_shared_with_ourselves { Writers::Unknown } else { lease::other_writers(file) };
+        let is_large = descriptors.held().is_empty();
+        if is_large {
+            self.watches.deliver_in_background();
+        }
+        let first = lease::other_writers(file);
+        // A large set opens its files again and again, and a later write lease would count each time.
+        let writers = if descriptors.mode.writable && is_large { Writers::Unknown } else { first };
         self.files.push(Seen {
             stamp: found.into(),
             file_system,
             is_watched,
             writers,
             may_lease: writers != Writers::Unknown,
-            was_opened: false,
+            may_be_open: first != Writers::None,
             is_write_protected: false,
             has_lost_name: false,
             stability: Stability::Stable,
@@ -159,9 +162,12 @@ impl Tracker {
         let mut inbox = self.watches.take();
         if inbox.has_overflowed {
             self.version.changes += 1;
-            self.unverified.extend(0..self.files.len());
-            // A lease takes an open, and a large set's opens would overflow every other reader's queue.
-            let needs_lease = self.dependants > 0 || !subject.descriptors.held().is_empty();
+            // A header or a lease takes an open, and a large set's opens are events for all its other readers.
+            let is_small = !subject.descriptors.held().is_empty();
+            if is_small {
+                self.unverified.extend(0..self.files.len());
+            }
+            let needs_lease = self.dependants > 0 || is_small;
             for number in 0..self.files.len() {
                 inbox.events.entry(number).or_default().opens = needs_lease.into();
             }
@@ -221,7 +227,7 @@ impl Tracker {
         };
         let stamp = Stamp::of(descriptors, number, self.dependants > 0);
         let (has_lost_name, stamp) = (stamp.is_none(), stamp.unwrap_or(seen.stamp));
-        if descriptors.mode.writable && !is_held {
+        if descriptors.mode.writable && !is_held && !has_lost_name {
             // The writers that close a large set's files are mostly our own.
             events.writer_has_closed = false;
         }
@@ -229,15 +235,17 @@ impl Tracker {
         // Beside our own write lease, the newcomer is more likely a reader.
         found.is_in_doubt |=
             writers == Writers::Some && seen.writers != Writers::Some && !descriptors.mode.writable;
+        // Neither a stamp nor a lease can tell what the newcomer does to a file that we cannot find.
+        found.is_in_doubt |= has_lost_name && events.opens > 0;
         let has_changed = found != Findings::default();
-        if has_changed || seen.stability == Stability::Unstable {
+        if has_changed || seen.stability == Stability::Unstable && !has_lost_name {
             self.unverified.insert(number);
         }
         self.count(&found, write_jobs);
 
         let seen = &mut self.files[number];
         (seen.stamp, seen.writers, seen.has_lost_name) = (stamp, writers, has_lost_name);
-        seen.was_opened |= events.opens > 0;
+        seen.may_be_open |= events.opens > 0;
         seen.is_write_protected &= !has_changed;
         let mapping_may_be_old =
             matches!(seen.file_system, FileSystem::Overlay | FileSystem::Other);
@@ -274,7 +282,7 @@ impl Tracker {
         self.stabilities[seen.stability as usize] += 1;
         // Of a large set, a file that no lease can vouch for is left to its turn, unless copies are at stake.
         let is_worth_a_look =
-            !descriptors.held().is_empty() || seen.was_opened && self.dependants > 0;
+            !descriptors.held().is_empty() || seen.may_be_open && self.dependants > 0;
         if !seen.is_watched
             || seen.stability == Stability::Unstable
             || seen.writers == Writers::Unknown && is_worth_a_look

@@ -11,10 +11,17 @@ use std::{
     },
 };
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor},
+};
 use parking_lot::Mutex;
+use std::{os::fd::AsFd, sync::Once, thread, time::Duration};
 
-use super::OpenFile;
+use super::{OpenFile, sigbus::stay_loaded};
+
+/// Linux queues 16,384 events by default, which takes busy readers many times as long as this.
+const DELIVERY_INTERVAL: Duration = Duration::from_millis(2);
 
 /// What has happened to one file.
 #[derive(Clone, Copy, Default)]
@@ -47,6 +54,7 @@ struct Instance {
     inotify: Inotify,
     /// Several sets may have one file. The lock is held while events are read and handed out.
     subscribers: Mutex<HashMap<WatchDescriptor, Vec<Subscriber>>>,
+    has_thread: Once,
 }
 
 impl Instance {
@@ -60,12 +68,30 @@ impl Instance {
                 return Some(own);
             }
             let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok()?;
-            let new = Self { process: process::id(), inotify, subscribers: Mutex::default() };
+            let new = Self {
+                process: process::id(),
+                inotify,
+                subscribers: Mutex::default(),
+                has_thread: Once::new(),
+            };
             let new = Box::into_raw(Box::new(new));
             if CURRENT.compare_exchange(known, new, SeqCst, SeqCst).is_err() {
                 // SAFETY: another thread was first, so this box was never published.
                 drop(unsafe { Box::from_raw(new) });
             }
+        }
+    }
+
+    /// Delivers events as they come, for as long as the process lives.
+    fn deliver_for_ever(&self) {
+        loop {
+            // A failure only means that the sleep is all there is to this round's wait.
+            let _ = poll(
+                &mut [PollFd::new(self.inotify.as_fd(), PollFlags::POLLIN)],
+                PollTimeout::NONE,
+            );
+            self.deliver();
+            thread::sleep(DELIVERY_INTERVAL);
         }
     }
 
@@ -102,6 +128,19 @@ pub struct Watches {
 impl Watches {
     pub fn new() -> Self {
         Self { instance: Instance::get(), inbox: Arc::default(), descriptors: Vec::new() }
+    }
+
+    /// Has a thread keep Linux's queue of events short. Each reader of a large set opens files all the time,
+    /// which would overflow the queue between two calls, and an overflow costs a look at every file.
+    pub fn deliver_in_background(&self) {
+        let Some(instance) = self.instance else { return };
+        instance.has_thread.call_once(|| {
+            stay_loaded();
+            // Without the thread, calls are slower and no less right.
+            let _ = thread::Builder::new()
+                .name("nvm-inotify".into())
+                .spawn(|| instance.deliver_for_ever());
+        });
     }
 
     /// Watches `file` under `number`. Returns whether it can, which the user's limits may prevent.

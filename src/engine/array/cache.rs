@@ -29,7 +29,7 @@ const MOST_SLOTS: u64 = 1 << 31;
 pub struct ArrayShape {
     /// Where it starts.
     pub offset: u64,
-    /// Its length, or all the rest.
+    /// The array's length, or all the rest.
     pub bytes: Option<u64>,
     /// The most GPU memory that its lines may take.
     pub cache_bytes: u64,
@@ -40,7 +40,7 @@ pub struct ArrayShape {
 }
 
 impl ArrayShape {
-    /// Its bytes and the size of a line, if it suits `drive`.
+    /// The array's bytes and the size of a line, if the shape suits `drive`.
     pub fn check(&self, drive: &Volume) -> Result<(Range<u64>, u64)> {
         let (name, size, block) = (drive.name(), drive.bytes(), drive.block_bytes());
         let line = self.line_bytes.unwrap_or(USUAL_LINE.max(block));

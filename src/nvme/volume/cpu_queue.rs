@@ -29,7 +29,7 @@ impl CpuQueue {
         Self::placed(volume, None, depth, timeout, |_, _| Ok(None))
     }
 
-    /// The same with this queue id. `place_sq` may allocate each SQ in another device's memory.
+    /// Makes a queue with a given id. `place_sq` may allocate each SQ in another device's memory.
     pub fn placed(
         volume: &Volume,
         id: Option<u16>,

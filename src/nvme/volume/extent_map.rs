@@ -11,7 +11,7 @@ pub enum Blocks {
     At(u64),
     /// Zeros, until Linux writes the drive's blocks from this LBA on.
     Unwritten(u64),
-    /// They lie past the end of a file that has been truncated.
+    /// The bytes lie past the end of a file that has been truncated.
     Gone,
 }
 

@@ -25,7 +25,7 @@ fn blocks_of(run: &Run, shift: u32) -> Range<u64> {
 /// A CPU queue and its buffer.
 pub struct HostIo {
     volume: Volume,
-    /// It is idle between calls.
+    /// The queue is idle between calls.
     pub queue: CpuQueue,
     buffer: DmaMemory,
     /// Whether the buffer is overwritten before each read, so that stale data cannot pass a check.
@@ -67,11 +67,10 @@ impl HostIo {
     /// The selection's integers must be readable, and each place writable.
     pub unsafe fn gather(&mut self, selection: &Selection) -> Result<u64> {
         let (slot_bytes, shift) = (self.slot_bytes(), self.volume.block_shift());
+        // Rows that are smaller than a block would each read it again. Others get a command each.
         // SAFETY: the caller's promise.
-        let (runs, mut listed) = (
-            unsafe { selection.runs_to_read(self.volume.bytes(), self.volume.block_bytes()) }?,
-            Ok(()),
-        );
+        let runs = unsafe { selection.runs_to_read(self.volume.bytes(), 1 << shift) }?;
+        let mut listed = Ok(());
         let runs = runs.map_while(|run| run.map_err(|error| listed = Err(error)).ok());
         let end_of = |offset: u64, _| (offset >> shift << shift).saturating_add(slot_bytes);
         let mut pieces = runs.flat_map(|run| run.cut(end_of)).fuse();

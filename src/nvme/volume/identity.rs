@@ -94,7 +94,7 @@ pub struct Search {
 }
 
 impl Search {
-    /// It tries the `likely` drives first.
+    /// The `likely` drives are tried first.
     pub fn new(likely: &[PciAddress]) -> Self {
         let machine = Machine::this();
         let ours = machine.drives().into_iter();

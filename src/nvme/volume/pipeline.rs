@@ -22,7 +22,7 @@ struct Request {
     blocks: u32,
     /// One bit for each member on which it has a command in flight.
     busy: u32,
-    /// Its blocks that have no command yet, and where in the buffer they go.
+    /// The request's blocks that have no command yet, and where in the buffer they go.
     remaining: u32,
     offset: u64,
     opcode: u8,
@@ -209,7 +209,7 @@ impl<'a> Pipeline<'a> {
         Ok(None)
     }
 
-    /// The same, but it waits for one. Some request must have been rung.
+    /// Waits for a request to end, and returns its CID. Some request must have been rung.
     #[inline]
     pub fn wait(&mut self) -> Result<u16> {
         self.wait_for(self.timeout)

@@ -84,7 +84,7 @@ impl Rows {
         Ok(Self { offset, row_bytes, count, shards })
     }
 
-    /// Its shards, if it has more than one.
+    /// The shards, if there is more than one.
     pub fn shards(&self) -> Option<&[Shard]> {
         self.shards.as_ref().map(|shards| &shards.list[..])
     }

@@ -127,7 +127,7 @@ impl Indices {
     }
 
     /// # Safety
-    /// They must be in host memory, and `position` must be below their count.
+    /// The indices must be in host memory, and `position` must be below their count.
     unsafe fn load(&self, position: u64) -> i128 {
         let at = self.address.wrapping_add_signed(self.stride.wrapping_mul(position as i64));
         // SAFETY: the caller's promise. Another thread may change them, so each is read once.
@@ -265,10 +265,10 @@ impl<'a> Selection<'a> {
         Ok(runs)
     }
 
-    /// Its rows or ranges in order, on a drive of `size` bytes.
+    /// The rows or ranges in order, on a drive of `size` bytes.
     ///
     /// # Safety
-    /// Its integers must be in host memory for as long as the result is used.
+    /// The selection's integers must be in host memory for as long as the result is used.
     unsafe fn spans(&self, size: u64) -> impl Iterator<Item = Result<Span>> {
         let mut packed = 0;
         (0..self.count()).map(move |position| {

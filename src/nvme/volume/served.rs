@@ -37,7 +37,7 @@ impl Target {
         }
     }
 
-    /// Its controller, if a server has it. An `emu` with keys is always a new one.
+    /// The target's controller, if a server has it. An `emu` with keys is always a new one.
     pub(super) fn served(&self) -> Result<Option<Arc<Controller>>> {
         match self {
             Self::Emu(config) if *config != EmuConfig::parse("")? => Ok(None),

@@ -18,7 +18,7 @@ use crate::{
 /// One of the drives under a volume.
 #[derive(Clone)]
 pub struct Member {
-    /// Its namespace.
+    /// The member's namespace.
     pub namespace: Namespace,
     /// The files or the block device that the software controller serves as that namespace.
     pub files: Option<Arc<FileSet>>,
@@ -150,7 +150,7 @@ impl Volume {
         self.members[0].namespace.boundary().filter(|_| self.is_identity())
     }
 
-    /// Its layout, if it is a stripe.
+    /// The volume's layout, if it is a stripe.
     pub fn striping(&self) -> Option<Striping> {
         if let AddressMap::Striped(striping) = self.map { Some(striping) } else { None }
     }

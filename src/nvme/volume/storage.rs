@@ -136,7 +136,7 @@ impl Storage {
         self.bytes
     }
 
-    /// Its size, for checks against it.
+    /// The storage's size, for checking ranges.
     pub fn bounds(&self) -> Bounds<'_> {
         Bounds { name: &self.name, bytes: self.bytes }
     }

@@ -79,7 +79,7 @@ impl Target {
         }
     }
 
-    /// Those of a list, or else itself alone.
+    /// The members of a list, or else this target alone.
     pub fn members(&self) -> &[Self] {
         match self {
             Self::Stripe(members) => members,

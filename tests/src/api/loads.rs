@@ -28,7 +28,10 @@ fn load(drive: &Drive, progress: impl FnMut(u64, u64) -> Result<()>) -> Result<V
 fn a_load_that_a_write_overtakes_fails() {
     let file = rig::file_with(&[1; BYTES]);
     let drive = Drive::open(file.path()).unwrap();
-    let overwrite = |_, _| Ok(file.as_file().write_all_at(&[2], 0).unwrap());
+    let overwrite = |_, _| {
+        file.as_file().write_all_at(&[2], 0).unwrap();
+        Ok(())
+    };
     rig::assert_fails(load(&drive, overwrite), "has changed while it was being loaded");
     assert_eq!(load(&drive, |_, _| Ok(())).unwrap()[..2], [2, 1]);
 }

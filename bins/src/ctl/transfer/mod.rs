@@ -128,7 +128,7 @@ pub struct Verify {
 impl Verify {
     pub fn run(&self) -> Result<()> {
         self.data.drive.report(|| {
-            let input = self.input.as_deref().map(|path| OpenFile::open(path)).transpose()?;
+            let input = self.input.as_deref().map(OpenFile::open).transpose()?;
             let drive = self.data.open(false)?;
             let reference = match &input {
                 Some(input) => {

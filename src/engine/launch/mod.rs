@@ -1,5 +1,7 @@
 //! The state behind a set of [`Queues`](crate::Queues): the open launch, the arrays and the buffers.
 
+mod arrays;
+
 use std::{
     any::Any,
     collections::BTreeMap,
@@ -12,11 +14,10 @@ use parking_lot::Mutex;
 use super::{
     access::{ByteAccess, pinner},
     array::{
-        cache::{ArrayShape, Cache},
+        cache::Cache,
         sweep::{Sweep, Sweeper},
-        sys,
     },
-    coherence::{Coherence, GraphWatch, Write, WriteBack, WriteGuard, Writer, changed_under_graph},
+    coherence::{Coherence, GraphWatch, Write, WriteGuard, Writer, changed_under_graph},
     exit::{self, Unfinished},
     failure::{self, PendingFailure},
     source::Launches,
@@ -85,7 +86,6 @@ pub struct LaunchState {
     failure: PendingFailure,
 }
 
-/// Launches.
 impl LaunchState {
     /// `may_pin` says whether the kernels may read pinned pages in place.
     pub fn new(
@@ -422,127 +422,14 @@ impl LaunchState {
     }
 }
 
-/// Arrays.
+/// Endings.
 impl LaunchState {
-    /// Makes an array. `write_back` turns its serial number into a way to call [`Self::write_back`].
-    pub fn create_array(
-        &mut self,
-        shape: &ArrayShape,
-        write_back: impl FnOnce(u32) -> WriteBack,
-    ) -> Result<sys::nvm_array> {
-        self.require_no_launch("make")?;
-        let exhausted = || error!(Unsupported, "these queues have made 2^32 arrays");
-        let serial = self.last_serial.checked_add(1).ok_or_else(exhausted)?;
-        let write_back = shape.writable.then(|| write_back(serial));
-        let cache = Cache::new(&self.queues, &self.coherence, shape, serial, write_back)?;
-        if self.sweeper.is_none() {
-            self.sweeper = Some(Sweeper::load(&self.queues)?);
-        }
-        self.last_serial = serial;
-        Ok(self.arrays.entry(serial).or_insert(cache).descriptor())
-    }
-
-    pub fn array(&self, serial: u32) -> Result<&Cache> {
-        self.arrays.get(&serial).ok_or_else(|| error!(Usage, "the array is closed"))
-    }
-
-    /// Writes an array's dirty lines back, and flushes the drive. It fails if any write-back has failed
-    /// since the last flush, even when this one then writes that line, or if any other write to the drive
-    /// has failed and no call has said so.
-    pub fn flush(&mut self, serial: u32) -> Result<()> {
-        self.require_no_launch("flush")?;
-        let written = self.write_lines(serial, true);
-        written.and(self.array(serial)?.take_failed_write())?;
-        self.coherence.failed_writes.take()
-    }
-
-    /// Writes an array's dirty lines back, if it is still open, for a read that passes it by.
-    pub fn write_back(&mut self, serial: u32) -> Result<()> {
-        let Some(cache) = self.arrays.get(&serial).filter(|cache| cache.may_be_dirty) else {
-            return Ok(());
-        };
-        if !self.in_launch() {
-            return self.write_lines(serial, false);
-        }
-        if cache.dirty_lines()? == 0 {
-            return Ok(());
-        }
-        Err(error!(
-            Usage,
-            "cannot read bytes that a writable array has changed while its queues are in a launch"
-        )
-        .with_help("end the launch first"))
-    }
-
-    fn write_lines(&mut self, serial: u32, flush: bool) -> Result<()> {
-        self.settle();
-        let cache = self.array(serial)?;
-        if !cache.is_writable() {
-            return Ok(());
-        }
-        self.coherence.refresh_unverified()?;
-        // Over a file that has been rewritten, the lines would undo someone else's writes.
-        if let Err(error) = cache.registration.check()
-            && cache.dirty_lines()? > 0
-        {
-            return Err(error);
-        }
-        let mut sweeps = Sweep::write_back(cache, &self.queues)?;
-        sweeps.extend(flush.then(|| Sweep::flush(cache)));
-        self.begin_own()?;
-        self.end_with(None, &sweeps, None)?;
-        let has_graphs = self.timeline.has_graphs();
-        self.arrays.entry(serial).and_modify(|cache| cache.may_be_dirty = has_graphs);
-        Ok(())
-    }
-
-    /// Flushes an array for the last time. An error starts with `occasion`, and says how much was lost.
-    fn flush_for_good(&mut self, serial: u32, occasion: &str) -> Result<()> {
-        wait::uninterrupted(|| self.write_lines(serial, true)).map_err(|error| {
-            error.context(match self.array(serial).and_then(Cache::dirty_lines) {
-                Ok(1) => format!("{occasion} with 1 dirty line, which is lost"),
-                Ok(lines @ 2..) => format!("{occasion} with {lines} dirty lines, which are lost"),
-                _ => format!("{occasion}, and its writes may be lost"),
-            })
-        })
-    }
-
-    /// Flushes an array, and frees it even if that fails. During a launch it does neither.
-    pub fn close_array(&mut self, serial: u32) -> Result<()> {
-        if !self.arrays.contains_key(&serial) {
-            return Ok(());
-        }
-        self.require_no_launch("close")?;
-        let flushed = self.flush_for_good(serial, "an array was closed");
-        let cache = self.arrays.remove(&serial);
-        if self.has_unchecked {
-            self.closed_arrays.extend(cache);
-        }
-        flushed
-    }
-
-    /// Closes an array, now or after the launch, for a caller that cannot take a result.
-    pub fn drop_array(&mut self, serial: u32) {
-        if let Some(launch) = &mut self.launch {
-            launch.dropped.push(serial);
-        } else if let Err(error) = self.close_array(serial) {
-            failure::print(&error);
-        }
-    }
-
     /// Ends an open launch and closes every array. Lost writes are reported before a failed launch.
     pub fn close(&mut self) -> Result<()> {
         let ended = if self.in_launch() { self.finish() } else { Ok(()) }.and(self.check());
         let serials: Vec<_> = self.arrays.keys().copied().collect();
         let closed = serials.into_iter().map(|serial| self.close_array(serial));
         closed.fold(Ok(()), Result::and).and(ended)
-    }
-
-    fn require_no_launch(&self, verb: &str) -> Result<()> {
-        if self.in_launch() {
-            return Err(error!(Usage, "cannot {verb} an array while its queues are in a launch"));
-        }
-        Ok(())
     }
 
     /// Ends an open launch and waits for the unchecked ones, for a caller that cannot take a result.
@@ -592,7 +479,7 @@ impl Unfinished for Mutex<LaunchState> {
         for serial in dirty {
             if let Err(error) = state.flush_for_good(serial, "an array was left at exit") {
                 failure::print(&error);
-                // Its loss has been reported, and is not to be again.
+                // The array's loss has been reported, and must not be reported again.
                 let lost = state.arrays.remove(&serial);
                 state.closed_arrays.extend(lost);
             }

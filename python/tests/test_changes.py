@@ -227,6 +227,8 @@ def test_readers_of_25000_shards_do_not_keep_each_other_busy(disk):
 def test_every_kind_of_table_reads_on_after_a_rename(backend, disk, count, options):
     paths = [filled(disk / f"{number}.npy", 1) for number in range(count)]
     table = Table.concat(paths, **options) if count > 1 else Table.open(paths[0], **options)
-    assert first_item(backend, table) == 1
+    with open(paths[0]) as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     os.replace(filled(disk / "other.npy", 2, "f4"), paths[0])
     assert [first_item(backend, table) for _ in range(3)] == [1] * 3

@@ -123,7 +123,8 @@ class Game:
         self.other("truncate", self.paths[number], FILE_BYTES)
         self.model[number, size:] = 0
         self.writes_may_fail = True
-        self.reads_may_fail |= "cache" in self.options
+        # A large set reads a renamed file through its mapping, which a truncation can break.
+        self.reads_may_fail |= "cache" in self.options or len(self.paths) > 32
 
     def rename(self):
         number = self.pick_file()

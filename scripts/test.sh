@@ -54,7 +54,7 @@ packages=(g++ libclang-dev qemu-system-x86 util-linux valgrind fio e2fsprogs fdi
     make pkg-config python3-pip python3-venv)
 ((!guests)) || packages+=("${GUEST_PACKAGES[@]}")
 fold -sw 100 <<EOF
-On two cores this takes about $((guests ? 25 : 15)) minutes the first time.
+On two cores this takes about $((guests ? 30 : 20)) minutes the first time.
 With apt, and sudo if need be, it installs those of these that are missing: \
 $(printf '%s\n' "${packages[@]}" | sort -u | xargs).
 Into $CACHE it downloads NVIDIA's compilers, PyTorch and Python tools, and for the guests two of Debian's kernels and \

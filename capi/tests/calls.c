@@ -32,7 +32,7 @@ static void a_file_is_read_and_written_at_any_byte(void) {
     memcpy(text + 510, "HELLO", 5);
     CHECK(pread(file, found, sizeof found, 0) == sizeof found && !memcmp(found, text, sizeof text));
     CHECK(!unlink(path) && !close(file));
-    FAILS(nvm_close(handle), NVM_ERROR_COMMAND, "deleted");
+    FAILS(nvm_close(handle), NVM_ERROR_OS, "deleted");
 }
 
 static void a_stripe_is_one_drive(void) {

@@ -22,7 +22,7 @@ def _rows(key: Any, rows: int) -> Any:
         raise TypeError(f"{key!r} cannot choose rows")
     if isinstance(key, (list, tuple, range)):
         key = np.asarray(key, dtype=None if len(key) else np.int64)
-    if _tensors.library_of(key) is np and not hasattr(key, "__dlpack_device__"):
+    if not hasattr(key, "__dlpack_device__"):
         index = operator.index(key)
         if not -rows <= index < rows:
             raise RowIndexError(f"index {index} is out of range for {rows} rows")

@@ -54,12 +54,8 @@ def test_every_dtype_both_ways(device, tmp_path):
     ours.save_file({**loaded, "host": torch.ones(3)}, tmp_path / "file", {"format": "pt"})
     assert_same(theirs.load_file(tmp_path / "file"), {**loaded, "host": torch.ones(3)})
     packed = torch.float4_e2m1fn_x2
-    # Earlier versions cannot hand this dtype over by DLPack.
-    if torch.__version__ >= "2.11":
-        rows = Table.open(tmp_path / "file", name=str(packed)).gather(
-            torch.tensor([2], device=device)
-        )
-        assert_same({"": rows}, {"": tensors[str(packed)][2:]})
+    rows = Table.open(tmp_path / "file", name=str(packed)).gather(torch.tensor([2], device=device))
+    assert_same({"": rows}, {"": tensors[str(packed)][2:]})
 
 
 def network():

@@ -13,7 +13,7 @@ install_python_tools() {
     echo "fetching the Python tools"
     python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
     python3 -m venv --clear "$environment"
-    timeout 900 "$TOOLS/pip" install --quiet --disable-pip-version-check --no-compile -r "$wanted" ||
+    timeout 900 "$TOOLS/pip" install --quiet --disable-pip-version-check -r "$wanted" ||
         die "cannot install $wanted"
     cp "$wanted" "$environment/complete"
 }

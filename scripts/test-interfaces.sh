@@ -9,11 +9,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source scripts/python-tools.sh
 install_python_tools
 
-case "$*" in
-    '') selection=(-k simulator) ;;
-    --quick) selection=(-m 'not slow') ;;
-    *) die "usage: scripts/test-interfaces.sh [--quick]" ;;
-esac
+[[ $# == 0 || $* == --quick ]] || die "usage: scripts/test-interfaces.sh [--quick]"
 
 # With these flags, all but the two libraries is what cargo test has already built.
 PYO3_BUILD_EXTENSION_MODULE=1 cargo build --quiet --workspace --locked --lib \
@@ -31,4 +27,15 @@ export PYTHONPATH=$scratch
 cc -std=c99 -Wall -Wextra -Werror -Iinclude capi/tests/simulated.c -L"$scratch" -lnvm_gpu_c \
     -o "$scratch/simulated"
 LD_LIBRARY_PATH=$scratch timeout 60 "$scratch/simulated"
-timeout 600 "$TOOLS/pytest" --quiet -p no:cacheprovider "${selection[@]}" python/tests
+
+pytest=(timeout 600 "$TOOLS/pytest" --quiet -p no:cacheprovider python/tests)
+if (($# == 0)); then
+    "${pytest[@]}" -k simulator
+else
+    # One half for each of two cores. A background job would otherwise ignore Ctrl-C.
+    (trap - INT && "${pytest[@]}" -m 'not slow' -k 'not simulator' >"$scratch/log") &
+    "${pytest[@]}" -m 'not slow' -k simulator || status=$?
+    wait $! || status=$?
+    cat "$scratch/log"
+    exit "${status:-0}"
+fi

@@ -151,7 +151,7 @@ class Game:
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("writable", [False, True])
-@pytest.mark.parametrize("count", [1, 3, 40])
+@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow), 40])
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("backend", ["numpy", "simulator", "torch-gpu"], indirect=True)
 def test_every_call_gives_the_newest_bytes_or_has_a_reason_to_fail(

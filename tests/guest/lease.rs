@@ -1,13 +1,23 @@
 //! For the guests: a kernel keeps reading FILE, with nobody on the host to stop it, while a shell command
 //! changes the file and has others reuse its blocks. No read that succeeds may bring a byte `X`, which only
-//! other files hold. Then that launch must fail, and the next must read what Linux does. With an
-//! odd SEED the file is mapped over and over instead, to race the lease itself.
+//! other files hold. Then that launch must fail, unless the file was only deleted, and the next must read what
+//! Linux does. With an odd SEED the file is mapped over and over instead, to race the lease itself.
 
 #[rustfmt::skip]
 #[path = "../src/script/sys.rs"]
 mod sys;
 
-use std::{env, error::Error, fs, io::Read, process::Command, sync::Arc, thread, time::Duration};
+use std::{
+    env,
+    error::Error,
+    fs,
+    io::Read,
+    os::unix::fs::MetadataExt,
+    process::Command,
+    sync::Arc,
+    thread,
+    time::{Duration, SystemTime},
+};
 
 use nvm_gpu::internals::{
     cuda::{Device, DeviceMemory, Grid, Kernel, Program},
@@ -111,7 +121,7 @@ fn main() -> Outcome<()> {
         });
         // Each touch has the file mapped again, so that the change may fall between extents and lease.
         while is_early && !changer.is_finished() {
-            same.set_permissions(same.metadata()?.permissions())?;
+            same.set_modified(SystemTime::now())?;
             if reader.queues.begin().is_ok() {
                 reader.read_own_bytes(file.bytes() as usize, || true)?;
                 let _ = reader.queues.end(Vec::new(), None);
@@ -119,8 +129,14 @@ fn main() -> Outcome<()> {
         }
         if !is_early {
             reader.read_own_bytes(file.bytes() as usize, || changer.is_finished())?;
-            let error = reader.queues.end(Vec::new(), None).err().ok_or("the launch succeeded")?;
-            assert!(error.message().contains("has changed while a kernel read it"), "{error}");
+            let ended = reader.queues.end(Vec::new(), None);
+            if same.metadata()?.nlink() == 0 {
+                // A deleted file keeps its blocks for as long as it is open.
+                ended?;
+            } else {
+                let error = ended.err().ok_or("the launch succeeded")?;
+                assert!(error.message().contains("has changed while a kernel read it"), "{error}");
+            }
         }
         Outcome::Ok(changer.join().expect("it does not panic")?)
     })?;

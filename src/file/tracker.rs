@@ -235,9 +235,8 @@ impl Tracker {
         // Beside our own write lease, the newcomer is more likely a reader.
         found.is_in_doubt |=
             writers == Writers::Some && seen.writers != Writers::Some && !descriptors.mode.writable;
-        // Neither a stamp nor a lease can tell what the newcomer does to a file that we cannot find.
-        found.is_in_doubt |= has_lost_name && events.opens > 0;
         let has_changed = found != Findings::default();
+        // A file that we cannot find has no header to read, so only a sign of a write fails its calls.
         if has_changed || seen.stability == Stability::Unstable && !has_lost_name {
             self.unverified.insert(number);
         }

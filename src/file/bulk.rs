@@ -3,7 +3,7 @@
 //! If all of those threads read a cold file with `pread`, their read-ahead windows overlap, and they spend
 //! several cores contending for the disk's queue. So a few at a time bring whole zones in first.
 
-use std::{fs::File, ops::Range, sync::Arc};
+use std::{fs::File, ops::Range, os::fd::AsRawFd, sync::Arc};
 
 use crossbeam_channel::{Receiver, Sender};
 
@@ -40,6 +40,12 @@ struct Current {
     file: Arc<OpenFile>,
     /// A descriptor that reads ahead, for this thread alone.
     sequential: Option<File>,
+}
+
+impl Current {
+    fn descriptor(&self) -> &File {
+        self.sequential.as_ref().unwrap_or(self.file.file())
+    }
 }
 
 /// One thread's reads, which wait for the disk.
@@ -81,31 +87,67 @@ impl BulkReader<'_> {
         self.filled = zones;
     }
 
-    fn read_file(&mut self, number: usize, address: u64, data: &mut [u8]) -> Result<()> {
+    /// Makes the file `number` the current one. Returns that, and its own offset of `address`.
+    fn seek(&mut self, number: usize, address: u64) -> Result<(&Current, u64)> {
         let files = &self.source.files;
         let current = match self.current.take().filter(|current| current.number == number) {
             Some(current) => current,
-            None => match files.descriptors.open(number) {
-                Ok(file) => {
-                    // A second descriptor of a writable file would pass for another writer.
-                    let sequential = if files.is_writable() { None } else { file.reopen(0).ok() };
-                    Current { number, file, sequential }
-                }
-                Err(cause) => {
-                    let to = [Segment { start: data.as_mut_ptr(), length: data.len() }].into_iter();
-                    let has_lost_name = cause.kind() == ErrorKind::Invalid;
-                    // SAFETY: the segment is `data`.
-                    let is_read =
-                        has_lost_name && unsafe { files.copy_mapped(number, address, to) };
-                    return if is_read { Ok(()) } else { Err(cause) };
-                }
-            },
+            None => {
+                let file = files.descriptors.open(number)?;
+                // A second descriptor of a writable file would pass for another writer.
+                let sequential = if files.is_writable() { None } else { file.reopen(0).ok() };
+                Current { number, file, sequential }
+            }
         };
-        let Current { file, sequential, .. } = self.current.insert(current);
-        let offset = files.descriptors.layout.files[number].offset_of(address);
         #[cfg(feature = "internals")]
         // A test's interceptor may stall the read.
         let _ = files.health.allowance(super::Action::Read);
-        file.read_through(sequential.as_ref().unwrap_or(file.file()), offset, data)
+        Ok((
+            self.current.insert(current),
+            files.descriptors.layout.files[number].offset_of(address),
+        ))
+    }
+
+    fn read_file(&mut self, number: usize, address: u64, data: &mut [u8]) -> Result<()> {
+        let files = &self.source.files;
+        match self.seek(number, address) {
+            Ok((current, offset)) => current.file.read_through(current.descriptor(), offset, data),
+            Err(cause) => {
+                let to = [Segment { start: data.as_mut_ptr(), length: data.len() }].into_iter();
+                let has_lost_name = cause.kind() == ErrorKind::Invalid;
+                // SAFETY: the segment is `data`.
+                let is_read = has_lost_name && unsafe { files.copy_mapped(number, address, to) };
+                if is_read { Ok(()) } else { Err(cause) }
+            }
+        }
+    }
+
+    /// Does all that may wait before a read of `bytes`. There is no result unless one file has them all.
+    pub fn prefetch(&mut self, bytes: Range<u64>) -> Option<Prefetched<'_>> {
+        self.fill_zones(&bytes);
+        let first = self.source.files.descriptors.layout.pieces(bytes.clone()).next();
+        let (number, _) = first.filter(|(_, own)| *own == bytes)?;
+        let (current, offset) = self.seek(number, bytes.start).ok()?;
+        // tmpfs refuses the flag, and has no disk to wait for.
+        let flags = if current.file.is_in_memory() { 0 } else { libc::RWF_NOWAIT };
+        Some(Prefetched { file: current.descriptor(), offset, flags })
+    }
+}
+
+/// Bytes of one file that are probably in the page cache.
+pub struct Prefetched<'a> {
+    file: &'a File,
+    offset: u64,
+    flags: i32,
+}
+
+impl Prefetched<'_> {
+    /// Fills `data` without waiting for the disk. Returns whether all of it could be filled so.
+    pub fn read_now(&self, data: &mut [u8]) -> bool {
+        let to = libc::iovec { iov_base: data.as_mut_ptr().cast(), iov_len: data.len() };
+        // SAFETY: the one vector is `data`.
+        let read =
+            unsafe { libc::preadv2(self.file.as_raw_fd(), &to, 1, self.offset as i64, self.flags) };
+        read == data.len() as isize
     }
 }

@@ -47,6 +47,20 @@ struct Load {
 }
 
 impl Load {
+    /// Reads `piece` straight to its place in host memory, and returns whether it could. A read that could
+    /// get stuck must go through a buffer instead, since the caller may give up on it.
+    fn read_to_host(&self, piece: &Piece, reader: &mut BulkReader) -> bool {
+        let Some(cached) = reader.prefetch(piece.offset..piece.offset + piece.bytes) else {
+            return false;
+        };
+        let is_wanted = self.is_wanted.read();
+        // SAFETY: the caller of `load` vouches for the place, and is still waiting.
+        *is_wanted
+            && cached.read_now(unsafe {
+                slice::from_raw_parts_mut(piece.place as *mut u8, piece.bytes as usize)
+            })
+    }
+
     /// Reads `step` into `buffer`, and copies it on. A copy may not span two allocations, even if one follows
     /// the other.
     fn copy(&self, step: &[Piece], reader: &mut BulkReader, buffer: &mut [u8]) -> Result<()> {
@@ -54,6 +68,9 @@ impl Load {
             one.array == next.array && one.place + one.bytes == next.place
         };
         for pieces in step.chunk_by(follows) {
+            if self.device.is_none() && pieces.iter().all(|it| self.read_to_host(it, reader)) {
+                continue;
+            }
             let (first, data) = (pieces[0].place, &mut buffer[..bytes_of(pieces) as usize]);
             for piece in pieces {
                 reader.read(

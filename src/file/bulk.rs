@@ -3,11 +3,11 @@
 //! If all of those threads read a cold file with `pread`, their read-ahead windows overlap, and they spend
 //! several cores contending for the disk's queue. So a few at a time bring whole zones in first.
 
-use std::{fs::File, ops::Range, os::fd::AsRawFd, sync::Arc};
+use std::{fs::File, ops::Range, sync::Arc};
 
 use crossbeam_channel::{Receiver, Sender};
 
-use super::{FileSet, OpenFile, Segment, ZONE, warmer::FILL_THREADS};
+use super::{FileSet, OpenFile, Segment, ZONE, probe::read_once, warmer::FILL_THREADS};
 use crate::{ErrorKind, Result};
 
 /// What the threads of one load share.
@@ -87,7 +87,7 @@ impl BulkReader<'_> {
         self.filled = zones;
     }
 
-    /// Makes the file `number` the current one. Returns that, and its own offset of `address`.
+    /// Makes the file `number` the current one. Returns that file, and the offset of `address` in it.
     fn seek(&mut self, number: usize, address: u64) -> Result<(&Current, u64)> {
         let files = &self.source.files;
         let current = match self.current.take().filter(|current| current.number == number) {
@@ -144,10 +144,6 @@ pub struct Prefetched<'a> {
 impl Prefetched<'_> {
     /// Fills `data` without waiting for the disk. Returns whether all of it could be filled so.
     pub fn read_now(&self, data: &mut [u8]) -> bool {
-        let to = libc::iovec { iov_base: data.as_mut_ptr().cast(), iov_len: data.len() };
-        // SAFETY: the one vector is `data`.
-        let read =
-            unsafe { libc::preadv2(self.file.as_raw_fd(), &to, 1, self.offset as i64, self.flags) };
-        read == data.len() as isize
+        read_once(self.file, self.offset, data, self.flags).is_ok_and(|read| read == data.len())
     }
 }

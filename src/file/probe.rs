@@ -68,13 +68,20 @@ pub(super) fn is_hit(read: impl FnOnce() -> bool) -> bool {
 
 /// Whether there is a byte at `offset`. It is an error if that is not cached.
 fn read_without_waiting(file: &File, offset: u64) -> io::Result<bool> {
-    let mut byte = 0u8;
-    let to = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    // SAFETY: the one vector is `byte`.
-    match unsafe { libc::preadv2(file.as_raw_fd(), &to, 1, offset as i64, libc::RWF_NOWAIT) } {
-        ..0 => Err(io::Error::last_os_error()),
-        read => Ok(read == 1),
-    }
+    read_once(file, offset, &mut [0], libc::RWF_NOWAIT).map(|read| read == 1)
+}
+
+/// Makes one read call with these `RWF_` flags, and returns how many bytes it gave.
+pub(super) fn read_once(
+    file: &File,
+    offset: u64,
+    data: &mut [u8],
+    flags: i32,
+) -> io::Result<usize> {
+    let to = libc::iovec { iov_base: data.as_mut_ptr().cast(), iov_len: data.len() };
+    // SAFETY: the one vector is `data`.
+    let read = unsafe { libc::preadv2(file.as_raw_fd(), &to, 1, offset as i64, flags) };
+    usize::try_from(read).map_err(|_| io::Error::last_os_error())
 }
 
 /// No page past the end of a file is cached, so a kernel that says one is tells us nothing.

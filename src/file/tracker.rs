@@ -236,7 +236,8 @@ impl Tracker {
         found.is_in_doubt |=
             writers == Writers::Some && seen.writers != Writers::Some && !descriptors.mode.writable;
         let has_changed = found != Findings::default();
-        // A file that we cannot find has no header to read, so only a sign of a write fails its calls.
+        // A file that has lost its name cannot be opened, so checking its header would fail the call.
+        // Such a file is checked only after a sign of a write.
         if has_changed || seen.stability == Stability::Unstable && !has_lost_name {
             self.unverified.insert(number);
         }

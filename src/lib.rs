@@ -35,6 +35,7 @@ mod file;
 mod log;
 mod nvme;
 mod pattern;
+mod poll;
 mod queue;
 mod system;
 mod units;

@@ -16,8 +16,7 @@ use nix::{
     fcntl::{FallocateFlags, fallocate},
 };
 
-use super::block_file_size_signal;
-use crate::{Error, Result, error, units::Bytes};
+use crate::{Error, Result, error, system::block_file_size_signal, units::Bytes};
 
 /// How often a save starts the writeback of what has been written.
 const WRITEBACK_INTERVAL: Duration = Duration::from_millis(5);

@@ -57,7 +57,7 @@ pub use open::OpenFile;
 pub use page_cache::{Access, PageCache};
 pub use pins::{PinnedView, Pinner, Pins, ZoneMap};
 pub use probe::ZONE;
-pub use request::{Action, Disk, Request, Segment, Tag, block_file_size_signal};
+pub use request::{Action, Disk, Request, Segment, Tag};
 pub use session::Session;
 pub use set::{FileOptions, FileSet, StrictGuard};
 pub(crate) use sigbus::stay_loaded;

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc, thread, time::Duration};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::block_file_size_signal;
+use crate::system::block_file_size_signal;
 
 /// These threads wait for the disk rather than compute, so the CPU count is no limit for them.
 const MOST_THREADS: usize = 256;

@@ -2,8 +2,6 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use nix::sys::signal::{SigSet, Signal};
-
 /// What a request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -74,10 +72,4 @@ pub struct Disk {
     pub latency: Option<Duration>,
     /// The time of a submission that had to wait for room in the disk's queue.
     pub blocked: Duration,
-}
-
-/// A write past `ulimit -f` sends SIGXFSZ to its thread, which would end the process. A thread that
-/// has called this gets only the error.
-pub fn block_file_size_signal() {
-    SigSet::from(Signal::SIGXFSZ).thread_block().expect("the signal exists");
 }

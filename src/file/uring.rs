@@ -11,8 +11,8 @@ use std::{
 use io_uring::{IoUring, opcode, squeue, types};
 use nix::sys::resource::{UsageWho, getrusage};
 
-use super::{Action, Disk, Tag, block_file_size_signal, job::Job};
-use crate::Result;
+use super::{Action, Disk, Tag, job::Job};
+use crate::{Result, system::block_file_size_signal};
 
 const ENTRIES: u32 = 1024;
 

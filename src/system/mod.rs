@@ -8,6 +8,7 @@ mod machine;
 mod namespaces;
 mod pci;
 mod privilege;
+mod signals;
 mod sysfs;
 mod topology;
 
@@ -18,5 +19,6 @@ pub use machine::Machine;
 pub use namespaces::NamespaceName;
 pub use pci::{IommuDomain, PciDevice};
 pub use privilege::Capability;
+pub use signals::block_file_size_signal;
 pub use sysfs::{names, read};
 pub use topology::Turn;

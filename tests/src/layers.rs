@@ -108,7 +108,7 @@ impl Crate {
 }
 
 /// Each module of the library may import only those before it.
-const LAYERS: [&str; 17] = [
+const LAYERS: [&str; 18] = [
     "nvme/spec",
     "error",
     "log",
@@ -117,6 +117,7 @@ const LAYERS: [&str; 17] = [
     "pattern",
     "nvme/dma",
     "system",
+    "poll",
     "file",
     "nvme/soft",
     "nvme/transport",

@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use super::{
     Shape, Store, Threads, Workers,
     store::{Operation, Session},
-    threads::Pool,
 };
 use crate::{
     Error, ErrorKind, Result,
     file::{self, Action, Disk, FileSet, Tag},
     nvme::spec::Status,
+    poll::Pollers,
     wait,
 };
 
@@ -55,7 +55,7 @@ impl FileStore {
 
 impl Store for FileStore {
     fn session(self: Arc<Self>) -> Box<dyn Session> {
-        let session = file::Session::new(self.files.clone(), || Pool::get().wake());
+        let session = file::Session::new(self.files.clone(), || Pollers::get().wake());
         Box::new(FileSession { store: self, session })
     }
 

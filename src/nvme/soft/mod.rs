@@ -15,7 +15,6 @@ mod memory;
 mod ring;
 mod slot;
 mod store;
-mod threads;
 mod timing;
 mod walk;
 mod worker;

@@ -11,50 +11,20 @@ use std::{
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::{BusMap, worker::Worker};
-use crate::file::Disk;
-
-/// A disk whose reads take this long is the limit. More threads would only contend for its queue.
-const SATURATED: Duration = Duration::from_millis(1);
-
-/// What a poll found.
-#[derive(Default)]
-pub struct Polled {
-    pub was_busy: bool,
-    /// When the next delayed command is due.
-    pub due: Option<u64>,
-    /// Whether it was busy with work that more threads would speed up.
-    pub wants_cpu: bool,
-    /// While a saturated disk has its commands, how long a recent one took.
-    pub disk_latency: Option<Duration>,
-    /// The time that it waited for room in a disk's queue.
-    pub blocked: Duration,
-}
-
-impl Polled {
-    /// What two polls found together.
-    pub fn and(self, other: Self) -> Self {
-        Self {
-            was_busy: self.was_busy || other.was_busy,
-            wants_cpu: self.wants_cpu || other.wants_cpu,
-            blocked: self.blocked + other.blocked,
-            due: self.due.into_iter().chain(other.due).min(),
-            disk_latency: self.disk_latency.into_iter().chain(other.disk_latency).min(),
-        }
-    }
-}
+use crate::{
+    file::Disk,
+    poll::{Listing, Pollable, Polled},
+};
 
 pub struct Slot {
     /// Gone once the controller has been dropped.
     worker: Mutex<Option<Worker>>,
     /// How many users of its controller are between `begin_io` and `end_io`.
     pub users: Arc<AtomicU32>,
-    /// The most threads that its drive wants.
-    pub threads: usize,
+    listing: Listing,
     /// Whether it has ever had a queue.
     pub is_used: AtomicBool,
-    /// Whether the pool polls it. It changes under the pool's lock.
-    pub is_listed: AtomicBool,
-    /// Whether it was alerted or busy since `is_dormant` last asked.
+    /// Whether it was alerted or busy since it was last supervised.
     pub is_recent: AtomicBool,
     is_closed: AtomicBool,
     /// Mappings that the worker could not be given, because it was stuck in a page fault or a call.
@@ -66,18 +36,15 @@ pub struct Slot {
 
 impl Slot {
     pub fn new(worker: Worker, users: Arc<AtomicU32>, threads: usize) -> Self {
-        let (is_used, is_listed, is_recent, is_closed, missed_map, has_missed) = Default::default();
-        let worker = Mutex::new(Some(worker));
         Self {
-            worker,
+            worker: Mutex::new(Some(worker)),
             users,
-            threads,
-            is_used,
-            is_listed,
-            is_recent,
-            is_closed,
-            missed_map,
-            has_missed,
+            listing: Listing::new(threads),
+            is_used: AtomicBool::new(false),
+            is_recent: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+            missed_map: Mutex::default(),
+            has_missed: AtomicBool::new(false),
         }
     }
 
@@ -112,16 +79,25 @@ impl Slot {
         }
     }
 
+    /// Drops the worker, and with it the store. If it is stuck, its thread does that later.
+    pub fn close(&self, timeout: Duration) {
+        self.is_closed.store(true, Relaxed);
+        self.users.store(0, Relaxed);
+        let worker = self.worker.try_lock_for(timeout).and_then(|mut worker| worker.take());
+        drop(worker);
+    }
+}
+
+impl Pollable for Slot {
     /// Does what can be done now, unless another thread has the worker.
-    pub fn poll(&self, clock: &dyn Fn() -> u64) -> Polled {
+    fn poll(&self, clock: &dyn Fn() -> u64) -> Polled {
         let Some(mut worker) = self.worker.try_lock().and_then(|it| self.caught_up(it)) else {
             return Polled::default();
         };
         let was_busy = worker.poll(clock);
         let Disk { latency, blocked } = worker.disk();
-        let disk_latency = latency.filter(|&latency| latency >= SATURATED);
-        let wants_cpu = was_busy && disk_latency.is_none();
-        let polled = Polled { was_busy, wants_cpu, due: worker.next_due(), disk_latency, blocked };
+        let polled =
+            Polled { due: worker.next_due(), ..Polled::beside_disk(was_busy, latency, blocked) };
         drop(worker);
         if polled.was_busy {
             self.is_recent.store(true, Relaxed);
@@ -133,18 +109,14 @@ impl Slot {
     }
 
     /// Whether nothing has happened since the last call, and nothing can until it is alerted.
-    pub fn is_dormant(&self) -> bool {
+    fn supervise(&self) -> bool {
         let is_quiet = !self.is_recent.swap(false, Relaxed) && self.users.load(Relaxed) == 0;
         let is_idle =
             |worker: MutexGuard<'_, Option<Worker>>| worker.as_ref().is_none_or(Worker::is_idle);
         is_quiet && self.worker.try_lock_for(Duration::from_micros(100)).is_some_and(is_idle)
     }
 
-    /// Drops the worker, and with it the store. If it is stuck, its thread does that later.
-    pub fn close(&self, timeout: Duration) {
-        self.is_closed.store(true, Relaxed);
-        self.users.store(0, Relaxed);
-        let worker = self.worker.try_lock_for(timeout).and_then(|mut worker| worker.take());
-        drop(worker);
+    fn listing(&self) -> &Listing {
+        &self.listing
     }
 }

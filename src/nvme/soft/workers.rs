@@ -13,12 +13,12 @@ use super::{
     Backend, BusMap, Condition, EmuConfig, Faults, MemoryStore, QueueSpec, Shape, Store, Timing,
     ring::Rings,
     slot::Slot,
-    threads::Pool,
     worker::{Shared, Worker},
 };
 use crate::{
     Error, ErrorKind, Result, error,
     nvme::dma::{HostMemory, Peer},
+    poll::{Pollable, Pollers},
     wait::Backoff,
 };
 
@@ -38,7 +38,7 @@ pub struct Workers {
     doorbells: Arc<HostMemory>,
     slots: Vec<Arc<Slot>>,
     /// The threads that poll them. Without them, a [`Stepper`] serves.
-    pool: Option<&'static Pool>,
+    pollers: Option<&'static Pollers>,
 }
 
 /// How many workers a controller has, and how many threads its drive wants. A stripe's members share
@@ -82,7 +82,7 @@ impl Workers {
     /// The same, with no threads.
     pub fn stepped(config: EmuConfig) -> Result<(Self, Stepper)> {
         let mut workers = Self::emulate(config, 1)?;
-        workers.pool = None;
+        workers.pollers = None;
         let stepper = Stepper(workers.slots[0].clone());
         Ok((workers, stepper))
     }
@@ -95,11 +95,15 @@ impl Workers {
             let worker = Worker::new(shared.clone(), store.clone().session(), number);
             Arc::new(Slot::new(worker, users.clone(), threads.all))
         });
-        Ok(Self { slots: slots.collect(), shared, store, doorbells, pool: Some(Pool::get()) })
+        Ok(Self { slots: slots.collect(), shared, store, doorbells, pollers: Some(Pollers::get()) })
     }
 
     fn alert(&self, slots: &[Arc<Slot>]) -> Result<()> {
-        self.pool.map_or(Ok(()), |pool| pool.alert(slots))
+        let Some(pollers) = self.pollers else { return Ok(()) };
+        let used = slots.iter().filter(|slot| slot.is_used.load(Relaxed));
+        pollers.list(used.inspect(|slot| slot.is_recent.store(true, Relaxed)))?;
+        pollers.alert();
+        Ok(())
     }
 
     fn slot(&self, id: u16) -> &Arc<Slot> {
@@ -150,7 +154,7 @@ impl Backend for Workers {
     }
 
     fn sleepers(&self) -> Arc<AtomicU32> {
-        self.pool.map(|pool| pool.sleepers.clone()).unwrap_or_default()
+        self.pollers.map(|pollers| pollers.sleepers.clone()).unwrap_or_default()
     }
 
     fn condition(&self) -> Condition {

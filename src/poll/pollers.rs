@@ -1,10 +1,9 @@
-//! The one pool of threads that serves all software controllers of a process.
+//! The one set of threads that polls all workers of a process.
 //!
-//! A GPU's doorbell is a store to memory, and wakes nobody, so workers are polled. The pool lists
-//! those whose drives are in use, and its crew shares them out by turn. The crew starts as one thread,
-//! doubles while its threads are busy, and shrinks when fewer would have time for the work. A
-//! supervisor takes dormant workers off the list, and replaces a thread that is stuck in one file
-//! system, so that it holds up no other. Threads never end, since that would cancel their io_uring
+//! The workers whose drives are in use are listed, and the active threads share them out in turn. One
+//! thread is active at first. Their number doubles while they are busy, and falls when fewer would have time
+//! for the work. A supervisor takes dormant workers off the list, and replaces a thread that is stuck in one
+//! file system, so that it holds up no other. Threads never end, since that would cancel their io_uring
 //! requests; with nothing listed, all are parked.
 
 use std::{
@@ -19,26 +18,28 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::slot::{Polled, Slot};
-use crate::{Error, Result, file::block_file_size_signal, wait::Backoff};
+use super::{Pollable, Polled, pollable::UNLISTED};
+use crate::{Error, Result, system::block_file_size_signal, wait::Backoff};
 
-/// How an idle thread of the crew polls: ever less often.
+/// How an idle thread polls: ever less often.
 const IDLE: Backoff =
     Backoff { spin: Duration::from_micros(500), divisor: 8, longest: Duration::from_millis(10) };
 /// How one whose commands wait for a saturated disk polls, by their latency. Such a disk completes
 /// some all the time, and is no slower if they are collected in batches.
 const DISK: Backoff =
     Backoff { spin: Duration::ZERO, divisor: 32, longest: Duration::from_micros(250) };
-/// A thread that is this busy for this long doubles the crew. Once the crew has shrunk, and until the
-/// next alert, it takes `SHRINK`'s time: a disk's completions come in bursts.
+/// A thread that is this busy for this long doubles the threads. Once their number has fallen, and
+/// until the next alert, it takes `SHRINK`'s time: a disk's completions come in bursts.
 const GROW: (f64, Duration) = (0.85, Duration::from_micros(100));
-/// The crew shrinks to as many as would have been this busy over this long.
+/// The number falls to as many as would have been this busy over this long.
 const SHRINK: (f64, Duration) = (0.6, Duration::from_millis(10));
-const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(50);
+/// How often each listed worker is supervised.
+pub const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(50);
 /// Stuck ones included.
 const MOST_THREADS: usize = 128;
 
-struct Member {
+#[derive(Default)]
+struct Poller {
     thread: OnceLock<Thread>,
     /// Counts up before and after each round of polls, so it is odd during one.
     steps: AtomicU64,
@@ -47,28 +48,29 @@ struct Member {
 }
 
 #[derive(Default)]
-struct State {
-    listed: Vec<Arc<Slot>>,
-    crew: Vec<Arc<Member>>,
-    spare: Vec<Arc<Member>>,
+struct Roster {
+    listed: Vec<Arc<dyn Pollable>>,
+    active: Vec<Arc<Poller>>,
+    spare: Vec<Arc<Poller>>,
     threads: usize,
     supervisor: Option<Thread>,
 }
 
-pub struct Pool {
-    state: Mutex<State>,
-    /// Counts the changes of the list and the crew.
+/// The polling threads of this process.
+pub struct Pollers {
+    state: Mutex<Roster>,
+    /// Counts the changes of the list and of the active threads.
     plans: AtomicU64,
     /// Counts the announcements of I/O, after which threads poll at full speed again.
     alerts: AtomicU64,
-    /// Whether the crew has shrunk since the last alert.
+    /// Whether the number of threads has fallen since the last alert.
     has_shrunk: AtomicBool,
-    /// The threads of the crew that are asleep, which `wake` would wake.
+    /// The active threads that are asleep, which `wake` would wake.
     pub sleepers: Arc<AtomicU32>,
     epoch: Instant,
     process: u32,
-    /// A forked child has none of our threads, and so makes a pool of its own.
-    child: OnceLock<Box<Pool>>,
+    /// A forked child has none of our threads, and so starts its own.
+    child: OnceLock<Box<Pollers>>,
 }
 
 /// How busy a thread has been since some moment.
@@ -94,9 +96,10 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Thread> {
         .clone())
 }
 
-impl Pool {
+impl Pollers {
+    /// Those of this process.
     pub fn get() -> &'static Self {
-        static FIRST: OnceLock<Box<Pool>> = OnceLock::new();
+        static FIRST: OnceLock<Box<Pollers>> = OnceLock::new();
         let new = || {
             let (state, plans, alerts, has_shrunk, sleepers, child) = Default::default();
             let (epoch, process) = (Instant::now(), process::id());
@@ -109,79 +112,111 @@ impl Pool {
         pool
     }
 
-    /// Has `slots` polled from now on, and at full speed.
-    pub fn alert(&'static self, slots: &[Arc<Slot>]) -> Result<()> {
+    /// Has `slots` polled from now on, until they are dormant. It wakes no thread that is active already.
+    pub fn list<'a, T: Pollable + 'static>(
+        &'static self,
+        slots: impl IntoIterator<Item = &'a Arc<T>>,
+    ) -> Result<()> {
         let state = &mut *self.state.lock();
-        for slot in slots.iter().filter(|slot| slot.is_used.load(Relaxed)) {
-            slot.is_recent.store(true, Relaxed);
-            if !slot.is_listed.swap(true, Relaxed) {
+        for slot in slots {
+            if slot.listing().position.load(Relaxed) == UNLISTED {
+                slot.listing().position.store(state.listed.len(), Relaxed);
                 state.listed.push(slot.clone());
                 self.plans.fetch_add(1, Relaxed);
             }
         }
-        if state.crew.is_empty() {
+        if state.active.is_empty() {
             let supervisor = state.supervisor.take();
             let start = || spawn("nvm-supervisor", || self.supervise());
             state.supervisor.insert(supervisor.map_or_else(start, Ok)?).unpark();
-            self.hire(state)?;
+            if let Some(thread) = self.activate(state)? {
+                thread.unpark();
+            }
         }
+        Ok(())
+    }
+
+    /// Has every active thread poll at full speed, since work is about to come.
+    pub fn alert(&self) {
         self.alerts.fetch_add(1, Relaxed);
         self.has_shrunk.store(false, Relaxed);
-        state.crew.iter().filter_map(|member| member.thread.get()).for_each(Thread::unpark);
-        Ok(())
+        self.wake();
     }
 
-    /// Ends the crew's sleep, since a listed worker has something to do.
+    /// Gives each of the listed `slots` a thread at once, for work that would be over before their number
+    /// had doubled often enough. With fewer threads to be had, the work is only slower.
+    pub fn alert_for<T: Pollable>(&'static self, slots: &[Arc<T>]) {
+        let mut state = self.state.lock();
+        let mut threads = Vec::new();
+        for _ in state.active.len()..slots.len().min(state.listed.len()) {
+            threads.extend(self.activate(&mut state).ok().flatten());
+        }
+        for slot in slots {
+            let position = slot.listing().position.load(Relaxed);
+            if position != UNLISTED && !state.active.is_empty() {
+                threads.extend(state.active[position % state.active.len()].thread.get().cloned());
+            }
+        }
+        self.alerts.fetch_add(1, Relaxed);
+        // A thread that wakes needs the lock.
+        drop(state);
+        threads.iter().for_each(Thread::unpark);
+    }
+
+    /// Ends the active threads' sleep, since a listed worker has something to do.
     pub fn wake(&self) {
         let state = self.state.lock();
-        state.crew.iter().filter_map(|member| member.thread.get()).for_each(Thread::unpark);
+        state.active.iter().filter_map(|poller| poller.thread.get()).for_each(Thread::unpark);
     }
 
-    /// Adds one thread to the crew.
-    fn hire(&'static self, state: &mut State) -> Result<()> {
-        let member = match state.spare.pop() {
-            Some(member) => member,
-            None if state.threads == MOST_THREADS => return Ok(()),
+    /// Makes one more thread active, and returns it for the caller to unpark.
+    fn activate(&'static self, state: &mut Roster) -> Result<Option<Thread>> {
+        let poller = match state.spare.pop() {
+            Some(poller) => poller,
+            None if state.threads == MOST_THREADS => return Ok(None),
             None => {
-                let (thread, steps, seen) = Default::default();
-                let member = Arc::new(Member { thread, steps, seen });
-                let own = member.clone();
+                let poller = Arc::<Poller>::default();
+                let own = poller.clone();
                 let thread = spawn("nvm-controller", move || self.serve(&own))?;
                 state.threads += 1;
-                member.thread.get_or_init(|| thread);
-                member
+                poller.thread.get_or_init(|| thread);
+                poller
             }
         };
-        member.thread.get().inspect(|thread| thread.unpark());
-        state.crew.push(member);
+        let thread = poller.thread.get().cloned();
+        state.active.push(poller);
         self.plans.fetch_add(1, Relaxed);
-        Ok(())
+        Ok(thread)
     }
 
-    /// Makes the crew `size` threads, or as many as the drives want, unless the plan has changed.
+    /// Makes `size` threads active, unless the plan has changed.
     fn resize(&'static self, plan: u64, size: usize) {
         let state = &mut *self.state.lock();
         if self.plans.load(Relaxed) != plan {
             return;
         }
-        if size < state.crew.len() {
-            state.crew.truncate(size);
+        if size < state.active.len() {
+            state.active.truncate(size);
             self.has_shrunk.store(true, Relaxed);
             self.plans.fetch_add(1, Relaxed);
         }
         // With fewer threads it is only slower.
-        (state.crew.len()..size).for_each(|_| drop(self.hire(state)));
+        for _ in state.active.len()..size {
+            if let Ok(Some(thread)) = self.activate(state) {
+                thread.unpark();
+            }
+        }
     }
 
-    fn serve(&'static self, own: &Arc<Member>) {
+    fn serve(&'static self, own: &Arc<Poller>) {
         // SAFETY: it only sets a property of this thread. The default slack adds 50 us to each sleep.
         unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000) };
         block_file_size_signal();
         let (mut idle_since, is_own) =
-            (Instant::now(), |member: &Arc<Member>| Arc::ptr_eq(member, own));
+            (Instant::now(), |poller: &Arc<Poller>| Arc::ptr_eq(poller, own));
         loop {
             let mut state = self.state.lock();
-            let Some(rank) = state.crew.iter().position(is_own) else {
+            let Some(rank) = state.active.iter().position(is_own) else {
                 if !state.spare.iter().any(is_own) {
                     state.spare.push(own.clone());
                 }
@@ -190,8 +225,8 @@ impl Pool {
                 idle_since = Instant::now();
                 continue;
             };
-            let (plan, size) = (self.plans.load(Relaxed), state.crew.len());
-            let wanted = state.listed.iter().map(|slot| slot.threads).max().unwrap_or(1);
+            let (plan, size) = (self.plans.load(Relaxed), state.active.len());
+            let wanted = state.listed.iter().map(|slot| slot.listing().threads).max().unwrap_or(1);
             let most = wanted.min(state.listed.len()).max(1);
             let slots: Vec<_> = state.listed.iter().skip(rank).step_by(size).cloned().collect();
             drop(state);
@@ -233,7 +268,7 @@ impl Pool {
 
     /// Polls each of `slots` once. Returns the time that it took if any wants more CPU, the time now, and
     /// what it found.
-    fn poll(&self, own: &Member, slots: &[Arc<Slot>]) -> (Duration, Instant, Polled) {
+    fn poll(&self, own: &Poller, slots: &[Arc<dyn Pollable>]) -> (Duration, Instant, Polled) {
         let start = Instant::now();
         own.steps.fetch_add(1, Relaxed);
         let polls = slots.iter().map(|slot| slot.poll(&|| self.clock()));
@@ -248,7 +283,7 @@ impl Pool {
         let until_due =
             polled.due.map(|due| Duration::from_nanos(due.saturating_sub(self.clock())));
         let for_disk = polled.disk_latency.and_then(|latency| DISK.sleep_after(latency));
-        let sleep = IDLE.sleep_after(idle).or(for_disk);
+        let sleep = IDLE.sleep_after(idle).or(for_disk).filter(|_| !polled.is_urgent);
         let sleep = sleep.filter(|_| until_due.is_none_or(|time| time >= IDLE.spin));
         let Some(sleep) = sleep else { return thread::yield_now() };
         // A doorbell that just misses this count waits for the sleep, as a GPU's does.
@@ -261,22 +296,27 @@ impl Pool {
         loop {
             thread::sleep(SUPERVISOR_INTERVAL);
             let mut state = self.state.lock();
-            let before = (state.listed.len(), state.crew.len());
-            for slot in state.listed.extract_if(.., |slot| slot.is_dormant()) {
-                slot.is_listed.store(false, Relaxed);
+            let before = (state.listed.len(), state.active.len());
+            for dormant in state.listed.extract_if(.., |slot| slot.supervise()) {
+                dormant.listing().position.store(UNLISTED, Relaxed);
+            }
+            for (position, slot) in state.listed.iter().enumerate() {
+                slot.listing().position.store(position, Relaxed);
             }
             let is_wanted = !state.listed.is_empty();
-            state.crew.retain(|member| {
-                let steps = member.steps.load(Relaxed);
-                let is_stuck = member.seen.swap(steps, Relaxed) == steps && steps % 2 == 1;
+            state.active.retain(|poller| {
+                let steps = poller.steps.load(Relaxed);
+                let is_stuck = poller.seen.swap(steps, Relaxed) == steps && steps % 2 == 1;
                 is_wanted && !is_stuck
             });
-            if before != (state.listed.len(), state.crew.len()) {
+            if before != (state.listed.len(), state.active.len()) {
                 self.plans.fetch_add(1, Relaxed);
             }
-            if is_wanted && state.crew.is_empty() {
+            if is_wanted && state.active.is_empty() {
                 // If that fails, the next round tries again.
-                let _ = self.hire(&mut state);
+                if let Ok(Some(thread)) = self.activate(&mut state) {
+                    thread.unpark();
+                }
             }
             drop(state);
             if !is_wanted {

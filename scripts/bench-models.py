@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures loading, saving, shards, ranges and scatters, beside the strongest other ways.
+"""Measures loading, saving, shards and ranges, beside the strongest other ways.
 
 It needs nvm_gpu, PyTorch, safetensors and a GPU; other loaders are used if they are there. Each
 result is compared with what it should be. It prints a line for each row on stderr, and then one
@@ -14,7 +14,6 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -22,6 +21,7 @@ import bench_loaders as loaders
 import numpy as np
 import safetensors.torch
 import torch
+from bench_data import settle
 from bench_timing import ALL, OURS, Cost, Report, cost, timed
 
 import nvm_gpu
@@ -47,14 +47,6 @@ def layers(numbers: range) -> dict[str, torch.Tensor]:
 
 def checksums(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
     return {name: int(it.view(torch.int16).sum()) for name, it in tensors.items()}
-
-
-def settle(path: str | Path, evict: bool = False) -> None:
-    """Writeback would otherwise take the disk and CPUs from the next run."""
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-        if evict:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def load_once(name: str, files: list[str]) -> tuple[Cost, dict[str, int]]:
@@ -187,45 +179,8 @@ class Bench:
             costs = {name: cost(call, out, draw, self.rounds) for name, call in calls.items()}
         self.report.add("100,000 ranges of about 200 B", None, costs)
 
-    def scatter(self) -> None:
-        for size, count in [(256 << 10, 1024), (512, 1 << 16)]:
-            self.report.add(
-                f"A scatter of {count} rows of {size} B",
-                size * count,
-                dict(self.scattered(size, count)),
-            )
 
-    def scattered(self, size: int, count: int) -> Iterator[tuple[str, Cost]]:
-        """Each round writes other rows of a cached file, whose pages are clean."""
-        path, rows = self.folder / "blocks", random_bytes(count, size)
-        random_bytes(1 << 30).cpu().numpy().tofile(path)
-        ids, pinned = torch.zeros(count, dtype=torch.int64, device="cuda"), rows.cpu().pin_memory()
-        table = nvm_gpu.Table.open(path, dtype="uint8", shape=(-1, size), offset=0, writable=True)
-        with table, open(path, "r+b") as file:
-
-            def theirs() -> None:
-                for row, number in zip(pinned.copy_(rows).numpy(), ids.tolist(), strict=True):
-                    os.pwrite(file.fileno(), row, number * size)
-
-            for name, call in {
-                OURS: lambda: table.scatter(ids, rows),
-                "pinned copy and pwrite": theirs,
-            }.items():
-                times = []
-                for _ in range(1 + min(self.rounds, 3)):
-                    settle(path)
-                    ids.copy_(torch.randperm(len(table))[:count])
-                    rows.random_(256)
-                    times.append(timed(call))
-                    if not np.array_equal(
-                        np.memmap(path, mode="r").reshape(-1, size)[ids.cpu()], rows.cpu()
-                    ):
-                        sys.exit(f"error: {name} wrote wrong data")
-                wall, cpu = statistics.median_low(times[1:])
-                yield name, Cost(wall, cpu / wall)
-
-
-PARTS = ["load", "cold", "save", "shards", "ranges", "scatter"]
+PARTS = ["load", "cold", "save", "shards", "ranges"]
 
 
 def main() -> None:

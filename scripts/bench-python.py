@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures Table.gather and read_into on a file, beside the strongest other ways to do each.
+"""Measures small gathers, cache= and read_into on a file, beside the strongest other ways.
 
 It needs nvm_gpu, PyTorch, CuPy and a GPU; KvikIO is used if it is there. Each call is timed until
 its data is in GPU memory, and each result is compared with the file. It prints a line for each row
@@ -13,18 +13,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 
 import bench_rivals as rivals
 import cupy
 import torch
+from bench_data import OFFSET, settle, temporary
 from bench_timing import ALL, OURS, Cost, Report, cost, timed
 
 import nvm_gpu
 
-# Where the first row starts, as in an .npy file.
-OFFSET = 128
 # The bytes of a row, and the rows in a batch.
 BATCHES = [(64, 1 << 20), (160, 1 << 20), (512, 1 << 20), (4096, 1 << 17)]
 # Prints the call's seconds, and its cores.
@@ -69,63 +67,12 @@ class Batch:
         return cost(call, self.out, self.draw, rounds, idle)
 
 
-@contextmanager
-def on_two_cpus() -> Iterator[None]:
-    def hold(cpus: set[int]) -> None:
-        for thread in os.listdir("/proc/self/task"):
-            os.sched_setaffinity(int(thread), cpus)
-
-    cpus = os.sched_getaffinity(0)
-    hold(set(sorted(cpus)[:2]))
-    yield
-    hold(cpus)
-
-
-@contextmanager
-def beside_busy_loops() -> Iterator[None]:
-    loops = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
-    try:
-        yield
-    finally:
-        for loop in loops:
-            loop.kill()
-            loop.wait()
-
-
 class Bench:
     def __init__(self, path: str, rounds: int) -> None:
         self.path, self.rounds = path, rounds
         # This also brings all of the file into the page cache.
         self.content = rivals.mapping(path).cuda()
         self.report = Report()
-
-    def large(self) -> None:
-        with nvm_gpu.open(self.path, pin=ALL) as drive, rivals.registered(self.path) as mapped:
-            for size, count in BATCHES:
-                self.large_batch(drive, mapped, Batch(self.content, size, count))
-
-    def large_batch(self, drive: nvm_gpu.Drive, mapped: torch.Tensor, batch: Batch) -> None:
-        table, rows = batch.table(drive), batch.rows_of(mapped)
-
-        def ours() -> None:
-            table.gather(batch.indices, batch.out)
-
-        what = f"{len(batch.out)} rows of {batch.out[0].nbytes} B"
-        if not table.stats().pinned:
-            first = cost(ours, batch.out, batch.draw, 1, warm_ups=0)
-            self.report.add(f"The first call, {what}", None, {OURS: first})
-            table.warm()
-        zero_copy = rivals.zero_copy(rows, batch.indices, batch.out)
-        calls = {OURS: ours, "zero-copy kernel": zero_copy}
-        costs = {name: batch.cost(call, self.rounds) for name, call in calls.items()}
-        select = rivals.index_select(rows, batch.cpu_indices, batch.out)
-        self.report.add(
-            what, batch.out.nbytes, {**costs, "index_select": batch.cost(select, self.rounds)}
-        )
-        for where, load in [("two CPUs", on_two_cpus), ("every core busy", beside_busy_loops)]:
-            with load():
-                costs = {name: batch.cost(call, self.rounds) for name, call in calls.items()}
-            self.report.add(f"{what}, {where}", batch.out.nbytes, costs)
 
     def small(self) -> None:
         batch, stream = Batch(self.content, 4096, 16), torch.cuda.Stream()
@@ -172,20 +119,6 @@ class Bench:
             costs[name] = best
         self.report.add("read_into of the whole file", len(out), costs)
 
-    def budget(self) -> None:
-        """Rows that are in the page cache, but not all pinned."""
-        for what, pin in [("half pinned", len(self.content) // 2), ("none pinned", 0)]:
-            with nvm_gpu.open(self.path, pin=pin) as drive:
-                for row, count in BATCHES:
-                    batch = Batch(self.content, row, count)
-                    with batch.table(drive) as table:
-                        table.warm(torch.cuda.current_device())
-                        call = functools.partial(table.gather, batch.indices, batch.out)
-                        ours = batch.cost(call, self.rounds)
-                    self.report.add(
-                        f"{count} rows of {row} B, {what}", batch.out.nbytes, {OURS: ours}
-                    )
-
     def cache(self) -> None:
         """Rows that are all in `cache=`, and the first such gather of a process."""
         with nvm_gpu.open(self.path, pin=ALL) as drive:
@@ -204,7 +137,7 @@ class Bench:
                     costs = {name: batch.cost(call, self.rounds) for name, call in calls.items()}
                 size = batch.out.nbytes if count > 16 else None
                 self.report.add(f"{count} rows of {row} B, all in cache=", size, costs)
-        for what, pin in [("pinned", "1GiB"), ("by command", "0")]:
+        for what, pin in [("pinned", "1GiB"), ("not pinned", "0")]:
             with tempfile.TemporaryDirectory() as empty:
                 said = subprocess.check_output(
                     [sys.executable, "-c", FIRST_CACHED_GATHER, self.path, pin],
@@ -247,7 +180,6 @@ class Bench:
         with tempfile.NamedTemporaryFile(dir=os.path.dirname(self.path)) as file:
             file.write(self.content[: 1 << 30].cpu().numpy().data)
             file.flush()
-            os.fsync(file.fileno())
 
             def ours() -> rivals.Gather:
                 table = batch.table(nvm_gpu.open(file.name))
@@ -258,7 +190,7 @@ class Bench:
                 return rivals.index_select(rows, batch.cpu_indices, batch.out)
 
             for name, start in [(OURS, ours), ("memmap", memmap)] * 2:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                settle(file.name, evict=True)
                 call, times = start(), []
                 for _ in range(10):
                     wanted = batch.draw()
@@ -272,7 +204,7 @@ class Bench:
         self.report.add("A cold 1 GiB file, ten batches of 50,000 rows of 512 B", None, costs)
 
 
-PARTS = ["large", "small", "whole", "budget", "cache", "skewed", "cold"]
+PARTS = ["small", "whole", "cache", "skewed", "cold"]
 
 
 def main() -> None:
@@ -291,14 +223,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("error: PyTorch finds no GPU")
     torch.manual_seed(0)
-    with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:
-        if not arguments.file:
-            for _ in range(4 * arguments.gib):
-                part = torch.randint(256, (256 << 20,), dtype=torch.uint8, device="cuda")
-                file.write(part.cpu().numpy())
-            file.flush()
-            os.fsync(file.fileno())
-        bench = Bench(os.path.abspath(arguments.file or file.name), arguments.rounds)
+    new_file = temporary("/var/tmp", arguments.gib << 30)
+    with nullcontext(arguments.file) if arguments.file else new_file as path:
+        bench = Bench(os.path.abspath(path), arguments.rounds)
         for name in arguments.only or PARTS:
             getattr(bench, name)()
     bench.report.finish(file_bytes=len(bench.content), rounds=bench.rounds)

@@ -6,7 +6,7 @@ import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,10 +27,11 @@ class Cost(NamedTuple):
 
 
 def timed(call: Callable[[], object]) -> tuple[float, float]:
-    torch.cuda.synchronize()
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
     cpu, start = time.process_time(), time.perf_counter()
     call()
-    torch.cuda.synchronize()
+    wait()
     return time.perf_counter() - start, time.process_time() - cpu
 
 
@@ -54,8 +55,19 @@ def cost(
         times.append(timed(call))
         if not torch.equal(out, wanted):
             sys.exit("error: a call gave wrong data")
-    walls, cpus = zip(*times[warm_ups:], strict=True)
+    return median_cost(times[warm_ups:])
+
+
+def median_cost(times: Iterable[tuple[float, float]]) -> Cost:
+    """The cost of calls that `timed` has measured."""
+    walls, cpus = zip(*times, strict=True)
     return Cost(statistics.median(walls), sum(cpus) / sum(walls))
+
+
+def paced(call: Callable[[], object], interval: float, count: int) -> None:
+    for _ in range(count):
+        time.sleep(interval)
+        call()
 
 
 class Report:
@@ -81,7 +93,7 @@ class Report:
     def finish(self, **settings: int) -> None:
         """Prints all rows as JSON."""
         machine = {
-            "gpu": torch.cuda.get_device_name(),
+            "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
             "cpus": len(os.sched_getaffinity(0)),
             "kernel": platform.release(),
         }

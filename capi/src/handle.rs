@@ -90,6 +90,28 @@ unsafe extern "C" fn nvm_open_with(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn nvm_concat(
+    paths: Names,
+    count: u32,
+    options: Option<NonNull<nvm_drive_options>>,
+    starts: Option<NonNull<u64>>,
+    handle: Option<&mut MaybeUninit<*mut Drive>>,
+) -> nvm_result {
+    // SAFETY: the caller passes that many paths and an `nvm_drive_options`, and room for as many starts.
+    let open = || unsafe {
+        let (paths, given) = (required("paths", paths)?, options.map(|it| sized(it)).transpose()?);
+        let path = |index| text("path", paths.add(index).read());
+        let paths = (0..count as usize).map(path).collect::<Result<Vec<_>>>()?;
+        let drive = parse(given.unwrap_or_default())?.concat(&paths)?;
+        if let Some(starts) = starts {
+            starts.as_ptr().copy_from_nonoverlapping(drive.starts().as_ptr(), paths.len());
+        }
+        Ok(drive)
+    };
+    guarded(|| give(required("handle", handle)?, open))
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn nvm_create(
     path: Option<NonNull<c_char>>,
     bytes: u64,

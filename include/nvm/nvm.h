@@ -74,6 +74,13 @@ static inline nvm_result nvm_open(const char* name, const nvm_open_options* opti
     return nvm_open_stripe(&name, 1, options, handle);
 }
 
+/*
+ * Opens up to 25,000 whole files as one drive, each straight after the one before. `starts` gets
+ * the offset of each, and a range may span several. `options` and `starts` may be null.
+ */
+nvm_result nvm_concat(const char* const* paths, nvm_u32 count, const nvm_drive_options* options,
+                      nvm_u64* starts, nvm_handle** handle);
+
 /* Makes a file of `bytes` zeros, reserves their space, and opens it for writing. It must be new. */
 nvm_result nvm_create(const char* path, nvm_u64 bytes, const nvm_drive_options* options,
                       nvm_handle** handle);

@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _formats, _model, _native, _safetensors, _source
-from ._drive import Drive, OneName, path_text
+from ._drive import Drive
 from ._dtypes import DType
 from ._layout import Layout
+from ._paths import OneName, path_text
 from ._tensors import Place
 
 Slice = int | slice | EllipsisType | tuple[int | slice | EllipsisType, ...]

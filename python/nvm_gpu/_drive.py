@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
@@ -12,11 +13,10 @@ import numpy as np
 from . import _dtypes, _exit, _native, _source, _tensors
 from ._errors import InvalidError
 from ._info import Info
-from ._layout import Header
 from ._numbers import Size, signed, size_of, unsigned
+from ._paths import OneName, in_order, path_text
 from ._queues import Queues
 
-OneName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Name = OneName | Sequence[OneName]
 Tensor = TypeVar("Tensor")
 
@@ -28,13 +28,6 @@ def _is_direct(name: str, path: DataPath) -> bool | None:
     if path not in ("auto", "direct", "staged"):
         raise ValueError(f"{name} must be 'auto', 'direct' or 'staged', not {path!r}")
     return None if path == "auto" else path == "direct"
-
-
-def path_text(path: OneName) -> str:
-    """pathlib drops the "./" that tells a file called emu from the emulated drive."""
-    text = os.fsdecode(path)
-    is_relative = isinstance(path, os.PathLike) and not os.path.isabs(text)
-    return os.path.join(os.getcwd(), text) if is_relative else text
 
 
 def _refuse_list_of_files(names: list[str]) -> None:
@@ -52,6 +45,9 @@ class Drive:
 
     Threads may share it. A forked child cannot use it, but a pickled one opens again, for reading.
     """
+
+    _paths: list[str] | None = None
+    """The files of `Drive.concat`."""
 
     def __init__(
         self,
@@ -127,13 +123,33 @@ class Drive:
 
     @classmethod
     def _join(
-        cls, parts: Sequence[tuple[str, tuple[int, int], Header | None]], **options: Any
+        cls, join: Callable[[_native.Options], tuple[_native.Drive, list[int]]], **options: Any
     ) -> tuple[Drive, list[int]]:
-        """One drive of each part's path, bytes and header, and the offset of each there."""
+        """The drive that `join` makes of parts of files, and the offset of each there."""
         drive = cls.__new__(cls)
-        native, offsets = _native.Drive.join(parts, drive._configure(**options))
-        drive._adopt(native, f"{len(parts)} joined parts of files")
+        native, offsets = join(drive._configure(**options))
+        drive._adopt(native, f"{len(offsets)} joined parts of files")
         return drive, offsets
+
+    @classmethod
+    def concat(cls, paths: OneName | Iterable[OneName], **options: Any) -> Drive:
+        """Opens whole files as one drive, each straight after the one before.
+
+        `paths` is a list, or a pattern, whose files are taken in numeric order. `starts` has the
+        offset of each, and a range may span several. There may be 25,000. The `options` are those
+        of `nvm_gpu.open`.
+
+            drive = nvm_gpu.Drive.concat("tokens-*.bin")
+            windows = drive.read_ranges(drive.starts[shards] + offsets, 8192)
+        """
+        drive = cls.__new__(cls)
+        drive._concat(in_order(paths, "files"), options)
+        return drive
+
+    def _concat(self, paths: Sequence[OneName], options: dict[str, Any]) -> None:
+        self._paths = [os.path.join(os.getcwd(), path_text(path)) for path in paths]
+        name = self._paths[0] + f" and {len(paths) - 1} more" * (len(paths) > 1)
+        self._adopt(_native.Drive.concat(self._paths, self._configure(**options)), name)
 
     @classmethod
     def create(cls, path: OneName, size: Size, **options: Any) -> Drive:
@@ -157,6 +173,11 @@ class Drive:
     def size(self) -> int:
         """The bytes that it holds."""
         return self._native.size
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray[Any, np.dtype[np.int64]]:
+        """The offset of each file of `Drive.concat`. Any other drive has one start, which is 0."""
+        return np.array(self._native.starts, np.int64)
 
     @property
     def block_size(self) -> int:
@@ -310,10 +331,23 @@ class Drive:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self._native.names, **self._options}
+        if self._paths is None:
+            return {"path": self._native.names, **self._options}
+        return {
+            "paths": self._paths,
+            "ends": [*self._native.starts[1:], self.size],
+            **self._options,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Drive.__init__(self, **state, stripe=True)
+        if "path" in state:
+            Drive.__init__(self, **state, stripe=True)
+            return
+        paths, bounds = state.pop("paths"), state.pop("bounds")
+        self._concat(paths, state)
+        # Offsets that were computed from the old starts would name other bytes.
+        if [*self._native.starts, self.size] != bounds:
+            raise InvalidError(f"a file of {self.name} has changed its size since it was pickled")
 
     def __repr__(self) -> str:
         return f"<nvm_gpu.Drive {self.name!r}, {self.size} bytes>"
@@ -339,7 +373,7 @@ def open(
     such files are more often shards, which `Table.concat` joins.
 
     `writable` allows writes. `timeout` is the seconds that one command may take. `threads` is the
-    most CPU threads that serve a file's commands. A `data_path` that is named never degrades.
+    most CPU threads that serve GPUs with a file. A `data_path` that is named never degrades.
 
     `page_cache` says what reading a file adds to the page cache. `pin` is the most bytes of it, as
     in "16GiB", that are pinned for GPUs to read in place. Linux cannot reclaim pinned pages, so

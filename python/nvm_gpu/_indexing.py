@@ -11,13 +11,15 @@ from ._errors import RowIndexError
 
 def _wrapped(indices: Any, rows: int) -> Any:
     """Negative indices count from the end. One that lies before the start stays as it is."""
+    if isinstance(indices, np.ndarray) and indices.min(initial=0) == 0:
+        return indices
     wide = indices.long() if hasattr(indices, "long") else indices.astype("int64")
     return wide + ((wide < 0) & (wide >= -rows)) * rows
 
 
 def _rows(key: Any, rows: int) -> Any:
     if isinstance(key, slice):
-        return np.arange(*key.indices(rows))
+        return range(rows)[key]
     if isinstance(key, (bool, np.bool_)) or key is None:
         raise TypeError(f"{key!r} cannot choose rows")
     if isinstance(key, (list, tuple, range)):
@@ -36,7 +38,10 @@ def _rows(key: Any, rows: int) -> Any:
 
 
 def split(key: Any, shape: tuple[int, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """The indices of the rows that `key` takes, and the key that takes its part of those."""
+    """The indices of the rows that `key` takes, and the key that takes its part of those.
+
+    A slice's indices are a `range`.
+    """
     first, *rest = (key or (...,)) if isinstance(key, tuple) else (key,)
     for later in rest:
         if not (later is None or later is ... or isinstance(later, (slice, int, np.integer))):
@@ -44,6 +49,17 @@ def split(key: Any, shape: tuple[int, ...]) -> tuple[Any, tuple[Any, ...]]:
     if first is ...:
         if sum(later is not None for later in rest) == len(shape):
             return split(tuple(rest), shape)
-        return np.arange(shape[0]), (..., *rest)
+        return range(shape[0]), (..., *rest)
     indices = _rows(first, shape[0])
-    return indices, (*[slice(None)] * indices.ndim, *rest)
+    dimensions = 1 if isinstance(indices, range) else indices.ndim
+    return indices, (*[slice(None)] * dimensions, *rest)
+
+
+def shape_after(key: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of what `key` takes from an array of `shape`."""
+    return shape if takes_all(key) else tuple(np.broadcast_to(0, shape)[key].shape)
+
+
+def takes_all(key: tuple[Any, ...]) -> bool:
+    """Whether `key` is one of the two that `split` gives for whole rows."""
+    return key in ((...,), (slice(None),))

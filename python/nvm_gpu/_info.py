@@ -15,13 +15,13 @@ class Info(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """Bytes of a table's rows, by where a GPU got them. In a large batch, a row counts once."""
+    """Bytes of a table's rows, by where they came from. A GPU's large batch has each row once."""
 
     gpu_cache: int
-    """Through the table's cache, whose misses `cache_counts` counts."""
+    """From the table's cache."""
     page_cache: int
-    """From the page cache, in place."""
+    """From the page cache: read in place by a GPU, or copied by the CPU."""
     drive: int
-    """By NVMe commands, which for a file may also be served from the page cache."""
+    """By NVMe commands, or by read calls for what was not known to be cached."""
     pinned: int
     """The bytes of its file that are pinned now. Unlike the others, it is not a running total."""

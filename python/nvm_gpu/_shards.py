@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import _formats, _model, _source
-from ._drive import Drive, OneName, path_text
+from . import _formats, _model, _native, _source
+from ._drive import Drive
 from ._errors import InvalidError
 from ._layout import Layout
+from ._paths import OneName, path_text
 
 Shard = OneName | tuple[OneName, str]
 """A file, or a file or a model and the name of a tensor in it."""
@@ -46,7 +47,23 @@ def join(
     full = full or [(shards[0][0], layouts[0])]
     check_alike([path for path, _ in full], [layout for _, layout in full])
     parts = [(path, (it.offset, it.offset + it.size), it.header) for path, it in full]
-    drive, starts = Drive._join(parts, **options)
-    return drive, [
-        it._replace(offset=start, header=None) for (_, it), start in zip(full, starts, strict=True)
+    drive, starts = Drive._join(functools.partial(_native.Drive.join, parts), **options)
+    return drive, _moved([layout for _, layout in full], starts)
+
+
+def join_tables(
+    tables: Sequence[_native.Table], layouts: Sequence[Layout], options: dict[str, Any]
+) -> tuple[Drive, list[Layout]]:
+    """A drive of the files of open tables, and the place on it of each of their `layouts`."""
+    full = [layout for layout in layouts if layout.size]
+    # Rows of no bytes are in no file.
+    join = functools.partial(_native.Table.join, tables if full else [])
+    drive, starts = Drive._join(join, **options)
+    return drive, _moved(full, starts) or _moved(layouts, [0] * len(layouts))
+
+
+def _moved(layouts: Sequence[Layout], starts: Sequence[int]) -> list[Layout]:
+    return [
+        layout._replace(offset=start, header=None)
+        for layout, start in zip(layouts, starts, strict=True)
     ]

@@ -14,11 +14,14 @@ import numpy as np
 
 from . import _dtypes, _formats, _indexing, _model, _native, _npy, _registry, _shards, _tensors
 from ._array import Counts
-from ._drive import DataPath, Drive, Name, OneName, PageCache, path_text
+from ._drive import DataPath, Drive, Name, PageCache
 from ._info import Info, Stats
 from ._layout import Header, Layout
 from ._numbers import Size, signed, size_of, unsigned
+from ._paths import OneName, in_order, path_text
 from ._shards import Shard
+
+_SLICE_PART_BYTES = 1 << 20
 
 
 def _drive_options(
@@ -118,7 +121,7 @@ class Table:
     @classmethod
     def concat(
         cls,
-        shards: Iterable[Shard] | Iterable[Table],
+        shards: OneName | Iterable[Shard] | Iterable[Table],
         *,
         name: str | None = None,
         dtype: Any = None,
@@ -133,19 +136,17 @@ class Table:
     ) -> Table:
         """Opens the rows of many files, in the order given, as one table.
 
-        A shard is a file, or a pair of a file or a model and the name of a tensor in it. The
+        A shard is a file, or a pair of a file or a model and the name of a tensor in it. A pattern
+        stands for the files that it matches, in numeric order: part-9 comes before part-10. The
         options are those of `Table.open`, and apply to each; raw shards' `shape` starts with -1.
         There may be 25,000 files. Of more than 32, those that are written must keep their names.
 
-        The shards may instead be tables that share one `Drive`, such as a raw one.
+        The shards may instead be open tables. Those that share one `Drive`, such as a raw one, go
+        on using it. The files of any others are opened again, with these options.
 
-            table = Table.concat(sorted(Path("features").glob("*.npy")))
+            table = Table.concat("features/part-*.npy")
         """
-        if isinstance(shards, (str, bytes, os.PathLike, set, frozenset)):
-            raise TypeError(f"shards must be a list, in order, not a {type(shards).__name__}")
-        listed: list[Any] = list(shards)
-        if not listed:
-            raise ValueError("the list of shards is empty")
+        listed = in_order(shards, "shards")
         rows = {
             "dtype": dtype,
             "shape": shape,
@@ -154,8 +155,10 @@ class Table:
         options = _drive_options(writable, threads, data_path, page_cache, pin)
         if not any(isinstance(shard, Table) for shard in listed):
             listed = _shards.located(listed, name)
-        elif options or any(it is not None for it in (name, dtype, shape, offset)):
-            raise ValueError("shards that are tables take no option but cache=")
+        elif not all(isinstance(shard, Table) for shard in listed):
+            raise TypeError("the shards must be all tables, or all files")
+        elif any(it is not None for it in (name, dtype, shape, offset)):
+            raise ValueError("shards that are tables take no name=, dtype=, shape= or offset=")
         table = cls.__new__(cls)
         table._concat(listed, rows, options, cache)
         return table
@@ -222,20 +225,19 @@ class Table:
     ) -> None:
         reading = {key: value for key, value in options.items() if key != "writable"}
         self._options = {"shards": shards, "rows": rows, "options": reading, "cache": cache}
-        self._owns_drive = not any(isinstance(shard, Table) for shard in shards)
-        header = None
-        if self._owns_drive:
+        self._owns_drive, header = True, None
+        if not isinstance(shards[0], Table):
             drive, layouts = _shards.join(shards, rows, options)
-        elif all(isinstance(it, Table) and it._drive is shards[0]._drive for it in shards):
-            _shards.check_alike(
-                [f"shard {n}" for n in range(len(shards))], [it._layout for it in shards]
-            )
-            drive, layouts = shards[0]._drive, [layout for it in shards for layout in it._shards]
-            header = shards[0]._layout.header
         else:
-            raise ValueError(
-                "tables can be joined only if all share one Drive\nhelp: pass their files' paths"
-            )
+            names = [f"shard {number}" for number in range(len(shards))]
+            _shards.check_alike(names, [table._layout for table in shards])
+            layouts = [layout for table in shards for layout in table._shards]
+            drive = shards[0]._drive
+            if options or any(table._drive is not drive for table in shards):
+                natives = [table._native for table in shards]
+                drive, layouts = _shards.join_tables(natives, layouts, options)
+            else:
+                self._owns_drive, header = False, shards[0]._layout.header
         with _closing_on_failure(drive if self._owns_drive else None):
             self._attach(drive, layouts, cache, header)
 
@@ -349,8 +351,28 @@ class Table:
 
         With an array of indices or a mask, the result has its library and device.
         """
-        indices, rest = _indexing.split(key, self.shape)
-        return self.gather(indices)[rest]
+        rows, rest = _indexing.split(key, self.shape)
+        if not isinstance(rows, range):
+            return self.gather(rows)[rest]
+        shape = (len(rows), *self._row_shape)
+        out = np.empty(_indexing.shape_after(rest, shape), _dtypes.to_numpy(self._layout.dtype))
+        if rows.step == 1 and _indexing.takes_all(rest):
+            return self._read_slice(rows, out)
+        # Only a part at a time is in memory beside the result.
+        step = max(1, _SLICE_PART_BYTES // (self._layout.row_size + 8))
+        for first in range(0, len(rows) or 1, step):
+            part = rows[first : first + step]
+            out[first : first + step] = self.gather(np.arange(part.start, part.stop, part.step))[
+                rest
+            ]
+        return out
+
+    def _read_slice(self, rows: range, out: Any) -> Any:
+        if self._process != os.getpid():
+            self._reopen_in_child(out)
+        borrowed = _tensors.borrow(out, _tensors.Place(), "the output", writable=True)
+        self._native.slice(rows.start, len(rows), borrowed.tensor)
+        return out
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:

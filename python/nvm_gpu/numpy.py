@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from . import _checkpoint, _dtypes
 from ._checkpoint import Memory, Progress, Slices
-from ._drive import Drive, OneName
+from ._drive import Drive
+from ._paths import OneName
 from ._tensors import Place
 
 __all__ = ["load_file", "save_file"]

@@ -9,7 +9,8 @@ import torch
 
 from . import _checkpoint, _dtypes, _tensors, _torch_operator  # noqa: F401
 from ._checkpoint import Checkpoint, Memory, Part, Progress, Slices
-from ._drive import Drive, OneName
+from ._drive import Drive
+from ._paths import OneName
 from ._table import Table
 
 __all__ = ["Embedding", "load_file", "load_model", "save_file"]

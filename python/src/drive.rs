@@ -52,12 +52,22 @@ impl Drive {
         let parts = parts.into_iter().map(|(path, (start, end), header)| {
             let part = FilePart::new(path, start..end);
             match header {
-                Some(header) => part.header(header.start..header.end).header_sha256(header.sha256),
+                Some(header) => part.hashed_header(header.start..header.end, header.sha256),
                 None => part,
             }
         });
         let (drive, offsets) = released(py, || options.0.join(&parts.collect::<Vec<_>>()))?;
         Ok((Self(drive.into()), offsets))
+    }
+
+    #[staticmethod]
+    fn concat(py: Python<'_>, paths: Vec<PathBuf>, options: &Options) -> PyResult<Self> {
+        Ok(Self(released(py, || options.0.concat(&paths))?.into()))
+    }
+
+    #[getter]
+    fn starts(&self) -> Vec<u64> {
+        self.0.starts().into()
     }
 
     #[getter]

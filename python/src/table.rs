@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use crate::{
     call::{self, Counts, InfoFields, Owned, exception, released, usage},
     drive::{Drive, Header},
+    options::Options,
     tensor::Tensor,
 };
 
@@ -102,6 +103,29 @@ impl Table {
             unsafe {
                 self.0.scatter_raw(list, rows.input(stream)?.stride(stride).owned_by(owner), check)
             }
+        })
+    }
+
+    /// Fills `rows`, in host memory, with the rows from `first` on.
+    fn slice(&self, py: Python<'_>, first: u64, count: u64, rows: &Tensor) -> PyResult<()> {
+        released(py, || {
+            let (address, bytes) = rows.host_bytes()?;
+            // SAFETY: those bytes are the array's.
+            unsafe { self.0.slice_raw(first..first.saturating_add(count), address, bytes) }
+        })
+    }
+
+    /// One drive of the files of `tables`, and the offset there of each of their shards that has rows.
+    #[staticmethod]
+    fn join(
+        py: Python<'_>,
+        tables: Vec<Py<Self>>,
+        options: &Options,
+    ) -> PyResult<(Drive, Vec<u64>)> {
+        released(py, || {
+            let parts = tables.iter().map(|table| table.get().0.parts());
+            let (drive, offsets) = options.0.join(&parts.collect::<Result<Vec<_>>>()?.concat())?;
+            Ok((Drive(drive.into()), offsets))
         })
     }
 

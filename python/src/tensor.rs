@@ -126,6 +126,14 @@ impl Tensor {
         self.input(stream)
     }
 
+    /// The address and the bytes of the array, as an output that the CPU fills.
+    pub fn host_bytes(&self) -> Result<(u64, u64)> {
+        if !self.memory.writable || self.device.is_some() {
+            return Err(usage("the output is not writable host memory"));
+        }
+        Ok((self.address, self.as_rows(0, "the output")?.1))
+    }
+
     /// The array as an input, which on a GPU is read on `stream`.
     pub fn input(&self, stream: usize) -> Result<Input> {
         Ok(match call::gpu(self.device)? {

@@ -42,6 +42,11 @@ def blocks_of(keys, **options):
     return Table.open(nvm_gpu.open(f"emu:{keys}", **options), dtype="int64", shape=(-1, 64))
 
 
+def apart(count):
+    """Indices of rows that are not neighbours, and so take a command each."""
+    return 2 * np.arange(count)
+
+
 def run_program(program, *arguments, prefix=(), **options):
     """Runs Python code in a new process, which can import these tests' helpers."""
     path = os.pathsep.join([os.path.dirname(__file__), *sys.path])

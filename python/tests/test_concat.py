@@ -59,7 +59,7 @@ def test_tables_of_one_raw_drive(backend):
     late, early = (Table.open(drive, dtype="int64", shape=(5, 3), offset=at) for at in (70_008, 8))
     table = Table.concat([Table.concat([late, early]), late])
     assert rows(backend, table, [4, 5, 10])[:, 0].tolist() == [70_008 + 97, 9, 70_009]
-    with pytest.raises(ValueError, match="share one Drive"):
+    with pytest.raises(ValueError, match="not those of a file"):
         Table.concat([late, Table.open("emu", dtype="int64", shape=(5, 3))])
 
 
@@ -74,7 +74,8 @@ def test_what_cannot_be_joined(npy, data, tmp_path):
     first = npy(data)
     for shards, error, words in [
         ([], ValueError, "is empty"),
-        (first, TypeError, "must be a list"),
+        (tmp_path / "gone-*.npy", ValueError, "no file matches"),
+        ([first, Table.open(first)], TypeError, "all tables, or all files"),
         ({first}, TypeError, "in order"),
         ([first, npy(data[:, :9], "b.npy")], ValueError, r"b.npy has rows of int32 \(9,\), but"),
         ([first, npy(data * 1.0, "c.npy")], ValueError, "c.npy has rows of float64"),

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from conftest import assert_works, blocks_of
+from conftest import apart, assert_works, blocks_of
 
 import nvm_gpu
 from nvm_gpu import Table
@@ -32,7 +32,7 @@ def test_an_index_out_of_range(backend):
 def test_a_failed_read(backend):
     table = blocks_of("error-lba=9")
     with pytest.raises(OSError, match="block 9 of emu failed: unrecovered read error"):
-        table.gather(backend.put(np.arange(3000)))
+        table.gather(backend.put(np.arange(9, 6000, 2)))
     with pytest.raises(OSError, match="unrecovered read error"):
         table._drive.read_into(backend.put(np.zeros(99, np.int64)), 4500)
     assert_works(backend, table)
@@ -41,7 +41,7 @@ def test_a_failed_read(backend):
 def test_a_read_that_never_completes(backend):
     table = blocks_of("drop=20", timeout=0.5)
     with pytest.raises(TimeoutError, match="raise the timeout"):
-        table.gather(backend.put(np.arange(100)))
+        table.gather(backend.put(apart(100)))
     assert_works(backend, table)
 
 

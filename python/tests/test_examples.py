@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 pytestmark = pytest.mark.slow
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture(params=["current", "released"])
 def last_line(request):
     """Runs an example of this tree or of the last release, and returns its last line of output."""
-    examples = Path(__file__).parents[2] / "examples"
+    examples = EXAMPLES
     if request.param == "released":
         examples = Path(os.environ.get("NVM_TEST_RELEASED", "/nonexistent")) / "examples"
         if not examples.is_dir():
@@ -64,3 +65,32 @@ def test_kv_blocks(last_line, tmp_path):
     pytest.importorskip("torch")
     assert last_line("kv_blocks.py", tmp_path / "blocks") == "restored 3 blocks: True"
     assert (tmp_path / "blocks").stat().st_size == 64 << 18
+
+
+@pytest.mark.parametrize("last_line", ["current"], indirect=True)
+def test_token_batches(last_line, tmp_path):
+    pytest.importorskip("torch")
+    # Each token follows from the one before, across the files' ends too, but only in their order.
+    tokens = (np.arange(1100) % 13 * 5000).astype(np.uint16)
+    for number, part in enumerate(np.split(tokens, 11)):
+        part.tofile(tmp_path / f"tokens-{number}.bin")
+    said = last_line("token_batches.py", tmp_path / "tokens-*.bin")
+    assert float(said.removeprefix("loss: ")) < 0.01
+
+
+@pytest.mark.parametrize("last_line", ["current"], indirect=True)
+def test_train_embedding_resumes(last_line, tmp_path):
+    pytest.importorskip("torch")
+    whole, resumed = tmp_path / "whole.npy", tmp_path / "resumed.npy"
+    last_line("train_embedding.py", resumed, "30")
+    assert last_line("train_embedding.py", resumed, "70").startswith("step 70, loss")
+    last_line("train_embedding.py", whole, "70")
+    assert np.allclose(np.load(resumed), np.load(whole), atol=1e-5)
+
+    command = [sys.executable, EXAMPLES / "train_embedding.py", whole, "1000000"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as killed:
+        said = [killed.stdout.readline() for _ in range(3)]
+        killed.kill()
+    assert said[0] == "starting at step 70\n"
+    assert float(said[2].removeprefix("step 150, loss ")) < 0.05
+    assert np.load(whole)[-1, 0] in range(150, 1000000, 50)

@@ -16,7 +16,7 @@ PAGE, ROW, FILE_ROWS = 4096, 512, 64
 FILE_BYTES = ROW * FILE_ROWS
 SEEDS = range(*map(int, os.environ.get("NVM_TEST_SEEDS", "7..8").split("..")))
 TIERS = {
-    "commands": {},
+    "lists": {},
     "direct": {"page_cache": "bypass"},
     "pinned": {"pin": "1G"},
     "cached": {"cache": "1MiB"},
@@ -157,7 +157,7 @@ class Game:
 def test_every_call_gives_the_newest_bytes_or_has_a_reason_to_fail(
     backend, tier, count, writable, seed, disk, other, monkeypatch
 ):
-    if not backend.has_kernels and tier not in ("commands", "direct"):
+    if not backend.has_kernels and tier not in ("lists", "direct"):
         pytest.skip("the CPU has no cache and no pins")
     if not writable:
         # The simulator's pins then keep old pages, as a GPU's can.

@@ -1,4 +1,4 @@
-"""Rows that a GPU reads in place from the page cache, alone and mixed with commands."""
+"""Rows that a GPU reads in place from the page cache, alone and mixed with lists."""
 
 import mmap
 import os
@@ -69,7 +69,8 @@ def test_every_mix_of_tiers_gives_the_same_rows(backend, path, random, row_size,
             backend.get(whole), np.pad(padded[indices], ((0, 0), (1, 2)), constant_values=7)
         )
     stats = table.stats()
-    assert (stats.page_cache > 0, stats.drive > 0) == (pin != 0, pin is not None)
+    assert stats.page_cache > 0 == stats.drive
+    assert ("in place" in table.info().reason) == (pin != 0)
     assert stats.pinned == (-(-path.stat().st_size // 4096) * 4096 if pin is None else pin)
     assert any("pin" in text for text in table.info().warnings) == bool(pin)
 
@@ -226,7 +227,7 @@ def test_a_gpu_that_cannot_pin_works_and_says_why(backend, path, random, monkeyp
     monkeypatch.setenv("NVM_TEST_GPU_IS", "unpinnable")
     data, table = save(path, random), Table.open(path)
     assert np.array_equal(rows(backend, table, [3]), data[[3]])
-    assert table.stats() == (0, 0, 512, 0)
+    assert table.stats() == (0, 512, 0, 0)
     assert "cannot register read-only memory" in table.info().warnings[-1]
 
 
@@ -235,4 +236,4 @@ def test_nothing_is_pinned_unless_that_is_asked_for(backend, path, random, monke
     data, table = save(path, random), Table.open(path)
     table.warm(0)
     assert np.array_equal(rows(backend, table, [3]), data[[3]])
-    assert table.stats() == (0, 0, 512, 0)
+    assert table.stats() == (0, 512, 0, 0)

@@ -7,9 +7,8 @@ import sys
 import threading
 import time
 
-import numpy as np
 import pytest
-from conftest import assert_works, blocks_of
+from conftest import apart, assert_works, blocks_of
 
 
 def assert_interrupted(wait):
@@ -27,7 +26,7 @@ def assert_interrupted(wait):
 def test_other_threads_run_and_ctrl_c_ends_a_long_gather(backend):
     table = blocks_of("latency=10ms,iops=2000")
     assert_works(backend, table)
-    indices = backend.put(np.arange(100_000))
+    indices = backend.put(apart(100_000))
     assert_interrupted(lambda: table.gather(indices))
     assert_works(backend, table)
 
@@ -37,7 +36,7 @@ def test_a_signal_handler_is_refused_the_drive_that_it_interrupted():
     previous = signal.signal(signal.SIGUSR1, lambda *_: table.gather([0]))
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()
     with pytest.raises(RuntimeError, match="signal handler"):
-        table.gather(np.arange(100_000))
+        table.gather(apart(100_000))
     signal.signal(signal.SIGUSR1, previous)
     assert table.gather([0])[0, 0] == 1
 
@@ -45,7 +44,7 @@ def test_a_signal_handler_is_refused_the_drive_that_it_interrupted():
 def test_ctrl_c_ends_a_wait_for_a_lost_command(backend):
     table = blocks_of("drop=20")
     assert_works(backend, table)
-    indices = backend.put(np.arange(100))
+    indices = backend.put(apart(100))
     assert_interrupted(lambda: table.gather(indices))
     assert_works(backend, table)
 
@@ -63,14 +62,14 @@ def test_ctrl_c_ends_a_wait_for_another_thread():
 def test_ctrl_c_ends_the_wait_of_a_table_that_is_deleted(kernels):
     tables = [blocks_of("drop=20")]
     assert_works(kernels, tables[0])
-    tables[0].gather(kernels.put(np.arange(100)), check=False)
+    tables[0].gather(kernels.put(apart(100)), check=False)
     # A destructor cannot raise, so the interrupt comes just after it.
     assert_interrupted(lambda: [tables.clear(), time.sleep(0), time.sleep(0)])
 
 
 @pytest.mark.parametrize("backend", ["simulator", "torch-gpu"], indirect=True)
 def test_ctrl_c_ends_the_wait_at_exit(backend):
-    indices = "torch.arange(99).cuda()" if backend.on_gpu else "range(99)"
+    indices = "torch.arange(0, 198, 2).cuda()" if backend.on_gpu else "range(0, 198, 2)"
     program = f"""import signal, nvm_gpu{", torch" * backend.on_gpu}
 signal.signal(signal.SIGINT, signal.default_int_handler)
 table = nvm_gpu.Table.open(nvm_gpu.open("emu:drop=20", timeout=90), dtype="int64", shape=(-1, 64))

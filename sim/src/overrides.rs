@@ -13,5 +13,7 @@ pub fn is(wanted: &str) -> bool {
 pub fn apply(info: &mut DeviceInfo) {
     info.peer_dma &= !is("geforce");
     info.orders_peer_writes &= !is("unordered");
+    info.registers_read_only &= !is("unpinnable");
+    info.registers_host_memory &= !is("confidential");
     info.watchdog |= is("display");
 }

@@ -94,7 +94,7 @@ impl OpenOptions {
         self
     }
 
-    /// The most CPU threads that serve a file's or `emu`'s commands. Otherwise `NVM_THREADS` says, or
+    /// The most CPU threads that serve GPUs with a file or `emu`. Otherwise `NVM_THREADS` says, or
     /// it is one fewer than the CPUs.
     pub fn threads(&mut self, threads: usize) -> &mut Self {
         self.threads = Some(threads);
@@ -172,6 +172,34 @@ impl OpenOptions {
         Ok((Drive::new(OpenDrive::new(Source::new(storage, gpu)), Arc::default(), self), offsets))
     }
 
+    /// Opens whole files as one drive, each straight after the one before. [`Drive::starts`] has the offset
+    /// of each, and a range may span several.
+    ///
+    /// The limits are those of [`OpenOptions::join`]. The files can be pinned only if all but the last have a
+    /// whole number of pages.
+    ///
+    /// ```
+    /// # let directory = tempfile::tempdir()?;
+    /// let paths = ["a", "b"].map(|name| directory.path().join(name));
+    /// std::fs::write(&paths[0], "one")?;
+    /// std::fs::write(&paths[1], "two")?;
+    /// let (drive, mut text) = (nvm_gpu::OpenOptions::new().concat(&paths)?, [0; 4]);
+    /// assert_eq!((drive.starts(), drive.size()), (&[0, 3][..], 6));
+    /// drive.read_at(&mut text, 1)?;
+    /// assert_eq!(&text, b"netw");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn concat(&self, paths: &[impl AsRef<std::path::Path>]) -> Result<Drive> {
+        if paths.is_empty() {
+            return Err(error!(Usage, "the list of files is empty"));
+        }
+        let (volume, gpu) = self.resolve()?;
+        let paths: Vec<_> = paths.iter().map(|path| path.as_ref().to_owned()).collect();
+        let (storage, starts) = Storage::concat(&paths, &volume, self.timeout)?;
+        let drive = Drive::new(OpenDrive::new(Source::new(storage, gpu)), Arc::default(), self);
+        Ok(Drive { starts: starts.into(), ..drive })
+    }
+
     pub(super) fn open_target(&self, target: &Target) -> Result<OpenDrive> {
         let (volume, gpu) = self.resolve()?;
         Ok(OpenDrive::new(Source::new(Storage::open(target, &volume, self.timeout)?, gpu)))
@@ -200,7 +228,8 @@ impl OpenOptions {
         let from_drive = path.map(|path| path == Path::Direct);
         let volume =
             VolumeOptions { namespace, writable, page_cache, threads, from_drive, ..usual };
-        Ok((volume, GpuOptions { path, pin_bytes: pin.unwrap_or(0), in_flight }))
+        let threads = volume.polling_threads();
+        Ok((volume, GpuOptions { path, pin_bytes: pin.unwrap_or(0), in_flight, threads }))
     }
 }
 
@@ -220,6 +249,7 @@ fn or_variable(given: Option<u64>, name: &str) -> Result<Option<u64>> {
 pub struct Drive {
     pub(super) shared: Arc<Handle<OpenDrive>>,
     names: Arc<[OsString]>,
+    starts: Arc<[u64]>,
     pub(super) size: Arc<AtomicU64>,
     block_size: u64,
     pub(super) options: Arc<OpenOptions>,
@@ -232,6 +262,7 @@ impl Drive {
         Self {
             shared,
             names,
+            starts: Arc::new([0]),
             size: Arc::new(size.into()),
             block_size,
             options: Arc::new(options.clone()),
@@ -253,6 +284,16 @@ impl Drive {
     /// ```
     pub fn open(name: impl AsRef<OsStr>) -> Result<Self> {
         OpenOptions::new().open(name)
+    }
+
+    /// [`OpenOptions::concat`] with the usual options.
+    pub fn concat(paths: &[impl AsRef<std::path::Path>]) -> Result<Self> {
+        OpenOptions::new().concat(paths)
+    }
+
+    /// The offset of each file of [`Drive::concat`]. Any other drive has one start, which is 0.
+    pub fn starts(&self) -> &[u64] {
+        &self.starts
     }
 
     /// The bytes that it holds. A file's last block may be only partly among them.
@@ -304,7 +345,8 @@ impl Drive {
                 storage.name()
             ));
         }
-        Ok(Self::new(OpenDrive::new(Source::new(own, gpu)), self.names.clone(), options))
+        let drive = Self::new(OpenDrive::new(Source::new(own, gpu)), self.names.clone(), options);
+        Ok(Self { starts: self.starts.clone(), ..drive })
     }
 
     /// Fills all of `data` from byte `offset`. Neither needs any alignment.

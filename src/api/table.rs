@@ -16,8 +16,8 @@ use crate::{
         open_drive::Batch,
     },
     error,
-    file::{Header, Pins},
-    nvme::volume::{Indices, Rows},
+    file::{FilePart, Header, Pins},
+    nvme::volume::{Indices, Ranges, Rows},
 };
 
 /// Where a [`Table`]'s rows are on a drive.
@@ -147,9 +147,9 @@ impl TableOptions {
 pub struct Stats {
     /// From the table's cache.
     pub gpu_cache: u64,
-    /// From the page cache: in place on a GPU, or by a copy on the CPU.
+    /// From the page cache: read in place by a GPU, or copied by the CPU.
     pub page_cache: u64,
-    /// By NVMe commands or read calls, which for a file may also be served from the page cache.
+    /// By NVMe commands, or by read calls for what was not known to be cached.
     pub drive: u64,
     /// The bytes of its file that are pinned now. Unlike the others, it is not a running total.
     pub pinned: u64,
@@ -202,6 +202,70 @@ impl Table {
         unsafe { self.gather_raw(list, Output::host(out.as_mut_ptr() as u64), true) }
     }
 
+    /// Fills `out` with consecutive `rows`, from the CPU.
+    ///
+    /// ```
+    /// let table = nvm_gpu::TableOptions::new(8).open(&nvm_gpu::Drive::open("emu:size=1M")?)?;
+    /// let mut rows = [0u64; 3];
+    /// table.slice_host(2..5, &mut rows)?;
+    /// assert_eq!(rows, [17, 25, 33]);
+    /// # Ok::<(), nvm_gpu::Error>(())
+    /// ```
+    pub fn slice_host<T: Item>(&self, rows: Range<u64>, out: &mut [T]) -> Result<()> {
+        // SAFETY: the output is `out`.
+        unsafe { self.slice_raw(rows, out.as_mut_ptr() as u64, size_of_val(out) as u64) }
+    }
+
+    /// Does what [`Table::slice_host`] does, for the `bytes` of host memory at `address`.
+    ///
+    /// # Safety
+    /// Those bytes must be writable.
+    #[doc(hidden)]
+    pub unsafe fn slice_raw(&self, rows: Range<u64>, address: u64, bytes: u64) -> Result<()> {
+        let (table, all) = (self.open.get()?, self.rows());
+        if rows.start > rows.end || rows.end > all {
+            return Err(error!(Index, "rows {rows:?} are out of range for {all} rows"));
+        }
+        self.check_size(rows.end - rows.start, bytes)?;
+        let (offsets, lengths): (Vec<u64>, Vec<u64>) =
+            self.rows.ranges_of(rows).map(|it| (it.start, it.end - it.start)).unzip();
+        let list = |list: &[u64]| integers::<u64>(list.as_ptr() as u64, list.len());
+        let ranges = Ranges {
+            offsets: list(&offsets),
+            lengths: list(&lengths),
+            places: None,
+            capacity: bytes,
+        };
+        let drive = table.drive.shared.get()?;
+        // SAFETY: the integers are these vectors, and the caller vouches for the output.
+        unsafe { drive.read(&table.state, Batch::Ranges(ranges), Output::host(address), true) }
+    }
+
+    /// The part of a file that each of its shards is, for [`OpenOptions::join`](crate::OpenOptions::join).
+    /// Joining them fails if a name leads to another file by then.
+    pub fn parts(&self) -> Result<Vec<FilePart>> {
+        let table = self.open.get()?;
+        let drive = table.drive.shared.get()?;
+        let refusal =
+            || error!(Invalid, "the rows of {} are not those of a file", drive.storage().name());
+        let files = drive.storage().only_file_set().ok_or_else(refusal)?;
+        let part_of = |bytes| {
+            let Ok([mut part]) = <[FilePart; 1]>::try_from(Vec::from_iter(files.parts(bytes)))
+            else {
+                return Err(refusal());
+            };
+            // Joined files have their own paths and headers.
+            if let [name] = table.drive.names() {
+                part = part.at_path(name.into());
+                if let Some(header) = &table.state.header {
+                    part = part.described_by(header.header.clone());
+                }
+            }
+            Ok(part)
+        };
+        self.rows.ranges_of(0..self.rows()).map(part_of).collect()
+    }
+
     /// Fills `out` with the rows that `indices` name, by a kernel on `stream`, and waits for it. It
     /// also returns the failure of an earlier [`Table::gather_async`] that has ended by then.
     pub fn gather<I: RowIndex, T: Item>(
@@ -241,14 +305,16 @@ impl Table {
         unsafe { self.gather_raw(list, Output::device(gpu, handle, address), check) }
     }
 
-    fn list<I: RowIndex>(&self, address: u64, count: usize, out_bytes: usize) -> Result<Indices> {
+    fn check_size(&self, count: u64, out_bytes: u64) -> Result<()> {
         let row = self.row_size();
-        if (count as u64).checked_mul(row) != Some(out_bytes as u64) {
-            return Err(error!(
-                Usage,
-                "the output has {out_bytes} bytes, not {count} rows of {row}"
-            ));
+        if count.checked_mul(row) == Some(out_bytes) {
+            return Ok(());
         }
+        Err(error!(Usage, "the output has {out_bytes} bytes, not {count} rows of {row}"))
+    }
+
+    fn list<I: RowIndex>(&self, address: u64, count: usize, out_bytes: usize) -> Result<Indices> {
+        self.check_size(count as u64, out_bytes as u64)?;
         Ok(Indices { padding: self.padding, ..integers::<I>(address, count) })
     }
 

@@ -26,6 +26,14 @@ pub struct DeviceInfo {
     pub peer_dma: bool,
     /// Whether a running kernel sees another device's writes in order.
     pub orders_peer_writes: bool,
+    /// Whether it may be given host memory that it has not allocated. Confidential computing forbids that.
+    pub registers_host_memory: bool,
+    /// Whether that memory may be a read-only mapping, as a pinned file is.
+    pub registers_read_only: bool,
+    /// Whether it can address pageable memory.
+    pub pageable_access: bool,
+    /// Whether it does that through the host's own page tables.
+    pub uses_host_page_tables: bool,
     /// Whether it drives a display, and so ends any kernel that runs for a few seconds.
     pub watchdog: bool,
     /// Whether its clock is a seeded scheduler's, which has nothing to do with the time.
@@ -36,6 +44,30 @@ impl DeviceInfo {
     /// Whether this is the CPU simulator, whose memory the CPU can address.
     pub fn is_simulator(&self) -> bool {
         self.index.is_none()
+    }
+
+    /// Whole warps for `work` items, but no more than run at once.
+    pub fn threads_for(&self, work: u64) -> u32 {
+        work.min(self.resident_threads.into()).next_multiple_of(32) as u32
+    }
+
+    /// An error if it cannot read a file's pages in place.
+    pub fn check_pins(&self) -> Result<()> {
+        match (self.registers_host_memory, self.registers_read_only) {
+            (true, true) => Ok(()),
+            (true, false) => {
+                Err(error!(Unsupported, "{} cannot register read-only memory", self.name))
+            }
+            (false, _) => self.check_registration(),
+        }
+    }
+
+    /// An error if it can address only the host memory that it has allocated.
+    pub fn check_registration(&self) -> Result<()> {
+        if self.registers_host_memory {
+            return Ok(());
+        }
+        Err(error!(Unsupported, "{} cannot register host memory", self.name))
     }
 
     /// An error if no drive may be given its memory.
@@ -142,6 +174,9 @@ pub trait Device: Send + Sync {
     /// only caller.
     fn allocate(&self, capacity: Capacity) -> Result<Shared>;
 
+    /// Allocates zeroed host memory that it can address, and returns its own address of that.
+    fn allocate_host(&self, capacity: Capacity) -> Result<(HostMemory, u64)>;
+
     /// Lets it address host memory.
     fn share(&self, memory: &Arc<HostMemory>) -> Result<Shared>;
 
@@ -201,6 +236,13 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// `stream` must be a live stream.
     unsafe fn mark_replays(&self, stream: Stream) -> Result<Box<dyn Launch>>;
+
+    /// Makes later work on `stream` wait until the 32 bits at `address` are zero. That takes no
+    /// multiprocessor. The result can tell nothing, as with [`Watch::Nothing`].
+    ///
+    /// # Safety
+    /// `stream` must be a live stream, and `address` its address of host memory that outlives the wait.
+    unsafe fn wait_for_zero(&self, stream: Stream, address: u64) -> Result<Box<dyn Launch>>;
 
     /// Waits for all of its work. That is an error while any stream of its context is being captured,
     /// and spoils the capture.

@@ -58,7 +58,7 @@ impl CudaFunction {
     }
 }
 
-struct Unwatched;
+pub struct Unwatched;
 
 impl Launch for Unwatched {
     fn poll(&mut self) -> Result<Option<Duration>> {

@@ -13,10 +13,12 @@ use super::{
     Device, DeviceInfo, Function, Launch, Program, Shared, Stream, cache,
     context::{Context, check},
     event::Event,
-    function::CudaFunction,
+    function::{CudaFunction, Unwatched},
     graph, locate,
     nvrtc::Source,
-    registration::{explain_refused_registers, pin_in_place, register},
+    registration::{
+        allocate_host, can_register, explain_refused_registers, pin_in_place, register,
+    },
 };
 use crate::{
     Result, error,
@@ -167,6 +169,14 @@ impl CudaDevice {
             orders_peer_writes: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING,
             ) != 0,
+            registers_host_memory: can_register(context),
+            registers_read_only: attribute(
+                Attribute::CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED,
+            ) != 0,
+            pageable_access: attribute(Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0,
+            uses_host_page_tables: attribute(
+                Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
+            ) != 0,
             watchdog: attribute(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT) != 0,
             simulated_time: false,
         };
@@ -236,9 +246,15 @@ impl Device for CudaDevice {
         Ok(Shared { address, guard })
     }
 
+    fn allocate_host(&self, capacity: Capacity) -> Result<(HostMemory, u64)> {
+        allocate_host(&self.context, capacity)
+    }
+
     fn share(&self, memory: &Arc<HostMemory>) -> Result<Shared> {
         let what = || format!("cannot pin {} of host memory for the GPU", Bytes(memory.bytes()));
-        register(&self.context, memory, 0).map_err(|error| error.context(what()))
+        let registered =
+            self.info.check_registration().and_then(|()| register(&self.context, memory, 0));
+        registered.map_err(|error| error.context(what()))
     }
 
     fn share_registers(&self, registers: &Arc<HostMemory>) -> Result<Shared> {
@@ -248,6 +264,7 @@ impl Device for CudaDevice {
     }
 
     fn pin_in_place(&self, memory: &Arc<HostMemory>, range: Range<u64>) -> Result<Guard> {
+        self.info.check_pins()?;
         pin_in_place(&self.context, memory, range)
     }
 
@@ -316,6 +333,13 @@ impl Device for CudaDevice {
     unsafe fn mark_replays(&self, stream: Stream) -> Result<Box<dyn Launch>> {
         // SAFETY: the caller vouches for the stream.
         unsafe { Event::in_graph(&self.context, stream) }
+    }
+
+    unsafe fn wait_for_zero(&self, stream: Stream, address: u64) -> Result<Box<dyn Launch>> {
+        let equal = cu::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32;
+        // SAFETY: the caller's promise.
+        let wait = || unsafe { cu::cuStreamWaitValue32_v2(stream.0 as _, address, 0, equal) };
+        self.context.call("cuStreamWaitValue32", wait).map(|()| Box::new(Unwatched) as _)
     }
 
     fn is_alive(&self) -> bool {

@@ -30,6 +30,11 @@ impl<T> Growing<T> {
         Ok(self.last().expect("there is one by now"))
     }
 
+    /// Has the next `reserve` allocate, whatever its length.
+    pub fn give_up_last(&mut self) {
+        self.length = 0;
+    }
+
     /// The allocation that is in use.
     pub fn last(&self) -> Option<&T> {
         self.allocations.last()

@@ -152,7 +152,12 @@ impl PinnedMemory {
     pub fn new(device: &dyn Device, length: Length) -> Result<Self> {
         let capacity = length.padded(PAGE)?;
         system::check_memory(capacity)?;
-        Self::pin(device, Arc::new(HostMemory::anonymous(capacity)?))
+        // Memory of our own is preferred: it has huge pages, and a reset of the GPU cannot unmap it.
+        if device.info().registers_host_memory {
+            return Self::pin(device, Arc::new(HostMemory::anonymous(capacity)?));
+        }
+        let (host, address) = device.allocate_host(capacity)?;
+        Ok(Self { host: Arc::new(host), shared: Shared { address, guard: Box::new(()) } })
     }
 
     /// Pins memory that exists.

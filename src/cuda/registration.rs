@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     ops::Range,
+    ptr,
     sync::Arc,
 };
 
@@ -13,7 +14,10 @@ use parking_lot::Mutex;
 use super::{Shared, context::Context};
 use crate::{
     Error, Result, error,
-    nvme::dma::{Guard, HostMemory},
+    nvme::{
+        dma::{Capacity, Guard, HostMemory, Length},
+        spec::PAGE,
+    },
 };
 
 /// By address: the context that registered each range, and its number of users. Registering and
@@ -55,6 +59,53 @@ pub fn register(context: &Arc<Context>, memory: &Arc<HostMemory>, flags: u32) ->
         cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0)
     })?;
     Ok(Shared { address, guard })
+}
+
+/// Whether CUDA registers host memory at all. No attribute is known to say so under confidential computing,
+/// so this tries one page.
+pub fn can_register(context: &Context) -> bool {
+    let Ok(page) = Length(PAGE).padded(PAGE).and_then(HostMemory::anonymous) else { return true };
+    let (start, mut result) = (page.pointer(0, PAGE).cast(), cu::CUresult::CUDA_SUCCESS);
+    // SAFETY: the page is mapped, and stays so if it is registered.
+    let _ = context.call("cuMemHostRegister", || unsafe {
+        result = cu::cuMemHostRegister_v2(start, PAGE as usize, cu::CU_MEMHOSTREGISTER_DEVICEMAP);
+        result
+    });
+    if result == cu::CUresult::CUDA_SUCCESS {
+        // Unregistering would wait for the program's running kernels, so the page stays.
+        std::mem::forget(page);
+    }
+    !matches!(
+        result,
+        cu::CUresult::CUDA_ERROR_NOT_SUPPORTED | cu::CUresult::CUDA_ERROR_NOT_PERMITTED
+    )
+}
+
+struct HostAllocation(Arc<Context>, u64);
+
+impl Drop for HostAllocation {
+    fn drop(&mut self) {
+        // SAFETY: it came from cuMemHostAlloc, and this is its one release.
+        let _ = self.0.call("cuMemFreeHost", || unsafe { cu::cuMemFreeHost(self.1 as _) });
+    }
+}
+
+/// Zeroed host memory from CUDA itself, and the device's address of it.
+pub fn allocate_host(context: &Arc<Context>, capacity: Capacity) -> Result<(HostMemory, u64)> {
+    let (bytes, mut start, mut address) = (capacity.bytes(), ptr::null_mut(), 0);
+    let flags = cu::CU_MEMHOSTALLOC_DEVICEMAP | cu::CU_MEMHOSTALLOC_PORTABLE;
+    // SAFETY: it stores one pointer.
+    let allocate = || unsafe { cu::cuMemHostAlloc(&mut start, bytes as usize, flags) };
+    let allocated = context.call("cuMemHostAlloc", allocate);
+    allocated
+        .map_err(|error| error.context(format!("cannot allocate {capacity} of pinned memory")))?;
+    let owner = Box::new(HostAllocation(context.clone(), start as u64));
+    // SAFETY: CUDA keeps that many aligned bytes mapped until the owner frees them.
+    let memory = unsafe { HostMemory::from_foreign(start as u64, bytes, owner) };
+    memory.fill(0, bytes, 0);
+    // SAFETY: it stores one address.
+    let ask = || unsafe { cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0) };
+    context.call("cuMemHostGetDevicePointer", ask).map(|()| (memory, address))
 }
 
 /// For a drive's doorbells that CUDA would not register, in a process that `is_privileged` or not.

@@ -40,12 +40,29 @@ impl ZoneMap for GpuZoneMap {
     }
 }
 
+/// A GPU's map of a drive's pinned zones, which is kept up to date for as long as this lives.
+#[derive(Default)]
+pub struct PinnedZones {
+    /// The GPU's address of the map, or 0 if nothing can be pinned.
+    pub address: u64,
+    _map: Option<Arc<dyn ZoneMap>>,
+}
+
+impl PinnedZones {
+    pub fn new(device: &Arc<dyn Device>, pins: Option<&Pins>) -> Result<Self> {
+        let Some(pins) = pins else { return Ok(Self::default()) };
+        let memory = DeviceMemory::small(device, Length(pins.zone_count()))?;
+        let address = memory.address();
+        let map: Arc<dyn ZoneMap> = Arc::new(GpuZoneMap(memory));
+        pins.add_map(&map)?;
+        Ok(Self { address, _map: Some(map) })
+    }
+}
+
 /// The memory that a set of queues' `nvm_byte_access` names.
 #[derive(Default)]
 pub struct ByteAccess {
-    /// The GPU's address of the zone map, or 0.
-    pub zones: u64,
-    _zone_map: Option<Arc<dyn ZoneMap>>,
+    pub zones: PinnedZones,
     _slots: Option<Buffer>,
     _slot_locks: Option<DeviceMemory>,
 }
@@ -54,19 +71,15 @@ impl ByteAccess {
     /// Lets the kernels of `queues` read `pins` in place, and with `has_pread` call `nvm::pread`.
     pub fn new(queues: &mut GpuQueues, pins: Option<&Pins>, has_pread: bool) -> Result<Self> {
         let (device, slot_bytes) = (queues.device(), queues.volume().block_bytes().max(PAGE));
-        let mut own = Self::default();
+        let mut own = Self { zones: PinnedZones::new(device, pins)?, ..Self::default() };
         let mut access = sys::nvm_byte_access {
+            file: pins.map_or(0, Pins::address),
+            zones: own.zones.address,
             bytes: queues.volume().bytes(),
             slot_bytes: slot_bytes as u32,
             slot_mask: (SLOTS_BYTES / slot_bytes - 1) as u32,
             ..Default::default()
         };
-        if let Some(pins) = pins {
-            let memory = DeviceMemory::small(device, Length(pins.zone_count()))?;
-            (access.file, access.zones) = (pins.address(), memory.address());
-            own.zones = access.zones;
-            pins.add_map(own._zone_map.insert(Arc::new(GpuZoneMap(memory))))?;
-        }
         if has_pread {
             access.slots = own._slots.insert(queues.buffer(Length(SLOTS_BYTES))?).descriptor();
             let locks = DeviceMemory::small(device, Length(4 * SLOTS_BYTES / slot_bytes))?;

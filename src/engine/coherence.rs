@@ -280,8 +280,8 @@ impl Coherence {
     /// Begins `write`, which lasts until the result is dropped. It is refused if it may reach bytes that an
     /// array or another table caches.
     pub fn begin_write(self: &Arc<Self>, write: Write) -> Result<WriteGuard> {
-        for files in self.storage.file_sets() {
-            files.wait_for_cpu_writes(self.storage.timeout())?;
+        if let Some(files) = self.storage.files() {
+            files.wait_for_late_writes(self.storage.timeout())?;
         }
         let mut registry = self.registry.lock();
         if registry.caches.values().any(|cache| write.is_refused_by(cache)) {

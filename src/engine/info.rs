@@ -28,7 +28,18 @@ impl Info {
     }
 
     pub(crate) fn in_place(storage: &Storage) -> Self {
-        let reason = "the GPU reads the page cache in place, and has needed no command".into();
+        let reason = "the GPU reads the page cache in place, and has needed no CPU thread".into();
+        Self { path: Some(Path::Staged), reason, ..Self::unused(storage) }
+    }
+
+    /// For files that are served by list. `unpinned` says why none of them is read in place, if that is so.
+    pub(crate) fn by_list(storage: &Storage, unpinned: Option<&str>) -> Self {
+        let reason = match unpinned {
+            Some(why) => format!("CPU threads copy the bytes by list, since {why}"),
+            None => {
+                "the GPU reads pinned pages in place, and CPU threads copy the rest by list".into()
+            }
+        };
         Self { path: Some(Path::Staged), reason, ..Self::unused(storage) }
     }
 

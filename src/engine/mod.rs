@@ -18,5 +18,7 @@ mod timeline;
 #[cfg(feature = "internals")]
 pub use self::{
     array::{SWEEP, cache::ArrayShape, sys},
-    batch::{GATHER, IN_PLACE, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT},
+    batch::{
+        GATHER, IN_PLACE, LIST_READS, LIST_WRITES, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT,
+    },
 };

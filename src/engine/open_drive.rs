@@ -248,6 +248,12 @@ impl OpenDrive {
             )
             .with_help("open it as writable"));
         }
+        let access = batch.access(&table.rows);
+        if let Some(warmer) = &self.source.coherence.warmer
+            && access.writes_parts_of_pages()
+        {
+            warmer.prepare(None, &access, check)?;
+        }
         let context = from.gpu.as_ref().map(|(gpu, _)| gpu.0.info().context);
         let in_order = wait::lock(&self.write_order)?;
         for elsewhere in self.writers()?.iter().filter(|writer| Some(writer.key.context) != context)
@@ -264,7 +270,7 @@ impl OpenDrive {
         if selection.count() > 0 {
             // SAFETY: the caller vouches for the stream.
             let is_captured = unsafe { is_captured(&*gpu.0, stream, check) }?;
-            used.push(self.runner(&gpu.0, Key::of_writes(gpu.0.info().context))?);
+            used.push(self.runner(&gpu.0, Key::of_writes(gpu.0.info().context, &self.source))?);
             if table.cache_bytes.is_some() {
                 // The cache must exist now, so that the rows are taken out of it behind the write.
                 used.push(self.runner(&gpu.0, self.key_of(&*gpu.0, table))?);
@@ -294,13 +300,11 @@ impl OpenDrive {
         reach: Range<u64>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        let runs = unsafe { selection.runs_to_write(self.storage().bytes()) }?;
-        let start = runs.iter().map(|run| run.offset).min().unwrap_or(0);
-        let end = runs.iter().map(|run| run.offset + run.bytes).max().unwrap_or(0);
-        let write = Write { writer, reach, bytes: start..end, is_replayed: false };
+        let bytes = unsafe { selection.survey(self.storage().bytes()) }?;
+        let write = Write { writer, reach, bytes: bytes.clone(), is_replayed: false };
         let _guard = self.source.coherence.begin_write(write)?;
         // SAFETY: the caller's promise.
-        unsafe { self.storage().scatter(&runs) }
+        unsafe { self.storage().scatter(selection, &bytes) }
     }
 
     /// Checks a new table's `header`, and returns it if the drive's files show when it may have changed.
@@ -322,7 +326,7 @@ impl OpenDrive {
     }
 
     fn key_of(&self, device: &dyn Device, table: &TableState) -> Key {
-        Key::of(device.info().context, table, self.storage().block_bytes())
+        Key::of(device.info().context, table, &self.source)
     }
 
     fn runner(&self, device: &Arc<dyn Device>, key: Key) -> Result<Arc<Runner>> {
@@ -341,7 +345,7 @@ impl OpenDrive {
 
     /// The runners that read `table`, one for each CUDA context.
     pub fn readers_of(&self, table: &TableState) -> Result<Vec<Arc<Runner>>> {
-        self.runners_where(|key| key == Key::of(key.context, table, self.storage().block_bytes()))
+        self.runners_where(|key| key == Key::of(key.context, table, &self.source))
     }
 
     /// The runners that write, one for each CUDA context.

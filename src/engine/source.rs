@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::{coherence::Coherence, info::Info};
 use crate::{
     Result,
-    cuda::Device,
+    cuda::{Device, DeviceInfo},
     error,
     file::Warmer,
     nvme::volume::Storage,
@@ -23,6 +23,8 @@ pub struct GpuOptions {
     pub pin_bytes: u64,
     /// The most commands that a set of queues has in flight on each member.
     pub in_flight: Option<u32>,
+    /// The most threads that serve its lists.
+    pub threads: usize,
 }
 
 /// A program's own queues, whose unchecked launches may be writing.
@@ -36,16 +38,20 @@ pub struct Source {
     pub options: GpuOptions,
     /// Why files that were to be pinned cannot be.
     pin_refusal: Option<String>,
-    /// The path of the queues that were made last, or the page cache if a GPU has used only that.
+    /// The path of the queues or lists that were made last, or the page cache if a GPU has used only that.
     latest: Mutex<Info>,
     launches: Mutex<Vec<Weak<dyn Launches>>>,
+}
+
+/// Whether GPUs must, or should try to, have the drive itself move their data.
+fn is_direct(storage: &Storage, options: &GpuOptions) -> bool {
+    options.path == Some(Path::Direct) || matches!(storage.on_drive(), Some(Ok(_)))
 }
 
 impl Source {
     pub fn new(storage: Storage, options: GpuOptions) -> Self {
         // The page cache stands in front of the staged path, and a path that is named never degrades.
-        let is_direct =
-            options.path == Some(Path::Direct) || matches!(storage.on_drive(), Some(Ok(_)));
+        let is_direct = is_direct(&storage, &options);
         let warmer = match storage.only_file_set() {
             _ if is_direct || storage.file_sets().is_empty() || storage.bytes() == 0 => Ok(None),
             Some(files) => Warmer::new(files, options.pin_bytes, storage.timeout()).map(Some),
@@ -63,6 +69,29 @@ impl Source {
 
     pub fn storage(&self) -> &Storage {
         &self.coherence.storage
+    }
+
+    /// Whether batches ask it by list, and not by command.
+    pub fn serves_by_list(&self) -> bool {
+        self.storage().files().is_some() && !is_direct(self.storage(), &self.options)
+    }
+
+    /// How lists and pins serve `device`.
+    pub fn info_of_lists(&self, device: &DeviceInfo) -> Info {
+        let unpinned = match (device.check_pins(), self.coherence.pins()) {
+            (Err(refusal), _) => Some(refusal.message().to_owned()),
+            (Ok(()), Some(_)) => None,
+            (Ok(()), None) if self.options.pin_bytes > 0 => {
+                Some("the files cannot be pinned".into())
+            }
+            (Ok(()), None) => Some("no pins were asked for".into()),
+        };
+        Info::by_list(self.storage(), unpinned.as_deref())
+    }
+
+    /// Records that `device` has begun to use lists.
+    pub fn note_lists(&self, device: &DeviceInfo) {
+        *self.latest.lock() = self.info_of_lists(device);
     }
 
     /// Makes queues on a route that also has room for the buffers that `equip` adds.
@@ -98,7 +127,7 @@ impl Source {
         all.iter().try_for_each(|launches| launches.settle())
     }
 
-    /// Records that a GPU has begun to use the drive, in place until it makes queues.
+    /// Records that a GPU has begun to use the drive, in place until it makes queues or lists.
     pub fn note_in_place(&self) {
         let mut latest = self.latest.lock();
         if latest.path.is_none() && self.coherence.pins().is_some() {

@@ -59,13 +59,14 @@ pub struct BulkReader<'a> {
 impl BulkReader<'_> {
     /// Fills `data` from byte `offset` of the set, through the page cache.
     pub fn read(&mut self, offset: u64, data: &mut [u8]) -> Result<()> {
-        let bytes = offset..offset + data.len() as u64;
-        self.fill_zones(&bytes);
         let (files, mut done) = (&self.source.files, 0);
-        for (number, own) in files.descriptors.layout.pieces(bytes) {
-            let (start, end) = ((own.start - offset) as usize, (own.end - offset) as usize);
+        for span in files.descriptors.layout.spans(offset..offset + data.len() as u64) {
+            let Range { start: first, end: after } = span.addresses;
+            let start = (span.offset - offset) as usize;
+            let end = start + (after - first) as usize;
             data[done..start].fill(0);
-            self.read_file(number, own.start, &mut data[start..end])?;
+            self.fill_zones(&span.addresses);
+            self.read_file(span.file, first, &mut data[start..end])?;
             done = end;
         }
         data[done..].fill(0);
@@ -124,10 +125,12 @@ impl BulkReader<'_> {
 
     /// Does all that may wait before a read of `bytes`. There is no result unless one file has them all.
     pub fn prefetch(&mut self, bytes: Range<u64>) -> Option<Prefetched<'_>> {
-        self.fill_zones(&bytes);
-        let first = self.source.files.descriptors.layout.pieces(bytes.clone()).next();
-        let (number, _) = first.filter(|(_, own)| *own == bytes)?;
-        let (current, offset) = self.seek(number, bytes.start).ok()?;
+        let span = self.source.files.descriptors.layout.spans(bytes.clone()).next()?;
+        if span.addresses.end - span.addresses.start != bytes.end - bytes.start {
+            return None;
+        }
+        self.fill_zones(&span.addresses);
+        let (current, offset) = self.seek(span.file, span.addresses.start).ok()?;
         // tmpfs refuses the flag, and has no disk to wait for.
         let flags = if current.file.is_in_memory() { 0 } else { libc::RWF_NOWAIT };
         Some(Prefetched { file: current.descriptor(), offset, flags })

@@ -1,12 +1,13 @@
 //! Reads, writes and flushes that the CPU makes for itself, with no NVMe command.
 //!
-//! Cached bytes are copied straight from the mapping. Whatever could wait for the disk runs on the set's
-//! pool, with a buffer of its own. So a caller can give up on a stuck call, which then touches none of the
-//! caller's memory.
+//! Cached bytes are copied straight from and to the mapping. Whatever could wait for the disk runs on the
+//! set's pool, with a buffer of its own. So a caller can give up on a stuck call, which then touches none of
+//! the caller's memory.
 
 use std::{
+    mem,
     ops::{AddAssign, Range},
-    ptr, slice,
+    slice,
     sync::Arc,
     time::Duration,
 };
@@ -14,19 +15,21 @@ use std::{
 use crossbeam_channel::{Receiver, Sender};
 
 use super::{
-    Action, FileSet, Segment, Tag, health,
+    Action, FileSet, FileSpace, Run, Segment, Tag, health,
     job::Piece,
-    residency::{FaultCheck, Presence},
+    residency::Presence,
+    stores::Stores,
+    uncached::{Bounce, Fetch, WriteCall},
 };
 use crate::{Result, wait};
 
 /// The reads that one call has in flight.
 const DEPTH: usize = 32;
-/// The most bytes in one read.
-const READ_BYTES: u64 = 256 << 10;
-/// The bytes, and the pieces, that are handed to the pool at once to be written.
+/// The misses that are collected before any is read, so that neighbours can share a read.
+const MOST_MISSES: usize = 1 << 16;
+/// The bytes, and the runs, that are handed to the pool at once to be written.
 const BATCH_BYTES: usize = 1 << 20;
-const BATCH_PIECES: usize = 4096;
+const BATCH_RUNS: usize = 4096;
 
 /// Where a call's bytes came from.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,8 +47,8 @@ impl AddAssign for Served {
     }
 }
 
-fn piece(action: Action, file: usize, bytes: Range<u64>, start: *mut u8) -> Piece {
-    let segments = vec![Segment { start, length: (bytes.end - bytes.start) as usize }];
+/// A piece that is run to its end by a function that keeps its memory.
+fn piece(action: Action, file: usize, bytes: Range<u64>, segments: Vec<Segment>) -> Piece {
     Piece { tag: Tag::default(), action, file, bytes, segments, _owner: Arc::new(()) }
 }
 
@@ -70,216 +73,199 @@ fn receive<T>(results: &Receiver<Result<T>>, timeout: Duration) -> Result<T> {
     wait::receive(results, timeout)?.unwrap_or_else(|| Err(health::stuck()))
 }
 
-/// Bytes that the pool has read.
-struct Fetched {
-    buffer: Vec<u8>,
-    /// The part of the buffer that is wanted.
-    wanted: Range<usize>,
-    /// Where that goes.
-    address: u64,
-}
-
-/// Reads `bytes` of the set, which are all in the file `number`. It waits for the disk.
-fn fetch(
+/// Runs `task` on the pool, and waits for it for up to `timeout`.
+fn run_within(
     files: &Arc<FileSet>,
-    number: usize,
-    bytes: Range<u64>,
-    direct: bool,
-    address: u64,
-) -> Result<Fetched> {
-    let unit = files.direct_alignment.filter(|_| direct).unwrap_or(1);
-    let placement = &files.descriptors.layout.files[number];
-    let blocks = (bytes.start / unit * unit).max(placement.start)
-        ..bytes.end.next_multiple_of(unit).min(placement.end());
-    let mut buffer = vec![0u8; (blocks.end - blocks.start + unit) as usize];
-    let first = buffer.as_ptr().align_offset(unit as usize);
-    let skipped = first + (bytes.start - blocks.start) as usize;
-    // The piece is run to its end here, so the buffer outlives it.
-    piece(Action::Read, number, blocks, buffer[first..].as_mut_ptr()).run(files, direct).map_err(
-        |error| error.context(format!("cannot read {} at byte {}", files.name(), bytes.start)),
-    )?;
-    Ok(Fetched { buffer, wanted: skipped..skipped + (bytes.end - bytes.start) as usize, address })
-}
-
-type Channel<T> = (Sender<T>, Receiver<T>);
-
-/// The reads of one call, from any file sets.
-pub struct Reads {
     timeout: Duration,
-    channel: Option<Channel<Result<Fetched>>>,
-    in_flight: usize,
-    /// The bytes that have been copied since the caller's interrupt hook was last asked.
-    copied: u64,
-    faults: FaultCheck,
-    served: Served,
+    task: impl FnOnce(&Arc<FileSet>) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let (sender, result) = crossbeam_channel::bounded(1);
+    spawn(files, &sender, task);
+    receive(&result, timeout)
 }
 
-impl Reads {
+/// Makes the read of `fetch`. It waits for the disk.
+fn read(files: &Arc<FileSet>, fetch: Fetch) -> Result<(Fetch, Bounce)> {
+    let (file, addresses, bounce) = (fetch.file, &fetch.addresses, fetch.bounce(files));
+    let is_miss = match files.presence(file, addresses) {
+        Presence::Missing => true,
+        Presence::Unknown => !files.learn_presence(file, addresses),
+        Presence::Cached | Presence::Hidden => false,
+    };
+    piece(Action::Read, file, addresses.clone(), vec![bounce.segment])
+        .run(files, is_miss && !files.policy.admits_miss(addresses))
+        .map_err(|error| fetch.explain(files, error))?;
+    Ok((fetch, bounce))
+}
+
+/// The reads of one call.
+pub struct Reads<'a> {
+    space: &'a FileSpace,
+    timeout: Duration,
+    /// For each member, the runs that have missed the page cache and have not been read.
+    missed: Vec<Vec<Run>>,
+    total_bytes: u64,
+    fetched_bytes: u64,
+}
+
+impl<'a> Reads<'a> {
     /// Each read may take `timeout`.
-    pub fn new(timeout: Duration) -> Self {
-        Self {
-            timeout,
-            channel: None,
-            in_flight: 0,
-            copied: 0,
-            faults: FaultCheck::default(),
-            served: Served::default(),
-        }
+    pub fn new(space: &'a FileSpace, timeout: Duration) -> Self {
+        let missed = vec![Vec::new(); space.members.len()];
+        Self { space, timeout, missed, total_bytes: 0, fetched_bytes: 0 }
     }
 
-    /// Starts to read `bytes` of `files` to `address`. Bytes that no file has read as zeros.
+    /// Reads `runs`, or leaves them for later. Bytes that no file has read as zeros.
     ///
     /// # Safety
-    /// That many bytes must be writable at `address` until this is finished or dropped.
-    pub unsafe fn add(
-        &mut self,
-        files: &Arc<FileSet>,
-        bytes: Range<u64>,
-        address: u64,
-    ) -> Result<()> {
-        files.health.check_readable()?;
-        let place = |offset: u64| address + (offset - bytes.start);
-        // SAFETY: the caller's promise, since each gap is among `bytes`.
-        let zero = |gap: Range<u64>| unsafe {
-            (place(gap.start) as *mut u8).write_bytes(0, (gap.end - gap.start) as usize)
-        };
-        let mut done = bytes.start;
-        for (number, own) in files.descriptors.layout.pieces(bytes.clone()) {
-            zero(done..own.start);
-            for start in own.clone().step_by(READ_BYTES as usize) {
-                // SAFETY: the caller's promise.
-                unsafe {
-                    self.read(files, number, start..own.end.min(start + READ_BYTES), place(start))
-                }?;
-            }
-            done = own.end;
+    /// Each run's memory must be writable until this is finished or dropped.
+    pub unsafe fn add(&mut self, runs: &[Run]) -> Result<()> {
+        let space = self.space;
+        // SAFETY: the caller's promise.
+        space.by_member(runs, |member, runs| unsafe {
+            space.members[member].copy_cached(runs, &mut self.missed[member])
+        })?;
+        self.total_bytes += runs.iter().map(|run| run.bytes).sum::<u64>();
+        if self.missed.iter().map(Vec::len).sum::<usize>() >= MOST_MISSES {
+            self.read_missed()?;
         }
-        zero(done..bytes.end);
         Ok(())
     }
 
-    /// # Safety
-    /// As for `add`.
-    unsafe fn read(
-        &mut self,
-        files: &Arc<FileSet>,
-        number: usize,
-        bytes: Range<u64>,
-        address: u64,
-    ) -> Result<()> {
-        let (length, presence) = (bytes.end - bytes.start, files.presence(number, &bytes));
-        if presence == Presence::Cached {
-            self.faults.after_copy(&files.residency);
-            let to = Segment { start: address as *mut u8, length: length as usize };
-            // SAFETY: the caller's promise.
-            if unsafe { files.copy_mapped(number, bytes.start, [to].into_iter()) } {
-                self.served.cached += length;
-                self.copied += length;
-                if self.copied >= READ_BYTES {
-                    self.copied = 0;
-                    wait::check_interrupt()?;
+    fn read_missed(&mut self) -> Result<()> {
+        let mut members = Vec::new();
+        for (files, missed) in self.space.members.iter().zip(&mut self.missed) {
+            let missed = mem::take(missed);
+            self.fetched_bytes += missed.iter().map(|run| run.bytes).sum::<u64>();
+            // SAFETY: the caller of `add` keeps the runs' memory writable.
+            members.push((files, unsafe { Fetch::plan(files, &missed) }.into_iter()));
+        }
+        let ((sender, results), mut in_flight) = (crossbeam_channel::unbounded(), 0);
+        loop {
+            members.retain(|(_, fetches)| fetches.len() > 0);
+            if in_flight < DEPTH && !members.is_empty() {
+                // The members take turns, so that all of a stripe's disks are busy.
+                for (files, fetches) in &mut members {
+                    let fetch = fetches.next().expect("the member has one left");
+                    spawn(files, &sender, |files| read(files, fetch));
+                    in_flight += 1;
                 }
+                continue;
+            }
+            if in_flight == 0 {
                 return Ok(());
             }
-        }
-        if self.in_flight == DEPTH {
+            let (fetch, bounce) = receive(&results, self.timeout)?;
+            in_flight -= 1;
+            // SAFETY: the read has succeeded, and the caller of `add` keeps the runs' memory writable.
+            unsafe { fetch.deliver(&bounce) };
             wait::check_interrupt()?;
-            self.take_one()?;
         }
-        let (sender, _) = self.channel.get_or_insert_with(crossbeam_channel::unbounded);
-        spawn(files, sender, move |files| {
-            let is_cached = presence == Presence::Unknown && files.learn_presence(number, &bytes);
-            let is_miss = matches!(presence, Presence::Missing | Presence::Unknown) && !is_cached;
-            let direct = is_miss && !files.policy.admits_miss(&bytes);
-            fetch(files, number, bytes, direct, address)
-        });
-        self.in_flight += 1;
-        self.served.fetched += length;
-        Ok(())
-    }
-
-    /// Waits for one read of the pool's, and copies its bytes to their place.
-    fn take_one(&mut self) -> Result<()> {
-        let (_, results) = self.channel.as_ref().expect("a read is in flight");
-        let Fetched { buffer, wanted, address } = receive(results, self.timeout)?;
-        self.in_flight -= 1;
-        let from = &buffer[wanted];
-        // SAFETY: the caller of `add` keeps the place writable.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), address as *mut u8, from.len()) };
-        Ok(())
     }
 
     /// Waits for all of the reads.
     pub fn finish(mut self) -> Result<Served> {
-        while self.in_flight > 0 {
-            self.take_one()?;
+        if self.missed.iter().any(|missed| !missed.is_empty()) {
+            self.read_missed()?;
         }
-        Ok(self.served)
+        Ok(Served { cached: self.total_bytes - self.fetched_bytes, fetched: self.fetched_bytes })
     }
 }
 
-/// Writes that follow each other in one buffer.
+/// Copies of runs, for the pool to write.
 #[derive(Default)]
 struct Batch {
     buffer: Vec<u8>,
-    /// The number of each piece's file, and the set's addresses.
-    pieces: Vec<(usize, Range<u64>)>,
+    /// Each run's address counts from the start of the buffer.
+    runs: Vec<Run>,
 }
 
 impl Batch {
-    fn write(&mut self, files: &Arc<FileSet>) -> Result<()> {
-        let mut start = self.buffer.as_mut_ptr();
-        for (number, bytes) in self.pieces.drain(..) {
-            let (first, length) = (bytes.start, (bytes.end - bytes.start) as usize);
-            // The piece is run to its end here, so the buffer outlives it.
-            piece(Action::Write { durable: false }, number, bytes, start)
-                .run(files, false)
-                .map_err(|error| {
-                    error.context(format!("cannot write to {} at byte {first}", files.name()))
-                })?;
-            start = start.wrapping_add(length);
+    /// Writes the runs in order, by stores if `may_store`, and by calls where they are not cached.
+    fn write(&mut self, files: &Arc<FileSet>, may_store: bool) -> Result<()> {
+        for run in &mut self.runs {
+            run.address += self.buffer.as_ptr() as u64;
         }
+        // SAFETY: the runs are in the buffer.
+        let calls = unsafe { WriteCall::plan(files, &self.runs) }?;
+        for call in calls.iter().filter(|call| !files.is_cached(call.addresses.clone())) {
+            files.read_partial_pages_ahead(call.file, &call.addresses);
+        }
+        let mut stores = Stores::new(files);
+        for WriteCall { file, addresses, segments } in calls {
+            let runs = Segment::runs_from(addresses.start, &segments);
+            // SAFETY: the segments are in the buffer.
+            if may_store && unsafe { stores.store(&runs) }? == runs.len() {
+                continue;
+            }
+            piece(Action::Write { durable: false }, file, addresses.clone(), segments)
+                .run(files, false)
+                .map_err(|error| files.cannot("write to", file, addresses.start, error))?;
+        }
+        self.runs.clear();
         self.buffer.clear();
-        Ok(())
+        stores.finish()
     }
 }
 
-/// The writes of one call to one set. They arrive in order: the pool writes one batch while the caller
-/// fills the next.
-pub struct Writes<'a> {
+/// The writes of one call to one set. They arrive in order. The caller stores runs itself until one is not
+/// cached. From then on the pool writes one batch while the caller fills the next.
+struct MemberWrites<'a> {
     files: &'a Arc<FileSet>,
     timeout: Duration,
+    may_store: bool,
+    /// Whether the pool has been given any run.
+    uses_pool: bool,
+    stores: Option<Stores>,
     filling: Batch,
     /// Gives back the batch that the pool has, if it has one.
     in_flight: Option<Receiver<Result<Batch>>>,
 }
 
-impl<'a> Writes<'a> {
-    /// Each batch may take `timeout`.
-    pub fn new(files: &'a Arc<FileSet>, timeout: Duration) -> Self {
-        Self { files, timeout, filling: Batch::default(), in_flight: None }
+impl MemberWrites<'_> {
+    /// A frozen file system would hold up the caller's first store for good. Setting a file's times, which
+    /// stores need anyway, finds that out on the pool.
+    fn begin_stores(&self, first: &Run) -> Result<Stores> {
+        let files = self.files;
+        if let Some((number, _)) = files.descriptors.layout.pieces(first.range()).next()
+            && let file = files.descriptors.open(number)?
+            && !file.is_in_memory()
+            && !file.is_touched()
+        {
+            let touch = move |_: &_| {
+                file.touch();
+                Ok(())
+            };
+            run_within(files, self.timeout, touch)
+                .map_err(|error| files.cannot("write to", number, first.offset, error))?;
+        }
+        Ok(Stores::new(files))
     }
 
-    /// Starts to write `bytes` of the set from `address`. Bytes that no file has are dropped.
-    ///
     /// # Safety
-    /// That many bytes must be readable at `address`.
-    pub unsafe fn add(&mut self, bytes: Range<u64>, address: u64) -> Result<()> {
-        let files = self.files;
-        for (number, mut left) in files.descriptors.layout.pieces(bytes.clone()) {
-            while !left.is_empty() {
-                let length =
-                    (left.end - left.start).min((BATCH_BYTES - self.filling.buffer.len()) as u64);
-                let from = (address + (left.start - bytes.start)) as *const u8;
+    /// Each run's memory must be readable.
+    unsafe fn add(&mut self, mut runs: &[Run]) -> Result<()> {
+        if let Some(first) = runs.first().filter(|_| !self.uses_pool) {
+            let stores = match &mut self.stores {
+                Some(stores) => stores,
+                None => self.stores.insert(self.begin_stores(first)?),
+            };
+            // SAFETY: the caller's promise.
+            runs = &runs[unsafe { stores.store(runs) }?..];
+        }
+        for run in runs {
+            self.uses_pool = true;
+            let Range { mut start, end } = run.range();
+            while start < end {
+                let Batch { buffer, runs } = &mut self.filling;
+                let part = run.part(start..end.min(start + (BATCH_BYTES - buffer.len()) as u64));
+                runs.push(Run { address: buffer.len() as u64, ..part });
                 // SAFETY: the caller's promise.
-                self.filling
-                    .buffer
-                    .extend_from_slice(unsafe { slice::from_raw_parts(from, length as usize) });
-                self.filling.pieces.push((number, left.start..left.start + length));
-                left.start += length;
-                if self.filling.buffer.len() == BATCH_BYTES
-                    || self.filling.pieces.len() == BATCH_PIECES
-                {
+                buffer.extend(unsafe {
+                    slice::from_raw_parts(part.address as *const u8, part.bytes as usize)
+                });
+                start += part.bytes;
+                if buffer.len() == BATCH_BYTES || runs.len() == BATCH_RUNS {
                     self.submit()?;
                 }
             }
@@ -298,12 +284,12 @@ impl<'a> Writes<'a> {
     fn submit(&mut self) -> Result<()> {
         wait::check_interrupt()?;
         let empty = self.wait()?;
-        let mut batch = std::mem::replace(&mut self.filling, empty);
+        let (mut batch, may_store) = (mem::replace(&mut self.filling, empty), self.may_store);
         let (sender, result) = crossbeam_channel::bounded(1);
         // The batch counts as a write from now on, in case the caller gives up before it has begun.
         let serial = self.files.health.write_batches.begin();
         spawn(self.files, &sender, move |files| {
-            let written = batch.write(files);
+            let written = batch.write(files, may_store);
             files.health.write_batches.end(serial);
             written.map(|()| batch)
         });
@@ -311,12 +297,54 @@ impl<'a> Writes<'a> {
         Ok(())
     }
 
-    /// Waits for all of the writes.
-    pub fn finish(mut self) -> Result<()> {
-        if !self.filling.pieces.is_empty() {
+    fn finish(mut self) -> Result<()> {
+        if !self.filling.runs.is_empty() {
             self.submit()?;
         }
-        self.wait().map(drop)
+        self.wait()?;
+        self.stores.map_or(Ok(()), Stores::finish)
+    }
+}
+
+/// The writes of one call.
+pub struct Writes<'a> {
+    space: &'a FileSpace,
+    members: Vec<MemberWrites<'a>>,
+}
+
+impl<'a> Writes<'a> {
+    /// Begins once all earlier writes have ended. Each batch may take `timeout`. Unless it `may_store`, every
+    /// run takes a write call, which dirties no more than its own blocks.
+    pub fn new(space: &'a FileSpace, timeout: Duration, may_store: bool) -> Result<Self> {
+        let mut members = Vec::new();
+        for files in &space.members {
+            files.wait_for_writes(timeout)?;
+            members.push(MemberWrites {
+                files,
+                timeout,
+                may_store,
+                // On a network file system, any store may wait for the server.
+                uses_pool: !(may_store && files.is_local()),
+                stores: None,
+                filling: Batch::default(),
+                in_flight: None,
+            });
+        }
+        Ok(Self { space, members })
+    }
+
+    /// Writes `runs`, or copies them to be written later.
+    ///
+    /// # Safety
+    /// Each run's memory must be readable.
+    pub unsafe fn add(&mut self, runs: &[Run]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.space.by_member(runs, |member, runs| unsafe { self.members[member].add(runs) })
+    }
+
+    /// Waits for all of the writes.
+    pub fn finish(self) -> Result<()> {
+        self.members.into_iter().try_for_each(MemberWrites::finish)
     }
 }
 
@@ -326,8 +354,6 @@ pub fn flush(files: &Arc<FileSet>, timeout: Duration) -> Result<()> {
         return Ok(());
     }
     files.wait_for_writes(timeout)?;
-    let (sender, result) = crossbeam_channel::bounded(1);
-    spawn(files, &sender, |files| files.sync());
-    receive(&result, timeout)
+    run_within(files, timeout, |files| files.sync())
         .map_err(|error| error.context(format!("cannot flush {}", files.name())))
 }

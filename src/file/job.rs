@@ -9,15 +9,8 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use super::{
-    Action, FileSet, OpenFile, PageCache, Segment, Tag, health, probe::page_bytes,
-    residency::Presence,
-};
+use super::{Action, FileSet, OpenFile, Segment, Tag, health, probe::page_bytes};
 use crate::{Error, ErrorKind, Result};
-
-/// Write calls to one file wait for each other, and copies into its mapping do not. But a copy dirties a
-/// whole folio, and each clean one costs a fault. So only writes of this size are copied.
-const LEAST_MAPPED_WRITE: u64 = 32 << 10;
 
 /// A request's share of one file.
 pub struct Piece {
@@ -53,7 +46,7 @@ impl Piece {
             Ok(file) => {
                 let mut job = Job::new(files, file, self);
                 job.set_direct(direct);
-                job.write_mapped().unwrap_or_else(|| job.finish())
+                job.finish()
             }
             Err(cause) if self.needs_no_descriptor(&cause) => self.read_unnamed(files, cause),
             Err(cause) => Err(cause),
@@ -117,34 +110,8 @@ impl Job {
         })
     }
 
-    /// Copies a large write into its pages, if they are cached. Returns its result, or nothing if a call
-    /// must write it, and say why a copy failed.
-    pub fn write_mapped(&self) -> Option<Result<()>> {
-        let (Piece { action, file, bytes, segments, .. }, files) = (&self.piece, &*self.files);
-        let is_worth = *action == (Action::Write { durable: false })
-            && bytes.end - bytes.start >= LEAST_MAPPED_WRITE
-            && files.policy.mode != PageCache::Bypass
-            && files.presence(*file, bytes) == Presence::Cached;
-        let mapping = files.mapping().filter(|_| is_worth)?;
-        if let Err(error) = files.health.check_writable(&self.file, None) {
-            return Some(Err(self.in_file(error)));
-        }
-        self.file.touch();
-        // SAFETY: the piece keeps its segments allocated.
-        if !unsafe { mapping.store(bytes.start, segments) } {
-            return None;
-        }
-        files.health.mark_unsynced(*file);
-        Some(files.health.check_writable(&self.file, None).map_err(|error| self.in_file(error)))
-    }
-
-    /// Says which of a set's parts has failed.
     fn in_file(&self, error: Error) -> Error {
-        if self.files.only_file().is_some() {
-            error
-        } else {
-            error.context(self.file.path().display())
-        }
+        self.files.in_file(&self.file, error)
     }
 
     /// The descriptor for the next call.
@@ -257,7 +224,7 @@ impl Drop for Job {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::file::{Engine, FileOptions};
+    use crate::file::{Engine, FileOptions, PageCache};
 
     fn job(action: Action) -> Job {
         let file = tempfile::NamedTempFile::new().unwrap();

@@ -39,7 +39,8 @@ impl Mapped {
         let last_page = last_page_before(self.mapping.map.len() as u64);
         let reaches = |end| Extent::of(&self.file).is_ok_and(|extent| extent.bytes >= end);
         // SAFETY: the segment is `to`.
-        if unsafe { self.mapping.load(offset, [segment].into_iter(), last_page, reaches) } {
+        let end = unsafe { self.mapping.copy_to_segments(offset, [segment].into_iter()) };
+        if self.mapping.confirm_copies(end, last_page, reaches) {
             return Ok(());
         }
         Err(error!(Os, "cannot read byte {offset} on: the file has shrunk, or its disk has failed"))

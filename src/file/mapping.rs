@@ -12,8 +12,14 @@ use std::{
 
 use memmap2::{Advice, MmapRaw};
 
-use super::{Segment, probe::all_cached, sigbus::SigbusGuard};
+use super::{Run, Segment, probe::all_cached, sigbus::SigbusGuard};
 use crate::Result;
+
+const LINE_BYTES: u64 = 64;
+/// How far the prefetches of runs are ahead of their copies.
+const PREFETCH_DISTANCE: u64 = 2048;
+/// The most of one run that is prefetched. The CPU's own prefetcher follows it from there.
+const MOST_PREFETCHED: u64 = 1024;
 
 /// A mapping of files that the CPU copies from and to.
 pub struct Mapping {
@@ -42,65 +48,104 @@ impl Mapping {
         !self.guard.is_broken()
     }
 
-    /// Fills `to` from `offset`, in a file whose last page is mapped at `last_page`. Returns whether `to`
-    /// then has the file's data. `reaches` says whether the file still has the bytes before an address.
+    /// Whether it may be stored to.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Copies `run` to its memory. [`Mapping::confirm_copies`] must follow.
     ///
     /// # Safety
-    /// The segments must be writable.
+    /// The run's memory must be writable.
     #[inline]
-    pub unsafe fn load(
+    pub unsafe fn copy_out(&self, run: &Run) {
+        let (from, length) = (self.pointer(run.offset, run.bytes as usize), run.bytes as usize);
+        // SAFETY: `pointer` checks the source, the handler keeps it readable, and the caller vouches for the
+        // target.
+        unsafe { ptr::copy_nonoverlapping(from, run.address as *mut u8, length) };
+    }
+
+    /// Whether the copies so far, up to the address `end`, have the data of a file whose last page is mapped
+    /// at `last_page`. `reaches` says whether the file still has the bytes before an address.
+    #[inline]
+    pub fn confirm_copies(
         &self,
-        mut offset: u64,
-        to: impl Iterator<Item = Segment>,
+        end: u64,
         last_page: u64,
         reaches: impl FnOnce(u64) -> bool,
     ) -> bool {
-        for segment in to {
-            let from = self.pointer(offset, segment.length);
-            // SAFETY: `pointer` checks the source, the handler keeps it readable, and the caller
-            // vouches for the target.
-            unsafe { ptr::copy_nonoverlapping(from, segment.start, segment.length) };
-            offset += segment.length as u64;
-        }
         // A truncation removes whole pages before it zeroes the partial one. So if the copy's loads
         // saw those zeros, the later check sees the truncation.
         fence(Ordering::Acquire);
-        if offset > last_page {
-            return reaches(offset) && self.is_intact();
+        if end > last_page {
+            return reaches(end) && self.is_intact();
         }
         // SAFETY: the page is inside the mapping, which the handler keeps readable.
         unsafe { self.pointer(last_page, 1).read_volatile() };
         self.is_intact()
     }
 
-    /// Copies `from` to `offset`. Returns whether it could, and no page has failed.
+    /// Copies the bytes from `offset` to the segments `to`, and returns the offset after them.
+    /// [`Mapping::confirm_copies`] must follow.
     ///
     /// # Safety
-    /// The segments must be readable.
-    pub unsafe fn store(&self, mut offset: u64, from: &[Segment]) -> bool {
-        for segment in from.iter().filter(|_| self.writable) {
-            let to = self.pointer(offset, segment.length).cast_mut();
-            // SAFETY: `pointer` checks the target, the handler keeps it writable, and the caller vouches
-            // for the source.
-            unsafe { ptr::copy_nonoverlapping(segment.start, to, segment.length) };
-            offset += segment.length as u64;
+    /// The segments must be writable.
+    #[inline]
+    pub unsafe fn copy_to_segments(
+        &self,
+        mut offset: u64,
+        to: impl Iterator<Item = Segment>,
+    ) -> u64 {
+        for Segment { start, length } in to {
+            // SAFETY: the caller's promise.
+            unsafe { self.copy_out(&Run { offset, bytes: length as u64, address: start as u64 }) };
+            offset += length as u64;
         }
+        offset
+    }
+
+    /// Copies `run` from its memory. [`Mapping::has_taken_stores`] must follow.
+    ///
+    /// # Safety
+    /// The mapping must be writable, the run must be inside a file, and its memory must be readable.
+    #[inline]
+    pub unsafe fn copy_in(&self, run: &Run) {
+        let (to, length) = (self.pointer(run.offset, run.bytes as usize), run.bytes as usize);
+        // SAFETY: `pointer` checks the target, the handler keeps it writable, and the caller vouches for the
+        // source.
+        unsafe { ptr::copy_nonoverlapping(run.address as *const u8, to.cast_mut(), length) };
+    }
+
+    /// Whether the stores so far have all gone to the files' own pages.
+    pub fn has_taken_stores(&self) -> bool {
         // The stores must come before the load of the mark, which a page that took them has set.
         fence(Ordering::SeqCst);
-        self.writable && self.is_intact()
+        self.is_intact()
     }
 
     /// Starts loading the first lines at `offset`, and the translation of their page.
+    #[inline]
     pub fn prefetch(&self, offset: u64, length: u64) {
-        #[cfg(target_arch = "x86_64")]
-        for at in (0..length.min(1024) as usize).step_by(64) {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            let line = self.map.as_ptr().wrapping_add(offset as usize).wrapping_add(at);
-            // SAFETY: a prefetch never faults, whatever the address.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+        let mut line = offset - offset % LINE_BYTES;
+        while line < offset + length.min(MOST_PREFETCHED) {
+            prefetch_line(self.map.as_ptr().wrapping_add(line as usize));
+            line += LINE_BYTES;
         }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = (offset, length);
+    }
+
+    /// Gives each of `runs` in turn, and meanwhile prefetches those that follow it.
+    #[inline]
+    pub fn prefetching<'a>(&self, runs: &'a [Run]) -> impl Iterator<Item = &'a Run> {
+        let typical = runs.first().map_or(0, |run| run.bytes).clamp(LINE_BYTES, MOST_PREFETCHED);
+        let mut later = runs.iter();
+        for run in later.by_ref().take((PREFETCH_DISTANCE / typical) as usize) {
+            self.prefetch(run.offset, run.bytes);
+        }
+        runs.iter().inspect(move |_| {
+            if let Some(run) = later.next() {
+                self.prefetch(run.offset, run.bytes);
+            }
+        })
     }
 
     /// Fills in the page tables of a range at once, which is cheaper than a fault for each part.
@@ -112,5 +157,20 @@ impl Mapping {
     /// Whether the kernel says that all of a range of up to 2 MiB is in the page cache.
     pub fn is_cached(&self, offset: u64, length: u64) -> bool {
         all_cached(self.pointer(offset, length as usize), length as usize).unwrap_or(false)
+    }
+}
+
+#[inline]
+fn prefetch_line(line: *const u8) {
+    // SAFETY: a prefetch never faults, whatever the address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(line.cast());
+    }
+    // SAFETY: a prefetch never faults, whatever the address.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly));
     }
 }

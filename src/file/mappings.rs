@@ -66,6 +66,19 @@ unsafe fn map_at(
     Ok(())
 }
 
+/// Maps `bytes` of zeros at `start`. Their page tables are filled in, so that they count as cached.
+///
+/// # Safety
+/// As for `map_at`.
+unsafe fn map_zeros(start: *const u8, bytes: u64) -> io::Result<()> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_POPULATE;
+    // SAFETY: the caller's promise.
+    match unsafe { libc::mmap(start as _, bytes as usize, libc::PROT_READ, flags, -1, 0) } {
+        libc::MAP_FAILED => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
+
 impl Mappings {
     /// Takes addresses for all of `layout` by mapping its `first` file, so that Linux aligns them for huge
     /// pages. [`Mappings::map`] must follow for every file.
@@ -83,6 +96,14 @@ impl Mappings {
         };
         let zones = Arc::new(HostMemory::from_map(reserve()?));
         let copies = if copies { Mapping::new(reserve()?, is_writable).ok() } else { None };
+        let copies_start = copies.as_ref().map(|copies| copies.map.as_ptr());
+        for base in copies_start.into_iter().chain([zones.pointer(0, 0).cast_const()]) {
+            for hole in layout.holes() {
+                // SAFETY: both mappings have all of the layout's addresses, and lend no slices.
+                unsafe { map_zeros(base.wrapping_add(hole.start as usize), hole.end - hole.start) }
+                    .map_err(|cause| Error::os("mmap failed", cause))?;
+            }
+        }
         Ok(Self { copies, zones, is_writable, is_retired: AtomicBool::new(false) })
     }
 

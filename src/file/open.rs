@@ -113,6 +113,11 @@ fn statx(file: &File, flags: i32, wanted: u32) -> Option<libc::statx> {
     }
 }
 
+/// The time that Linux would give a file now.
+fn current_tick() -> u64 {
+    ClockId::CLOCK_REALTIME_COARSE.now().map_or(0, |now| Duration::from(now).as_nanos() as u64)
+}
+
 fn sector_bytes(device: &File) -> io::Result<u32> {
     let mut bytes: libc::c_int = 0;
     // SAFETY: BLKSSZGET stores one int.
@@ -240,6 +245,13 @@ impl OpenFile {
         let _ = posix_fadvise(&self.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
     }
 
+    /// Starts to read `length` bytes at `offset` into the page cache.
+    pub(super) fn read_ahead(&self, offset: u64, length: u64) {
+        let advice = PosixFadviseAdvice::POSIX_FADV_WILLNEED;
+        // It is only advice.
+        let _ = posix_fadvise(&self.file, offset as i64, length as i64, advice);
+    }
+
     /// The descriptors that writes go through.
     fn writers(&self) -> impl Iterator<Item = &File> {
         [&self.file].into_iter().chain(&self.direct)
@@ -271,10 +283,14 @@ impl OpenFile {
         options.read(true).write(self.writable).custom_flags(flags).open(self.descriptor_path())
     }
 
+    /// Whether `touch` has nothing to do in this tick of the clock.
+    pub(super) fn is_touched(&self) -> bool {
+        self.touched.load(Relaxed) == current_tick()
+    }
+
     /// Sets the file's times as a write call does. A store to a page that is dirty already would not.
     pub(super) fn touch(&self) {
-        let now = ClockId::CLOCK_REALTIME_COARSE.now();
-        let tick = now.map_or(0, |now| Duration::from(now).as_nanos() as u64);
+        let tick = current_tick();
         if self.touched.load(Relaxed) != tick && self.touched.swap(tick, Relaxed) != tick {
             // If this fails, the first store to each clean page still sets the times.
             let _ = futimens(&self.file, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW);

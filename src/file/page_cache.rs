@@ -63,6 +63,19 @@ impl Access {
         }
     }
 
+    /// Whether a write of these bytes must mostly read their pages first, as a read would.
+    pub fn writes_parts_of_pages(&self) -> bool {
+        matches!(*self, Self::Rows { row_bytes, .. } if row_bytes < 2 * page_bytes() as u64)
+    }
+
+    /// The same access, among other `bytes`.
+    pub(super) fn among(&self, bytes: Range<u64>) -> Self {
+        match *self {
+            Self::Range(_) => Self::Range(bytes),
+            Self::Rows { count, row_bytes, .. } => Self::Rows { table: bytes, count, row_bytes },
+        }
+    }
+
     pub(super) fn length(&self) -> u64 {
         self.bytes().end - self.bytes().start
     }

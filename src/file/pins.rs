@@ -78,6 +78,8 @@ pub struct PinnedView {
     pub address: u64,
     /// Whether all of the call's bytes are pinned.
     pub has_all: bool,
+    /// Whether any of them are.
+    pub has_any: bool,
 }
 
 #[derive(Default)]
@@ -177,6 +179,7 @@ impl Pins {
             _generation: state.current.clone(),
             address: self.address(),
             has_all: state.zones.gaps(&zones).next().is_none(),
+            has_any: state.zones.overlaps(&zones),
         }
     }
 

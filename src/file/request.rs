@@ -2,6 +2,8 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
+use super::Run;
+
 /// What a request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -37,6 +39,23 @@ pub struct Segment {
 
 // SAFETY: a segment is only an address. Whoever follows it holds the owner of its memory.
 unsafe impl Send for Segment {}
+
+impl Segment {
+    /// The memory of `run`.
+    pub fn of(run: &Run) -> Self {
+        Self { start: run.address as *mut u8, length: run.bytes as usize }
+    }
+
+    /// A run for each of `segments`, of which the first starts at `offset`.
+    pub fn runs_from(mut offset: u64, segments: &[Self]) -> Vec<Run> {
+        let run = |segment: &Self| {
+            let run = Run { offset, bytes: segment.length as u64, address: segment.start as u64 };
+            offset += run.bytes;
+            run
+        };
+        segments.iter().map(run).collect()
+    }
+}
 
 /// These `bytes` of `segments`.
 pub fn part_of(segments: &[Segment], bytes: Range<u64>) -> impl Iterator<Item = Segment> {

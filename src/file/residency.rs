@@ -6,17 +6,19 @@
 
 use std::{
     cell::Cell,
+    ops::Range,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use nix::sys::resource::{UsageWho, getrusage};
 
 use super::{ZONE, mapping::Mapping, probe::Probe};
 
-/// Enough for 128 GiB of cached zones, in 512 KiB.
-const MOST_ENTRIES: u64 = 1 << 16;
-const COPIES_PER_FAULT_CHECK: u32 = 256;
+/// Enough for 2 TiB of cached zones, in 8 MiB.
+const MOST_ENTRIES: u64 = 1 << 20;
+/// Copies that take less time than this have not waited for a disk.
+const SHORTEST_FAULT: Duration = Duration::from_micros(100);
 const DETAIL_BITS: u32 = 20;
 /// Without `mincore`, a zone counts as cached after this many reads in a row were.
 const HITS_TO_TRUST: u64 = 8;
@@ -52,25 +54,9 @@ pub struct Residency {
     opened: Instant,
 }
 
-/// One thread's watch for copies that had to wait for the disk.
-#[derive(Default)]
-pub struct FaultCheck {
-    copies: Cell<u32>,
-    major_faults: Cell<i64>,
-}
-
-impl FaultCheck {
-    /// If any had to, the cache has lost pages, and no zone is trusted until it is asked about again.
-    #[inline]
-    pub fn after_copy(&self, residency: &Residency) {
-        self.copies.set((self.copies.get() + 1) % COPIES_PER_FAULT_CHECK);
-        if self.copies.get() == 0 {
-            let faults = getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |it| it.major_page_faults());
-            if self.major_faults.replace(faults) != faults {
-                residency.epoch.fetch_add(1, Relaxed);
-            }
-        }
-    }
+thread_local! {
+    /// How often this thread had waited for a page from the disk, when it last asked.
+    static MAJOR_FAULTS: Cell<i64> = const { Cell::new(0) };
 }
 
 impl Residency {
@@ -81,14 +67,38 @@ impl Residency {
         Self { table, bytes, epoch: AtomicU64::new(0), opened: Instant::now() }
     }
 
+    /// Whether the zones of these addresses were wholly cached when they were last asked about.
+    #[inline]
+    pub fn is_known_cached(&self, addresses: &Range<u64>) -> bool {
+        let epoch = self.epoch.load(Relaxed);
+        let mut zones = addresses.start / ZONE..addresses.end.div_ceil(ZONE);
+        zones.all(|zone| self.is(zone, Known::Cached, epoch))
+    }
+
+    /// Comes after copies that took `time`. If this thread has waited for the disk, the cache has lost pages,
+    /// and no zone is trusted until it is asked about again.
+    pub fn after_copies(&self, time: Duration) {
+        if time >= SHORTEST_FAULT {
+            self.check_for_faults();
+        }
+    }
+
+    /// Does what `after_copies` does, for copies that were not timed.
+    pub fn check_for_faults(&self) {
+        let faults = getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |it| it.major_page_faults());
+        if MAJOR_FAULTS.try_with(|known| known.replace(faults) != faults).unwrap_or(false) {
+            self.epoch.fetch_add(1, Relaxed);
+        }
+    }
+
     /// For a range inside one file, which is not empty.
     #[inline]
     pub fn classify(&self, probe: Probe, map: &Mapping, offset: u64, length: u64) -> Presence {
-        let zones = offset / ZONE..(offset + length).div_ceil(ZONE);
-        let epoch = self.epoch.load(Relaxed);
-        if zones.clone().all(|zone| self.is(zone, Known::Cached, epoch)) {
+        if self.is_known_cached(&(offset..offset + length)) {
             return Presence::Cached;
         }
+        let zones = offset / ZONE..(offset + length).div_ceil(ZONE);
+        let epoch = self.epoch.load(Relaxed);
         let second = self.opened.elapsed().as_secs();
         let recently_missing = |zone| self.is(zone, Known::Missing, second);
         match probe {

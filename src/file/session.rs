@@ -11,11 +11,15 @@ use super::{
     Action, Disk, Engine, FileSet, OpenFile, Request, Segment, Tag,
     job::{Job, Piece},
     jobs::Jobs,
+    layout::Span,
     probe::is_hit,
     request::part_of,
-    residency::{FaultCheck, Presence},
+    residency::Presence,
+    stores::Stores,
 };
 use crate::{Error, Result};
+
+const COPIES_PER_FAULT_CHECK: u32 = 256;
 
 /// A request that has not ended. Its pieces run one after another.
 struct Running {
@@ -33,7 +37,10 @@ pub struct Session {
     waiting: VecDeque<Tag>,
     /// The results of pieces. It is empty between calls, and kept for its memory.
     finished: Vec<(Tag, Result<()>)>,
-    faults: FaultCheck,
+    /// The stores since the last `collect`, which checks their files once for all, and their requests.
+    stores: Option<Stores>,
+    stored: Vec<Tag>,
+    copies: u32,
 }
 
 /// Zeroes these `bytes` of `segments`, which no file has.
@@ -59,7 +66,9 @@ impl Session {
             running: HashMap::new(),
             waiting: VecDeque::new(),
             finished: Vec::new(),
-            faults: FaultCheck::default(),
+            stores: None,
+            stored: Vec::new(),
+            copies: 0,
         }
     }
 
@@ -79,6 +88,21 @@ impl Session {
         &mut self,
         request: &Request<Owner>,
     ) -> Option<Result<()>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_in(request, None) }
+    }
+
+    /// Starts `request` as [`Session::start`] does. With a `file`, the request's offset is an address of the
+    /// set, and all of its bytes are in that file.
+    ///
+    /// # Safety
+    /// As for [`Session::start`].
+    #[inline]
+    pub(super) unsafe fn start_in<Owner: Any + Send + Sync>(
+        &mut self,
+        request: &Request<Owner>,
+        file: Option<usize>,
+    ) -> Option<Result<()>> {
         let Request { tag, action, offset, length, segments, owner } = *request;
         let (files, mut pieces) = (&self.files, VecDeque::new());
         if action == Action::Flush {
@@ -92,8 +116,12 @@ impl Session {
             return Some(Err(error));
         }
         let mut done = 0;
-        for (file, bytes) in files.descriptors.layout.pieces(offset..offset + length) {
-            let own = bytes.start - offset..bytes.end - offset;
+        let mut given = file.map(|file| Span { file, addresses: offset..offset + length, offset });
+        let mut found =
+            file.is_none().then(|| files.descriptors.layout.spans(offset..offset + length));
+        while let Some(span) = given.take().or_else(|| found.as_mut()?.next()) {
+            let (file, bytes, first) = (span.file, span.addresses, span.offset - offset);
+            let own = first..first + (bytes.end - bytes.start);
             let gap = std::mem::replace(&mut done, own.end)..own.start;
             let mut presence = Presence::Hidden;
             if is_read {
@@ -102,7 +130,10 @@ impl Session {
                 presence = files.presence(file, &bytes);
             }
             if presence == Presence::Cached {
-                self.faults.after_copy(&files.residency);
+                self.copies = (self.copies + 1) % COPIES_PER_FAULT_CHECK;
+                if self.copies == 0 {
+                    files.residency.check_for_faults();
+                }
                 // SAFETY: the caller's promise.
                 if unsafe { files.copy_mapped(file, bytes.start, part_of(segments, own.clone())) } {
                     continue;
@@ -118,6 +149,7 @@ impl Session {
             // SAFETY: the caller's promise.
             unsafe { zero(segments, done..length) };
         }
+        drop(found);
         if pieces.is_empty() {
             return Some(Ok(()));
         }
@@ -196,11 +228,22 @@ impl Session {
     }
 
     fn write(&mut self, file: Arc<OpenFile>, piece: Piece) -> Option<Result<()>> {
-        let mut job = Job::new(&self.files, file, piece);
-        if let Some(result) = job.write_mapped() {
-            self.files.usage().note_buffered(job.piece.action);
-            return Some(result);
+        if piece.action == (Action::Write { durable: false })
+            && self.files.mapping_for_stores().is_some()
+        {
+            let runs = Segment::runs_from(piece.bytes.start, &piece.segments);
+            let stores = self.stores.get_or_insert_with(|| Stores::new(&self.files));
+            // SAFETY: the piece keeps its segments allocated.
+            match unsafe { stores.store(&runs) } {
+                Ok(stored) if stored == runs.len() => {
+                    self.stored.push(piece.tag);
+                    return None;
+                }
+                Ok(_) => self.files.read_partial_pages_ahead(piece.file, &piece.bytes),
+                Err(error) => return Some(Err(error)),
+            }
         }
+        let mut job = Job::new(&self.files, file, piece);
         // Beside a mapping, writes go through the page cache, which keeps the two coherent.
         job.set_direct(self.files.options.engine == Engine::IoUring);
         self.queue(job);
@@ -224,6 +267,10 @@ impl Session {
                 report(tag, action, result);
             }
         };
+        if let Some(stores) = self.stores.take() {
+            let result = stores.finish();
+            self.finished.extend(self.stored.drain(..).map(|tag| (tag, result.clone())));
+        }
         self.jobs.collect(&mut self.finished);
         while let Some((tag, result)) = self.finished.pop() {
             resume(self, tag, result);

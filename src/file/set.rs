@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     ops::Range,
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -11,21 +11,20 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    Engine, FilePart, OpenFile, PageCache, Segment, Version, ZONE,
+    Engine, FilePart, OpenFile, PageCache, Version,
     descriptors::Descriptors,
     engine::{self, Usage},
     health::{self, Health},
     layout::Layout,
-    mapping::Mapping,
     mappings::Mappings,
-    open::OpenMode,
+    open::{FileSystem, OpenMode},
     page_cache::Policy,
     pool::Pool,
-    probe::{self, Probe},
-    residency::{Presence, Residency},
+    probe::Probe,
+    residency::Residency,
     tracker::{Subject, Tracker},
 };
-use crate::{Error, ErrorKind, Result, error, log::log, wait::Backoff};
+use crate::{Error, Result, error, log::log, wait::Backoff};
 
 /// Twice the longest tick of Linux's clock. It ends the wait for a time that lies in the future.
 const LONGEST_TICK: Duration = Duration::from_millis(20);
@@ -64,10 +63,12 @@ pub struct FileSet {
     pub(super) options: FileOptions,
     pub(super) descriptors: Descriptors,
     /// There are none for a set of no bytes, or where the file system refuses them.
-    mappings: Option<Mappings>,
+    pub(super) mappings: Option<Mappings>,
     /// For each file, how to ask what is cached.
-    probes: Vec<Probe>,
+    pub(super) probes: Vec<Probe>,
     is_in_memory: bool,
+    /// Whether no file is on a network file system, or on any other that we do not know.
+    is_local: bool,
     pub(super) residency: Residency,
     pub(super) policy: Policy,
     /// Whether requests that miss the page cache go to io_uring, and not to the pool.
@@ -104,6 +105,12 @@ impl FileSet {
         Ok((Self::new(layout, Vec::new(), options)?, starts))
     }
 
+    /// Opens whole files, each straight after the one before, and returns the offset of each.
+    pub fn concat(paths: &[PathBuf], options: FileOptions) -> Result<(Arc<Self>, Vec<u64>)> {
+        let (layout, starts) = Layout::concat(paths, options.writable)?;
+        Ok((Self::new(layout, Vec::new(), options)?, starts))
+    }
+
     /// Opens the very same files again. It takes none of this set's locks, so a forked child may call it.
     pub fn open_again(&self) -> Result<Arc<Self>> {
         let held = self.descriptors.held().iter().map(|file| file.open_again(self.options.mode()));
@@ -117,6 +124,7 @@ impl FileSet {
             mappings: None,
             probes: Vec::new(),
             is_in_memory: true,
+            is_local: true,
             residency: Residency::new(layout.bytes),
             policy: Policy::new(options.page_cache),
             uses_uring: false,
@@ -220,6 +228,7 @@ impl FileSet {
         }
         self.probes.push(Probe::of(file));
         self.is_in_memory &= file.is_in_memory();
+        self.is_local &= file.file_system() != FileSystem::Other;
         Ok(())
     }
 
@@ -230,7 +239,28 @@ impl FileSet {
 
     /// The set's size.
     pub fn bytes(&self) -> u64 {
-        self.descriptors.layout.bytes
+        self.descriptors.layout.size
+    }
+
+    /// Whether its files follow each other with no padding, where its addresses have some.
+    pub fn is_packed(&self) -> bool {
+        self.descriptors.layout.is_packed
+    }
+
+    pub(super) fn is_local(&self) -> bool {
+        self.is_local
+    }
+
+    /// Says which of a set's parts has failed.
+    pub(super) fn in_file(&self, file: &OpenFile, error: Error) -> Error {
+        if self.only_file().is_some() { error } else { error.context(file.path().display()) }
+    }
+
+    /// Says what could not be done at one of the set's addresses, which is in the file `number`.
+    pub(super) fn cannot(&self, verb: &str, number: usize, address: u64, error: Error) -> Error {
+        let placement = &self.descriptors.layout.files[number];
+        let (path, offset) = (placement.path.display(), placement.offset_of(address));
+        error.context(format!("cannot {verb} {path} at byte {offset}"))
     }
 
     /// A block is 2^`block_shift` bytes: a device's sector, or 512 for files.
@@ -268,6 +298,11 @@ impl FileSet {
             visit(self.descriptors.open(number)?.file(), placement.bytes.clone(), placement.start)?;
         }
         Ok(())
+    }
+
+    /// The parts of files that have these bytes of the set, to be joined with others.
+    pub fn parts(&self, offsets: Range<u64>) -> impl Iterator<Item = FilePart> {
+        self.descriptors.layout.parts(offsets)
     }
 
     /// Whether `other` has the very same files.
@@ -380,110 +415,10 @@ impl FileSet {
     }
 }
 
-/// The page cache.
-impl FileSet {
-    /// The mappings, while they show the files.
-    pub(super) fn mappings(&self) -> Option<&Mappings> {
-        self.mappings.as_ref().filter(|mappings| !mappings.is_retired())
-    }
-
-    /// The mapping for copies, while no page of it has failed.
-    #[inline]
-    pub(super) fn mapping(&self) -> Option<&Mapping> {
-        self.mappings()?.copies.as_ref().filter(|mapping| mapping.is_intact())
-    }
-
-    /// The mappings, or why the set's zones can be neither filled nor pinned.
-    pub(super) fn zone_mappings(&self) -> Result<&Mappings> {
-        if self.only_file().is_some_and(OpenFile::is_device) {
-            return Err(error!(Unsupported, "a block device does not show when it has changed"));
-        }
-        if self.probes.contains(&Probe::None) {
-            return Err(error!(
-                Unsupported,
-                "its file system tells only its writers what is cached"
-            ));
-        }
-        self.mappings().ok_or_else(|| error!(Unsupported, "it cannot be mapped"))
-    }
-
-    /// How to read `bytes` of the set, which are all in the file `number`.
-    #[inline]
-    pub(super) fn presence(&self, number: usize, bytes: &Range<u64>) -> Presence {
-        match self.mapping() {
-            None => Presence::Missing,
-            Some(_) if self.options.engine == Engine::Mmap => Presence::Cached,
-            Some(mapping) => self.residency.classify(
-                self.probes[number],
-                mapping,
-                bytes.start,
-                bytes.end - bytes.start,
-            ),
-        }
-    }
-
-    /// Finds out whether `bytes` of the file `number` are cached, where their presence is unknown.
-    pub(super) fn learn_presence(&self, number: usize, bytes: &Range<u64>) -> bool {
-        let is_cached = self.samples_are_cached(number, bytes);
-        self.residency.note(bytes.start, is_cached);
-        is_cached
-    }
-
-    fn samples_are_cached(&self, number: usize, bytes: &Range<u64>) -> bool {
-        let offset = self.descriptors.layout.files[number].offset_of(bytes.start);
-        let file = self.descriptors.open(number);
-        file.is_ok_and(|file| {
-            probe::samples_are_cached(file.file(), offset, bytes.end - bytes.start)
-        })
-    }
-
-    /// Whether all of a zone is in the page cache.
-    pub(super) fn is_zone_cached(&self, zone: u64) -> bool {
-        let Some(mappings) = self.mappings() else { return false };
-        let layout = &self.descriptors.layout;
-        layout.pieces(zone * ZONE..(zone + 1) * ZONE).all(|(number, bytes)| {
-            let length = bytes.end - bytes.start;
-            let start = mappings.zones.pointer(bytes.start, length);
-            let are_cached = |length| probe::all_cached(start, length as usize).unwrap_or(false);
-            match self.probes[number] {
-                Probe::Always => true,
-                // One page is quicker to ask about, and settles most zones that are not cached.
-                Probe::Mincore => are_cached(1) && are_cached(length),
-                Probe::NoWait => self.samples_are_cached(number, &bytes),
-                Probe::None => false,
-            }
-        })
-    }
-
-    /// Fills `to` from the mapping at the set's `address`, in the file `number`. It waits for the disk if
-    /// the bytes are not cached. Returns false if the mapping has failed or the file has shrunk.
-    ///
-    /// # Safety
-    /// The segments must be writable.
-    #[inline]
-    pub(super) unsafe fn copy_mapped(
-        &self,
-        number: usize,
-        address: u64,
-        to: impl Iterator<Item = Segment>,
-    ) -> bool {
-        let Some(mapping) = self.mapping() else { return false };
-        let placement = &self.descriptors.layout.files[number];
-        let reaches = |end| match self.descriptors.open(number) {
-            Ok(file) => file.extent().is_ok_and(|now| now.bytes >= placement.offset_of(end)),
-            // A file that has lost its name cannot be asked.
-            Err(error) => error.kind() == ErrorKind::Invalid,
-        };
-        self.note(Engine::Mmap);
-        // SAFETY: the caller's promise.
-        unsafe { mapping.load(address, to, placement.last_page, reaches) }
-    }
-}
-
 /// Writes and syncs.
 impl FileSet {
     /// Waits for the CPU's writes that have begun, so that none lands on a later one of a GPU's.
-    pub fn wait_for_cpu_writes(&self, timeout: Duration) -> Result<()> {
+    pub(super) fn wait_for_cpu_writes(&self, timeout: Duration) -> Result<()> {
         self.health.write_batches.wait(timeout).map_err(|error| error.context(&self.name))
     }
 

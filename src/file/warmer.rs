@@ -103,10 +103,16 @@ impl Warmer {
     /// `timeout`. An error says why the set's zones can be neither filled nor pinned.
     pub fn new(files: &Arc<FileSet>, pin_bytes: u64, timeout: Duration) -> Result<Self> {
         files.zone_mappings()?;
+        let (mut pins, mut schedule) = (None, Schedule::default());
+        if pin_bytes > 0 && files.is_packed() {
+            schedule.refusal = Some("its files do not follow each other in whole pages".into());
+        } else if pin_bytes > 0 {
+            pins = Some(Pins::new(files, pin_bytes)?);
+        }
         let shared = Shared {
             files: files.clone(),
-            pins: if pin_bytes > 0 { Some(Pins::new(files, pin_bytes)?) } else { None },
-            schedule: Mutex::default(),
+            pins,
+            schedule: Mutex::new(schedule),
             runs: AtomicU64::new(0),
             is_closed: AtomicBool::new(false),
         };
@@ -135,7 +141,9 @@ impl Warmer {
         if access.bytes().is_empty() {
             return Ok(());
         }
-        let (files, zones) = (&self.shared.files, access.zones());
+        let files = &self.shared.files;
+        let access = &access.among(files.descriptors.layout.addresses_around(access.bytes()));
+        let zones = access.zones();
         let (mut fills, mut is_cold) = (false, false);
         if files.policy.is_fill_due(access) {
             let step = (zones.end - zones.start).div_ceil(SAMPLES);
@@ -194,6 +202,7 @@ impl Warmer {
         if bytes.is_empty() {
             return Ok(());
         }
+        let bytes = self.shared.files.descriptors.layout.addresses_around(bytes);
         let may_pin = self.pins().is_some() && self.shared.schedule.lock().refusal.is_none();
         let done = self.start(
             bytes.start / ZONE..bytes.end.div_ceil(ZONE),

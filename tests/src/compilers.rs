@@ -9,7 +9,10 @@ use std::{
 
 use nvm_gpu::internals::{
     cuda::{Nvrtc, Program},
-    engine::{GATHER, IN_PLACE, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT, SWEEP},
+    engine::{
+        GATHER, IN_PLACE, LIST_READS, LIST_WRITES, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT,
+        SWEEP,
+    },
     queue::{GpuQueues, PROBE},
 };
 use nvm_gpu_sim::emu_gpu::CONTROLLER;
@@ -56,6 +59,8 @@ fn builds(
         (script::command::SENDER, "tests/src/script/command.cu"),
         (GATHER, "src/engine/batch/commands.cu"),
         (IN_PLACE, "src/engine/batch/in_place.cu"),
+        (LIST_READS, "src/engine/batch/list_reads.cu"),
+        (LIST_WRITES, "src/engine/batch/list_writes.cu"),
         (SORT, "src/engine/batch/sort.cu"),
         (PLAN_RANGES, "src/engine/batch/ranges.cu"),
         (SCATTER, "src/engine/batch/writes.cu"),

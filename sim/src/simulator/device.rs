@@ -5,7 +5,10 @@ use std::{
     ops::Range,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{
+            AtomicU32, AtomicU64,
+            Ordering::{Acquire, Relaxed},
+        },
     },
     thread,
     time::Duration,
@@ -18,6 +21,7 @@ use nvm_gpu::{
         dma::{Capacity, Guard, HostMemory, Length},
         spec::PAGE,
         system,
+        wait::Backoff,
     },
 };
 
@@ -82,7 +86,18 @@ impl Simulator {
         Self::build(1, Scheduler::Observed(Arc::new(Observer::new(Box::new(observer)))))
     }
 
+    /// Uses one thread, and is what `change` makes of it.
+    pub fn lesser(change: impl FnOnce(&mut DeviceInfo)) -> Arc<dyn Device> {
+        let mut simulator = Self::new(1, Scheduler::InTurn);
+        change(&mut simulator.info);
+        Arc::new(simulator)
+    }
+
     fn build(threads: usize, scheduler: Scheduler) -> Arc<dyn Device> {
+        Arc::new(Self::new(threads, scheduler))
+    }
+
+    fn new(threads: usize, scheduler: Scheduler) -> Self {
         let bar = Bar::from_environment();
         let holder = bar.as_ref().ok().and_then(Option::as_ref);
         let mut info = DeviceInfo {
@@ -93,11 +108,15 @@ impl Simulator {
             resident_threads: (threads * RESIDENT_WARPS * 32) as u32,
             peer_dma: true,
             orders_peer_writes: true,
+            registers_host_memory: true,
+            registers_read_only: true,
+            pageable_access: false,
+            uses_host_page_tables: false,
             watchdog: false,
             simulated_time: matches!(scheduler, Scheduler::Seeded(_)),
         };
         overrides::apply(&mut info);
-        Arc::new(Self { info, threads, scheduler, streams: Streams::default(), bar })
+        Self { info, threads, scheduler, streams: Streams::default(), bar }
     }
 }
 
@@ -111,21 +130,31 @@ impl Device for Simulator {
     }
 
     fn allocate(&self, capacity: Capacity) -> Result<Shared> {
+        let own =
+            |memory: HostMemory| Shared { address: memory.address(), guard: Box::new(memory) };
         if let Some(bar) = self.bar.as_ref().map_err(Clone::clone)? {
-            return self.share(&Arc::new(bar.allocate(capacity)?));
+            return Ok(own(bar.allocate(capacity)?));
         }
         system::check_memory(capacity)?;
-        self.share(&Arc::new(HostMemory::anonymous(capacity)?))
+        HostMemory::anonymous(capacity).map(own)
+    }
+
+    fn allocate_host(&self, capacity: Capacity) -> Result<(HostMemory, u64)> {
+        let memory = HostMemory::anonymous(capacity)?;
+        let address = memory.address();
+        Ok((memory, address))
     }
 
     fn share(&self, memory: &Arc<HostMemory>) -> Result<Shared> {
+        self.info.check_registration()?;
         Ok(Shared { address: memory.address(), guard: Box::new(memory.clone()) })
     }
 
     fn pin_in_place(&self, memory: &Arc<HostMemory>, range: Range<u64>) -> Result<Guard> {
-        if overrides::is("unpinnable") {
-            return Err(error!(Unsupported, "this GPU cannot register read-only memory"));
-        }
+        // A test may set an override long after the process's one simulator was made.
+        let mut info = self.info.clone();
+        overrides::apply(&mut info);
+        info.check_pins()?;
         if overrides::is("stale") {
             return Ok(Box::new(Snapshot::over(memory, range)));
         }
@@ -199,6 +228,22 @@ impl Device for Simulator {
         let own = mark.clone();
         graph::add_node(stream, Box::new(move || Ok(own.replace(Box::new(streams.mark(stream))))));
         Ok(Box::new(mark))
+    }
+
+    unsafe fn wait_for_zero(&self, stream: Stream, address: u64) -> Result<Box<dyn Launch>> {
+        let wait = move || {
+            // SAFETY: the caller keeps the word for as long as the wait may run.
+            let word = unsafe { AtomicU32::from_ptr(address as *mut u32) };
+            Backoff::SLEEP.until(Duration::MAX, || word.load(Acquire) == 0);
+            Ok(Duration::ZERO)
+        };
+        let streams = self.streams.clone();
+        let start = move || Ok(Box::new(streams.launch(stream, false, wait)?) as Box<dyn Launch>);
+        if !graph::is_capturing(stream) {
+            return start();
+        }
+        graph::add_node(stream, Box::new(start));
+        Ok(Box::new(ReplayMark::default()))
     }
 
     fn synchronize(&self) -> Result<()> {

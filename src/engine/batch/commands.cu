@@ -2,14 +2,14 @@
 // Reads rows or ranges of any size and alignment by NVMe commands, into a caller's memory, which
 // the drive never sees. Each lane reads the blocks under a piece into its slot, and the warp copies
 // the wanted bytes on. A piece that is pinned in the page cache is copied from there.
-#include "pieces.cuh"
+#include "slots.cuh"
 
 namespace {
 
 using namespace nvm::detail;
 
 // Reads the pieces of the lanes that `need` it, sets `from` to their bytes, and returns whether
-// that worked. After a sort, lanes whose blocks touch or overlap make a run, for which the first
+// that worked. Neighbouring lanes whose blocks touch or overlap make a run, for which the first
 // lane reads into all their slots.
 NVM_FN bool read_pieces(const nvm_gather_params& params, u64 slot, bool need, Piece& piece,
                         u64& from) {
@@ -20,14 +20,20 @@ NVM_FN bool read_pieces(const nvm_gather_params& params, u64 slot, bool need, Pi
     const u64 first_before = warp.shfl((lane() - 1) % 32, first);
     const u64 end_before = warp.shfl((lane() - 1) % 32, end);
     // A lane submits a long read one command at a time, so a run is about one command.
-    const bool joins = params.batch.order && (readers & readers << 1) >> lane() & 1 &&
-                       first_before <= first && first <= end_before && end_before <= end &&
+    const bool joins = (readers & readers << 1) >> lane() & 1 && first_before <= first &&
+                       first <= end_before &&
                        !((first ^ first_before) >> params.drive.command_shift);
     const u32 leaders = ~warp.ballot(joins), later = leaders >> lane() >> 1;
     const u32 leader = highest_one(leaders & (2 * lane_bit() - 1));
     const u64 run_first = warp.shfl(leader, first);
-    const u64 run_end = warp.shfl(later ? lane() + lowest_one(later) : 31, end);
-    const u64 run_slot = (slot - (lane() - leader)) * params.slot_bytes;
+    // Any of a run's lanes may have its last block.
+    const u32 followers = later ? lowest_one(later) : 31 - lane();
+    u64 run_end = end;
+    for (u32 distance = 1; warp.ballot(distance <= followers); distance *= 2) {
+        const u64 other = warp.shfl((lane() + distance) % 32, run_end);
+        if (distance <= followers && other > run_end) run_end = other;
+    }
+    const u64 run_slot = (slot - (lane() - leader)) * params.pieces.bytes;
     bool failed = false;
     if (need && !joins) {
         const nvm::Status status =
@@ -39,13 +45,6 @@ NVM_FN bool read_pieces(const nvm_gather_params& params, u64 slot, bool need, Pi
     if (need) from = params.slots.data + run_slot + piece.start - (run_first << shift);
     if (failures >> leader & 1) piece.bytes = 0;
     return !failures;
-}
-
-// Adds the lanes' bytes to one of the table's counts.
-NVM_FN void add_count(u64 count, u64 bytes) {
-    if (!Group{~0u}.ballot(bytes)) return;
-    bytes = sum_up_to_lane(bytes);
-    if (lane() == 31) add64(count, bytes);
 }
 
 }  // namespace

@@ -2,13 +2,20 @@
 
 use std::sync::Arc;
 
-use super::{Key, key::slot_bytes, sys, work::Work};
+use super::{
+    Key,
+    key::slot_bytes,
+    plan::Plan,
+    scratch::{LaunchList, Slots},
+    sys,
+    work::Work,
+};
 use crate::{
     Result,
-    cuda::{Device, DeviceMemory, Grid, Growing, Kernel, Launch, Program, Stream},
+    cuda::{Device, DeviceMemory, Grid, Kernel, Program},
     engine::{access::ByteAccess, source::Source},
     nvme::{dma::Length, volume::Rows},
-    queue::{Buffer, GpuQueues},
+    queue::GpuQueues,
 };
 
 /// The kernel that reads every row.
@@ -16,24 +23,15 @@ pub const GATHER: Program = crate::program!(
     nvm_gather_commands,
     "",
     "commands.cu",
-    ["pieces.cuh", "indices.cuh", "kernel.h"]
+    ["slots.cuh", "pieces.cuh", "indices.cuh", "kernel.h"]
 );
 /// The kernel that writes.
 pub const SCATTER: Program = crate::program!(
     nvm_scatter_commands,
     "",
     "writes.cu",
-    ["pieces.cuh", "indices.cuh", "kernel.h"]
+    ["slots.cuh", "pieces.cuh", "indices.cuh", "kernel.h"]
 );
-
-/// The memory into which one running batch's commands read.
-#[derive(Default)]
-pub struct Slots {
-    buffers: Growing<Buffer>,
-    progress: Option<DeviceMemory>,
-    /// Whether the memory serves only one batch, and so needs no room for larger ones.
-    pub is_exact: bool,
-}
 
 pub struct Commands {
     kernel: Kernel<sys::nvm_gather_params>,
@@ -63,13 +61,16 @@ impl Commands {
         })
     }
 
-    /// What a piece's bytes on the drive are aligned to, and how many there are.
-    pub fn units(&self, rows: &Rows) -> (u64, u64) {
-        let volume = self.queues.volume();
-        match self.locks {
-            None => (volume.block_bytes(), slot_bytes(rows, volume.block_bytes())),
+    /// How `rows` are cut into commands.
+    pub fn pieces(&self, rows: &Rows) -> sys::nvm_pieces {
+        let block = self.queues.volume().block_bytes();
+        let (alignment, bytes) = match self.locks {
+            None => (block, slot_bytes(rows, block)),
             Some(_) => (self.command_bytes, self.command_bytes),
-        }
+        };
+        // Even a row of no bytes has a piece, which checks its index.
+        let per_row = rows.widest_span(alignment).div_ceil(bytes).max(1);
+        sys::nvm_pieces { bytes, alignment, per_row }
     }
 
     /// Gives `params` its slots, and shares its `pieces` among warps.
@@ -77,14 +78,17 @@ impl Commands {
         &self,
         params: &mut sys::nvm_gather_params,
         pieces: u64,
+        plan: &Plan,
         slots: &mut Slots,
     ) -> Result<()> {
         let (device, at_once) = (self.queues.device(), pieces.min(self.threads));
-        let bytes = params.slot_bytes * if slots.is_exact { at_once } else { self.threads };
+        // A graph's memory serves only one batch, and so needs no room for larger ones.
+        let bytes = params.pieces.bytes * if plan.is_captured { at_once } else { self.threads };
         params.slots =
             slots.buffers.reserve(Length(bytes), |length| self.queues.buffer(length))?.descriptor();
-        if pieces <= self.threads && params.locks == 0 {
-            // A warp copies its pieces one after another, so a small read is spread thinly.
+        if pieces <= self.threads && params.locks == 0 && !plan.groups_blocks() {
+            // A warp copies its pieces one after another, so a small read is spread thinly. Only rows in
+            // one warp can share a command, though.
             let warps = u64::from(device.info().resident_threads).div_ceil(256);
             params.warp_pieces = pieces.div_ceil(warps).min(32);
         }
@@ -103,51 +107,35 @@ impl Commands {
         Ok(())
     }
 
-    /// Puts the commands of `work` on `stream`, and adds their launches to `launches` even if it then
-    /// fails.
+    /// Puts the commands of `work` on a stream.
     ///
     /// # Safety
-    /// `stream` must be a live stream of the device. Until the launches have ended, all that `work`
-    /// names must stay allocated, and no other batch may use `slots`.
-    pub unsafe fn launch(
-        &self,
-        work: &Work,
-        slots: &mut Slots,
-        stream: Stream,
-        launches: &mut Vec<Box<dyn Launch>>,
-    ) -> Result<()> {
-        let (Work { batch, rows, ranges, .. }, (alignment, slot_bytes)) =
-            (*work, self.units(work.rows));
-        // Even a row of no bytes has a piece, which checks its index.
-        let row_pieces = rows.widest_span(alignment).div_ceil(slot_bytes).max(1);
-        let pieces = match ranges {
-            // Only the GPU knows. This is the most, unless ranges overlap.
-            Some(ranges) => 2 * batch.count + ranges.capacity.min(rows.row_bytes) / slot_bytes,
-            None => Length::product("the batch", &[batch.count, row_pieces])?.0,
-        };
+    /// The stream must be a live stream of the device. Until the launches have ended, all that `work` names
+    /// must stay allocated, and no other batch may use the scratch memory.
+    pub unsafe fn launch(&self, work: &Work, plan: &Plan, list: &mut LaunchList) -> Result<()> {
+        let shape = self.pieces(work.rows);
+        let pieces = work.most_pieces(&shape);
         let mut gather = sys::nvm_gather_params {
-            batch,
+            batch: work.batch,
             drive: self.queues.descriptor(),
-            slot_bytes,
-            alignment,
-            row_pieces,
+            pieces: shape,
             warps: pieces.min(self.threads).div_ceil(32),
             warp_pieces: 32,
             locks: self.locks.as_ref().map_or(0, DeviceMemory::address),
             ..Default::default()
         };
-        self.fit(&mut gather, pieces, slots)?;
+        self.fit(&mut gather, pieces, plan, &mut list.scratch.slots)?;
         // A GPU with a display ends a kernel that runs for seconds, so there each thread reads once.
         let share = if self.queues.device().info().watchdog { self.threads } else { pieces };
         let grid = Grid::covering(32 * gather.warps as u32);
         while gather.end_piece < pieces {
             gather.first_piece = gather.end_piece;
             gather.end_piece += share.min(pieces - gather.first_piece);
-            if ranges.is_some() && gather.end_piece == pieces {
+            if plan.is_ranges && gather.end_piece == pieces {
                 gather.end_piece = u64::MAX;
             }
             // SAFETY: the caller's promise, and this is the kernel's structure.
-            launches.push(unsafe { self.kernel.enqueue(stream, grid, &gather) }?);
+            unsafe { list.enqueue(&self.kernel, grid, &gather) }?;
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use crate::{
     Error, ErrorKind, Result,
     cuda::PinnedMemory,
     engine::failure::FailedWrites,
+    file::ListFailures,
     nvme::{
         spec::{Status, io},
         volume::{Ranges, Storage, bad_index},
@@ -30,6 +31,7 @@ pub struct Owner {
 pub struct Faults {
     /// The drive's list, if these batches are writes.
     failed_writes: Option<Arc<FailedWrites>>,
+    pub of_lists: Arc<ListFailures>,
     /// The tables whose batches have used the queues since those were last idle.
     users: Vec<Arc<TableState>>,
     /// Batches that have ended with a failed command, and wait for the queues' explanation.
@@ -38,7 +40,7 @@ pub struct Faults {
 
 impl Faults {
     pub fn new(failed_writes: Option<Arc<FailedWrites>>) -> Self {
-        Self { failed_writes, users: Vec::new(), unexplained: Vec::new() }
+        Self { failed_writes, of_lists: Arc::default(), users: Vec::new(), unexplained: Vec::new() }
     }
 
     /// Leaves `error` with `table`, and with its drive if it has cost a write.
@@ -65,11 +67,13 @@ impl Faults {
     ) {
         let mut fault = nvm_gather_fault::default();
         records.read(offset, fault.as_mut_bytes());
-        if fault.failed_commands | fault.bad_indices != 0 {
+        if fault.failed_commands | fault.failed_lists | fault.bad_indices != 0 {
             records.fill(offset, RECORD_BYTES, 0);
         }
         if fault.failed_commands != 0 {
             self.unexplained.push((table.clone(), fault));
+        } else if fault.failed_lists != 0 {
+            self.fail(table, self.of_lists.take(records.device_address() + offset));
         } else if let Some(ranges) = ranges.filter(|_| fault.bad_indices != 0) {
             let place = ranges.places.map_or(fault.place.into(), |it| it.value(fault.place));
             let values =

@@ -109,5 +109,12 @@ NVM_FN T sum_up_to_lane(T own) {
     return own;
 }
 
+// Adds the lanes' bytes to one of the table's counts.
+NVM_FN void add_count(u64 count, u64 bytes) {
+    if (!Group{~0u}.ballot(bytes)) return;
+    bytes = sum_up_to_lane(bytes);
+    if (lane() == 31) add64(count, bytes);
+}
+
 }  // namespace detail
 }  // namespace nvm

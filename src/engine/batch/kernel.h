@@ -4,6 +4,7 @@
 #define NVM_GATHER_H
 
 #include "nvm/array_layout.h"
+#include "nvm/detail/list.h"
 
 enum {
     NVM_SORT_SEGMENT = 1024,  /* the buckets that one warp adds up */
@@ -25,9 +26,10 @@ struct nvm_gather_fault {
     nvm_u64 is_write;
     nvm_u64 lba;
     nvm_u64 nvme_status; /* or 0, if it was not the drive that failed it */
+    nvm_u64 failed_lists; /* not zero if any failed; the host knows why */
 };
 
-/* The bytes of rows that were read in place and by command, for one table. */
+/* The bytes of one table's rows that came from the page cache, and that took a command or a call. */
 struct nvm_gather_counts {
     nvm_u64 page_cache;
     nvm_u64 drive;
@@ -59,6 +61,7 @@ struct nvm_range {
 struct nvm_range_sums {
     nvm_u64 place; /* 0 if the caller has given places */
     nvm_u64 pieces;
+    nvm_u64 bytes;
     nvm_u64 refusals;
 };
 
@@ -84,23 +87,39 @@ struct nvm_gather_batch {
     nvm_u64 zones; /* a byte for each zone, not zero if it is there; 0 stands for all */
     /*
      * After a sort, the 32-bit positions of the distinct rows, and where two counts of them are.
-     * Those before `*split` are read in place, and the others before `*end` by command.
+     * Those before `*split` are read in place, and the others before `*end` by list or command.
      */
     nvm_u64 order;
     nvm_u64 split;
     nvm_u64 end;
+    /*
+     * 32 bits for each position in that order: the rows of its run. One more, after the batch's last
+     * position, counts the rows that follow a run's first. It is 0 if the sort finds no runs.
+     */
+    nvm_u64 run_rows;
     nvm_u64 served; /* a byte for each position, not zero if a cache has given its row; or 0 */
-    nvm_u64 failure_flag; /* for a cache, 32 bits in GPU memory that a failed command sets; or 0 */
+    nvm_u64 failure_flag; /* for a cache, 32 bits in GPU memory that a failed read sets; or 0 */
     nvm_u64 fault;
     nvm_u64 counts; /* or 0 */
 };
 
-/* A thread takes 16 bytes of the file. */
+/* How pinned rows are cut into chunks of 16 bytes, each for one thread. */
+struct nvm_row_chunks {
+    nvm_u64 alignment; /* a row's first chunk starts at a multiple of this */
+    nvm_u64 per_row;   /* the most that a row has from there */
+};
+
 struct nvm_gather_in_place_params {
     struct nvm_gather_batch batch;
-    nvm_u64 alignment;  /* a row's first chunk starts at a multiple of this */
-    nvm_u64 row_chunks; /* the most that a row has from there */
+    struct nvm_row_chunks chunks;
     nvm_u64 threads;
+};
+
+/* How rows or ranges are cut into pieces, each for one command or one entry of a list. */
+struct nvm_pieces {
+    nvm_u64 bytes;     /* the most in one */
+    nvm_u64 alignment; /* that counts from the multiple of this before a row's or a range's start */
+    nvm_u64 per_row;   /* the most that a row has */
 };
 
 /* How far a launch has come. Its last warp sets both to zero again. */
@@ -109,20 +128,66 @@ struct nvm_gather_progress {
     nvm_u64 warps;  /* that have found none left */
 };
 
-/* A piece is one command: as much of a row or a range as fits a slot. */
 struct nvm_gather_params {
     struct nvm_gather_batch batch;
     struct nvm_drive drive;
     struct nvm_buffer slots; /* one for each piece in progress */
-    nvm_u64 slot_bytes;      /* a whole number of blocks */
-    nvm_u64 alignment;       /* a slot stands for bytes of the drive from a multiple of this */
-    nvm_u64 row_pieces;      /* the most that a row has */
+    struct nvm_pieces pieces; /* each has whole blocks, and a slot is as large */
     nvm_u64 first_piece;     /* the launch's share of them: each index has that many */
     nvm_u64 end_piece;
     nvm_u64 warps;
     nvm_u64 warp_pieces; /* that a warp takes at a time: at most 32 */
     nvm_u64 progress;    /* or 0, if one turn of each warp covers them all */
     nvm_u64 locks;       /* for writes, NVM_WINDOW_LOCKS words of 32 bits */
+};
+
+/* Where an entry of a list is in the caller's memory. */
+struct nvm_list_place {
+    nvm_u64 base;  /* the address that position 0 of the list's data stands for */
+    nvm_u32 begin; /* the entry's positions in that data */
+    nvm_u32 end;
+};
+
+/* Where a warp has come to with its list. It carries over from one launch to the next. */
+struct nvm_list_cursor {
+    nvm_u64 next_piece; /* of those that it has taken, and has yet to list */
+    nvm_u64 end_piece;
+    nvm_u32 lists_pinned; /* whether it lists those even if they are pinned */
+    nvm_u32 entries;      /* in its list, while that is posted */
+    nvm_u32 used;         /* of the list's data */
+    nvm_u32 bytes;        /* that, without the padding */
+    nvm_u32 is_stuck;     /* whether the list was STUCK when it last looked */
+    nvm_u32 reserved;
+};
+
+struct nvm_list_warp {
+    struct nvm_list_cursor cursor;
+    struct nvm_list_place places[NVM_LIST_ENTRIES];
+};
+
+/* The GPU's own state of a ring. An nvm_list_warp for each list follows. */
+struct nvm_ring_state {
+    /* The last warp of a batch sets these four to zero again. */
+    nvm_u64 pieces;      /* that warps have taken, of those that are not pinned */
+    nvm_u64 pinned_rows; /* and of the others, where a batch is divided */
+    nvm_u32 ended_warps;
+    nvm_u32 has_failed;
+    nvm_u32 tickets;
+    nvm_u32 batches; /* that have ended */
+};
+
+struct nvm_lists_params {
+    struct nvm_gather_batch batch;
+    struct nvm_pieces pieces;
+    struct nvm_row_chunks chunks;
+    nvm_u64 ring;         /* an nvm_list_ring, in host memory */
+    nvm_u64 state;        /* an nvm_ring_state */
+    nvm_u32 list_warps;   /* the first warps, which have a list each */
+    nvm_u32 pinned_warps; /* further warps, which read pinned rows; 0 unless the batch is divided */
+    nvm_u32 pinned_rows;  /* that one of those takes at a time */
+    nvm_u32 least_bytes;  /* that a list is worth posting for, unless there are no more */
+    nvm_u32 most_posts;   /* of one warp in this launch */
+    nvm_u32 is_last;      /* whether warps must wait for the disk, since no launch follows */
 };
 
 /* One set of a table's cache, in one line of the GPU's L2. All zeros is an empty set. */
@@ -174,10 +239,11 @@ enum nvm_sort_step {
     NVM_SORT_CLEAR = 0,
     NVM_SORT_CLAIM = 1,
     NVM_SORT_COUNT = 2,
-    NVM_SORT_SCAN = 3,
-    NVM_SORT_SCAN_SEGMENTS = 4,
-    NVM_SORT_SCATTER = 5,
-    NVM_SORT_REPEAT = 6
+    NVM_SORT_RANK = 3,
+    NVM_SORT_SCAN = 4,
+    NVM_SORT_SCAN_SEGMENTS = 5,
+    NVM_SORT_SCATTER = 6,
+    NVM_SORT_REPEAT = 7
 };
 
 /* The arrays have 32-bit items. */
@@ -189,6 +255,12 @@ struct nvm_sort_params {
     nvm_u64 keys;     /* for each position, its bucket, or that it has none */
     nvm_u64 ranks;    /* and its place there, or for a repeat its row's owner */
     nvm_u64 refused;  /* one item, not zero if a scatter has an index that names no row */
+    /* These three are 0 unless rows are grouped by the block that they start in. */
+    nvm_u64 blocks;  /* a hash table like `owners`, of blocks, each as its group's leader plus 1 */
+    nvm_u64 leaders; /* for each position, the leader of its group */
+    nvm_u64 members; /* for each leader, its group's size, and then the group's place in its bucket */
+    nvm_u32 block_shift;
+    nvm_u32 run_shift; /* a run of rows lies in an aligned window of 2^this bytes */
     nvm_u32 owner_bits;
     nvm_u32 buckets;
     nvm_u32 row_shift; /* a row's bucket is its number without this many bits */
@@ -202,8 +274,7 @@ struct nvm_ranges_params {
     struct nvm_integers places; /* at the address 0, each range follows the one before */
     nvm_u64 capacity;           /* of the caller's array */
     nvm_u64 drive_bytes;
-    nvm_u64 slot_bytes;
-    nvm_u64 alignment;
+    struct nvm_pieces pieces;
     nvm_u64 sums_segments; /* whether it is the second step */
     nvm_u64 threads;
 };

@@ -1,8 +1,9 @@
-//! Which batches share queues, and the size of the queues that suit them.
+//! Which batches share queues or lists, and the size of the queues that suit them.
 
-use super::{TableState, sys};
+use super::{TableState, sort::RUN_BYTES, sys};
 use crate::{
     cuda::DeviceInfo,
+    engine::source::Source,
     nvme::volume::{Rows, Volume},
     queue::QueueConfig,
 };
@@ -10,8 +11,6 @@ use crate::{
 /// Longer rows are read in pieces. A warp copies its lanes' pieces one by one, so larger ones
 /// would leave too few warps to fill the link.
 const LARGEST_SLOT: u64 = 8 << 10;
-/// Room for neighbouring small rows to share a command.
-const LEAST_COMMAND: u64 = 4096;
 /// What each queue has in flight. With more, the bounce pool outgrows the caches of a software
 /// controller's threads, and the rate falls.
 const BYTES_PER_QUEUE: u64 = 512 << 10;
@@ -21,15 +20,15 @@ const LEAST_QUEUES: u32 = 16;
 
 /// The most bytes that one lane reads for a row, on a drive with blocks of `block` bytes.
 pub fn slot_bytes(rows: &Rows, block: u64) -> u64 {
-    rows.widest_span(block).min(LARGEST_SLOT).next_power_of_two().max(block)
+    rows.widest_span(block).min(LARGEST_SLOT).next_power_of_two().max(block).max(RUN_BYTES)
 }
 
-/// Batches with the same key share their queues.
+/// Batches with the same key share their queues, or the server of their lists.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Key {
     /// The id of the CUDA context.
     pub context: u64,
-    /// The most bytes in one command: at least a slot's.
+    /// The most bytes in one command, which are a slot's. It is 0 where the drive is asked by list.
     pub(super) command_bytes: u64,
     /// The table whose cache the reads fill.
     pub cache_of: Option<u64>,
@@ -38,8 +37,10 @@ pub struct Key {
 }
 
 impl Key {
-    pub fn of(context: u64, table: &TableState, block_bytes: u64) -> Self {
-        let command_bytes = slot_bytes(&table.rows, block_bytes).max(LEAST_COMMAND);
+    pub fn of(context: u64, table: &TableState, source: &Source) -> Self {
+        let block_bytes = source.storage().block_bytes();
+        let command_bytes =
+            if source.serves_by_list() { 0 } else { slot_bytes(&table.rows, block_bytes) };
         Self {
             context,
             command_bytes,
@@ -49,8 +50,13 @@ impl Key {
     }
 
     /// All of a context's writes have one key, since they must share their locks.
-    pub fn of_writes(context: u64) -> Self {
-        Self { context, command_bytes: 1 << sys::NVM_WINDOW_SHIFT, cache_of: None, writes: true }
+    pub fn of_writes(context: u64, source: &Source) -> Self {
+        let command_bytes = if source.serves_by_list() { 0 } else { 1 << sys::NVM_WINDOW_SHIFT };
+        Self { context, command_bytes, cache_of: None, writes: true }
+    }
+
+    pub fn is_by_list(&self) -> bool {
+        self.command_bytes == 0
     }
 
     pub fn queue_config(&self, device: &DeviceInfo, volume: &Volume) -> QueueConfig {

@@ -1,25 +1,35 @@
 //! Batches: moving rows and ranges between a drive and a caller's GPU memory, by indices and offsets that
 //! stay on the GPU. A batch is a gather or a scatter.
 
+mod batches;
 mod commands;
+mod division;
 mod faults;
+mod in_place;
 mod kernels;
 mod key;
+mod lists;
 mod plan;
 mod recent;
 mod records;
 mod row_cache;
 mod runner;
 mod scratch;
+mod sort;
 #[rustfmt::skip]
 mod sys;
 mod table;
+mod transport;
 mod work;
 
+pub use batches::Call;
 pub use commands::{GATHER, SCATTER};
-pub use kernels::{IN_PLACE, PLAN_RANGES, SORT};
+pub use in_place::IN_PLACE;
+pub use kernels::PLAN_RANGES;
 pub use key::Key;
+pub use lists::{LIST_READS, LIST_WRITES};
 pub use row_cache::{ROW_CACHE, ROW_COPY, check_cache_size};
-pub use runner::{Call, Runner};
+pub use runner::Runner;
+pub use sort::SORT;
 pub use table::TableState;
 pub use work::Operation;

@@ -33,13 +33,15 @@ NVM_FN void sum_segment(const nvm_ranges_params& params, u64 segment) {
                              fits(range.place, range.bytes, params.capacity));
         if (is_refused) report_index(batch, at, range.offset, range.bytes, range.place);
         if (is_refused) range.bytes = 0;
-        const u64 span = range.bytes ? range.offset % params.alignment + range.bytes : 0;
+        const u64 span = range.bytes ? range.offset % params.pieces.alignment + range.bytes : 0;
         range.first_piece =
-            sum_before((span + params.slot_bytes - 1) / params.slot_bytes, sums.pieces);
-        if (!params.places.address) range.place = sum_before(range.bytes, sums.place);
+            sum_before((span + params.pieces.bytes - 1) / params.pieces.bytes, sums.pieces);
+        const u64 packed_place = sum_before(range.bytes, sums.bytes);
+        if (!params.places.address) range.place = packed_place;
         sums.refusals |= Group{~0u}.ballot(is_refused) != 0;
         if (at < end) item<nvm_range>(batch.ranges, at) = range;
     }
+    if (!params.places.address) sums.place = sums.bytes;
     if (!lane()) item<nvm_range_sums>(batch.range_sums, segment) = sums;
 }
 
@@ -52,6 +54,7 @@ NVM_FN void sum_segments(const nvm_ranges_params& params, u64 segments) {
         const u64 bytes = sums.place;
         sums.place = sum_before(bytes, total.place);
         sums.pieces = sum_before(sums.pieces, total.pieces);
+        sums.bytes = sum_before(sums.bytes, total.bytes);
         total.refusals |= Group{~0u}.ballot(sums.refusals) != 0;
         if (at < segments) item<nvm_range_sums>(batch.range_sums, at) = sums;
         // One segment may be the first to pass the end of the array. Its lane finds the range.

@@ -1,4 +1,4 @@
-//! A bound on the queues that idle drives keep, since each set takes tens of MiB of GPU memory.
+//! A bound on the queues and the rings of lists that idle drives keep, since each set takes tens of MiB.
 
 use std::{
     collections::VecDeque,

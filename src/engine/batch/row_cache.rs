@@ -70,8 +70,7 @@ impl Sets {
         threads: u64,
         params: sys::nvm_row_cache_params,
     ) -> (sys::nvm_row_cache_params, Grid) {
-        let threads =
-            threads.min(self.device.info().resident_threads.into()).next_multiple_of(32) as u32;
+        let threads = self.device.info().threads_for(threads);
         (sys::nvm_row_cache_params { step, threads, ..params }, Grid::covering(threads))
     }
 }
@@ -203,8 +202,7 @@ impl RowCache {
         let (params, grid) = self.sets.plan(step, threads, params);
         let kernel = if step == sys::NVM_ROW_COPY { &self.copier } else { &self.sets.kernel };
         // SAFETY: the caller's promise, and this is the kernel's structure.
-        let launch = unsafe { kernel.enqueue(list.stream, grid, &params) };
-        launch.map(|launch| list.launches.push(launch))
+        unsafe { list.enqueue(kernel, grid, &params) }
     }
 }
 

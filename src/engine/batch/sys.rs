@@ -3,12 +3,12 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 use crate::queue::sys::*;
 
-pub const NVM_SORT_SEGMENT: _bindgen_ty_4 = 1024;
-pub const NVM_RANGE_SEGMENT: _bindgen_ty_4 = 256;
-pub const NVM_ROW_FREQUENCIES: _bindgen_ty_4 = 56;
-pub const NVM_WINDOW_SHIFT: _bindgen_ty_4 = 16;
-pub const NVM_WINDOW_LOCKS: _bindgen_ty_4 = 16384;
-pub type _bindgen_ty_4 = ::std::os::raw::c_uint;
+pub const NVM_SORT_SEGMENT: _bindgen_ty_5 = 1024;
+pub const NVM_RANGE_SEGMENT: _bindgen_ty_5 = 256;
+pub const NVM_ROW_FREQUENCIES: _bindgen_ty_5 = 56;
+pub const NVM_WINDOW_SHIFT: _bindgen_ty_5 = 16;
+pub const NVM_WINDOW_LOCKS: _bindgen_ty_5 = 16384;
+pub type _bindgen_ty_5 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
     Debug,
@@ -29,6 +29,7 @@ pub struct nvm_gather_fault {
     pub is_write: nvm_u64,
     pub lba: nvm_u64,
     pub nvme_status: nvm_u64,
+    pub failed_lists: nvm_u64,
 }
 #[repr(C)]
 #[derive(
@@ -103,6 +104,7 @@ pub struct nvm_range {
 pub struct nvm_range_sums {
     pub place: nvm_u64,
     pub pieces: nvm_u64,
+    pub bytes: nvm_u64,
     pub refusals: nvm_u64,
 }
 #[repr(C)]
@@ -136,6 +138,7 @@ pub struct nvm_gather_batch {
     pub order: nvm_u64,
     pub split: nvm_u64,
     pub end: nvm_u64,
+    pub run_rows: nvm_u64,
     pub served: nvm_u64,
     pub failure_flag: nvm_u64,
     pub fault: nvm_u64,
@@ -151,11 +154,39 @@ pub struct nvm_gather_batch {
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
+pub struct nvm_row_chunks {
+    pub alignment: nvm_u64,
+    pub per_row: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
 pub struct nvm_gather_in_place_params {
     pub batch: nvm_gather_batch,
-    pub alignment: nvm_u64,
-    pub row_chunks: nvm_u64,
+    pub chunks: nvm_row_chunks,
     pub threads: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_pieces {
+    pub bytes: nvm_u64,
+    pub alignment: nvm_u64,
+    pub per_row: nvm_u64,
 }
 #[repr(C)]
 #[derive(
@@ -185,15 +216,111 @@ pub struct nvm_gather_params {
     pub batch: nvm_gather_batch,
     pub drive: nvm_drive,
     pub slots: nvm_buffer,
-    pub slot_bytes: nvm_u64,
-    pub alignment: nvm_u64,
-    pub row_pieces: nvm_u64,
+    pub pieces: nvm_pieces,
     pub first_piece: nvm_u64,
     pub end_piece: nvm_u64,
     pub warps: nvm_u64,
     pub warp_pieces: nvm_u64,
     pub progress: nvm_u64,
     pub locks: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_list_place {
+    pub base: nvm_u64,
+    pub begin: nvm_u32,
+    pub end: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_list_cursor {
+    pub next_piece: nvm_u64,
+    pub end_piece: nvm_u64,
+    pub lists_pinned: nvm_u32,
+    pub entries: nvm_u32,
+    pub used: nvm_u32,
+    pub bytes: nvm_u32,
+    pub is_stuck: nvm_u32,
+    pub reserved: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_list_warp {
+    pub cursor: nvm_list_cursor,
+    pub places: [nvm_list_place; 512usize],
+}
+impl Default for nvm_list_warp {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_ring_state {
+    pub pieces: nvm_u64,
+    pub pinned_rows: nvm_u64,
+    pub ended_warps: nvm_u32,
+    pub has_failed: nvm_u32,
+    pub tickets: nvm_u32,
+    pub batches: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_lists_params {
+    pub batch: nvm_gather_batch,
+    pub pieces: nvm_pieces,
+    pub chunks: nvm_row_chunks,
+    pub ring: nvm_u64,
+    pub state: nvm_u64,
+    pub list_warps: nvm_u32,
+    pub pinned_warps: nvm_u32,
+    pub pinned_rows: nvm_u32,
+    pub least_bytes: nvm_u32,
+    pub most_posts: nvm_u32,
+    pub is_last: nvm_u32,
 }
 #[repr(C)]
 #[derive(
@@ -271,10 +398,11 @@ pub struct nvm_row_cache_params {
 pub const NVM_SORT_CLEAR: nvm_sort_step = 0;
 pub const NVM_SORT_CLAIM: nvm_sort_step = 1;
 pub const NVM_SORT_COUNT: nvm_sort_step = 2;
-pub const NVM_SORT_SCAN: nvm_sort_step = 3;
-pub const NVM_SORT_SCAN_SEGMENTS: nvm_sort_step = 4;
-pub const NVM_SORT_SCATTER: nvm_sort_step = 5;
-pub const NVM_SORT_REPEAT: nvm_sort_step = 6;
+pub const NVM_SORT_RANK: nvm_sort_step = 3;
+pub const NVM_SORT_SCAN: nvm_sort_step = 4;
+pub const NVM_SORT_SCAN_SEGMENTS: nvm_sort_step = 5;
+pub const NVM_SORT_SCATTER: nvm_sort_step = 6;
+pub const NVM_SORT_REPEAT: nvm_sort_step = 7;
 pub type nvm_sort_step = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
@@ -294,6 +422,11 @@ pub struct nvm_sort_params {
     pub keys: nvm_u64,
     pub ranks: nvm_u64,
     pub refused: nvm_u64,
+    pub blocks: nvm_u64,
+    pub leaders: nvm_u64,
+    pub members: nvm_u64,
+    pub block_shift: nvm_u32,
+    pub run_shift: nvm_u32,
     pub owner_bits: nvm_u32,
     pub buckets: nvm_u32,
     pub row_shift: nvm_u32,
@@ -316,8 +449,7 @@ pub struct nvm_ranges_params {
     pub places: nvm_integers,
     pub capacity: nvm_u64,
     pub drive_bytes: nvm_u64,
-    pub slot_bytes: nvm_u64,
-    pub alignment: nvm_u64,
+    pub pieces: nvm_pieces,
     pub sums_segments: nvm_u64,
     pub threads: nvm_u64,
 }

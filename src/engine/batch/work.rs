@@ -53,4 +53,20 @@ impl<'a> Work<'a> {
         };
         Self { operation, batch, rows, ranges }
     }
+
+    /// The most bytes that the batch moves, unless its ranges overlap. Only the GPU knows their lengths.
+    pub fn most_bytes(&self) -> u64 {
+        match self.ranges {
+            Some(ranges) => ranges.capacity.min(self.rows.row_bytes),
+            None => self.batch.count.saturating_mul(self.rows.row_bytes),
+        }
+    }
+
+    /// The most `pieces` that the batch has, unless its ranges overlap.
+    pub fn most_pieces(&self, pieces: &sys::nvm_pieces) -> u64 {
+        match self.ranges {
+            Some(_) => 2 * self.batch.count + self.most_bytes() / pieces.bytes,
+            None => self.batch.count.saturating_mul(pieces.per_row),
+        }
+    }
 }

@@ -7,7 +7,7 @@
 //  2. Reads the blocks that the run covers only in part, and lets the warp copy the pieces in.
 //  3. Writes the run's blocks, and releases the lock.
 // So pieces that share a block are never lost. A lane that holds a lock waits only for the drive.
-#include "pieces.cuh"
+#include "slots.cuh"
 
 namespace {
 

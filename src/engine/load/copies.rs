@@ -141,8 +141,12 @@ pub unsafe fn load(
     let steps = Steps::new(runs, STEP_BYTES);
     let count = steps.steps.len();
     let threads = threads.min(MOST_THREADS).min(count) as u64;
-    let staging = Arc::new(HostMemory::anonymous(Length(threads * STEP_BYTES).padded(PAGE)?)?);
-    let pinned = device.map(|device| PinnedMemory::pin(&**device, staging.clone())).transpose()?;
+    let length = Length(threads * STEP_BYTES);
+    let pinned = device.map(|device| PinnedMemory::new(&**device, length)).transpose()?;
+    let staging = match &pinned {
+        Some(pinned) => Arc::clone(pinned),
+        None => Arc::new(HostMemory::anonymous(length.padded(PAGE)?)?),
+    };
     let load = Arc::new(Load {
         source: BulkSource::new(files.clone()),
         steps,

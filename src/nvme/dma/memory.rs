@@ -8,7 +8,7 @@ use nix::{
     sys::memfd::{MFdFlags, memfd_create},
 };
 
-use super::{Capacity, GPU_PAGE};
+use super::{Capacity, GPU_PAGE, Guard};
 use crate::{Error, Result};
 
 const HUGE_PAGE: u64 = 2 << 20;
@@ -45,9 +45,10 @@ impl Memory for HostMemory {
 /// addresses, atomics and copies, never slices.
 #[derive(Debug)]
 pub struct HostMemory {
-    map: MmapRaw,
-    start: usize,
+    address: u64,
     bytes: u64,
+    /// Keeps the memory mapped.
+    _owner: Guard,
 }
 
 impl HostMemory {
@@ -66,8 +67,8 @@ impl HostMemory {
         }
         // After a fork, copy-on-write would move our pages from under a device.
         let _ = map.advise(Advice::DontFork);
-        let start = map.as_ptr().align_offset(alignment as usize);
-        Ok(Self { map, start, bytes })
+        let address = (map.as_mut_ptr() as u64).next_multiple_of(alignment);
+        Ok(Self { address, bytes, _owner: Box::new(map) })
     }
 
     /// Zeroed memory, and a file by which another process can map it.
@@ -96,7 +97,16 @@ impl HostMemory {
 
     /// Takes over a page-aligned mapping. If that is read-only, nothing may write through this.
     pub fn from_map(map: MmapRaw) -> Self {
-        Self { start: 0, bytes: map.len() as u64, map }
+        Self { address: map.as_mut_ptr() as u64, bytes: map.len() as u64, _owner: Box::new(map) }
+    }
+
+    /// Takes over memory that another library has allocated.
+    ///
+    /// # Safety
+    /// `address` must be aligned to a word. That many bytes must be mapped there for as long as `owner` lives,
+    /// and nothing may borrow them.
+    pub unsafe fn from_foreign(address: u64, bytes: u64, owner: Guard) -> Self {
+        Self { address, bytes, _owner: owner }
     }
 
     /// The size in bytes.
@@ -112,7 +122,7 @@ impl HostMemory {
     /// A pointer to `length` bytes at `offset`. Panics if they are not all inside.
     pub fn pointer(&self, offset: u64, length: u64) -> *mut u8 {
         assert!(offset <= self.bytes && length <= self.bytes - offset, "outside the memory");
-        self.map.as_mut_ptr().wrapping_add(self.start + offset as usize)
+        (self.address + offset) as *mut u8
     }
 
     /// The aligned word at `offset`.

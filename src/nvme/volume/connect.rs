@@ -56,8 +56,13 @@ impl Default for VolumeOptions {
 }
 
 impl VolumeOptions {
+    /// The most threads that poll for one drive.
+    pub fn polling_threads(&self) -> usize {
+        self.threads.clamp(1, 32)
+    }
+
     fn threads_of(&self, members: usize) -> Threads {
-        let all = self.threads.clamp(1, 32);
+        let all = self.polling_threads();
         Threads { workers: all.div_ceil(members), all }
     }
 

@@ -48,6 +48,8 @@ impl ExportedFiles {
         let name = files.name().to_owned();
         let found = if files.is_writable() {
             Err(error!(Unsupported, "it is open for writing"))
+        } else if files.is_packed() {
+            Err(error!(Unsupported, "its files do not follow each other in whole pages"))
         } else {
             Self::open(files, disk.clone()?, is_asking)
         };

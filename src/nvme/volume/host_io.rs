@@ -2,9 +2,10 @@
 
 use std::{ops::Range, ptr, time::Duration};
 
-use super::{CpuQueue, Rows, Run, Selection, Volume};
+use super::{CpuQueue, Rows, Selection, Volume};
 use crate::{
     Result,
+    file::{Run, SharedRead, share_reads},
     nvme::{
         dma::{Contiguity, DmaMemory, Length},
         spec::io,
@@ -15,6 +16,8 @@ use crate::{
 const DEPTH: usize = 32;
 /// Room for a command of the largest block under each CID.
 const BUFFER_BYTES: u64 = 2 << 20;
+/// The runs that are collected before any is read, so that neighbours can share a command.
+const MOST_COLLECTED: usize = 1 << 16;
 const POISON: u8 = 0xa5;
 
 /// The blocks of 2^`shift` bytes that hold `run`.
@@ -57,7 +60,7 @@ impl HostIo {
         let run = Run { offset, bytes: data.len() as u64, address: data.as_ptr() as u64 };
         self.volume.check_bytes(offset, run.bytes)?;
         // SAFETY: the run's memory is `data`.
-        unsafe { self.scatter(&[run]) }
+        unsafe { self.write_runs(&[run]) }
     }
 
     /// Reads rows or ranges into host memory, many at once, and returns their bytes. If any range is out
@@ -66,50 +69,72 @@ impl HostIo {
     /// # Safety
     /// The selection's integers must be readable, and each place writable.
     pub unsafe fn gather(&mut self, selection: &Selection) -> Result<u64> {
-        let (slot_bytes, shift) = (self.slot_bytes(), self.volume.block_shift());
-        // Rows that are smaller than a block would each read it again. Others get a command each.
+        let (slot_bytes, block) = (self.slot_bytes(), self.volume.block_bytes());
+        let (size, mut pieces, mut bytes) = (self.volume.bytes(), Vec::new(), 0);
         // SAFETY: the caller's promise.
-        let runs = unsafe { selection.runs_to_read(self.volume.bytes(), 1 << shift) }?;
-        let mut listed = Ok(());
-        let runs = runs.map_while(|run| run.map_err(|error| listed = Err(error)).ok());
-        let end_of = |offset: u64, _| (offset >> shift << shift).saturating_add(slot_bytes);
-        let mut pieces = runs.flat_map(|run| run.cut(end_of)).fuse();
+        unsafe {
+            selection.runs_to_read(size, |runs| {
+                bytes += runs.iter().map(|run| run.bytes).sum::<u64>();
+                pieces.extend(runs.iter().flat_map(|run| run.cut_to_blocks(block, slot_bytes)));
+                if pieces.len() >= MOST_COLLECTED {
+                    self.read_pieces(&mut pieces)?;
+                    pieces.clear();
+                }
+                Ok(())
+            })?;
+            self.read_pieces(&mut pieces).map(|()| bytes)
+        }
+    }
+
+    /// Reads `pieces`, each of which fits a slot. Those whose blocks touch share a command.
+    ///
+    /// # Safety
+    /// Each piece's memory must be writable.
+    unsafe fn read_pieces(&mut self, pieces: &mut [Run]) -> Result<()> {
+        let (slot_bytes, block) = (self.slot_bytes(), self.volume.block_bytes());
+        pieces.sort_unstable_by_key(|piece| piece.offset);
+        let mut reads = share_reads(pieces, block, slot_bytes).fuse();
         let mut pipeline = self.queue.pipeline(&self.buffer.mappings)?;
-        let (mut in_slot, mut read) = ([Run::default(); DEPTH], 0);
-        let place =
-            |cid: u16, piece: Run| u64::from(cid) * slot_bytes + piece.offset % (1 << shift);
+        // Each CID's first block, and its pieces.
+        let mut in_slot: [(u64, &[Run]); DEPTH] = [(0, &[]); DEPTH];
         loop {
             while let Some(cid) = pipeline.next_cid()
-                && let Some(piece) = pieces.next()
+                && let Some(SharedRead { bytes, runs }) = reads.next()
             {
+                let (first, slot) = (bytes.start / block, u64::from(cid) * slot_bytes);
+                let blocks = bytes.end.div_ceil(block) - first;
                 if self.poison {
-                    self.buffer.memory.fill(place(cid, piece), piece.bytes, POISON);
+                    self.buffer.memory.fill(slot, blocks * block, POISON);
                 }
-                let Range { start, end } = blocks_of(&piece, shift);
-                pipeline.submit(
-                    io::READ,
-                    start,
-                    (end - start) as u32,
-                    u64::from(cid) * slot_bytes,
-                )?;
-                in_slot[usize::from(cid)] = piece;
-                read += piece.bytes;
+                pipeline.submit(io::READ, first, blocks as u32, slot)?;
+                in_slot[usize::from(cid)] = (first, runs);
             }
             if pipeline.in_flight() == 0 {
-                drop(pieces);
-                return listed.map(|()| read);
+                return Ok(());
             }
             wait::check_interrupt()?;
             pipeline.ring()?;
             let mut ended = Some(pipeline.wait()?);
             while let Some(cid) = ended {
-                let piece = in_slot[usize::from(cid)];
-                let from = self.buffer.memory.pointer(place(cid, piece), piece.bytes);
-                // SAFETY: the slot's command has ended, and the caller vouches for the place.
-                unsafe { ptr::copy_nonoverlapping(from, piece.address as _, piece.bytes as usize) };
+                let (first, runs) = in_slot[usize::from(cid)];
+                for run in runs {
+                    let place = u64::from(cid) * slot_bytes + (run.offset - first * block);
+                    let from = self.buffer.memory.pointer(place, run.bytes);
+                    // SAFETY: the slot's command has ended, and the caller vouches for the run's memory.
+                    unsafe { ptr::copy_nonoverlapping(from, run.address as _, run.bytes as usize) };
+                }
                 ended = pipeline.poll()?;
             }
         }
+    }
+
+    /// Writes rows or ranges from host memory, once [`Selection::survey`] has passed.
+    ///
+    /// # Safety
+    /// The selection's integers and each place must be readable.
+    pub unsafe fn scatter(&mut self, selection: &Selection) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { selection.runs_to_write(self.volume.bytes(), |runs| self.write_runs(runs)) }
     }
 
     /// Writes `runs` from host memory, many at once, with the result of writing them in order.
@@ -117,7 +142,7 @@ impl HostIo {
     ///
     /// # Safety
     /// Each run's memory must be readable.
-    pub unsafe fn scatter(&mut self, runs: &[Run]) -> Result<()> {
+    unsafe fn write_runs(&mut self, runs: &[Run]) -> Result<()> {
         let (slot_bytes, shift, block) =
             (self.slot_bytes(), self.volume.block_shift(), self.volume.block_bytes());
         // A block that is covered in part is a piece by itself, so that no other is read.

@@ -1,6 +1,6 @@
 //! Where the rows of a table are on a drive.
 
-use std::{ops::Range, sync::Arc};
+use std::{iter, ops::Range, sync::Arc};
 
 use crate::{Result, error, nvme::dma::Length, units::Bytes};
 
@@ -125,7 +125,26 @@ impl Rows {
         ranges.windows(2).any(|two| two[0].1 > two[1].0)
     }
 
+    /// The number after the last of the rows that follow `row` on the drive.
+    pub fn end_of_shard(&self, row: u64) -> u64 {
+        let list = self.shards().unwrap_or_default();
+        let next = list.get(list.partition_point(|it| it.first_row <= row));
+        next.map_or(self.count, |shard| shard.first_row)
+    }
+
+    /// The bytes of these `rows` in turn, as one range for each shard.
+    pub fn ranges_of(&self, rows: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let mut row = rows.start;
+        iter::from_fn(move || {
+            let start = (row < rows.end).then(|| self.start_of(row))?;
+            let count = self.end_of_shard(row).min(rows.end) - row;
+            row += count;
+            Some(start..start + count * self.row_bytes)
+        })
+    }
+
     /// Where a row starts.
+    #[inline]
     pub fn start_of(&self, row: u64) -> u64 {
         let find = |list: &[Shard]| list[list.partition_point(|it| it.first_row <= row) - 1];
         let shard = self.shards().map_or(Shard { first_row: 0, offset: self.offset }, find);

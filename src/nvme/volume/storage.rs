@@ -1,6 +1,8 @@
 //! What the library opens: a drive, or files that get a controller only when a command needs one.
 
 use std::{
+    ops::Range,
+    path::PathBuf,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -8,15 +10,19 @@ use std::{
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::{
-    Bounds, ExtentMap, HostIo, Rows, Run, Selection, Striping, Target, Volume, VolumeOptions,
+    Bounds, ExtentMap, HostIo, Rows, Selection, Striping, Target, Volume, VolumeOptions,
     connect::FileDrive,
 };
 use crate::{
     Result, error,
-    file::{self, FilePart, FileSet, Reads, Served, Version, Writes},
+    file::{self, FilePart, FileSet, FileSpace, LocateInStripe, Reads, Served, Version, Writes},
     nvme::spec::FLUSH_TIMEOUTS,
     wait,
 };
+
+/// A store dirties all of its folio, which may have 2 MiB. So one run that is smaller than this takes a write
+/// call instead.
+const LEAST_STORED_BYTES: u64 = 32 << 10;
 
 /// One space of bytes. The CPU reads and writes files directly, and any other drive by commands.
 pub struct Storage {
@@ -25,8 +31,8 @@ pub struct Storage {
     block_shift: u32,
     is_writable: bool,
     timeout: Duration,
-    /// The file set of each member, if the members are files.
-    file_sets: Vec<Arc<FileSet>>,
+    /// The members, if they are files.
+    files: Option<Arc<FileSpace>>,
     striping: Option<Striping>,
     on_drive: Option<Result<Arc<dyn ExtentMap>>>,
     /// The CPU's queue, once a command has needed it.
@@ -43,7 +49,7 @@ impl Storage {
             return Self::of_files(FileSet::open(path, options.for_files())?, options, timeout);
         }
         let storage = Self::of_volume(Volume::open(target, options)?, timeout);
-        if storage.file_sets.is_empty() {
+        if storage.files.is_none() {
             // The CPU's queue is made now, before GPUs take all that the drive has.
             drop(storage.host_io()?);
         }
@@ -57,6 +63,16 @@ impl Storage {
         timeout: Duration,
     ) -> Result<(Self, Vec<u64>)> {
         let (files, starts) = FileSet::join(parts, options.for_files())?;
+        Ok((Self::of_files(files, options, timeout)?, starts))
+    }
+
+    /// Opens whole files, each straight after the one before, and returns the offset of each.
+    pub fn concat(
+        paths: &[PathBuf],
+        options: &VolumeOptions,
+        timeout: Duration,
+    ) -> Result<(Self, Vec<u64>)> {
+        let (files, starts) = FileSet::concat(paths, options.for_files())?;
         Ok((Self::of_files(files, options, timeout)?, starts))
     }
 
@@ -78,7 +94,7 @@ impl Storage {
             block_shift: drive.block_shift(),
             is_writable: files.is_writable(),
             timeout,
-            file_sets: vec![files],
+            files: Some(Arc::new(FileSpace::new(vec![files.clone()], files.bytes(), None))),
             striping: None,
             on_drive: drive.on_drive.clone(),
             host_io: Mutex::default(),
@@ -89,13 +105,17 @@ impl Storage {
 
     /// The storage of a volume that is open already.
     pub fn of_volume(volume: Volume, timeout: Duration) -> Self {
+        let members: Vec<_> = volume.file_sets().cloned().collect();
+        let stripe =
+            volume.striping().map(|it| Box::new(move |at| it.locate(at)) as LocateInStripe);
+        let has_files = !members.is_empty();
         Self {
             name: volume.name().into(),
             bytes: volume.bytes(),
             block_shift: volume.block_shift(),
             is_writable: volume.is_writable(),
             timeout,
-            file_sets: volume.file_sets().cloned().collect(),
+            files: has_files.then(|| Arc::new(FileSpace::new(members, volume.bytes(), stripe))),
             striping: volume.striping(),
             on_drive: volume.on_drive(),
             host_io: Mutex::default(),
@@ -158,12 +178,17 @@ impl Storage {
 
     /// The file set of each member, if the members are files.
     pub fn file_sets(&self) -> &[Arc<FileSet>] {
-        &self.file_sets
+        self.files.as_ref().map_or(&[], |files| files.members())
+    }
+
+    /// Its bytes, if the members are files.
+    pub fn files(&self) -> Option<&Arc<FileSpace>> {
+        self.files.as_ref()
     }
 
     /// The file set, if the storage is one and no stripe.
     pub fn only_file_set(&self) -> Option<&Arc<FileSet>> {
-        self.file_sets.first().filter(|_| self.striping.is_none())
+        self.file_sets().first().filter(|_| self.striping.is_none())
     }
 
     /// If it has files on an exported drive: their blocks there, or why a GPU cannot read those.
@@ -173,31 +198,17 @@ impl Storage {
 
     /// The version of its files. It is an error if joined files no longer have their layout.
     pub fn version(&self) -> Result<Version> {
-        self.file_sets
+        self.file_sets()
             .iter()
             .try_fold(Version::default(), |all, files| Ok(all.and(files.version()?)))
     }
 
     /// The version of its files, whatever has become of their layout.
     pub fn unverified_version(&self) -> Version {
-        self.file_sets
+        self.file_sets()
             .iter()
             .map(|files| files.unverified_version())
             .fold(Version::default(), Version::and)
-    }
-
-    /// Cuts `run` where it passes from one member to the next. It gives each part's member, and the part
-    /// with its offset there.
-    fn parts_of(&self, run: Run) -> impl Iterator<Item = (usize, Run)> {
-        let striping = self.striping;
-        let locate = move |offset| match striping {
-            Some(striping) => striping.locate(offset),
-            None => (0, offset, u64::MAX - offset),
-        };
-        run.cut(move |offset, _| offset + locate(offset).2).map(move |part| {
-            let (member, offset, _) = locate(part.offset);
-            (member, Run { offset, ..part })
-        })
     }
 
     /// Reads rows or ranges into host memory, many at once. If any range is out of bounds, none is read.
@@ -205,20 +216,14 @@ impl Storage {
     /// # Safety
     /// The selection's integers must be readable, and each place writable.
     pub unsafe fn gather(&self, selection: &Selection) -> Result<Served> {
-        if self.file_sets.is_empty() {
+        let Some(files) = &self.files else {
             // SAFETY: the caller's promise.
             let fetched = unsafe { self.host_io()?.gather(selection) }?;
             return Ok(Served { cached: 0, fetched });
-        }
-        let mut reads = Reads::new(self.timeout);
+        };
+        let mut reads = Reads::new(files, self.timeout);
         // SAFETY: the caller's promise, and `reads` does not outlive this call.
-        unsafe {
-            for run in selection.runs_to_read(self.bytes, u64::MAX)? {
-                for (member, Run { offset, bytes, address }) in self.parts_of(run?) {
-                    reads.add(&self.file_sets[member], offset..offset + bytes, address)?;
-                }
-            }
-        }
+        unsafe { selection.runs_to_read(self.bytes, |runs| reads.add(runs)) }?;
         reads.finish()
     }
 
@@ -230,35 +235,29 @@ impl Storage {
         unsafe { self.gather(&Selection::first(&row, data.as_mut_ptr() as u64)) }.map(drop)
     }
 
-    /// Writes `runs` from host memory, with the result of writing them in order.
+    /// Writes rows or ranges from host memory, with the result of writing them in order. They lie among
+    /// `bytes`, which [`Selection::survey`] has found.
     ///
     /// # Safety
-    /// Each run's memory must be readable.
-    pub unsafe fn scatter(&self, runs: &[Run]) -> Result<()> {
-        if self.file_sets.is_empty() {
+    /// The selection's integers and each place must be readable.
+    pub unsafe fn scatter(&self, selection: &Selection, bytes: &Range<u64>) -> Result<()> {
+        let Some(files) = &self.files else {
             // SAFETY: the caller's promise.
-            return unsafe { self.host_io()?.scatter(runs) };
-        }
-        let mut members = Vec::new();
-        for files in &self.file_sets {
-            files.wait_for_writes(self.timeout)?;
-            members.push(Writes::new(files, self.timeout));
-        }
-        for &run in runs {
-            for (member, Run { offset, bytes, address }) in self.parts_of(run) {
-                // SAFETY: the caller's promise.
-                unsafe { members[member].add(offset..offset + bytes, address) }?;
-            }
-        }
-        members.into_iter().try_for_each(Writes::finish)
+            return unsafe { self.host_io()?.scatter(selection) };
+        };
+        let may_store = selection.count() > 1 || bytes.end - bytes.start >= LEAST_STORED_BYTES;
+        let mut writes = Writes::new(files, self.timeout, may_store)?;
+        // SAFETY: the caller's promise.
+        unsafe { selection.runs_to_write(self.bytes, |runs| writes.add(runs)) }?;
+        writes.finish()
     }
 
     /// Moves completed writes to stable storage, on every member even after one has failed to.
     pub fn flush(&self) -> Result<()> {
-        if self.file_sets.is_empty() {
+        if self.files.is_none() {
             return self.host_io()?.flush();
         }
         let flush = |files| file::flush(files, self.timeout * FLUSH_TIMEOUTS);
-        self.file_sets.iter().map(flush).fold(Ok(()), Result::and)
+        self.file_sets().iter().map(flush).fold(Ok(()), Result::and)
     }
 }

@@ -42,6 +42,11 @@ const ALL: &[Bindings] = &[
         import: Some("crate::queue::sys::*"),
     },
     Bindings {
+        output: "src/file/list/sys.rs",
+        headers: &["include/nvm/detail/list.h"],
+        import: None,
+    },
+    Bindings {
         output: "src/engine/array/sys.rs",
         headers: &["include/nvm/array_layout.h", "src/engine/array/sweep.h"],
         import: Some("crate::queue::sys::*"),

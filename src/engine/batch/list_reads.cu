@@ -1,0 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// Reads rows or ranges of files by list.
+#include "lists.cuh"
+
+NVM_KERNEL(nvm_gather_lists, nvm_lists_params, params) { nvm::detail::move_by_list<false>(params); }

@@ -87,6 +87,7 @@ class Bench:
         """The pages are dirty already, for both."""
         table, rows = self.both("uint8", size)
         new = self.random.integers(256, size=(count, size), dtype=np.uint8)
+        calls: dict[str, Callable[[Array, Array], None]]
         calls = {OURS: table.scatter, "[]": rows.__setitem__}
         times: dict[str, list[tuple[float, float]]] = {name: [] for name in calls}
         for name, call in [*calls.items()] * (WARM_UPS + self.rounds):

@@ -149,6 +149,13 @@ class Bench:
 
             self.compare("", {"zero-copy kernel": zero_copy})
 
+    def replayed_copy(self, batch: Batch) -> Cost:
+        """The least that any graph takes after such a pause."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            batch.out.copy_(batch.wanted)
+        return batch.cost(graph.replay, 5 * self.rounds, 0.01)
+
     def small(self) -> None:
         """A few rows with nothing pinned, as a decode step needs them."""
         for size in (160, 4096):
@@ -167,6 +174,7 @@ class Bench:
                 # The thread that polls between the replays counts too.
                 wall, cpu = timed(lambda: paced(graph.replay, 0.01, 30))  # noqa: B023
                 costs = {OURS: Cost(replay.seconds, cpu / wall)}
+                costs["a copy in GPU memory"] = self.replayed_copy(batch)
                 self.report.add(f"{batch.name}, a graph's replay, every 10 ms", None, costs)
                 graph.reset()
 

@@ -21,7 +21,6 @@ from bench_timing import OURS, Cost, Report, median_cost, timed
 
 import nvm_gpu
 
-FILE_BYTES = 4 << 30
 MEMMAP = "memmap"
 ARRAY_ROWS = 33_000
 SOURCE = r"""
@@ -51,7 +50,7 @@ class Bench:
         self.choose(512, 1)
 
     def choose(self, size: int, count: int) -> None:
-        self.size, self.shape = size, (FILE_BYTES // size, size // 4)
+        self.size, self.shape = size, (os.path.getsize(self.path) // size, size // 4)
         self.ids = torch.zeros(count, dtype=torch.int64, device="cuda")
         self.rows = torch.zeros(count, size // 4, dtype=torch.int32, device="cuda")
         self.cpu_ids, self.pinned = self.ids.cpu(), self.rows.cpu().pin_memory()
@@ -110,13 +109,8 @@ class Bench:
         """A kernel's stores to pinned memory of the file's size."""
         table = torch.empty(self.shape, dtype=torch.int32, pin_memory=True)
         kernel, total = self.kernels.get_function("store"), self.rows.nbytes // 16
-        numbers = (
-            table.data_ptr(),
-            self.ids.data_ptr(),
-            self.rows.data_ptr(),
-            self.size // 16,
-            total,
-        )
+        addresses = (it.data_ptr() for it in (table, self.ids, self.rows))
+        arguments = tuple(map(np.int64, (*addresses, self.size // 16, total)))
         times = []
         for _ in range(1 + self.rounds):
             self.draw()
@@ -160,10 +154,7 @@ class Bench:
         if not clean:
             self.choose(512, ARRAY_ROWS)
             writers = {OURS: self.array, MEMMAP: self.add_through_memmap}
-            costs = {
-                name: self.cost(it, clean, lambda: self.stored() + 1)
-                for name, it in writers.items()
-            }
+            costs = {name: self.cost(it, clean, self.incremented) for name, it in writers.items()}
             self.report.add(f"An array that evicts, {ARRAY_ROWS} rows, {state}", None, costs)
 
     def written(self) -> None:
@@ -181,9 +172,10 @@ class Bench:
             self.choose(size, count)
             costs = {"a kernel's stores to pinned memory": self.ceiling()}
             self.report.add(f"{count} rows of {size} B", size * count, costs)
-            self.choose(size, 10 * count)
+            self.choose(size, min(10 * count, self.shape[0]))
             costs = {OURS: self.cost(self.scatter, False, self.rows.clone)}
-            self.report.add(f"A scatter of {10 * count} rows of {size} B", self.rows.nbytes, costs)
+            what = f"A scatter of {len(self.ids)} rows of {size} B"
+            self.report.add(what, self.rows.nbytes, costs)
 
 
 PARTS = ["written", "clean", "read", "limits"]
@@ -191,23 +183,24 @@ PARTS = ["written", "clean", "read", "limits"]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", default="/var/tmp", help="where a file of 4 GiB is made")
+    parser.add_argument("--directory", default="/var/tmp", help="where the file is made")
+    parser.add_argument("--gib", type=int, default=4, help="its size (default: 4)")
     parser.add_argument("--rounds", type=int, default=7, help="timed calls of each (default: 7)")
     parser.add_argument("--only", choices=PARTS, action="append", help="measure only this part")
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if arguments.rounds < 1 or arguments.gib < 1:
+        parser.error("--rounds and --gib must be at least 1")
     if not os.path.isdir(arguments.directory):
         parser.error(f"{arguments.directory} is not a directory")
     if not torch.cuda.is_available():
         sys.exit("error: PyTorch finds no GPU")
     torch.manual_seed(0)
     report = Report()
-    with data.temporary(arguments.directory, FILE_BYTES) as path:
+    with data.temporary(arguments.directory, arguments.gib << 30) as path:
         bench = Bench(path, arguments.rounds, report)
         for name in arguments.only or PARTS:
             getattr(bench, name)()
-    report.finish(file_bytes=FILE_BYTES, rounds=arguments.rounds)
+    report.finish(file_bytes=arguments.gib << 30, rounds=arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -133,14 +133,18 @@ impl Tree {
     }
 
     /// With any real GPU hidden, so that the tree's is the one that is judged.
-    fn run(&self, arguments: &str) -> Run {
-        let output = Command::new(env!("CARGO_BIN_EXE_nvm-ctl"))
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_nvm-ctl"));
+        command
             .args(arguments.split_whitespace())
             .env("NVM_TEST_ROOT", self.0.path())
             .env("CUDA_VISIBLE_DEVICES", "")
-            .current_dir(self.0.path())
-            .output()
-            .unwrap();
+            .current_dir(self.0.path());
+        command
+    }
+
+    fn run(&self, arguments: &str) -> Run {
+        let output = self.command(arguments).output().unwrap();
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
         Run { code: output.status.code().unwrap(), stdout, stderr }
@@ -272,6 +276,21 @@ fn doctor_is_useful_with_no_gpu_and_no_drive() {
     tree.finds("data-write", "skip", "no GPU");
     assert_eq!(tree.json("doctor", 0)["path"], Value::Null);
     tree.fails("doctor --gpu=0", 1, "failed: gpu");
+}
+
+#[test]
+fn doctor_says_which_tier_serves_files_and_why() {
+    for (gpu_is, words) in [
+        ("", "in place where they are pinned (read-only registration 1,"),
+        ("unpinnable", "cannot register read-only memory (read-only registration 0,"),
+        ("confidential", "by list alone, since CPU simulator (no GPU) cannot register host memory"),
+    ] {
+        let tree = Tree::empty();
+        let output =
+            tree.command("doctor --gpu=cpu --json").env("NVM_TEST_GPU_IS", gpu_is).output();
+        let report = String::from_utf8(output.unwrap().stdout).unwrap();
+        assert!(report.contains(words), "{report}");
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@
  */
 #define _POSIX_C_SOURCE 200809L
 
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -207,6 +208,25 @@ static void a_new_file_takes_rows_and_ranges(nvm_u32 flags) {
     CHECK(!unlink(path));
 }
 
+static void a_range_spans_concatenated_files(const char* path) {
+    const char* paths[] = {path, path};
+    nvm_ranges ranges = {.size = sizeof ranges, .count = 1, .index_bytes = 8};
+    nvm_u64 starts[2], offset, length = 5;
+    nvm_handle* handle;
+    struct stat file;
+    char bytes[5];
+    CHECK(!stat(path, &file));
+    FAILS(nvm_concat(paths, 0, NULL, NULL, &handle), NVM_ERROR_USAGE, "is empty");
+    SUCCEEDS(nvm_concat(paths, 2, NULL, starts, &handle));
+    CHECK(starts[0] == 0 && starts[1] == (nvm_u64)file.st_size);
+    offset = starts[1] - 1;
+    ranges.offsets = (nvm_u64)&offset;
+    ranges.lengths = (nvm_u64)&length;
+    SUCCEEDS(nvm_read_ranges(handle, &ranges, bytes, sizeof bytes, NULL));
+    CHECK(!memcmp(bytes + 2, "ELF", 3));
+    SUCCEEDS(nvm_close(handle));
+}
+
 /* The child runs first of all, since the simulator's threads would not follow a fork. */
 static void an_unchecked_scatter_arrives_at_exit(void) {
     static long long indices[2000], rows[2000][64];
@@ -243,5 +263,6 @@ int main(void) {
     a_stale_copy_names_nothing_that_is_made_later();
     a_kernel_gathers_rows_and_reads_a_range();
     a_warm_file_is_read_in_place("/proc/self/exe");
+    a_range_spans_concatenated_files("/proc/self/exe");
     return 0;
 }

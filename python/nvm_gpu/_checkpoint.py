@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -149,7 +150,7 @@ class Checkpoint:
                 for path, file in self._files.items()
                 for header in {self.layouts[name].header for name in file.names}
             ]
-            drive, starts = Drive._join(parts, pin=0)
+            drive, starts = Drive._join(functools.partial(_native.Drive.join, parts), pin=0)
             self._drive = self._stack.enter_context(drive)
             self._version = drive._native.version()
             start_of = {path: start for (path, _, _), start in zip(parts, starts, strict=True)}

@@ -335,7 +335,7 @@ class Drive:
             return {"path": self._native.names, **self._options}
         return {
             "paths": self._paths,
-            "ends": [*self._native.starts[1:], self.size],
+            "bounds": [*self._native.starts, self.size],
             **self._options,
         }
 

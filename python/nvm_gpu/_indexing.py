@@ -11,8 +11,6 @@ from ._errors import RowIndexError
 
 def _wrapped(indices: Any, rows: int) -> Any:
     """Negative indices count from the end. One that lies before the start stays as it is."""
-    if isinstance(indices, np.ndarray) and indices.min(initial=0) == 0:
-        return indices
     wide = indices.long() if hasattr(indices, "long") else indices.astype("int64")
     return wide + ((wide < 0) & (wide >= -rows)) * rows
 

@@ -15,6 +15,7 @@ import numpy as np
 from . import _dtypes, _formats, _indexing, _model, _native, _npy, _registry, _shards, _tensors
 from ._array import Counts
 from ._drive import DataPath, Drive, Name, PageCache
+from ._errors import RowIndexError
 from ._info import Info, Stats
 from ._layout import Header, Layout
 from ._numbers import Size, signed, size_of, unsigned
@@ -351,6 +352,10 @@ class Table:
 
         With an array of indices or a mask, the result has its library and device.
         """
+        if isinstance(key, np.ndarray) and key.dtype.kind == "i":
+            # A pass over the indices for negative ones could take as long as the gather.
+            with contextlib.suppress(RowIndexError):
+                return self.gather(key)[()]
         rows, rest = _indexing.split(key, self.shape)
         if not isinstance(rows, range):
             return self.gather(rows)[rest]

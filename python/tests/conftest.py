@@ -47,14 +47,21 @@ def apart(count):
     return 2 * np.arange(count)
 
 
-def run_program(program, *arguments, prefix=(), **options):
-    """Runs Python code in a new process, which can import these tests' helpers."""
+def _launch(program, arguments, prefix=()):
     path = os.pathsep.join([os.path.dirname(__file__), *sys.path])
     command = [*prefix, sys.executable, "-c", program, *map(str, arguments)]
-    environment = {**os.environ, "PYTHONPATH": path}
-    return subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=200, **options
-    )
+    return {"args": command, "env": {**os.environ, "PYTHONPATH": path}, "text": True}
+
+
+def run_program(program, *arguments, prefix=(), **options):
+    """Runs Python code in a new process, which can import these tests' helpers."""
+    launch = _launch(program, arguments, prefix)
+    return subprocess.run(**launch, capture_output=True, timeout=200, **options)
+
+
+def start_program(program, *arguments):
+    """Starts what `run_program` runs, with a pipe for its output."""
+    return subprocess.Popen(**_launch(program, arguments), stdout=subprocess.PIPE)
 
 
 def assert_works(backend, table):

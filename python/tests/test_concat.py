@@ -63,6 +63,62 @@ def test_tables_of_one_raw_drive(backend):
         Table.concat([late, Table.open("emu", dtype="int64", shape=(5, 3))])
 
 
+def test_a_pattern_gives_its_files_in_numeric_order(tmp_path, data):
+    folder = tmp_path / "run [1]"
+    folder.mkdir()
+    for number, part in enumerate(np.split(data, 12)):
+        np.save(folder / f"part-{number}.npy", part)
+    (folder / "part-x.npy").mkdir()
+    for pattern in (folder / "part-*.npy", f"{folder}/part-*.npy"):
+        assert np.array_equal(Table.concat(pattern)[:], data)
+
+
+def test_open_tables_of_any_files_at_any_offsets(backend, tmp_path, npy, data):
+    (tmp_path / "raw").write_bytes(b"odd" + data[:100].tobytes() + b"end")
+    save_file({"v": data[:7], "w": data[200:]}, tmp_path / "model")
+    parts = [
+        Table.open(tmp_path / "raw", dtype="int32", shape=(100, 100), offset=3),
+        Table.concat([npy(data[100:150], "a.npy"), npy(data[150:200], "b.npy")]),
+        Table.open(tmp_path / "model", name="w"),
+    ]
+    with Table.concat(parts, writable=True) as table:
+        parts[0].close()
+        assert np.array_equal(rows(backend, table, np.arange(300)), data)
+        table.scatter(backend.put(np.array([99, 200])), backend.put(-data[:2]))
+        assert np.array_equal(parts[2][0], -data[1])
+    assert (tmp_path / "raw").read_bytes()[-403:] == (-data[0]).tobytes() + b"end"
+
+
+def test_large_shards_are_pinned_across_the_gaps_between_them(kernels, npy, random):
+    parts = [random.integers(1 << 31, size=(33_001, 128), dtype=np.int32) for _ in range(2)]
+    table = Table.concat([npy(part, f"{n}.npy") for n, part in enumerate(parts)], pin="1G")
+    table.warm(0)
+    indices = [0, 33_000, 33_001, 66_001]
+    assert np.array_equal(rows(kernels, table, indices), np.concatenate(parts)[indices])
+    assert table.stats().pinned > 32 << 20
+
+
+@pytest.mark.parametrize("sizes", [[5, 0, 9000, 1, 4096, 70], [8192, 4096, 33]], ids=str)
+def test_ranges_of_a_drive_span_its_files(backend, tmp_path, random, sizes):
+    content = random.integers(256, size=sum(sizes), dtype=np.uint8)
+    for number, part in enumerate(np.split(content, np.cumsum(sizes)[:-1]), 8):
+        part.tofile(tmp_path / f"{number}.bin")
+    with nvm_gpu.Drive.concat(tmp_path / "*.bin", writable=True, pin="1G") as drive:
+        assert (drive.size, list(drive.starts)) == (len(content), [0, *np.cumsum(sizes)[:-1]])
+        starts = np.array([0, 3, 8000, len(content) - 4200])
+        found = drive.read_ranges(backend.put(starts), 4200)
+        assert backend.get(found).tobytes() == b"".join(content[at:][:4200] for at in starts)
+        content[2:10_002] = 7
+        drive.write_ranges(backend.put(np.array([2])), 10_000, backend.put(content[2:10_002]))
+        pickled = pickle.dumps(drive)
+    files = [tmp_path / f"{number}.bin" for number in range(8, 8 + len(sizes))]
+    assert b"".join(file.read_bytes() for file in files) == content.tobytes()
+    assert pickle.loads(pickled).read_into(bytearray(len(content))) == content.tobytes()
+    files[0].write_bytes(b"x")
+    with pytest.raises(ValueError, match="has changed its size"):
+        pickle.loads(pickled)
+
+
 def test_shards_with_no_rows(backend, npy, data):
     nothing = npy(np.zeros(0), "nothing.npy")
     assert Table.concat([nothing, npy(data)]).shape == data.shape

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -78,6 +79,18 @@ def test_nothing_to_gather(backend, npy, data):
     assert tuple(hollow.gather(backend.put(np.array([299, 0]))).shape) == (2, 0)
     with pytest.raises(IndexError, match="index 300"):
         hollow.gather(backend.put(np.array([300])))
+
+
+@pytest.mark.parametrize("key", [np.s_[5:], np.s_[::-2], np.s_[3:, 1]], ids=str)
+def test_a_slice_takes_only_the_memory_of_its_result(npy, random, key):
+    data = random.integers(256, size=(8_000_000, 2), dtype=np.uint8)
+    table = Table.open(npy(data))
+    tracemalloc.start()
+    found = table[key]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(found, data[key])
+    assert peak < found.nbytes + (4 << 20)
 
 
 def test_a_table_of_scalars(backend, npy, data):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from conftest import start_program
 
 import nvm_gpu
 from nvm_gpu import Drive, Table
@@ -103,23 +104,62 @@ def test_large_writes_to_cached_pages(backend, npy, random, joined):
     assert path.stat().st_size == 1 << 19
 
 
-def test_a_full_disk_fails_a_write_to_cached_holes(tmp_path):
+@pytest.fixture(params=["ext4", "tmpfs"])
+def small_disk(request, tmp_path):
+    """A file system of 4 MiB."""
     image, folder = tmp_path / "image", tmp_path / "folder"
     image.write_bytes(bytes(4 << 20))
     folder.mkdir()
-    script = 'mkfs.ext4 -q "$0" && mount -o loop "$0" "$1"'
+    script = {
+        "ext4": 'mkfs.ext4 -q "$0" && mount -o loop "$0" "$1"',
+        "tmpfs": 'mount -t tmpfs -o size=4M none "$1"',
+    }[request.param]
     if subprocess.run(["sh", "-c", script, image, folder], capture_output=True).returncode:
-        pytest.skip("needs mkfs.ext4, loop devices and the right to mount")
-    try:
-        (folder / "file").touch()
-        os.truncate(folder / "file", 8 << 20)
-        with nvm_gpu.open(folder / "file", writable=True) as drive:
-            (folder / "file").read_bytes()
-            with pytest.raises(OSError, match="No space left"):
-                drive.write_from(b"x" * (8 << 20))
-            assert drive.read_into(bytearray(2)) == b"xx"
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+        pytest.skip(f"cannot make and mount {request.param} here")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_full_disk_fails_a_write_to_cached_holes(backend, small_disk):
+    (small_disk / "file").touch()
+    os.truncate(small_disk / "file", 8 << 20)
+    options = {"dtype": "uint8", "shape": (-1, 4096), "writable": True}
+    with Table.open(small_disk / "file", **options) as table:
+        (small_disk / "file").read_bytes()
+        ids, rows = backend.put(np.arange(2048)), backend.put(np.ones((2048, 4096), np.uint8))
+        table.scatter(ids[:2], rows[:2])
+        with pytest.raises(OSError, match="No space left"):
+            table.scatter(ids, rows)
+        assert backend.get(table.gather(ids[:2])).all()
+
+
+KILLED = """
+import itertools, sys
+import numpy as np
+from conftest import Backend, Table
+
+backend, table = Backend(sys.argv[1]), Table.open(sys.argv[2], writable=True)
+ids = backend.put(np.random.default_rng(0).permutation(len(table)))
+zeros = backend.put(np.zeros(table.shape, np.int64))
+for version in itertools.count(1):
+    table.scatter(ids, zeros + ids[:, None] + (version << 32), check=False)
+    if version % 2:
+        table.flush()
+        print(version, flush=True)
+"""
+
+
+@pytest.mark.parametrize("backend", ["simulator", "torch-gpu"], indirect=True)
+def test_a_kill_during_scatters_loses_no_flushed_row_and_misplaces_none(backend, npy):
+    path = npy(np.zeros((100_000 if backend.on_gpu else 1000, 20), np.int64))
+    with start_program(KILLED, backend.name, path) as writer:
+        flushed = [int(writer.stdout.readline()) for _ in range(3)][-1]
+        time.sleep(0.002)
+        writer.kill()
+    found = np.load(path)
+    assert (found >> 32 >= flushed).all()
+    assert (found & 0xFFFFFFFF == np.arange(len(found))[:, None]).all()
+    Table.open(path, writable=True).close()
 
 
 def test_threads_whose_rows_share_blocks_lose_none(backend):

@@ -5,14 +5,6 @@ use std::{ops::Range, time::Instant};
 use super::{Engine, FileSet, Run, mapping::Mapping, residency::Presence};
 use crate::Result;
 
-/// The latest file that runs were copied from, and how far. One check of a file vouches for all those runs.
-struct CopiedFile {
-    number: usize,
-    /// All of the file's addresses.
-    addresses: Range<u64>,
-    end: u64,
-}
-
 impl FileSet {
     /// Whether these addresses can be copied with no wait for the disk.
     #[inline]
@@ -29,52 +21,49 @@ impl FileSet {
     /// Each run's memory must be writable.
     pub(super) unsafe fn copy_cached(&self, runs: &[Run], missed: &mut Vec<Run>) -> Result<()> {
         self.health.check_readable()?;
-        let (missed_before, start) = (missed.len(), Instant::now());
-        // SAFETY: the caller's promise.
-        let is_copied =
-            self.mapping().is_some_and(|it| unsafe { self.copy_from(it, runs, missed) });
-        if !is_copied {
-            // Read calls find out which of these bytes can still be read.
-            missed.truncate(missed_before);
+        let Some(mapping) = self.mapping() else {
             missed.extend(runs);
-        } else if missed.len() - missed_before < runs.len() {
+            return Ok(());
+        };
+        let (mut cached, mut some) = (runs, Vec::new());
+        if !self.residency.are_known_cached(runs) {
+            for &run in runs {
+                if self.is_cached(run.range()) { some.push(run) } else { missed.push(run) }
+            }
+            cached = &some;
+        }
+        if cached.is_empty() {
+            return Ok(());
+        }
+        let start = Instant::now();
+        // SAFETY: the caller's promise.
+        mapping.for_each_prefetched(cached, |run| unsafe { mapping.copy_out(run) });
+        self.residency.after_copies(start.elapsed());
+        if self.files_still_have(mapping, cached) {
             self.note(Engine::Mmap);
-            self.residency.after_copies(start.elapsed());
+        } else {
+            // Read calls find out which of these bytes can still be read.
+            missed.extend(cached);
         }
         Ok(())
     }
 
-    /// Returns whether the copies can be trusted.
-    ///
-    /// # Safety
-    /// As for `copy_cached`.
-    unsafe fn copy_from(&self, mapping: &Mapping, runs: &[Run], missed: &mut Vec<Run>) -> bool {
+    /// Whether the copies of `runs` can be trusted. One check of a file vouches for all that came from it.
+    fn files_still_have(&self, mapping: &Mapping, runs: &[Run]) -> bool {
         let layout = &self.descriptors.layout;
-        let still_has = |file: &CopiedFile| self.confirm_copies(mapping, file.number, file.end);
-        let mut latest = None::<CopiedFile>;
-        for run in mapping.prefetching(runs) {
-            let Range { start, end } = run.range();
-            if !self.is_cached(start..end) {
-                missed.push(*run);
-                continue;
+        if layout.files.len() == 1 {
+            let end = runs.iter().map(|run| run.range().end).max().unwrap_or(0);
+            return self.confirm_copies(mapping, 0, end.min(layout.files[0].end()));
+        }
+        let mut pieces = runs.iter().flat_map(|run| layout.pieces(run.range())).peekable();
+        while let Some((number, Range { mut end, .. })) = pieces.next() {
+            while let Some((_, more)) = pieces.next_if(|(next, _)| *next == number) {
+                end = end.max(more.end);
             }
-            // SAFETY: the caller's promise.
-            unsafe { mapping.copy_out(run) };
-            if let Some(file) = &mut latest
-                && file.addresses.start <= start
-                && end <= file.addresses.end
-            {
-                file.end = file.end.max(end);
-                continue;
-            }
-            for (number, own) in layout.pieces(start..end) {
-                let addresses = layout.files[number].addresses();
-                let earlier = latest.replace(CopiedFile { number, addresses, end: own.end });
-                if !earlier.as_ref().is_none_or(still_has) {
-                    return false;
-                }
+            if !self.confirm_copies(mapping, number, end) {
+                return false;
             }
         }
-        latest.as_ref().is_none_or(still_has)
+        true
     }
 }

@@ -6,7 +6,7 @@
 //! for the length.
 
 use std::{
-    ptr,
+    mem, ptr,
     sync::atomic::{Ordering, fence},
 };
 
@@ -16,8 +16,8 @@ use super::{Run, Segment, probe::all_cached, sigbus::SigbusGuard};
 use crate::Result;
 
 const LINE_BYTES: u64 = 64;
-/// How far the prefetches of runs are ahead of their copies.
-const PREFETCH_DISTANCE: u64 = 2048;
+/// The bytes that are prefetched at once. Two such groups fit the CPU's nearest cache.
+const PREFETCHED_GROUP: u64 = 2048;
 /// The most of one run that is prefetched. The CPU's own prefetcher follows it from there.
 const MOST_PREFETCHED: u64 = 1024;
 
@@ -133,19 +133,17 @@ impl Mapping {
         }
     }
 
-    /// Gives each of `runs` in turn, and meanwhile prefetches those that follow it.
+    /// Calls `copy` with each of `runs` in turn, which are prefetched a group ahead. A prefetch waits for its
+    /// page's translation, so only those that come back to back overlap.
     #[inline]
-    pub fn prefetching<'a>(&self, runs: &'a [Run]) -> impl Iterator<Item = &'a Run> {
+    pub fn for_each_prefetched(&self, runs: &[Run], mut copy: impl FnMut(&Run)) {
         let typical = runs.first().map_or(0, |run| run.bytes).clamp(LINE_BYTES, MOST_PREFETCHED);
-        let mut later = runs.iter();
-        for run in later.by_ref().take((PREFETCH_DISTANCE / typical) as usize) {
-            self.prefetch(run.offset, run.bytes);
+        let mut earlier: &[Run] = &[];
+        for group in runs.chunks((PREFETCHED_GROUP / typical) as usize) {
+            group.iter().for_each(|run| self.prefetch(run.offset, run.bytes));
+            mem::replace(&mut earlier, group).iter().for_each(&mut copy);
         }
-        runs.iter().inspect(move |_| {
-            if let Some(run) = later.next() {
-                self.prefetch(run.offset, run.bytes);
-            }
-        })
+        earlier.iter().for_each(copy);
     }
 
     /// Fills in the page tables of a range at once, which is cheaper than a fault for each part.

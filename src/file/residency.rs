@@ -13,7 +13,7 @@ use std::{
 
 use nix::sys::resource::{UsageWho, getrusage};
 
-use super::{ZONE, mapping::Mapping, probe::Probe};
+use super::{Run, ZONE, mapping::Mapping, probe::Probe};
 
 /// Enough for 2 TiB of cached zones, in 8 MiB.
 const MOST_ENTRIES: u64 = 1 << 20;
@@ -73,6 +73,16 @@ impl Residency {
         let epoch = self.epoch.load(Relaxed);
         let mut zones = addresses.start / ZONE..addresses.end.div_ceil(ZONE);
         zones.all(|zone| self.is(zone, Known::Cached, epoch))
+    }
+
+    /// Whether [`Residency::is_known_cached`] holds for all of `runs`.
+    pub fn are_known_cached(&self, runs: &[Run]) -> bool {
+        let epoch = self.epoch.load(Relaxed);
+        runs.iter().all(|run| {
+            let (zone, last) = (run.offset / ZONE, (run.offset + run.bytes - 1) / ZONE);
+            self.is(zone, Known::Cached, epoch)
+                && (zone == last || self.is_known_cached(&run.range()))
+        })
     }
 
     /// Comes after copies that took `time`. If this thread has waited for the disk, the cache has lost pages,
@@ -141,6 +151,7 @@ impl Residency {
         (zone << 2 | known as u64) << DETAIL_BITS | detail & ((1 << DETAIL_BITS) - 1)
     }
 
+    #[inline]
     fn is(&self, zone: u64, known: Known, detail: u64) -> bool {
         self.table[zone as usize & (self.table.len() - 1)].load(Relaxed)
             == Self::entry(zone, known, detail)

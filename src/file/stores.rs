@@ -33,7 +33,7 @@ impl Stores {
         let Some(mapping) = files.mapping_for_stores() else { return Ok(0) };
         let layout = &files.descriptors.layout;
         let mut current_file = 0..0;
-        for run in mapping.prefetching(runs) {
+        for run in runs {
             let addresses = run.range();
             if !files.is_cached(addresses.clone()) {
                 break;
@@ -48,10 +48,10 @@ impl Stores {
                 }
                 current_file = layout.files[number].addresses();
             }
-            // SAFETY: the mapping is writable, the run is inside a file, and the caller vouches for its memory.
-            unsafe { mapping.copy_in(run) };
             stored += 1;
         }
+        // SAFETY: the mapping is writable, each run is inside a file, and the caller vouches for its memory.
+        mapping.for_each_prefetched(&runs[..stored], |run| unsafe { mapping.copy_in(run) });
         Ok(if mapping.has_taken_stores() { stored } else { 0 })
     }
 

@@ -13,7 +13,7 @@ use std::{
 };
 
 use nvm_gpu::internals::{
-    cuda::Device,
+    cuda::{Device, DeviceInfo},
     queue::{Ordering, Path, QueueConfig},
 };
 use nvm_gpu_sim::{Simulator, simulator::Event, sys::*};
@@ -200,19 +200,44 @@ pub fn watch(
     without: Without,
     work: impl FnOnce(Arc<dyn Device>),
 ) -> Option<String> {
+    watch_with(members, without, |_| {}, |_| Vec::new(), work)
+}
+
+/// The thread that stands for the CPU in `watch_beside_host`.
+pub const HOST: u32 = THREADS as u32 - 1;
+
+/// Does what `watch` does, with a `host` that tells what it has done before each event.
+pub fn watch_beside_host(
+    without: Without,
+    host: impl FnMut(&Event) -> Vec<Event> + Send + 'static,
+    work: impl FnOnce(Arc<dyn Device>),
+) -> Option<String> {
+    watch_with(1, without, |gpu| gpu.resident_threads = HOST / 32 * 32, host, work)
+}
+
+fn watch_with(
+    members: usize,
+    without: Without,
+    change: fn(&mut DeviceInfo),
+    mut host: impl FnMut(&Event) -> Vec<Event> + Send + 'static,
+    work: impl FnOnce(Arc<dyn Device>),
+) -> Option<String> {
     let (tell, events) = mpsc::sync_channel::<(Range<usize>, Vec<Event>)>(256);
     let detector = thread::spawn(move || {
         let (threads, memory) = Default::default();
         let mut detector = Detector { without, threads, memory, accesses: 0, first_race: None };
         for (threads, events) in events {
-            events.into_iter().for_each(|event| detector.see(&threads, event));
+            for event in events {
+                host(&event).into_iter().for_each(|earlier| detector.see(&threads, earlier));
+                detector.see(&threads, event);
+            }
         }
         assert!(detector.accesses > 50_000);
         detector.first_race
     });
     // Each controller runs on one CPU thread, by which it is told from the others.
     let (mut controllers, share) = (Vec::new(), THREADS / members);
-    work(Simulator::observed(move |resident, events| {
+    work(Simulator::observed(change, move |resident, events| {
         let (mut threads, own) = (0..THREADS, thread::current().id());
         if matches!(events, [Event::Launch]) {
             controllers.clear();

@@ -7,7 +7,8 @@
  *  1. The warp fills in the entries, and for a write the data. It sets `reply` to POSTED.
  *  2. It takes a ticket, and stores its post at that ticket's place.
  *  3. A CPU thread takes the posts in the order of their tickets, and copies the cached entries.
- *  4. If any needs the disk, the thread counts the list in `waiting`, and replies WAITING.
+ *  4. If any needs the disk, the thread counts the list in `waiting`, and replies WAITING. For a
+ *     list that `expects_disk`, it does that before it looks at the entries.
  *  5. The thread replies DONE or FAILED, which gives the list back. It then counts it out.
  */
 #ifndef NVM_DETAIL_LIST_H
@@ -47,7 +48,8 @@ struct nvm_list {
     unsigned int reply;
     unsigned int count;
     unsigned long long batch; /* tells the host whose failure this list's would be */
-    unsigned char padding[112];
+    unsigned int expects_disk;
+    unsigned char padding[108];
     struct nvm_list_entry entries[NVM_LIST_ENTRIES];
     unsigned char data[NVM_LIST_BYTES];
 };

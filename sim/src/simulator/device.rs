@@ -73,28 +73,32 @@ impl Simulator {
 
     /// Uses this many threads.
     pub fn with_threads(threads: usize) -> Arc<dyn Device> {
-        Self::build(threads.max(1), Scheduler::InTurn)
+        Arc::new(Self::new(threads.max(1), Scheduler::InTurn))
     }
 
     /// Uses one thread, which switches lanes at random and so can be replayed.
     pub fn seeded(replay: Replay) -> Arc<dyn Device> {
-        Self::build(1, Scheduler::Seeded(Arc::new(replay)))
+        Arc::new(Self::new(1, Scheduler::Seeded(Arc::new(replay))))
     }
 
-    /// Tells `observer` all that kernels do to memory, and whether it was the resident one.
-    pub fn observed(observer: impl FnMut(bool, &[Event]) + Send + 'static) -> Arc<dyn Device> {
-        Self::build(1, Scheduler::Observed(Arc::new(Observer::new(Box::new(observer)))))
+    /// Is what `change` makes of it, and tells `observer` all that kernels do to memory, and whether it
+    /// was the resident one.
+    pub fn observed(
+        change: impl FnOnce(&mut DeviceInfo),
+        observer: impl FnMut(bool, &[Event]) + Send + 'static,
+    ) -> Arc<dyn Device> {
+        Self::changed(Scheduler::Observed(Arc::new(Observer::new(Box::new(observer)))), change)
     }
 
     /// Uses one thread, and is what `change` makes of it.
     pub fn lesser(change: impl FnOnce(&mut DeviceInfo)) -> Arc<dyn Device> {
-        let mut simulator = Self::new(1, Scheduler::InTurn);
-        change(&mut simulator.info);
-        Arc::new(simulator)
+        Self::changed(Scheduler::InTurn, change)
     }
 
-    fn build(threads: usize, scheduler: Scheduler) -> Arc<dyn Device> {
-        Arc::new(Self::new(threads, scheduler))
+    fn changed(scheduler: Scheduler, change: impl FnOnce(&mut DeviceInfo)) -> Arc<dyn Device> {
+        let mut simulator = Self::new(1, scheduler);
+        change(&mut simulator.info);
+        Arc::new(simulator)
     }
 
     fn new(threads: usize, scheduler: Scheduler) -> Self {

@@ -25,11 +25,12 @@ struct nvm_gather_fault {
     nvm_u64 failed_commands; /* not zero if any failed; the next three may describe one */
     nvm_u64 is_write;
     nvm_u64 lba;
-    nvm_u64 nvme_status; /* or 0, if it was not the drive that failed it */
+    nvm_u64 nvme_status;  /* or 0, if it was not the drive that failed it */
     nvm_u64 failed_lists; /* not zero if any failed; the host knows why */
 };
 
-/* The bytes of one table's rows that came from the page cache, and that took a command or a call. */
+/* The bytes of one table's rows that came from the page cache, and that took a command or a call.
+ */
 struct nvm_gather_counts {
     nvm_u64 page_cache;
     nvm_u64 drive;
@@ -93,8 +94,8 @@ struct nvm_gather_batch {
     nvm_u64 split;
     nvm_u64 end;
     /*
-     * 32 bits for each position in that order: the rows of its run. One more, after the batch's last
-     * position, counts the rows that follow a run's first. It is 0 if the sort finds no runs.
+     * 32 bits for each position in that order: the rows of its run. One more, after the batch's
+     * last position, counts the rows that follow a run's first. It is 0 if the sort finds no runs.
      */
     nvm_u64 run_rows;
     nvm_u64 served; /* a byte for each position, not zero if a cache has given its row; or 0 */
@@ -131,9 +132,9 @@ struct nvm_gather_progress {
 struct nvm_gather_params {
     struct nvm_gather_batch batch;
     struct nvm_drive drive;
-    struct nvm_buffer slots; /* one for each piece in progress */
+    struct nvm_buffer slots;  /* one for each piece in progress */
     struct nvm_pieces pieces; /* each has whole blocks, and a slot is as large */
-    nvm_u64 first_piece;     /* the launch's share of them: each index has that many */
+    nvm_u64 first_piece;      /* the launch's share of them: each index has that many */
     nvm_u64 end_piece;
     nvm_u64 warps;
     nvm_u64 warp_pieces; /* that a warp takes at a time: at most 32 */
@@ -188,6 +189,7 @@ struct nvm_lists_params {
     nvm_u32 least_bytes;  /* that a list is worth posting for, unless there are no more */
     nvm_u32 most_posts;   /* of one warp in this launch */
     nvm_u32 is_last;      /* whether warps must wait for the disk, since no launch follows */
+    nvm_u64 expects_disk; /* whether they should leave the GPU as soon as their lists are taken */
 };
 
 /* One set of a table's cache, in one line of the GPU's L2. All zeros is an empty set. */
@@ -258,7 +260,8 @@ struct nvm_sort_params {
     /* These three are 0 unless rows are grouped by the block that they start in. */
     nvm_u64 blocks;  /* a hash table like `owners`, of blocks, each as its group's leader plus 1 */
     nvm_u64 leaders; /* for each position, the leader of its group */
-    nvm_u64 members; /* for each leader, its group's size, and then the group's place in its bucket */
+    nvm_u64
+        members; /* for each leader, its group's size, and then the group's place in its bucket */
     nvm_u32 block_shift;
     nvm_u32 run_shift; /* a run of rows lies in an aligned window of 2^this bytes */
     nvm_u32 owner_bits;

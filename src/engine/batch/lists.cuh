@@ -57,13 +57,14 @@ public:
 private:
     static NVM_FN Group warp() { return {~0u}; }
 
-    // How many of `count` pieces with `bytes` in all a warp takes at a time: no more than fit a list,
-    // and in a small batch few enough that all warps get some.
+    // How many of `count` pieces with `bytes` in all a warp takes at a time: no more than fit a
+    // list, and so many that all warps get the same number of lists.
     NVM_FN u32 share_of(u64 count, u64 bytes) const {
         const u32 typical = min((bytes + count - 1) / count, params_.pieces.bytes);
         const u32 most = min<u32>(NVM_LIST_PAYLOAD / (typical ? typical : 1), NVM_LIST_ENTRIES);
         const u64 least = params_.least_bytes / (typical + NVM_LIST_ENTRY_COST) + 1;
-        const u64 even = (count + params_.list_warps - 1) / params_.list_warps;
+        const u64 per_warp = (count + params_.list_warps - 1) / params_.list_warps;
+        const u64 lists = (per_warp + most - 1) / most, even = (per_warp + lists - 1) / lists;
         return min<u64>(most, even < least ? least : even);
     }
 
@@ -157,8 +158,9 @@ private:
         return place(entry);
     }
 
-    // Copies the list's data to the entries' places, or for a write from them. The warp goes through
-    // the data in order, whatever the entries' sizes, so that it crosses PCIe in whole lines.
+    // Copies the list's data to the entries' places, or for a write from them. The warp goes
+    // through the data in order, whatever the entries' sizes, so that it crosses PCIe in whole
+    // lines.
     NVM_FN void copy_data() const {
         constexpr u32 kLoads = 8, kStep = 32 * sizeof(Chunk);
         const u64 data = NVM_AT(list_, nvm_list, data);
@@ -198,6 +200,7 @@ private:
         if (lane()) return;
         const u32 ticket = fetch_add32(NVM_AT(params_.state, nvm_ring_state, tickets), 1);
         store32_system(NVM_AT(list_, nvm_list, count), cursor_.entries);
+        store32_system(NVM_AT(list_, nvm_list, expects_disk), params_.expects_disk);
         store_word(NVM_AT(list_, nvm_list, batch), params_.batch.fault);
         store32_system(NVM_AT(list_, nvm_list, reply), NVM_LIST_POSTED);
         // Releases the list to the CPU.
@@ -273,7 +276,8 @@ NVM_FN void read_pinned_rows(const nvm_lists_params& params) {
         const u64 first = Group{~0u}.shfl(0, lane() ? 0 : fetch_add64(counter, params.pinned_rows));
         if (first >= rows) {
             if (!lane() && batch.counts && copied)
-                add64(NVM_AT(batch.counts, nvm_gather_counts, page_cache), copied * batch.row_bytes);
+                add64(NVM_AT(batch.counts, nvm_gather_counts, page_cache),
+                      copied * batch.row_bytes);
             return;
         }
         const u64 end = min(first + params.pinned_rows, rows);

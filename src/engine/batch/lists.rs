@@ -46,8 +46,9 @@ const SMALL_LISTS: u64 = 16;
 const LARGE_LIST: u64 = 32 << 10;
 /// A thread copies this much in the time that it takes to wake another.
 const WORK_PER_THREAD: u64 = 128 << 10;
-/// In a divided batch, slow threads must not have taken more rows than they can soon serve.
-const DIVIDED_LISTS_PER_THREAD: u64 = 16;
+/// Enough lists to keep a thread busy with cached rows. More would only push the ring out of the CPU's caches,
+/// and in a divided batch take more rows than slow threads can soon serve.
+const LISTS_PER_THREAD: u64 = 8;
 /// The warps that read a divided batch's pinned rows, and the chunks that each takes at a time.
 const PINNED_WARPS: u32 = 256;
 const PINNED_CHUNKS: u64 = 64;
@@ -145,9 +146,13 @@ impl Lists {
     /// How many warps get a list.
     fn list_warps(&self, plan: &Plan, estimate: Estimate) -> u32 {
         let work = estimate.work();
+        let for_work = work.div_ceil(SMALL_LIST).min(SMALL_LISTS + work / LARGE_LIST);
+        // The caller serves lists too.
+        let for_threads = LISTS_PER_THREAD * (self.threads + 1);
         let wanted = match plan.pinned {
-            _ if plan.is_divided => DIVIDED_LISTS_PER_THREAD * self.threads,
-            Pinned::Never => work.div_ceil(SMALL_LIST).min(SMALL_LISTS + work / LARGE_LIST),
+            _ if plan.is_divided => for_threads,
+            Pinned::Never if plan.expects_disk => for_work,
+            Pinned::Never => for_work.min(for_threads),
             // A warp copies its pinned pieces one after another.
             Pinned::Partly | Pinned::Wholly => estimate.pieces,
         };
@@ -210,6 +215,7 @@ impl Lists {
             least_bytes: if plan.pinned == Pinned::Never { SMALL_LIST as u32 } else { 0 },
             // A GPU with a display ends a kernel that runs for seconds.
             most_posts: if self.device.info().watchdog { 1 } else { u32::MAX },
+            expects_disk: plan.expects_disk.into(),
             ..Default::default()
         };
         if plan.is_divided && work.batch.order != 0 {
@@ -243,7 +249,8 @@ impl Lists {
     ) -> Result<()> {
         let grid = Grid::covering(32 * (params.list_warps + params.pinned_warps));
         let waiting = params.ring + offset_of!(list_sys::nvm_list_ring, waiting) as u64;
-        let last = sys::nvm_lists_params { is_last: 1, most_posts: u32::MAX, ..params };
+        let last =
+            sys::nvm_lists_params { is_last: 1, expects_disk: 0, most_posts: u32::MAX, ..params };
         // SAFETY: the caller's promise, and this is the kernel's structure.
         unsafe {
             for _ in 0..rounds {

@@ -49,7 +49,8 @@ NVM_FN u32 join_group(const nvm_sort_params& params, u32 position, u64 start) {
     const auto block_of = [&](u32 other) {
         return find_row(params.batch, other, false).start >> params.block_shift;
     };
-    return load32(enter(params, params.blocks, position, start >> params.block_shift, block_of)) - 1;
+    return load32(enter(params, params.blocks, position, start >> params.block_shift, block_of)) -
+           1;
 }
 
 // Whether the row at `position` belongs to the run of the one before.
@@ -104,9 +105,11 @@ NVM_FN void count(const nvm_sort_params& params, u32 position, u32 rows) {
         // The kernel of the pinned rows knows no runs.
         const bool is_pinned = rows == 1 && is_in_place(batch, row.start, end);
         key = (has_data ? row.index >> params.row_shift : 0) + (is_pinned ? 0 : params.buckets);
-        if (params.blocks && has_data && !is_pinned) leader = join_group(params, position, row.start);
+        if (params.blocks && has_data && !is_pinned)
+            leader = join_group(params, position, row.start);
         rank = fetch_add32(leader == kAlone ? params.sizes + key * sizeof(u32)
-                                            : params.members + leader * sizeof(u32), 1);
+                                            : params.members + leader * sizeof(u32),
+                           1);
         if (batch.run_rows) item(batch.run_rows, position) = rows;
         if (rows > 1) fetch_add32(batch.run_rows + batch.count * sizeof(u32), rows - 1);
     }
@@ -123,7 +126,8 @@ NVM_FN void rank_group(const nvm_sort_params& params, u32 leader) {
 NVM_FN void scatter(const nvm_sort_params& params, u32 position) {
     u32 key = item(params.keys, position), rank = item(params.ranks, position);
     if (key >= kNoRow) return;
-    if (const u32 leader = params.blocks ? item(params.leaders, position) : kAlone; leader != kAlone) {
+    if (const u32 leader = params.blocks ? item(params.leaders, position) : kAlone;
+        leader != kAlone) {
         key = item(params.keys, leader);
         rank += item(params.members, leader);
     }

@@ -227,7 +227,10 @@ impl List {
             // SAFETY: as above. Each entry is read once, so what is checked is what is used.
             let entry = unsafe { entries.cast::<nvm_list_entry>().add(index).read_volatile() };
             let (position, bytes) = (u64::from(entry.position), u64::from(entry.bytes));
-            if position + bytes > capacity as u64 || entry.offset.saturating_add(bytes) > size {
+            if bytes == 0
+                || position + bytes > capacity as u64
+                || entry.offset.saturating_add(bytes) > size
+            {
                 return Err(error!(Gpu, "a batch asked for bytes that are not on the drive")
                     .with_help("leave its indices as they are until it has ended"));
             }
@@ -236,12 +239,18 @@ impl List {
         Ok(())
     }
 
+    /// Whether the list's warp wants to leave the GPU before the entries have been looked at.
+    pub fn expects_disk(&self) -> bool {
+        // SAFETY: as in `read_entries`.
+        unsafe { self.field(offset_of!(nvm_list, expects_disk), 4).cast::<u32>().read() != 0 }
+    }
+
     /// Whether the host has given up on the list.
     pub fn is_abandoned(&self) -> bool {
         self.ring.reply(self.number).load(Relaxed) == sys::NVM_LIST_STUCK
     }
 
-    /// Tells the list's warp that it need not stay on the GPU for the reply.
+    /// Tells the list's warp that it need not stay on the GPU for the reply. A second call changes nothing.
     pub fn wait_for_disk(&self) {
         // The count must be up before the warp can leave, or its stream would not wait.
         self.ring.waiting().fetch_add(1, SeqCst);

@@ -64,6 +64,7 @@ impl ListServer {
             writes,
             timeout,
             rings: RwLock::default(),
+            deferred_lists: crossbeam_channel::unbounded(),
             slow_lists: crossbeam_channel::unbounded(),
             misses: AtomicU64::new(0),
             workers: OnceLock::new(),

@@ -44,7 +44,8 @@ pub struct nvm_list {
     pub reply: ::std::os::raw::c_uint,
     pub count: ::std::os::raw::c_uint,
     pub batch: ::std::os::raw::c_ulonglong,
-    pub padding: [::std::os::raw::c_uchar; 112usize],
+    pub expects_disk: ::std::os::raw::c_uint,
+    pub padding: [::std::os::raw::c_uchar; 108usize],
     pub entries: [nvm_list_entry; 512usize],
     pub data: [::std::os::raw::c_uchar; 73728usize],
 }

@@ -39,6 +39,8 @@ pub struct Service {
     pub writes: bool,
     pub timeout: Duration,
     pub rings: RwLock<Vec<Arc<Ring>>>,
+    /// Lists that expect the disk, and whose entries no thread has looked at.
+    pub deferred_lists: (Sender<List>, Receiver<List>),
     /// Lists that need the disk, on their way to a worker.
     pub slow_lists: (Sender<SlowList>, Receiver<SlowList>),
     /// How many lists have needed the disk.
@@ -47,8 +49,26 @@ pub struct Service {
 }
 
 impl Service {
-    /// Takes a list that has been posted. Callers give another `turn` each time, so that no ring starves.
+    /// Takes a list to serve. Callers give another `turn` each time, so that no list starves.
     pub fn take(&self, turn: usize) -> Option<List> {
+        if turn % 2 == 1
+            && let Ok(list) = self.deferred_lists.1.try_recv()
+        {
+            return Some(list);
+        }
+        while let Some(list) = self.take_post(turn / 2) {
+            if !list.expects_disk() {
+                return Some(list);
+            }
+            // Asking Linux about each entry takes long, and the warps would hold the GPU meanwhile.
+            list.wait_for_disk();
+            // It cannot fail, since both ends of the channel are here.
+            let _ = self.deferred_lists.0.send(list);
+        }
+        self.deferred_lists.1.try_recv().ok()
+    }
+
+    fn take_post(&self, turn: usize) -> Option<List> {
         let rings = self.rings.read();
         let (earlier, later) = rings.split_at(turn.checked_rem(rings.len())?);
         later.iter().chain(earlier).find_map(Ring::take)
@@ -148,7 +168,8 @@ impl Lookout {
         if self.last_alert.elapsed() < ALERT_INTERVAL {
             return;
         }
-        let threads = 2 * ring.backlog(2 * LISTS_PER_THREAD) / LISTS_PER_THREAD;
+        let backlog = ring.backlog(2 * LISTS_PER_THREAD) + service.deferred_lists.1.len() as u32;
+        let threads = 2 * backlog / LISTS_PER_THREAD;
         if threads > 0 {
             let workers = service.workers.get().into_iter().flatten().filter_map(Weak::upgrade);
             Pollers::get().alert_for(&Vec::from_iter(workers.take(threads as usize)));

@@ -2,15 +2,12 @@
 
 use std::{any::Any, sync::Arc};
 
-use super::{Capacity, HostMemory, Memory};
+use super::{Capacity, Guard, HostMemory, Memory};
 
 /// An address as the drive sees it. Never a pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::IntoBytes, zerocopy::Immutable)]
 #[repr(transparent)]
 pub struct BusAddr(pub u64);
-
-/// Something that is held only for what dropping it does.
-pub type Guard = Box<dyn Any + Send + Sync>;
 
 /// Whether a mapping's pages should follow each other on the bus.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

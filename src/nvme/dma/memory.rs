@@ -1,6 +1,6 @@
 //! Memory that others write while we hold it.
 
-use std::{fs::File, io, sync::atomic::AtomicU32};
+use std::{any::Any, fs::File, io, sync::atomic::AtomicU32};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::{
@@ -8,8 +8,11 @@ use nix::{
     sys::memfd::{MFdFlags, memfd_create},
 };
 
-use super::{Capacity, GPU_PAGE, Guard};
+use super::{Capacity, GPU_PAGE};
 use crate::{Error, Result};
+
+/// Something that is held only for what dropping it does.
+pub type Guard = Box<dyn Any + Send + Sync>;
 
 const HUGE_PAGE: u64 = 2 << 20;
 

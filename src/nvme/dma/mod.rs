@@ -10,8 +10,8 @@ mod size;
 
 pub use barrier::barrier;
 pub use layout::{Layout, Span};
-pub use mapping::{BusAddr, Contiguity, DmaMemory, Guard, Mapping, Peer};
-pub use memory::{HostMemory, Memory};
+pub use mapping::{BusAddr, Contiguity, DmaMemory, Mapping, Peer};
+pub use memory::{Guard, HostMemory, Memory};
 pub use poison::Poison;
 pub use size::{Capacity, Length};
 

@@ -85,9 +85,8 @@ impl<F: FnMut(&[Run]) -> Result<()>> Chunks<F> {
             if stride == rows.row_bytes && left > 1 && load(position + 1) == row + 1 {
                 let end = padding_index.filter(|&index| index > row).unwrap_or(u64::MAX);
                 let most = left.min(rows.end_of_shard(row).min(end) - row);
-                while length < most && load(position + length) == row + length {
-                    length += 1;
-                }
+                // SAFETY: the caller's promise, and that many are left.
+                length = unsafe { indices.count_consecutive::<BYTES>(position, row, most) };
             }
             self.push(Run { offset: rows.start_of(row), bytes: length * rows.row_bytes, address })?;
             position += length;

@@ -96,6 +96,34 @@ impl Indices {
         if self.signed { ((word << unused) as i64 >> unused) as u64 } else { word }
     }
 
+    /// How many integers from `position` on count up from `first`, which is that at `position`: at least one,
+    /// and up to `most`.
+    ///
+    /// # Safety
+    /// As for `load_sized`, and there must be `most` from `position` on.
+    #[inline]
+    pub(super) unsafe fn count_consecutive<const BYTES: u32>(
+        &self,
+        position: u64,
+        first: u64,
+        most: u64,
+    ) -> u64 {
+        // SAFETY: the caller's promise, and each step below is less than `most`.
+        let difference =
+            |step| unsafe { self.load_sized::<BYTES>(position + step) } ^ (first + step);
+        let mut count = 1;
+        // A branch for each would take longer than its row's copy.
+        while count + 8 <= most
+            && (count..count + 8).fold(0, |all, step| all | difference(step)) == 0
+        {
+            count += 8;
+        }
+        while count < most && difference(count) == 0 {
+            count += 1;
+        }
+        count
+    }
+
     /// The value of the integer at `position`.
     ///
     /// # Safety

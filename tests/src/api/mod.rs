@@ -3,6 +3,7 @@
 mod exit;
 mod gpu;
 mod graphs;
+mod lists;
 mod loads;
 mod row_cache;
 pub mod tables;

@@ -26,6 +26,11 @@ pub fn blocks_of(drive: &Drive) -> Table {
     TableOptions::new(512).open(drive).unwrap()
 }
 
+/// Indices of rows that are not neighbours, and so take a command each.
+fn apart(count: usize) -> Vec<i64> {
+    (0..).step_by(2).take(count).collect()
+}
+
 /// Indices, and room for their rows of 512 bytes, in a device's memory.
 pub struct Batch {
     gpu: Gpu,
@@ -118,7 +123,7 @@ fn an_unchecked_failure_stays_with_its_table(device: &Arc<dyn Device>) {
 
 fn a_gather_does_not_wait_for_one_on_another_stream(device: &Arc<dyn Device>) {
     let table = blocks_of(&Drive::open("emu:late=20@3s").unwrap());
-    let (slow, fast) = (Batch::new(device, &Vec::from_iter(0..32)), Batch::new(device, &[100]));
+    let (slow, fast) = (Batch::new(device, &apart(32)), Batch::new(device, &[100]));
     let [(one, _), (other, _)] = &[(); 2].map(|()| device.lease_stream().unwrap());
     // This loads the kernel.
     fast.gather(&table, *other, true).unwrap();
@@ -129,12 +134,12 @@ fn a_gather_does_not_wait_for_one_on_another_stream(device: &Arc<dyn Device>) {
     assert!(start.elapsed() < Duration::from_secs(3));
     table.check().unwrap();
     assert!(start.elapsed() >= Duration::from_secs(3));
-    assert!(slow.first_words().into_iter().eq((1..).step_by(512).take(32)));
+    assert!(slow.first_words().into_iter().eq((1..).step_by(1024).take(32)));
 }
 
 fn an_interrupt_ends_a_wait_for_a_lost_command(device: &Arc<dyn Device>) {
     let table = blocks_of(&Drive::open("emu:drop=20").unwrap());
-    let batch = Batch::new(device, &Vec::from_iter(0..32));
+    let batch = Batch::new(device, &apart(32));
     Batch::new(device, &[0]).gather(&table, Stream(0), true).unwrap();
     let start = Instant::now();
     let is_late = move || start.elapsed() > Duration::from_millis(500);
@@ -142,7 +147,7 @@ fn an_interrupt_ends_a_wait_for_a_lost_command(device: &Arc<dyn Device>) {
     assert_eq!(result.unwrap_err().kind(), ErrorKind::Aborted);
     assert!(start.elapsed() < Duration::from_secs(15), "the timeout is 30 s");
     batch.gather(&table, Stream(0), true).unwrap();
-    assert_eq!(batch.first_words()[31], 31 * 512 + 1);
+    assert_eq!(batch.first_words()[31], 62 * 512 + 1);
 }
 
 #[test]

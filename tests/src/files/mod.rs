@@ -42,7 +42,7 @@ fn intercept(drive: &Volume, call: impl Fn(Action) -> io::Result<usize> + Send +
 }
 
 #[track_caller]
-fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(result) = attempt() {

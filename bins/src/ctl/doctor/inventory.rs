@@ -13,11 +13,34 @@ use nvm_gpu::{
 
 use crate::machine::preflight::{self, Check, Status};
 
+/// Which tier serves files on the GPU, and the attributes that decide it.
+fn file_tier(gpu: &DeviceInfo) -> Check {
+    let tier = match gpu.check_pins() {
+        Ok(()) => "by list, and in place where they are pinned".into(),
+        Err(refusal) => format!("by list alone, since {}", refusal.message()),
+    };
+    let attributes = format!(
+        "read-only registration {}, pageable access {}, host page tables {}",
+        u8::from(gpu.registers_read_only),
+        u8::from(gpu.pageable_access),
+        u8::from(gpu.uses_host_page_tables),
+    );
+    let message = format!("files are served {tier} ({attributes})");
+    match gpu.check_registration() {
+        Ok(()) => Check::ok("files", message),
+        Err(_) => Check::warn(
+            "files",
+            message,
+            "tables and loads work on files; nothing that needs queues does",
+        ),
+    }
+}
+
 /// What CUDA says of the GPU.
 fn abilities(gpu: &DeviceInfo) -> Vec<Check> {
     let Some(index) = gpu.index else {
         let message = format!("{}: what follows shows nothing about a GPU", gpu.name);
-        return vec![Check::new("gpu", Status::Warn, message)];
+        return vec![Check::new("gpu", Status::Warn, message), file_tier(gpu)];
     };
     let peer_dma = if gpu.peer_dma {
         Check::ok("gpudirect", "it has GPUDirect RDMA")
@@ -34,6 +57,7 @@ fn abilities(gpu: &DeviceInfo) -> Vec<Check> {
         Check::ok("gpu", format!("GPU {index}, {}", gpu.name)),
         peer_dma,
         Check::ok("ordering", ordering),
+        file_tier(gpu),
     ];
     checks.map(|check| Check { subject: gpu.pci_address.clone(), ..check }).into()
 }

@@ -114,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--directory", default="/var/tmp", help="where the file is made")
     parser.add_argument("--gib", type=int, default=4, help="its size (default: 4)")
-    parser.add_argument("--rounds", type=int, default=7, help="timed calls of each (default: 7)")
+    parser.add_argument("--rounds", type=int, default=15, help="timed calls of each (default: 15)")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.gib < 1:
         parser.error("--rounds and --gib must be at least 1")

@@ -1,6 +1,7 @@
 """The types of items, by the names that NumPy, CuPy and PyTorch share."""
 
 import contextlib
+import functools
 import importlib
 from typing import Any, NamedTuple
 
@@ -70,6 +71,13 @@ def parse(dtype: Any, what: str) -> DType:
     return BY_NAME[described.name]
 
 
+@functools.lru_cache(maxsize=256)
+def of_numpy(dtype: np.dtype[Any], what: str) -> DType:
+    """As `parse`. NumPy takes longer to name a dtype than a small gather takes."""
+    return parse(dtype, what)
+
+
+@functools.cache
 def to_numpy(dtype: DType) -> np.dtype[Any]:
     """NumPy lacks bfloat16 and the 8-bit floats until ml_dtypes has been imported."""
     if dtype.name not in np.sctypeDict:

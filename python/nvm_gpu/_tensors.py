@@ -33,6 +33,9 @@ class Place(NamedTuple):
         return "the CPU" if self.device is None else f"GPU {self.device}"
 
 
+_CPU = Place()
+
+
 class Borrowed(NamedTuple):
     tensor: _native.Tensor
     dtype: DType
@@ -74,18 +77,20 @@ def as_array(value: Any) -> Any:
 
 def contiguous(array: Any) -> Any:
     """The array, or a copy in C's order if it is not, and its library can make one."""
+    if isinstance(array, np.ndarray):
+        return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
     if _library(array, "torch", "Tensor"):
         return array.detach().resolve_conj().resolve_neg().contiguous()
     if _library(array, "cupy", "ndarray"):
         with array.device:
             return array.astype(array.dtype, order="C", copy=False)
-    return (
-        np.require(array, requirements=["C", "ALIGNED"]) if isinstance(array, np.ndarray) else array
-    )
+    return array
 
 
 def place_of(array: Any, what: str) -> Place:
     """The array's device, and its library's current stream there."""
+    if isinstance(array, np.ndarray):
+        return _CPU
     if not hasattr(array, "__dlpack_device__"):
         raise TypeError(
             f"{what} must be an array of PyTorch, CuPy, NumPy or another library with DLPack, "
@@ -93,7 +98,7 @@ def place_of(array: Any, what: str) -> Place:
         )
     kind, device = array.__dlpack_device__()
     if kind not in _GPU_TYPES:
-        return Place()
+        return _CPU
     stream = 0
     if torch := _library(array, "torch", "Tensor"):
         stream = torch.cuda.current_stream(device).cuda_stream
@@ -108,7 +113,7 @@ def _export(array: Any, stream: int | None) -> _native.Tensor:
 
 
 def _borrow_numpy(array: np.ndarray[Any, Any], what: str, writable: bool) -> Borrowed:
-    dtype = _dtypes.parse(array.dtype, what)
+    dtype = _dtypes.of_numpy(array.dtype, what)
     if writable and not array.flags.writeable:
         raise ValueError(f"{what} is read-only")
     # NumPy cannot export the types of ml_dtypes.
@@ -156,13 +161,13 @@ def borrow(
 
 def empty_beside(indices: Any, shape: tuple[int, ...], dtype: DType) -> Any:
     """A new array of the library and on the device that `indices` has."""
+    if isinstance(indices, np.ndarray):
+        return np.empty(shape, _dtypes.to_numpy(dtype))
     if torch := _library(indices, "torch", "Tensor"):
         return torch.empty(shape, dtype=_dtypes.to_torch(torch, dtype), device=indices.device)
     if cupy := _library(indices, "cupy", "ndarray"):
         with indices.device:
             return cupy.empty(shape, _dtypes.to_numpy(dtype))
-    if isinstance(indices, np.ndarray):
-        return np.empty(shape, _dtypes.to_numpy(dtype))
     raise TypeError(f"cannot make an array like a {type(indices).__name__}; pass out=")
 
 
@@ -172,7 +177,8 @@ def indices_for(indices: Any, out: Any) -> Any:
         indices = np.asarray(indices, dtype=None if len(indices) else np.int64)
     elif isinstance(indices, (int, np.integer)):
         indices = np.asarray(indices)
-    if out is not None and place_of(indices, "the index array").device is None:
+    may_be_on_gpu = not (out is None or isinstance(out, np.ndarray))
+    if may_be_on_gpu and place_of(indices, "the index array").device is None:
         if (torch := _library(out, "torch", "Tensor")) and out.is_cuda:
             own = indices if torch.is_tensor(indices) else np.array(indices, order="C")
             indices = torch.as_tensor(own).to(out.device)

@@ -193,7 +193,7 @@ impl Batch {
         }
         let mut stores = Stores::new(files);
         for WriteCall { file, addresses, segments } in calls {
-            let runs = Segment::runs_from(addresses.start, &segments);
+            let runs = Segment::runs_from(addresses.start, segments.iter().copied());
             // SAFETY: the segments are in the buffer.
             if may_store && unsafe { stores.store(&runs) }? == runs.len() {
                 continue;

@@ -47,13 +47,13 @@ impl Segment {
     }
 
     /// A run for each of `segments`, of which the first starts at `offset`.
-    pub fn runs_from(mut offset: u64, segments: &[Self]) -> Vec<Run> {
-        let run = |segment: &Self| {
+    pub fn runs_from(mut offset: u64, segments: impl Iterator<Item = Self>) -> Vec<Run> {
+        let run = |segment: Self| {
             let run = Run { offset, bytes: segment.length as u64, address: segment.start as u64 };
             offset += run.bytes;
             run
         };
-        segments.iter().map(run).collect()
+        segments.map(run).collect()
     }
 }
 

@@ -115,7 +115,9 @@ impl Session {
         if is_read && let Err(error) = files.health.check_readable() {
             return Some(Err(error));
         }
-        let mut done = 0;
+        let may_store =
+            action == Action::Write { durable: false } && files.mapping_for_stores().is_some();
+        let (mut done, mut has_stored) = (0, false);
         let mut given = file.map(|file| Span { file, addresses: offset..offset + length, offset });
         let mut found =
             file.is_none().then(|| files.descriptors.layout.spans(offset..offset + length));
@@ -139,6 +141,19 @@ impl Session {
                     continue;
                 }
             }
+            if may_store {
+                let runs = Segment::runs_from(bytes.start, part_of(segments, own.clone()));
+                let stores = self.stores.get_or_insert_with(|| Stores::new(files));
+                // SAFETY: the caller's promise.
+                match unsafe { stores.store(&runs) } {
+                    Ok(stored) if stored == runs.len() => {
+                        has_stored = true;
+                        continue;
+                    }
+                    Ok(_) => files.read_partial_pages_ahead(file, &bytes),
+                    Err(error) => return Some(Err(error)),
+                }
+            }
             let segments = part_of(segments, own).collect();
             pieces.push_back((
                 Piece { tag, action, file, bytes, segments, _owner: owner.clone() },
@@ -150,6 +165,12 @@ impl Session {
             unsafe { zero(segments, done..length) };
         }
         drop(found);
+        if has_stored {
+            // `collect` checks the stores' files, and then starts any other pieces.
+            self.stored.push(tag);
+            self.running.insert(tag, Running { action, pieces });
+            return None;
+        }
         if pieces.is_empty() {
             return Some(Ok(()));
         }
@@ -228,21 +249,6 @@ impl Session {
     }
 
     fn write(&mut self, file: Arc<OpenFile>, piece: Piece) -> Option<Result<()>> {
-        if piece.action == (Action::Write { durable: false })
-            && self.files.mapping_for_stores().is_some()
-        {
-            let runs = Segment::runs_from(piece.bytes.start, &piece.segments);
-            let stores = self.stores.get_or_insert_with(|| Stores::new(&self.files));
-            // SAFETY: the piece keeps its segments allocated.
-            match unsafe { stores.store(&runs) } {
-                Ok(stored) if stored == runs.len() => {
-                    self.stored.push(piece.tag);
-                    return None;
-                }
-                Ok(_) => self.files.read_partial_pages_ahead(piece.file, &piece.bytes),
-                Err(error) => return Some(Err(error)),
-            }
-        }
         let mut job = Job::new(&self.files, file, piece);
         // Beside a mapping, writes go through the page cache, which keeps the two coherent.
         job.set_direct(self.files.options.engine == Engine::IoUring);

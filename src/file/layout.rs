@@ -161,7 +161,7 @@ impl Span {
 pub struct Layout {
     pub files: Vec<Placement>,
     /// The number of addresses.
-    pub bytes: u64,
+    pub mapped_bytes: u64,
     /// The number of offsets, which is the set's size.
     pub size: u64,
     /// All of the files' bytes, in the order of their offsets.
@@ -199,7 +199,7 @@ impl Layout {
             offset: placement.start,
         };
         let spans = files.iter().enumerate().map(span).collect();
-        Self { files, bytes, size: bytes, spans, is_packed: false, is_joined }
+        Self { files, mapped_bytes: bytes, size: bytes, spans, is_packed: false, is_joined }
     }
 
     /// The layout of whole files that follow each other, and the offset of each.
@@ -308,7 +308,7 @@ impl Layout {
             return offsets.clone();
         }
         if *offsets == (0..self.size) {
-            return 0..self.bytes;
+            return 0..self.mapped_bytes;
         }
         let all = self.spans(offsets.clone()).map(|span| span.addresses);
         all.reduce(|one, other| one.start.min(other.start)..one.end.max(other.end)).unwrap_or(0..0)
@@ -358,7 +358,7 @@ mod tests {
             [(&a, 2 * page..2 * page + 1), (&b, 7..7), (&b, 7..9), (&a, page + 5..page + 6)];
         let (layout, starts) =
             Layout::join(&parts.map(|(path, bytes)| FilePart::new(path, bytes))).unwrap();
-        assert_eq!((starts, layout.bytes), (vec![page, 0, 2 * page + 7, 5], 3 * page));
+        assert_eq!((starts, layout.mapped_bytes), (vec![page, 0, 2 * page + 7, 5], 3 * page));
         let pieces: Vec<_> = layout.pieces(page..3 * page).collect();
         assert_eq!(pieces, [(0, page..2 * page), (1, 2 * page..2 * page + 100)]);
         assert_eq!(layout.pieces(2 * page + 512..3 * page).count(), 0);

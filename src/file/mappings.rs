@@ -90,7 +90,7 @@ impl Mappings {
     ) -> Result<Self> {
         let mut options = MmapOptions::new();
         options.offset(layout.files[0].bytes.start);
-        options.len(layout.bytes.next_multiple_of(page_bytes() as u64) as usize);
+        options.len(layout.mapped_bytes.next_multiple_of(page_bytes() as u64) as usize);
         let reserve = || {
             options.map_raw_read_only(first.file()).map_err(|cause| Error::os("mmap failed", cause))
         };

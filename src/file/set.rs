@@ -125,7 +125,7 @@ impl FileSet {
             probes: Vec::new(),
             is_in_memory: true,
             is_local: true,
-            residency: Residency::new(layout.bytes),
+            residency: Residency::new(layout.mapped_bytes),
             policy: Policy::new(options.page_cache),
             uses_uring: false,
             direct_alignment: None,

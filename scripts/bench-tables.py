@@ -26,7 +26,7 @@ import nvm_gpu
 BATCHES = [(64, 1 << 20), (160, 1 << 20), (512, 1 << 20), (160, 1 << 16), (4096, 1 << 17)]
 RIVAL = "index_select"
 # The first batches of a pinned table try each way of dividing it.
-WARM_UPS = 4
+WARM_UPS = 6
 
 
 class Batch:

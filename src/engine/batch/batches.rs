@@ -196,7 +196,11 @@ impl Batches {
         }
         let (rows, row_bytes) = (work.batch.count, work.rows.row_bytes);
         let (way, trial) = self.division.choose(table.id, rows, row_bytes, !plan.is_captured);
-        plan.is_divided = way == Way::Divided;
+        match way {
+            Way::InPlace => {}
+            Way::Divided => plan.is_divided = true,
+            Way::Listed => plan.pinned = Pinned::Never,
+        }
         (plan, trial)
     }
 

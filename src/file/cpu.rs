@@ -232,7 +232,9 @@ impl MemberWrites<'_> {
             && !file.is_in_memory()
             && !file.is_touched()
         {
-            let touch = move |_: &_| {
+            let touch = move |files: &_| {
+                // Outside a write of ours, another thread would take the new times for someone else's.
+                let _write = Stores::new(files);
                 file.touch();
                 Ok(())
             };

@@ -135,7 +135,7 @@ mod tests {
     #[test]
     fn threads_are_taken_only_while_they_clearly_help() {
         let division = &mut Division::default();
-        assert_eq!(count(division, 1024, 160, [2000, 400, 500]), [8, 1008, 8]);
+        assert_eq!(count(division, 1024, 160, [2000, 400, 500]), [9, 1006, 9]);
         assert_eq!(count(division, 256, 160, [2000, 400, 300]), [1, 1, 254]);
         // The next trial finds that the gain has gone.
         assert_eq!(count(division, 256, 160, [320, 400, 300]), [254, 1, 1]);

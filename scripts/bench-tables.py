@@ -25,8 +25,6 @@ import nvm_gpu
 # The bytes of a row, and the rows in a batch.
 BATCHES = [(64, 1 << 20), (160, 1 << 20), (512, 1 << 20), (160, 1 << 16), (4096, 1 << 17)]
 RIVAL = "index_select"
-# The first batches of a pinned table try each way of dividing it.
-WARM_UPS = 6
 
 
 class Batch:
@@ -56,7 +54,7 @@ class Batch:
         return data.rows_at(self.indices, self.size, self.wanted)
 
     def cost(self, call: rivals.Gather, rounds: int, idle: float = 0) -> Cost:
-        return cost(call, self.out, self.draw, rounds, idle, WARM_UPS)
+        return cost(call, self.out, self.draw, rounds, idle)
 
 
 @contextmanager

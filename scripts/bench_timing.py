@@ -15,7 +15,8 @@ import nvm_gpu
 
 # As `pin=`, it allows all of any file here.
 ALL = "1TiB"
-WARM_UPS = 2
+# The first batches of a pinned table try each way of dividing it.
+WARM_UPS = 6
 OURS = "nvm_gpu"
 
 

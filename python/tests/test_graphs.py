@@ -40,7 +40,7 @@ def test_ten_thousand_decode_steps(torch, npy, random, options):
     table.check()
     assert (steps.item(), wrong.item()) == (10_000, 0)
     assert sum(table.stats()[:3]) == 10_000 * 16 * 1024
-    assert (table.stats().drive > 0) == (options.get("pin") != "1G")
+    assert ("pinned pages" in table.info().reason) == ("pin" in options)
 
 
 @pytest.mark.parametrize("count", [32, 10_000])

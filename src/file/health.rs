@@ -65,6 +65,8 @@ pub struct Health {
     syncs: Syncs,
     /// The numbers of the files that have had a write since their last sync.
     unsynced: Mutex<BTreeSet<usize>>,
+    /// The numbers of the files that we have stored to since the version was last asked for.
+    pub stored: Mutex<BTreeSet<usize>>,
     /// What has happened to a file that makes all writes vain, the earlier ones too.
     damage: OnceLock<Error>,
     /// Whether a write may have made a truncated file longer again, with a hole before it.

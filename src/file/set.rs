@@ -355,6 +355,7 @@ impl FileSet {
             descriptors: &self.descriptors,
             mappings: self.mappings.as_ref(),
             write_jobs: &self.health.write_jobs,
+            stored: &self.health.stored,
             write_out: &write_out,
         };
         ask(&mut self.tracker.lock(), subject)

@@ -72,6 +72,7 @@ impl Drop for Stores {
     fn drop(&mut self) {
         for number in mem::take(&mut self.written) {
             self.files.health.mark_unsynced(number);
+            self.files.health.stored.lock().insert(number);
         }
         self.files.health.write_jobs.end(self.serial);
     }

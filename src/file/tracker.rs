@@ -5,12 +5,15 @@
 //! as it is opened and closed. A lease tells whether a writer is there now. So each call takes these steps:
 //!
 //! 1. It takes inotify's events, and examines the files that have had any.
-//! 2. It examines the files that no event would tell of: those that have a writer or no watch.
+//! 2. It examines the files that no event would tell of: those that have a writer or no watch, and
+//!    those that we have stored to.
 //! 3. It examines one more file in turn, in case an event was merged or lost. For one file, that is all.
 //!
 //! Examining a file compares its stamp, and takes a lease again if someone may have opened or closed it.
 
 use std::{collections::BTreeSet, mem};
+
+use parking_lot::Mutex;
 
 use super::{
     OpenFile, Stability, Version,
@@ -88,6 +91,8 @@ pub struct Subject<'a> {
     pub descriptors: &'a Descriptors,
     pub mappings: Option<&'a Mappings>,
     pub write_jobs: &'a WritesInFlight,
+    /// The numbers of the files that we have stored to, and have not examined since.
+    pub stored: &'a Mutex<BTreeSet<usize>>,
     /// Writes out the dirty pages of a file with this number.
     pub write_out: &'a dyn Fn(usize),
 }
@@ -174,6 +179,8 @@ impl Tracker {
         }
         let mut numbers = mem::take(&mut self.suspects);
         numbers.extend(inbox.events.keys());
+        // Once our write has ended, the times that it has moved would look like someone else's doing.
+        numbers.append(&mut subject.stored.lock());
         if !self.files.is_empty() {
             self.turn = (self.turn + 1) % self.files.len();
             numbers.insert(self.turn);
@@ -211,7 +218,7 @@ impl Tracker {
     }
 
     fn examine(&mut self, subject: Subject, number: usize, events: Option<Events>) {
-        let Subject { descriptors, mappings, write_jobs, write_out } = subject;
+        let Subject { descriptors, mappings, write_jobs, write_out, .. } = subject;
         let (seen, is_held) = (&self.files[number], !descriptors.held().is_empty());
         // A lease of a large set's file takes an open, which is an event for its other readers. So a reader
         // that has come and gone is no cause for one, or two readers would keep each other busy.

@@ -168,11 +168,11 @@ struct nvm_list_warp {
 
 /* The GPU's own state of a ring. An nvm_list_warp for each list follows. */
 struct nvm_ring_state {
-    /* The last warp of a batch sets these four to zero again. */
-    nvm_u64 pieces;      /* that warps have taken, of those that are not pinned */
-    nvm_u64 pinned_rows; /* and of the others, where a batch is divided */
+    /* The last warp of a batch sets these three to zero again. */
+    nvm_u64 shares;      /* that warps have taken, of the pieces that are not pinned */
+    nvm_u64 pinned_rows; /* that they have taken, where a batch is divided */
     nvm_u32 ended_warps;
-    nvm_u32 has_failed;
+    nvm_u32 reserved;
     nvm_u32 tickets;
     nvm_u32 batches; /* that have ended */
 };
@@ -189,7 +189,7 @@ struct nvm_lists_params {
     nvm_u32 least_bytes;  /* that a list is worth posting for, unless there are no more */
     nvm_u32 most_posts;   /* of one warp in this launch */
     nvm_u32 is_last;      /* whether warps must wait for the disk, since no launch follows */
-    nvm_u64 expects_disk; /* whether they should leave the GPU as soon as their lists are taken */
+    nvm_u64 expects_disk; /* whether the lists are likely to need it */
 };
 
 /* One set of a table's cache, in one line of the GPU's L2. All zeros is an empty set. */

@@ -19,6 +19,8 @@ namespace nvm {
 namespace detail {
 
 constexpr u32 kListStateMask = (1 << NVM_LIST_STATE_BITS) - 1;
+// More than any batch has of anything, and so little that every failure of a batch can add it.
+constexpr u64 kPastEnd = u64{1} << 44;
 
 template <bool kWrites>
 class ListWarp {
@@ -68,35 +70,50 @@ private:
         return min<u64>(most, even < least ? least : even);
     }
 
-    // Takes the next `share` of `numbers` by `counter`, and returns whether any were left.
-    NVM_FN bool take(u64 counter, PieceNumbers numbers, u32 share) {
-        u64 taken = numbers.count;
-        if (!lane() && !load32(NVM_AT(params_.state, nvm_ring_state, has_failed)))
-            taken = fetch_add64(counter, share);
-        taken = warp().shfl(0, taken);
-        if (taken >= numbers.count) return false;
-        cursor_.next_piece = numbers.first + taken;
-        cursor_.end_piece = numbers.first + min(taken + share, numbers.count);
+    // Adds `amount` to `counter`, and returns what that had.
+    NVM_FN u64 take(u64 counter, u64 amount) const {
+        return warp().shfl(0, lane() ? 0 : fetch_add64(counter, amount));
+    }
+
+    // Takes a share of the pieces that are not pinned, and returns whether any were left.
+    NVM_FN bool take_listed(PieceNumbers numbers, u64 bytes) {
+        const u64 warps = params_.list_warps, share = share_of(numbers.count, bytes);
+        const u64 rounds = (numbers.count + warps * share - 1) / (warps * share);
+        const u64 turn = take(NVM_AT(params_.state, nvm_ring_state, shares), 1);
+        if (turn >= rounds * warps) return false;
+        // A disk is fastest in order. Threads that serve neighbours at once would contend for one
+        // folio, so cached shares that are taken together lie far apart.
+        const u64 first =
+            share * (params_.expects_disk ? turn : turn % warps * rounds + turn / warps);
+        cursor_.next_piece = numbers.first + min(first, numbers.count);
+        cursor_.end_piece = numbers.first + min(first + share, numbers.count);
+        cursor_.lists_pinned = false;
+        // Every warp takes at least once, so with one round no share is left for a second time.
+        has_last_share_ = rounds == 1;
+        return true;
+    }
+
+    // Takes a share of a divided batch's pinned `rows`, each of which is one piece.
+    NVM_FN bool take_pinned(u64 rows) {
+        // The first shares leave half to the other warps.
+        const u64 half = (rows + 1) / 2, share = share_of(half, half * params_.batch.row_bytes);
+        const u64 first = take(NVM_AT(params_.state, nvm_ring_state, pinned_rows), share);
+        if (first >= rows) return false;
+        cursor_.next_piece = first;
+        cursor_.end_piece = min(first + share, rows);
+        cursor_.lists_pinned = true;
         return true;
     }
 
     NVM_FN bool take_pieces() {
+        if (has_last_share_ && !params_.pinned_warps) return false;
         const nvm_gather_batch& batch = params_.batch;
         const PieceNumbers numbers = piece_numbers(batch, params_.pieces);
         const u64 piece_bytes = min(batch.row_bytes, params_.pieces.bytes);
         const u64 rows = numbers.count + (batch.run_rows ? item(batch.run_rows, batch.count) : 0);
         const u64 bytes = batch.ranges ? range_totals(batch).bytes : rows * piece_bytes;
-        cursor_.lists_pinned = false;
-        if (numbers.count && take(NVM_AT(params_.state, nvm_ring_state, pieces), numbers,
-                                  share_of(numbers.count, bytes))) {
-            return true;
-        }
-        if (!params_.pinned_warps || !numbers.first) return false;
-        // In a divided batch each row is one piece. The first shares leave half to the other warps.
-        const u64 half = (numbers.first + 1) / 2;
-        cursor_.lists_pinned = true;
-        return take(NVM_AT(params_.state, nvm_ring_state, pinned_rows), {0, numbers.first},
-                    share_of(half, half * piece_bytes));
+        if (numbers.count && take_listed(numbers, bytes)) return true;
+        return params_.pinned_warps && numbers.first && take_pinned(numbers.first);
     }
 
     // Lists as many of the warp's pieces as fit. It copies those itself that need no CPU.
@@ -249,11 +266,12 @@ private:
         return cursor_.is_stuck;
     }
 
-    // No warp takes more pieces after this.
+    // No warp takes more pieces after this, since both counters are then past any batch's end.
     NVM_FN void fail() {
         cursor_.next_piece = cursor_.end_piece;
         if (lane()) return;
-        store32(NVM_AT(params_.state, nvm_ring_state, has_failed), 1);
+        add64(NVM_AT(params_.state, nvm_ring_state, shares), kPastEnd);
+        add64(NVM_AT(params_.state, nvm_ring_state, pinned_rows), kPastEnd);
         if (params_.batch.failure_flag) store32(params_.batch.failure_flag, 1);
         store64(NVM_AT(params_.batch.fault, nvm_gather_fault, failed_lists), 1);
     }
@@ -263,6 +281,7 @@ private:
     const u64 list_;  // the nvm_list
     const u64 own_;   // the nvm_list_warp
     nvm_list_cursor cursor_;
+    bool has_last_share_ = false;
     u64 cached_bytes_ = 0;
     u64 fetched_bytes_ = 0;
 };
@@ -295,9 +314,8 @@ NVM_FN void end_batch(const nvm_lists_params& params) {
     if (fetch_add32(ended, 1) + 1 < params.list_warps + params.pinned_warps) return;
     // and every count before the reset.
     fence();
-    store64(NVM_AT(state, nvm_ring_state, pieces), 0);
+    store64(NVM_AT(state, nvm_ring_state, shares), 0);
     store64(NVM_AT(state, nvm_ring_state, pinned_rows), 0);
-    store32(NVM_AT(state, nvm_ring_state, has_failed), 0);
     store32(ended, 0);
     const u32 batches = fetch_add32(NVM_AT(state, nvm_ring_state, batches), 1) + 1;
     store32_system(NVM_AT(params.ring, nvm_list_ring, ended_batches), batches);

@@ -249,8 +249,7 @@ impl Lists {
     ) -> Result<()> {
         let grid = Grid::covering(32 * (params.list_warps + params.pinned_warps));
         let waiting = params.ring + offset_of!(list_sys::nvm_list_ring, waiting) as u64;
-        let last =
-            sys::nvm_lists_params { is_last: 1, expects_disk: 0, most_posts: u32::MAX, ..params };
+        let last = sys::nvm_lists_params { is_last: 1, most_posts: u32::MAX, ..params };
         // SAFETY: the caller's promise, and this is the kernel's structure.
         unsafe {
             for _ in 0..rounds {

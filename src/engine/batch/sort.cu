@@ -68,16 +68,20 @@ NVM_FN bool continues_run(const nvm_sort_params& params, u64 position) {
 
 // The rows of the run that starts at each lane's `position`, or 0 if one started before it.
 NVM_FN u32 measure_run(const nvm_sort_params& params, u64 position) {
-    const Group warp = {~0u};
-    const bool continues = continues_run(params, position);
-    const u32 starts = ~warp.ballot(continues), later = starts >> lane() >> 1;
     // The warp's last run may go on past its positions, to the end of its window at most.
-    u32 further = 0;
-    for (u32 next = 0; starts && !next;) {
-        next = ~warp.ballot(continues_run(params, position + 32 + further));
-        further += next ? lowest_one(next) : 32;
+    u32 starts = 0, further = 0;
+    NVM_NO_UNROLL
+    for (u32 ahead = 0;; ahead += 32) {
+        const u32 found = ~Group{~0u}.ballot(continues_run(params, position + ahead));
+        if (ahead) {
+            further += found ? lowest_one(found) : 32;
+        } else {
+            starts = found;
+        }
+        if (!starts || (ahead && found)) break;
     }
-    if (continues) return 0;
+    if (!(starts >> lane() & 1)) return 0;
+    const u32 later = starts >> lane() >> 1;
     return later ? lowest_one(later) + 1 : 32 - lane() + further;
 }
 

@@ -292,10 +292,10 @@ impl Default for nvm_list_warp {
     zerocopy::Immutable
 )]
 pub struct nvm_ring_state {
-    pub pieces: nvm_u64,
+    pub shares: nvm_u64,
     pub pinned_rows: nvm_u64,
     pub ended_warps: nvm_u32,
-    pub has_failed: nvm_u32,
+    pub reserved: nvm_u32,
     pub tickets: nvm_u32,
     pub batches: nvm_u32,
 }

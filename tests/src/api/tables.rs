@@ -1,18 +1,22 @@
 //! Tables, through the calls that the C and Python interfaces make.
 
 use std::{
+    fs::{self, File},
     sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
 use nvm_gpu::{
-    Drive, ErrorKind, Path, Result, Table, TableOptions,
-    internals::cuda::{Device, DeviceMemory},
+    Drive, ErrorKind, OpenOptions, Path, Result, Table, TableOptions,
+    internals::{
+        cuda::{Device, DeviceMemory},
+        file::Change,
+    },
     raw::{Gpu, Indices, Input, Output, Stream},
 };
 
-use crate::rig::assert_fails;
+use crate::rig::{self, assert_fails};
 
 on_simulator_and_gpu![
     rows_arrive_with_and_without_a_cache,
@@ -158,4 +162,22 @@ fn the_cpu_gathers_any_integers_and_names_a_bad_one() {
     let error = table.gather_host(&[1, -1i8], &mut rows).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Index);
     assert_fails(table.gather_host(&[1], &mut rows), "the output has 1024 bytes");
+}
+
+/// A store to a clean page moves its file's times, and raises no event that would have the file looked at.
+#[test]
+fn quick_scatters_to_shards_are_not_taken_for_another_program_s() {
+    const FOLIO: u64 = 2 << 20;
+    let files = [(); 3].map(|()| rig::closed_file_with(&[]));
+    for file in &files {
+        File::create(file).unwrap().set_len(30 * FOLIO).unwrap();
+    }
+    fs::read(&files[0]).unwrap();
+    let drive = OpenOptions::new().write(true).concat(&files).unwrap();
+    let (table, version) = (blocks_of(&drive), || drive.file_sets()[0].version().unwrap());
+    let first = version();
+    for folio in 0..30 {
+        table.scatter_host(&[folio * FOLIO / 512; 2], &[7u64; 128]).unwrap();
+        assert_eq!(version().since(&first), Change::Same, "folio {folio}");
+    }
 }

@@ -32,6 +32,7 @@ mod cuda;
 mod engine;
 mod error;
 mod file;
+mod format;
 mod log;
 mod nvme;
 mod pattern;
@@ -42,14 +43,15 @@ mod units;
 mod wait;
 
 pub use api::{
-    Array, ArrayArg, ArrayCounts, ArrayOptions, Buffer, BufferArg, Command, Completion, Drive,
-    DriveArg, Info, Item, OpenOptions, QueueOptions, Queues, RowIndex, Scope, Stats, Table,
+    Array, ArrayArg, ArrayCounts, ArrayOptions, Buffer, BufferArg, Checkpoint, Command, Completion,
+    Drive, DriveArg, Info, Item, OpenOptions, QueueOptions, Queues, RowIndex, Scope, Stats, Table,
     TableOptions, compile, raw,
 };
 /// The version of cudarc whose types this crate takes.
 pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
 pub use file::{FilePart, PageCache};
+pub use format::{DType, NewTensor, TensorInfo};
 pub use queue::Path;
 pub use wait::interruptible;
 #[cfg(not(feature = "internals"))]

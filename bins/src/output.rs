@@ -11,8 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use atomic_write_file::AtomicWriteFile;
-use nvm_gpu::{Error, Result, error};
+use nvm_gpu::{Error, Result, error, internals::file::Replacement};
 use parking_lot::Mutex;
 
 use crate::progress::waiting;
@@ -25,7 +24,7 @@ static TAKEN: Mutex<Vec<Identity>> = Mutex::new(Vec::new());
 
 enum Target {
     /// It has no name until it is finished, so even `kill -9` leaves what was there.
-    New(AtomicWriteFile),
+    New(Replacement),
     Stream(File),
 }
 
@@ -97,7 +96,7 @@ impl Output {
             let directory = fs::metadata(path.parent().unwrap_or(&path)).map_err(failed)?;
             take((directory.dev(), directory.ino(), path.file_name().map(Into::into)), &path)?;
         }
-        Ok(Self { target: Target::New(AtomicWriteFile::open(&path).map_err(failed)?), path })
+        Ok(Self { target: Target::New(Replacement::create(&path)?), path })
     }
 
     /// Whether what is written is seen at once.
@@ -114,7 +113,7 @@ impl Output {
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<()> {
         let written = match &mut self.target {
-            Target::New(file) => write(file),
+            Target::New(file) => write(&mut file.file()),
             Target::Stream(file) => write(file),
         };
         written.map_err(|cause| self.failed(cause))
@@ -128,6 +127,5 @@ impl Output {
     pub fn finish(self) -> Result<()> {
         let (Target::New(file), name) = (self.target, self.path.display()) else { return Ok(()) };
         waiting(&format!("syncing {name}"), || file.commit())
-            .map_err(|cause| Error::os(format!("cannot write {name}"), cause))
     }
 }

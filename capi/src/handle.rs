@@ -20,7 +20,7 @@ use crate::{
     sys::{self, nvm_drive_options, nvm_open_options, nvm_result},
 };
 
-fn parse(given: nvm_drive_options) -> Result<OpenOptions> {
+pub fn parse(given: nvm_drive_options) -> Result<OpenOptions> {
     let (nvm_open_options { flags, nsid, timeout_ms }, mut options) =
         (given.open, OpenOptions::new());
     check_flags(flags, sys::NVM_OPEN_WRITE, "nvm_open_flag")?;
@@ -54,7 +54,7 @@ fn parse(given: nvm_drive_options) -> Result<OpenOptions> {
 
 /// # Safety
 /// `name` must be null or a string.
-unsafe fn text<'a>(what: &str, name: Option<NonNull<c_char>>) -> Result<&'a OsStr> {
+pub unsafe fn text<'a>(what: &str, name: Option<NonNull<c_char>>) -> Result<&'a OsStr> {
     // SAFETY: the caller's promise.
     Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(required(what, name)?.as_ptr()) }.to_bytes()))
 }

@@ -4,6 +4,7 @@
 mod arrays;
 mod batch;
 mod boundary;
+mod checkpoints;
 mod commands;
 mod handle;
 mod info;

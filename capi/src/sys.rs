@@ -590,3 +590,42 @@ impl Default for nvm_info {
         }
     }
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct nvm_tensor_info {
+    pub size: nvm_u64,
+    pub dtype: *const ::std::os::raw::c_char,
+    pub shape: *const nvm_u64,
+    pub rank: nvm_u64,
+    pub file: *const ::std::os::raw::c_char,
+    pub offset: nvm_u64,
+    pub length: nvm_u64,
+}
+impl Default for nvm_tensor_info {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct nvm_tensor {
+    pub name: *const ::std::os::raw::c_char,
+    pub data: *mut ::std::os::raw::c_void,
+    pub bytes: nvm_u64,
+    pub dtype: *const ::std::os::raw::c_char,
+    pub shape: *const nvm_u64,
+    pub rank: nvm_u64,
+}
+impl Default for nvm_tensor {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}

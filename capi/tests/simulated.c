@@ -227,6 +227,42 @@ static void a_range_spans_concatenated_files(const char* path) {
     SUCCEEDS(nvm_close(handle));
 }
 
+static void a_checkpoint_is_saved_listed_loaded_and_gathered_from(nvm_u32 flags) {
+    const char* const metadata[] = {"step", "7", NULL};
+    const nvm_u64 shape[] = {3, 2};
+    const long long index = 2;
+    short values[] = {1, 2, 3, 4, 5, 6}, found[6] = {0};
+    nvm_tensor tensor = {"weight", NULL, sizeof values, "int16", NULL, 2};
+    nvm_tensor_info info = {.size = sizeof info};
+    nvm_checkpoint* checkpoint;
+    nvm_table* table;
+    char path[64];
+    snprintf(path, sizeof path, "/tmp/nvm-gpu-%d.safetensors", (int)getpid());
+    tensor.data = values;
+    FAILS(nvm_checkpoint_save(path, &tensor, 1, NULL, flags, NULL), NVM_ERROR_USAGE, "`shape`");
+    tensor.shape = shape;
+    SUCCEEDS(nvm_checkpoint_save(path, &tensor, 1, metadata, flags, NULL));
+    SUCCEEDS(nvm_checkpoint_open(path, NULL, NULL, &checkpoint));
+    CHECK(!strcmp(nvm_checkpoint_name(checkpoint, 0), "weight"));
+    CHECK(!nvm_checkpoint_name(checkpoint, 1) && !nvm_checkpoint_metadata(checkpoint, "other"));
+    CHECK(!strcmp(nvm_checkpoint_metadata(checkpoint, "step"), "7"));
+    FAILS(nvm_checkpoint_info(checkpoint, "bias", &info), NVM_ERROR_INVALID, "it has 1: weight");
+    SUCCEEDS(nvm_checkpoint_info(checkpoint, "weight", &info));
+    CHECK(!strcmp(info.dtype, "int16") && info.rank == 2 && info.shape[0] == 3);
+    CHECK(!strcmp(info.file, path) && info.offset % 8 == 0 && info.length == sizeof values);
+    tensor.data = found;
+    SUCCEEDS(nvm_checkpoint_load(checkpoint, &tensor, 1, flags, NULL));
+    CHECK(!memcmp(found, values, sizeof values));
+    tensor.bytes = 2;
+    FAILS(nvm_checkpoint_load(checkpoint, &tensor, 1, flags, NULL), NVM_ERROR_INVALID, "12 bytes");
+    SUCCEEDS(nvm_checkpoint_table(checkpoint, "weight", 0, &table));
+    SUCCEEDS(nvm_gather(table, &index, 1, found, NULL, NULL));
+    CHECK(found[0] == 5 && found[1] == 6);
+    SUCCEEDS(nvm_table_close(table));
+    SUCCEEDS(nvm_checkpoint_close(checkpoint));
+    CHECK(!unlink(path));
+}
+
 /* The child runs first of all, since the simulator's threads would not follow a fork. */
 static void an_unchecked_scatter_arrives_at_exit(void) {
     static long long indices[2000], rows[2000][64];
@@ -264,5 +300,7 @@ int main(void) {
     a_kernel_gathers_rows_and_reads_a_range();
     a_warm_file_is_read_in_place("/proc/self/exe");
     a_range_spans_concatenated_files("/proc/self/exe");
+    a_checkpoint_is_saved_listed_loaded_and_gathered_from(0);
+    a_checkpoint_is_saved_listed_loaded_and_gathered_from(NVM_GATHER_HOST);
     return 0;
 }

@@ -1,6 +1,7 @@
 //! What each fuzz target does with an input, and what must then hold.
 
 pub mod controller;
+pub mod headers;
 mod machine;
 pub mod namespace;
 pub mod pages;
@@ -28,6 +29,7 @@ mod tests {
         sample(super::server::check);
         sample(super::transfers::check);
         sample(|bytes: Vec<u8>| super::pages::check(&bytes));
+        sample(|bytes: Vec<u8>| super::headers::check(&bytes));
         include_str!("../specifications.dict").split('"').for_each(super::specifications::check);
     }
 }

@@ -29,6 +29,8 @@ typedef struct nvm_handle nvm_handle;
 typedef struct nvm_queues nvm_queues;
 /* Rows of one size on a drive. */
 typedef struct nvm_table nvm_table;
+/* The tensors of a file with a header, or of a model. */
+typedef struct nvm_checkpoint nvm_checkpoint;
 /* What cudaStream_t and CUstream point to. */
 struct CUstream_st;
 
@@ -269,6 +271,45 @@ nvm_result nvm_queues_check(nvm_queues* queues);
  * way the drive then touches no buffer, and the queues serve the next nvm_begin.
  */
 nvm_result nvm_end(nvm_queues* queues);
+
+/*
+ * Opens a safetensors, .npy, .npz or .fbin file, or a model's folder or index. `variant` chooses
+ * among a folder's files, as "fp16" in model.fp16.safetensors. It and `options` may be null.
+ */
+nvm_result nvm_checkpoint_open(const char* path, const char* variant,
+                               const nvm_drive_options* options, nvm_checkpoint** checkpoint);
+
+/* Closes it as nvm_close does. Close its tables first. Null is allowed. */
+nvm_result nvm_checkpoint_close(nvm_checkpoint* checkpoint);
+
+/* The name of its tensor `number`, or null past the last. That of an .npy file's array is "". */
+const char* nvm_checkpoint_name(const nvm_checkpoint* checkpoint, nvm_u64 number);
+
+/* The value that its metadata has for `key`, or null. */
+const char* nvm_checkpoint_metadata(const nvm_checkpoint* checkpoint, const char* key);
+
+/* Describes the tensor `name`. Set info->size first. */
+nvm_result nvm_checkpoint_info(const nvm_checkpoint* checkpoint, const char* name,
+                               nvm_tensor_info* info);
+
+/* Opens the rows of the tensor `name` as a table, with a cache unless `cache_bytes` is 0. */
+nvm_result nvm_checkpoint_table(const nvm_checkpoint* checkpoint, const char* name,
+                                nvm_u64 cache_bytes, nvm_table** table);
+
+/*
+ * Fills `count` tensors, after the work that is on `stream`, and waits for them. They are in GPU
+ * memory of this thread's CUDA context, or with NVM_GATHER_HOST in host memory.
+ */
+nvm_result nvm_checkpoint_load(const nvm_checkpoint* checkpoint, const nvm_tensor* tensors,
+                               nvm_u64 count, nvm_u32 flags, struct CUstream_st* stream);
+
+/*
+ * Saves such tensors as a safetensors file, on stable storage. After any failure or crash, a file
+ * that had the name is whole. `metadata` is null, or keys and values in turn and then a null.
+ */
+nvm_result nvm_checkpoint_save(const char* path, const nvm_tensor* tensors, nvm_u64 count,
+                               const char* const* metadata, nvm_u32 flags,
+                               struct CUstream_st* stream);
 
 #ifdef __cplusplus
 }

@@ -157,4 +157,25 @@ typedef struct nvm_info {
     char warnings[2048]; /* what makes it slower than it could be, one to a line */
 } nvm_info;
 
+/* One tensor of a checkpoint. Its pointers are valid until that is closed. */
+typedef struct nvm_tensor_info {
+    nvm_u64 size;
+    const char* dtype;    /* by the name that NumPy and PyTorch share, such as "bfloat16" */
+    const nvm_u64* shape; /* where a byte holds several items, the last extent counts bytes */
+    nvm_u64 rank;         /* the number of extents */
+    const char* file;     /* that has it */
+    nvm_u64 offset;       /* the byte of that file at which it starts */
+    nvm_u64 length;       /* its bytes */
+} nvm_tensor_info;
+
+/* A tensor in your own memory, to be loaded or saved. A load reads only the first three fields. */
+typedef struct nvm_tensor {
+    const char* name;
+    void* data;
+    nvm_u64 bytes; /* of the data, which must be just those of the tensor */
+    const char* dtype;
+    const nvm_u64* shape;
+    nvm_u64 rank;
+} nvm_tensor;
+
 #endif /* NVM_TYPES_H */

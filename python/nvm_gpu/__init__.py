@@ -31,6 +31,7 @@ from ._errors import (
 )
 from ._info import Info, Stats
 from ._queues import Buffer, Queues
+from ._safe_open import safe_open
 from ._table import Table
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "OutOfMemoryError",
     "Queues",
     "RowIndexError",
+    "SafetensorError",
     "Stats",
     "SystemCallError",
     "Table",
@@ -58,8 +60,11 @@ __all__ = [
     "UsageError",
     "include_dir",
     "open",
+    "safe_open",
     "tensors",
 ]
+SafetensorError = InvalidError
+"""What a damaged file raises, under safetensors' name for it."""
 __version__: str = _native.__version__
 
 _native.search_packages([entry for entry in sys.path if isinstance(entry, str)])
@@ -67,7 +72,7 @@ _native.search_packages([entry for entry in sys.path if isinstance(entry, str)])
 
 def __getattr__(name: str) -> ModuleType:
     """A module for one framework is imported at its first use, and so is the framework."""
-    if name in ("numpy", "pyg", "torch"):
+    if name in ("dcp", "numpy", "pyg", "torch", "transformers"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

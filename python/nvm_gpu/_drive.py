@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
-from . import _dtypes, _exit, _native, _source, _tensors
+from . import _dtypes, _exit, _formats, _native, _tensors
 from ._errors import InvalidError
 from ._info import Info
 from ._numbers import Size, signed, size_of, unsigned
@@ -115,11 +115,11 @@ class Drive:
         drive._adopt(self._native.open_in_child(), self.name)
         return drive
 
-    def _source(self) -> _source.Source:
+    def _source(self) -> _formats.Source:
         self._native.ensure_open()
         # An emulated drive starts with its test pattern, and may be set to fail or stall any read.
         is_pattern = self.name.partition(":")[0] == "emu" and not self._writable
-        return _source.Source(self.name, self.size, self._native.read, not is_pattern)
+        return _formats.Source(self._native, self.name, self.size, not is_pattern)
 
     @classmethod
     def _join(

@@ -20,13 +20,13 @@ class DType(NamedTuple):
 
     def fits(self, array: "DType") -> bool:
         """Whether an array of that type can hold it. NumPy and CuPy hold packed items as bytes."""
-        return array == self or (self == _FLOAT4 and array.name == "uint8")
+        return array == self or (self == FLOAT4 and array.name == "uint8")
 
 
 # Two items in a byte, as PyTorch has them.
-_FLOAT4 = DType("float4_e2m1fn_x2", 1, 17, "F4")
+FLOAT4 = DType("float4_e2m1fn_x2", 1, 17, "F4")
 ALL = [
-    _FLOAT4,
+    FLOAT4,
     DType("bool", 1, 6, "BOOL"),
     *(DType(f"int{bits}", bits // 8, 0, f"I{bits}") for bits in (8, 16, 32, 64)),
     *(DType(f"uint{bits}", bits // 8, 1, f"U{bits}") for bits in (8, 16, 32, 64)),
@@ -41,16 +41,12 @@ ALL = [
     DType("float8_e8m0fnu", 1, 14, "F8_E8M0"),
 ]
 BY_NAME = {dtype.name: dtype for dtype in ALL}
-BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.size, 1): dtype for dtype in ALL} | {(17, 4, 2): _FLOAT4}
-# The bits of an item, where safetensors packs them. No library has a type for those of six.
-PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
-BY_SAFETENSORS = {dtype.safetensors_name: dtype for dtype in ALL if dtype.safetensors_name}
-BY_SAFETENSORS |= {kind: BY_NAME["uint8"] for kind in PACKED_BITS if kind not in BY_SAFETENSORS}
+BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.size, 1): dtype for dtype in ALL} | {(17, 4, 2): FLOAT4}
 
 
-def unnamed(size: int) -> DType:
-    """Items of which a file gives only the size."""
-    return DType(f"{size}-byte items", size, -1)
+def from_header(name: str) -> DType:
+    """The type that the library calls `name`. A file may have only a size: "2-byte items"."""
+    return BY_NAME.get(name) or DType(name, int(name[0]), -1)
 
 
 def parse(dtype: Any, what: str) -> DType:
@@ -84,7 +80,7 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
         with contextlib.suppress(ImportError):
             importlib.import_module("ml_dtypes")
     try:
-        return np.dtype("uint8" if dtype == _FLOAT4 else dtype.name)
+        return np.dtype("uint8" if dtype == FLOAT4 else dtype.name)
     except TypeError:
         raise TypeError(
             f"NumPy has no {dtype.name}\nhelp: install ml_dtypes, or use PyTorch's tensors"

@@ -90,8 +90,3 @@ def make(name: str, text: str, help: str | None, errno: int | None, status: int 
             error.errno = errno
     error.help, error.nvme_status = help, status
     return error
-
-
-def system_error(what: str, cause: OSError) -> Error:
-    """The exception for a system call of this package's own, as the library would raise it."""
-    return make("SystemCallError", f"{what}: {cause.strerror}", None, cause.errno, None)

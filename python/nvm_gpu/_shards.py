@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import _formats, _model, _native, _source
+from . import _formats, _native
 from ._drive import Drive
 from ._errors import InvalidError
 from ._layout import Layout
@@ -18,10 +18,8 @@ Shard = OneName | tuple[OneName, str]
 def located(shards: Iterable[Shard], name: str | None) -> list[tuple[str, str | None]]:
     """Each one's file, by a path that holds in any working directory, and its tensor."""
     pairs = (shard if isinstance(shard, tuple) else (shard, name) for shard in shards)
-    folder, files_of = os.getcwd(), functools.cache(_model.files)
-    return [
-        _model.locate(os.path.join(folder, path_text(path)), it, files_of) for path, it in pairs
-    ]
+    folder, locate = os.getcwd(), _formats.locator()
+    return [locate(os.path.join(folder, path_text(path)), it) for path, it in pairs]
 
 
 def check_alike(names: Sequence[str], layouts: Sequence[Layout]) -> None:
@@ -37,14 +35,14 @@ def join(
     shards: Sequence[tuple[str, str | None]], rows: dict[str, Any], options: dict[str, Any]
 ) -> tuple[Drive, list[Layout]]:
     """A drive of the files, and each shard's place on it. `rows` has dtype, shape and offset."""
-    layouts = []
-    for path, name in shards:
-        _formats.check_options(name, rows["dtype"], rows["shape"])
-        with _source.of_file(path) as source:
-            layouts.append(_formats.table(source, name, **rows))
+    source_of = functools.lru_cache(maxsize=256)(_formats.Source.of_file)
+    found = [
+        (path, layout)
+        for path, name in shards
+        for layout in _formats.table(source_of(path), name, **rows)
+    ]
     # A writer with no rows often does not know their shape either.
-    full = [(path, it) for (path, _), it in zip(shards, layouts, strict=True) if it.shape[0]]
-    full = full or [(shards[0][0], layouts[0])]
+    full = [(path, layout) for path, layout in found if layout.shape[0]] or found[:1]
     check_alike([path for path, _ in full], [layout for _, layout in full])
     parts = [(path, (it.offset, it.offset + it.size), it.header) for path, it in full]
     drive, starts = Drive._join(functools.partial(_native.Drive.join, parts), **options)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _dtypes, _formats, _indexing, _model, _native, _npy, _registry, _shards, _tensors
+from . import _dtypes, _formats, _indexing, _native, _registry, _shards, _tensors
 from ._array import Counts
 from ._drive import DataPath, Drive, Name, PageCache
 from ._errors import RowIndexError
@@ -23,6 +23,7 @@ from ._paths import OneName, in_order, path_text
 from ._shards import Shard
 
 _SLICE_PART_BYTES = 1 << 20
+_OTHER_SUFFIXES = (".safetensors", ".npz", ".pt", ".pth", ".gguf", ".h5", ".arrow", ".parquet")
 
 
 def _drive_options(
@@ -81,7 +82,7 @@ class Table:
         *,
         name: str | None = None,
         dtype: Any = None,
-        shape: Sequence[int] | None = None,
+        shape: int | Sequence[int] | None = None,
         offset: int | None = None,
         cache: Size | None = None,
         stripe: bool = False,
@@ -94,7 +95,7 @@ class Table:
         """Opens an .npy or .fbin file, the tensor `name` of a file or a model, or raw rows.
 
         `path` is what `nvm_gpu.open` takes, a model's folder or index, or a `Drive`, which several
-        tables can share. Safetensors and uncompressed .npz files have names.
+        tables can share. Safetensors, .npz, torch.save, GGUF, Arrow and HDF5 files have names.
 
         Raw rows need `dtype` and `shape`, whose first extent may be -1. They start at `offset`.
         Without one they start after a header that agrees with them, and otherwise at 0, with a
@@ -103,10 +104,14 @@ class Table:
         `cache` is the GPU memory that may keep rows for later gathers, as in "8GiB", on each GPU
         that gathers. The other options are those of `nvm_gpu.open`.
         """
-        _formats.check_options(name, dtype, shape)
+        shape = _formats.as_shape(shape)
         offset = None if offset is None else unsigned("offset", offset)
-        if isinstance(path, (str, bytes, os.PathLike)) and dtype is None and offset is None:
-            path, name = _model.locate(path_text(path), name)
+        if (
+            isinstance(path, (str, bytes, os.PathLike))
+            and offset is None
+            and (name or dtype is None)
+        ):
+            path, name = _formats.locator()(path_text(path), name)
         options = _drive_options(writable, threads, data_path, page_cache, pin)
         if isinstance(path, Drive) and options:
             raise ValueError(
@@ -126,7 +131,7 @@ class Table:
         *,
         name: str | None = None,
         dtype: Any = None,
-        shape: Sequence[int] | None = None,
+        shape: int | Sequence[int] | None = None,
         offset: int | None = None,
         cache: Size | None = None,
         writable: bool = False,
@@ -150,7 +155,7 @@ class Table:
         listed = in_order(shards, "shards")
         rows = {
             "dtype": dtype,
-            "shape": shape,
+            "shape": _formats.as_shape(shape),
             "offset": None if offset is None else unsigned("offset", offset),
         }
         options = _drive_options(writable, threads, data_path, page_cache, pin)
@@ -170,7 +175,7 @@ class Table:
         path: OneName,
         *,
         dtype: Any,
-        shape: Sequence[int],
+        shape: int | Sequence[int],
         cache: Size | None = None,
         **options: Any,
     ) -> Table:
@@ -182,12 +187,19 @@ class Table:
         """
         if dtype is None or shape is None:
             raise ValueError("a new table needs both dtype= and shape=")
-        _formats.check_options(None, dtype, shape)
+        if os.fsdecode(path).lower().endswith(_OTHER_SUFFIXES):
+            raise ValueError(
+                f"a new table is an .npy file, which {os.fsdecode(path)} would not be taken for\n"
+                "help: end its name with .npy; save_file writes safetensors"
+            )
         known = _dtypes.parse(dtype, "the table")
-        extents = tuple(unsigned("each extent of the table", extent, 63) for extent in shape)
+        extents = tuple(
+            unsigned("each extent of the table", extent, 63)
+            for extent in _formats.as_shape(shape) or ()
+        )
         if not extents:
             raise ValueError("a table needs at least one dimension")
-        header = _npy.header_for(known, extents)
+        header = _native.npy_header(known.name, extents)
         drive = Drive.create(path, len(header) + math.prod(extents) * known.size, **options)
         table = cls.__new__(cls)
         table._owns_drive = True
@@ -209,7 +221,7 @@ class Table:
         offset: int | None,
         cache: Size | None,
     ) -> None:
-        layout = _formats.table(drive._source(), name, dtype, shape, offset)
+        shards = _formats.table(drive._source(), name, dtype, shape, offset)
         self._options = {
             "name": name,
             "dtype": dtype,
@@ -217,9 +229,11 @@ class Table:
             "offset": offset,
             "cache": cache,
         }
+        self._attach(drive, shards, cache, shards[0].header)
+        if dtype is not None:
+            self._options["dtype"] = self.dtype
         if shape is not None:
-            self._options.update(dtype=layout.dtype.name, shape=layout.shape)
-        self._attach(drive, [layout], cache, layout.header)
+            self._options["shape"] = self.shape
 
     def _concat(
         self, shards: list[Any], rows: dict[str, Any], options: dict[str, Any], cache: Size | None

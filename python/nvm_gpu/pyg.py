@@ -47,7 +47,14 @@ class FeatureStore(torch_geometric.data.FeatureStore):  # type: ignore[misc]
     def _put_tensor(self, tensor: Any, attr: TensorAttr) -> bool:
         """With an index it writes those rows, for which a table must be writable."""
         key = attr.group_name, attr.attr_name
-        if attr.index is None:
+        is_whole = attr.index is None
+        if not is_whole and key not in self._features:
+            indices = self._indices(attr.index, tensor).cpu()
+            if not (is_whole := torch.equal(indices, torch.arange(len(tensor)))):
+                raise ValueError(f"{key} has no rows yet, so its first put must give all, in order")
+            # Later puts write these rows, which must not be the caller's own.
+            tensor = tensor if isinstance(tensor, Table) else torch.as_tensor(tensor).clone()
+        if is_whole:
             self._features[key] = tensor if isinstance(tensor, Table) else torch.as_tensor(tensor)
             return True
         features, rows = self._features[key], torch.as_tensor(tensor)

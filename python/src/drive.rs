@@ -22,10 +22,6 @@ pub struct Header {
     pub sha256: [u8; 32],
 }
 
-/// What was known of a drive's files at one moment.
-#[pyclass(frozen, module = "nvm_gpu._native")]
-pub struct Version(nvm_gpu::raw::Version);
-
 /// A drive. Calls that are under way when it is closed keep it open until they end.
 #[pyclass(frozen, module = "nvm_gpu._native")]
 pub struct Drive(pub Owned<nvm_gpu::Drive>);
@@ -92,14 +88,6 @@ impl Drive {
 
     fn open_in_child(&self, py: Python<'_>) -> PyResult<Self> {
         Ok(Self(released(py, || self.0.open_in_child())?.into()))
-    }
-
-    fn version(&self, py: Python<'_>) -> PyResult<Version> {
-        released(py, || self.0.version().map(Version))
-    }
-
-    fn check_unchanged(&self, py: Python<'_>, since: &Version) -> PyResult<()> {
-        released(py, || self.0.check_unchanged(&since.0))
     }
 
     fn info(&self, py: Python<'_>) -> PyResult<InfoFields> {

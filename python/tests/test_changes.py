@@ -12,7 +12,7 @@ import pytest
 from conftest import run_program
 
 import nvm_gpu.numpy
-from nvm_gpu import InvalidError, Table, _drive
+from nvm_gpu import InvalidError, Table, _drive, _libraries
 
 few_backends = pytest.mark.parametrize(
     "backend", ["numpy", "simulator", "torch-gpu"], indirect=True
@@ -156,20 +156,35 @@ def test_a_header_comes_from_the_file_that_was_opened(tmp_path, monkeypatch):
     path = tmp_path / "model.safetensors"
     save_model(path, 1)
     before(monkeypatch, "_source", lambda: save_model(path, 2, "x" * 99))
-    assert (nvm_gpu.numpy.load_file(path)["w"] == 1).all()
+    assert (Table.open(path)[:] == 1).all()
     monkeypatch.undo()
-    assert (nvm_gpu.numpy.load_file(path)["w"] == 2).all()
+    with nvm_gpu.safe_open(path, "numpy") as file:
+        save_model(path, 3)
+        assert (file.get_tensor("w") == 2).all()
 
 
-@pytest.mark.parametrize(
-    "use", [nvm_gpu.numpy.load_file, lambda folder: Table.concat([(folder, "w")])]
-)
-def test_a_file_that_is_replaced_after_its_header_was_parsed_is_refused(tmp_path, monkeypatch, use):
+def test_a_shard_that_is_replaced_after_its_header_was_parsed_is_refused(tmp_path, monkeypatch):
     path = tmp_path / "model.safetensors"
     save_model(path, 1)
     before(monkeypatch, "_join", lambda: save_model(path, 2, "x" * 99))
     with pytest.raises(InvalidError, match="saved again, with another header"):
-        use(tmp_path)
+        Table.concat([(tmp_path, "w")])
+
+
+def test_a_model_whose_file_is_replaced_while_it_is_opened_is_refused(tmp_path, monkeypatch):
+    torch, describe = pytest.importorskip("torch"), _libraries.describe
+    # The second file's header is read by Python, after the first one's.
+    save_model(tmp_path / "first", 1)
+    torch.save({"other": torch.ones(1)}, tmp_path / "second")
+    (tmp_path / "index.json").write_text('{"weight_map": {"w": "first", "other": "second"}}')
+
+    def replacing(*arguments):
+        save_model(tmp_path / "first", 2, "x" * 99)
+        return describe(*arguments)
+
+    monkeypatch.setattr(_libraries, "describe", replacing)
+    with pytest.raises(InvalidError, match="saved again, with another header"):
+        nvm_gpu.numpy.load_file(tmp_path / "index.json")
 
 
 @pytest.mark.parametrize("is_folder", [False, True])

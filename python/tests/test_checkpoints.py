@@ -158,13 +158,13 @@ def test_progress_ends_at_the_total_and_can_stop_a_load(model, weights):
 
 def test_a_model_that_is_not_whole(model, tmp_path):
     index = model / "model.safetensors.index.json"
-    with pytest.raises(ValueError, match="has no tensor 'w'; it has 17"):
+    with pytest.raises(ValueError, match='has no tensor "w"; it has 17'):
         load_file(model, names=["w"])
     (model / "model-1.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match="model-1.safetensors"):
         load_file(model)
     for text, words in [
-        ('{"weight_map": {"w": "model-0.safetensors"}}', "model-0.safetensors has no tensor 'w'"),
+        ('{"weight_map": {"w": "model-0.safetensors"}}', 'model-0.safetensors has no tensor "w"'),
         ('{"weight_map": {"w": "../other"}}', "outside its folder"),
         ('{"model_type": "gpt2"}', "lacks a weight_map"),
         ('{"weight_map": {', "not valid JSON"),
@@ -178,8 +178,8 @@ def test_a_model_that_is_not_whole(model, tmp_path):
     with pytest.raises(ValueError, match="both .*copy.safetensors and"):
         load_file(model)
     (tmp_path / "old").mkdir()
-    (tmp_path / "old" / "pytorch_model.bin").touch()
-    with pytest.raises(ValueError, match="no safetensors file, but with pytorch_model.bin"):
+    (tmp_path / "old" / "model.onnx").touch()
+    with pytest.raises(ValueError, match="no safetensors file, but with model.onnx"):
         load_file(tmp_path / "old")
 
 
@@ -211,7 +211,7 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, weights):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
-        with pytest.raises(OSError, match="file 2.* MiB: File too large"):
+        with pytest.raises(OSError, match="cannot write .*file: File too large"):
             save_file({"w": np.ones(1 << 18)}, path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -26,7 +26,7 @@ def test_each_tensor_of_a_safetensors_file(tmp_path, data):
         assert np.array_equal(Table.open(path, name=name).gather([6, 2]), tensor[[6, 2]])
     with pytest.raises(ValueError, match=r"needs name= .* it has 3: .*a\.weight"):
         Table.open(path)
-    with pytest.raises(ValueError, match="has no tensor '__metadata__'"):
+    with pytest.raises(ValueError, match='has no tensor "__metadata__"'):
         Table.open(path, name="__metadata__")
     save_file({"only": data}, path)
     assert Table.open(path).shape == data.shape
@@ -99,11 +99,11 @@ def safetensors(header):
         (b"\x93NUMPY\2\0\xff\xff\xff\xff", "claims 4294967295 bytes"),
         (safetensors(b"{no"), "damaged safetensors header"),
         (safetensors(b'{"w":' + b"[" * 100_000), "damaged safetensors header"),
-        (safetensors([]), "lacks a valid"),
-        (safetensors({"dtype": "F32", "shape": [2], "data_offsets": [-8, 0]}), "lacks a valid"),
-        (safetensors({"dtype": "F32", "shape": [2], "data_offsets": [0, 12]}), "in 12 bytes"),
-        (safetensors({"dtype": "U8", "shape": [-2, -2], "data_offsets": [0, 4]}), "not -2"),
-        (safetensors({"dtype": "F3", "shape": [8], "data_offsets": [0, 3]}), "dtype F3"),
+        (safetensors([]), "damaged safetensors header: invalid length 0"),
+        (safetensors({"dtype": "F32", "shape": [2], "data_offsets": [-8, 0]}), "integer `-8`"),
+        (safetensors({"dtype": "F32", "shape": [2], "data_offsets": [0, 12]}), "invalid shape"),
+        (safetensors({"dtype": "U8", "shape": [-2, -2], "data_offsets": [0, 4]}), "integer `-2`"),
+        (safetensors({"dtype": "F3", "shape": [8], "data_offsets": [0, 3]}), "variant `F3`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -117,11 +117,11 @@ def test_what_is_no_table(tmp_path, content, words):
     ("options", "error", "words"),
     [
         ({"dtype": "f4"}, ValueError, "both dtype= and shape="),
-        ({"dtype": "f4", "shape": (1,), "name": "w"}, ValueError, "name= is for safetensors"),
-        ({"name": "w"}, ValueError, "needs a safetensors file"),
+        ({"dtype": "f4", "shape": (1,), "name": "w"}, ValueError, "for raw rows.* no name="),
+        ({"name": "w"}, ValueError, "has no .npy or safetensors header"),
         ({"dtype": ">i2", "shape": (1,)}, ValueError, "big-endian"),
         ({"dtype": "flaot", "shape": (1,)}, TypeError, "unknown dtype 'flaot'"),
-        ({"dtype": "f4", "shape": 5}, TypeError, "sequence of integers"),
+        ({"dtype": "f4", "shape": 5.0}, TypeError, "sequence of integers"),
         ({"dtype": "f4", "shape": (1.5,)}, TypeError, "not float"),
         ({"dtype": "f4", "shape": (1 << 62, 1 << 40)}, ValueError, "truncated"),
         ({"dtype": "f4", "shape": (-1, 3)}, ValueError, "4 bytes are left"),

@@ -179,11 +179,20 @@ def test_names_that_only_resemble_a_model_s(npy, data, tmp_path, monkeypatch):
         Table.open("stripe:manifest.json")
 
 
-def test_a_header_is_parsed_once_for_each_version(tmp_path, data, monkeypatch):
-    path, parsed, parse = tmp_path / "file", [], json.loads
-    monkeypatch.setattr(json, "loads", lambda text: parsed.append(1) or parse(text))
+def test_each_version_of_a_file_has_its_own_header(tmp_path, data):
+    path = tmp_path / "file"
     for version in (1, 2):
         save_file({f"{version}.{number}": data[:version] for number in range(20)}, path)
         time.sleep(0.03)
         assert {len(Table.open(path, name=name)) for name in nvm_gpu.tensors(path)} == {version}
-        assert len(parsed) == version
+
+
+def test_an_open_drive_gives_the_tables_of_the_header_that_it_has_now(tmp_path, data):
+    path = tmp_path / "file"
+    save_file({"old": data[:2]}, path)
+    time.sleep(0.03)
+    with nvm_gpu.open(path) as drive:
+        assert len(Table.open(drive, name="old")) == 2
+        with path.open("r+b") as file:
+            file.write(save({"new": data[:2]}))
+        assert len(Table.open(drive, name="new")) == 2

@@ -198,6 +198,10 @@ def test_a_feature_store(device, npy, data):
     assert [(it.group_name, it.attr_name) for it in store.get_all_tensor_attrs()] == [
         ("paper", "x")
     ]
+    labels = torch.arange(3)
+    store.put_tensor(labels, None, "y", [0, 1, 2])
+    store.update_tensor(labels + 1, None, "y", [0, 1, 2])
+    assert (store[None, "y", None].tolist(), labels.tolist()) == ([1, 2, 3], [0, 1, 2])
 
 
 def published(name):

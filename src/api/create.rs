@@ -11,7 +11,7 @@ use crate::{
     Error, Result,
     engine::open_drive::OpenDrive,
     error,
-    file::{self, set_length},
+    file::{Replacement, set_length},
     nvme::volume::Target,
 };
 
@@ -47,10 +47,14 @@ impl OpenOptions {
         bytes: u64,
         write: impl FnOnce(&Drive) -> Result<()>,
     ) -> Result<()> {
-        file::replace(path.as_ref(), bytes, |new| {
-            let drive = self.clone().write(true).open(new)?;
+        let (path, file) = (path.as_ref(), Replacement::create(path.as_ref())?);
+        set_length(file.file(), path, bytes)?;
+        let written = file.with_write_behind(|| {
+            let drive = self.clone().write(true).open(file.descriptor_path())?;
             write(&drive).and(drive.close())
-        })
+        });
+        written.map_err(|error| error.context(format!("cannot save {}", path.display())))?;
+        file.commit()
     }
 }
 

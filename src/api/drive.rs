@@ -43,7 +43,7 @@ use crate::{
 pub struct OpenOptions {
     writable: bool,
     namespace: u32,
-    timeout: Duration,
+    pub(super) timeout: Duration,
     threads: Option<usize>,
     path: Option<Path>,
     page_cache: PageCache,

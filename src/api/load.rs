@@ -4,7 +4,7 @@ use super::Drive;
 use crate::{
     Result,
     engine::{
-        load::{self, Runs},
+        load::{self, Array, Runs, Strided},
         memory::Output,
     },
     file::Version,
@@ -12,15 +12,13 @@ use crate::{
 
 impl Drive {
     /// The files' version now, for a load that takes several calls.
-    #[doc(hidden)]
-    pub fn version(&self) -> Result<Version> {
+    pub(super) fn version(&self) -> Result<Version> {
         let drive = self.shared.get()?;
         drive.refresh(&drive.whole)
     }
 
     /// An error if another program may have written the files since that version.
-    #[doc(hidden)]
-    pub fn check_unchanged(&self, since: &Version) -> Result<()> {
+    pub(super) fn check_unchanged(&self, since: &Version) -> Result<()> {
         self.shared.get()?.check_unchanged(since)
     }
 
@@ -41,7 +39,25 @@ impl Drive {
         progress: impl FnMut(u64, u64) -> Result<()>,
     ) -> Result<()> {
         let (drive, threads) = (self.shared.get()?, self.options.thread_count()?);
+        let arrays = arrays.iter().map(|runs| Array::listed(runs, drive.storage()));
         // SAFETY: the caller's promise.
-        unsafe { load::load(&drive, arrays, out, threads, progress) }
+        unsafe { load::load(&drive, arrays.collect::<Result<_>>()?, out, threads, progress) }
+    }
+
+    /// Does what [`Drive::load_raw`] does, for arrays that strides describe. Its memory does not grow with the
+    /// number of their runs.
+    ///
+    /// # Safety
+    /// As for [`Drive::load_raw`].
+    pub unsafe fn load_strided_raw(
+        &self,
+        arrays: &[Strided],
+        out: Output,
+        progress: impl FnMut(u64, u64) -> Result<()>,
+    ) -> Result<()> {
+        let (drive, threads) = (self.shared.get()?, self.options.thread_count()?);
+        let arrays = arrays.iter().map(|array| Array::strided(array, drive.storage()));
+        // SAFETY: the caller's promise.
+        unsafe { load::load(&drive, arrays.collect::<Result<_>>()?, out, threads, progress) }
     }
 }

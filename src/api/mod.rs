@@ -3,6 +3,7 @@
 
 mod array;
 mod buffer;
+mod checkpoint;
 mod create;
 mod drive;
 mod gpu;
@@ -18,6 +19,7 @@ mod table;
 
 pub use array::{Array, ArrayOptions};
 pub use buffer::Buffer;
+pub use checkpoint::Checkpoint;
 pub use drive::{Drive, OpenOptions};
 pub use gpu::{Item, RowIndex, compile};
 pub use passthrough::{Command, Completion};
@@ -31,12 +33,17 @@ pub use crate::engine::{array::ArrayCounts, info::Info};
 /// languages. Their queues and buffers belong to no stream, and are `Queues<()>` and `Buffer<()>`.
 pub mod raw {
     #[doc(hidden)]
-    pub use crate::file::Version;
+    pub use crate::{engine::save::NewFile, file::Header};
+    /// The headers' parsers, for the Python package.
+    #[doc(hidden)]
+    pub mod format {
+        pub use crate::format::*;
+    }
     pub use crate::{
         cuda::{Stream, search_packages},
         engine::{
             exit::finish_all,
-            load::Runs,
+            load::{Runs, Strided},
             memory::{Gpu, Input, Output},
         },
         nvme::volume::{Indices, Ranges},

@@ -7,6 +7,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use crate::{
     Result,
     cuda::{CudaDevice, Device, Stream},
+    error,
     nvme::dma::Guard,
 };
 
@@ -83,5 +84,20 @@ impl Output {
     #[must_use]
     pub fn owned_by(self, owner: impl Any + Send + Sync) -> Self {
         Self { owner: Box::new(owner), ..self }
+    }
+
+    /// Waits for the work that is on its stream now, if it has one. `call` is what cannot be captured.
+    ///
+    /// # Safety
+    /// The stream must be live.
+    pub(crate) unsafe fn wait_for_stream(&self, call: &str) -> Result<()> {
+        let Some((Gpu(device), stream)) = &self.gpu else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        unsafe {
+            if device.check_stream(*stream)? {
+                return Err(error!(Unsupported, "{call} cannot be captured in a CUDA graph"));
+            }
+            device.mark(*stream)?.wait().map(drop)
+        }
     }
 }

@@ -12,7 +12,9 @@ pub(crate) mod launch;
 pub(crate) mod load;
 pub(crate) mod memory;
 pub(crate) mod open_drive;
+pub(crate) mod save;
 pub(crate) mod source;
+mod staging;
 mod timeline;
 
 #[cfg(feature = "internals")]

@@ -16,9 +16,10 @@ use super::{
     batch::{Call, Key, Operation, Runner, TableState},
     coherence::{Write, Writer},
     failure,
-    header::TableHeader,
+    header::{ParsedHeader, TableHeader},
     memory::Output,
     source::Source,
+    staging::StagingPool,
 };
 use crate::{
     Result,
@@ -66,9 +67,11 @@ pub struct OpenDrive {
     pub whole: Arc<TableState>,
     /// The header of the last table that had one. A file's tables mostly have the same.
     last_header: Mutex<Option<Arc<TableHeader>>>,
+    pub parsed_header: ParsedHeader,
     /// Held while a write is put in order with the others, and by the CPU's reads of a writable drive.
     write_order: Mutex<()>,
     is_closed: AtomicBool,
+    pub staging: StagingPool,
     pub source: Arc<Source>,
 }
 
@@ -100,8 +103,10 @@ impl OpenDrive {
             tables: Mutex::default(),
             whole: TableState::new(Rows::one(0, source.storage().bytes()), None, None),
             last_header: Mutex::default(),
+            parsed_header: ParsedHeader::default(),
             write_order: Mutex::default(),
             is_closed: AtomicBool::new(false),
+            staging: StagingPool::default(),
             source: source.into(),
         }
     }

@@ -22,6 +22,16 @@ impl Header {
         Self { bytes, sha256: sha256.map(OnceLock::from).unwrap_or_default() }
     }
 
+    /// The header whose bytes were `parsed`, from byte `start` of its file.
+    pub fn of(start: u64, parsed: &[u8]) -> Self {
+        Self::new(start..start + parsed.len() as u64, Some(Sha256::digest(parsed).into()))
+    }
+
+    /// The hash of its bytes, once that is known.
+    pub fn sha256(&self) -> Option<[u8; 32]> {
+        self.sha256.get().copied()
+    }
+
     /// Where the header is.
     pub fn bytes(&self) -> &Range<u64> {
         &self.bytes

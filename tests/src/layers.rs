@@ -108,7 +108,7 @@ impl Crate {
 }
 
 /// Each module of the library may import only those before it.
-const LAYERS: [&str; 18] = [
+const LAYERS: [&str; 19] = [
     "nvme/spec",
     "error",
     "log",
@@ -119,6 +119,7 @@ const LAYERS: [&str; 18] = [
     "system",
     "poll",
     "file",
+    "format",
     "nvme/soft",
     "nvme/transport",
     "nvme/driver",

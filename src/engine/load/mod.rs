@@ -1,11 +1,15 @@
 //! Loading many ranges at once, as a model's tensors are.
 
+mod arrays;
 mod copies;
 mod steps;
 
-use std::{mem::offset_of, sync::Arc};
+use std::{mem, mem::offset_of, sync::Arc};
 
-use self::steps::{Piece, Steps, bytes_of};
+use zerocopy::{Immutable, IntoBytes};
+
+pub use self::arrays::{Array, Runs, Strided};
+use self::steps::{Steps, bytes_of};
 use super::{
     memory::Output,
     open_drive::{Batch, OpenDrive},
@@ -13,59 +17,82 @@ use super::{
 use crate::{
     Result,
     cuda::DeviceMemory,
-    error,
-    file::FileSet,
-    nvme::volume::{Indices, Ranges},
+    file::{FileSet, Run},
+    nvme::{
+        dma::Guard,
+        volume::{Indices, Ranges},
+    },
 };
 
-/// The bytes between two reports, and in one launch.
+/// The bytes between two reports.
 const REPORT_BYTES: u64 = 256 << 20;
+/// The most ranges in one batch.
+const MOST_RANGES: usize = 1 << 18;
 
-/// Runs of a drive's bytes that follow each other in one array: a tensor, or a slice of one.
-#[derive(Clone, Copy, Debug)]
-pub struct Runs<'a> {
-    /// Where each starts on the drive.
-    pub offsets: &'a [u64],
-    /// The bytes in each.
-    pub length: u64,
-    /// Where the first goes, from the output's address.
-    pub place: u64,
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Range {
+    offset: u64,
+    bytes: u64,
+    place: u64,
 }
 
-/// Reads `runs` as batches of ranges. `arrived` gets the bytes of each step.
+/// Reads one batch of `ranges` into `out`, whose memory `owner` keeps.
+///
+/// # Safety
+/// As for [`load`].
+unsafe fn read_ranges(
+    drive: &OpenDrive,
+    ranges: Vec<Range>,
+    out: &Output,
+    owner: &Arc<Guard>,
+) -> Result<()> {
+    let copy = out.gpu.as_ref().map(|(gpu, _)| DeviceMemory::with(&gpu.0, &ranges)).transpose()?;
+    let first = copy.as_ref().map_or(ranges.as_ptr() as u64, DeviceMemory::address);
+    let column = |field: usize| Indices {
+        address: first + field as u64,
+        count: ranges.len() as u64,
+        stride: size_of::<Range>() as i64,
+        bytes: 8,
+        signed: false,
+        padding: None,
+    };
+    let batch = Ranges {
+        offsets: column(offset_of!(Range, offset)),
+        lengths: column(offset_of!(Range, bytes)),
+        places: Some(column(offset_of!(Range, place))),
+        capacity: u64::MAX,
+    };
+    let out = Output { gpu: out.gpu.clone(), ..Output::host(out.address) }
+        .owned_by((owner.clone(), copy));
+    // SAFETY: the caller's promise. The ranges are where the output is, for as long as a kernel may read them.
+    unsafe { drive.read(&drive.whole, Batch::Ranges(batch), out, true) }
+}
+
+/// Reads `arrays` as batches of ranges. `arrived` gets the bytes of each step.
 ///
 /// # Safety
 /// As for [`load`].
 unsafe fn by_ranges(
     drive: &OpenDrive,
-    runs: Vec<Piece>,
-    out: Output,
+    arrays: Vec<Array>,
+    mut out: Output,
     mut arrived: impl FnMut(u64) -> Result<()>,
 ) -> Result<()> {
-    let Steps { pieces, steps } = Steps::new(runs, REPORT_BYTES);
-    let copy = out.gpu.as_ref().map(|(gpu, _)| DeviceMemory::with(&gpu.0, &pieces)).transpose()?;
-    let first = copy.as_ref().map_or(pieces.as_ptr() as u64, DeviceMemory::address);
-    let owner = Arc::new((out.owner, copy));
-    for step in steps {
-        let column = |field: usize| Indices {
-            address: first + (size_of::<Piece>() * step.start + field) as u64,
-            count: step.len() as u64,
-            stride: size_of::<Piece>() as i64,
-            bytes: 8,
-            signed: false,
-            padding: None,
-        };
-        let ranges = Ranges {
-            offsets: column(offset_of!(Piece, offset)),
-            lengths: column(offset_of!(Piece, bytes)),
-            places: Some(column(offset_of!(Piece, place))),
-            capacity: u64::MAX,
-        };
-        let out =
-            Output { gpu: out.gpu.clone(), ..Output::host(out.address) }.owned_by(owner.clone());
-        // SAFETY: the caller's promise, and the pieces are where the output is for as long as `owner` lives.
-        unsafe { drive.read(&drive.whole, Batch::Ranges(ranges), out, true) }?;
-        arrived(bytes_of(&pieces[step]))?;
+    let (steps, owner) =
+        (Steps::new(arrays, REPORT_BYTES), Arc::new(mem::replace(&mut out.owner, Box::new(()))));
+    for step in &steps.steps {
+        let runs = step.iter().flat_map(|piece| steps.runs(piece, steps.place_of(piece)));
+        let mut ranges = runs
+            .map(|Run { offset, bytes, address }| Range { offset, bytes, place: address })
+            .peekable();
+        while ranges.peek().is_some() {
+            // SAFETY: the caller's promise.
+            unsafe {
+                read_ranges(drive, ranges.by_ref().take(MOST_RANGES).collect(), &out, &owner)
+            }?;
+        }
+        arrived(bytes_of(step))?;
     }
     Ok(())
 }
@@ -82,22 +109,15 @@ fn files_to_copy<'a>(drive: &'a OpenDrive, out: &Output) -> Option<&'a Arc<FileS
 /// Fills `arrays` from `drive`, on up to `threads`. See [`Drive::load_raw`](crate::Drive::load_raw).
 ///
 /// # Safety
-/// Each array must have room for its runs, and overlap no other. The output's stream must be live.
+/// Each array must have room for its bytes, and overlap no other. The output's stream must be live.
 pub unsafe fn load(
     drive: &OpenDrive,
-    arrays: &[Runs],
+    arrays: Vec<Array>,
     out: Output,
     threads: usize,
     mut progress: impl FnMut(u64, u64) -> Result<()>,
 ) -> Result<()> {
-    let (storage, mut runs) = (drive.storage(), Vec::new());
-    for (array, &Runs { offsets, length, place }) in (0..).zip(arrays) {
-        for (number, &offset) in (0..).zip(offsets) {
-            storage.bounds().check(offset, length)?;
-            runs.push(Piece { offset, bytes: length, place: place + number * length, array });
-        }
-    }
-    let (total, mut done) = (bytes_of(&runs), 0);
+    let (total, mut done) = (arrays.iter().map(|array| array.bytes).sum(), 0);
     if total == 0 {
         return Ok(());
     }
@@ -107,26 +127,14 @@ pub unsafe fn load(
         if is_due { progress(done, total) } else { Ok(()) }
     };
     let before = drive.refresh(&drive.whole)?;
-    match files_to_copy(drive, &out) {
-        // SAFETY: the caller's promise.
-        None => unsafe { by_ranges(drive, runs, out, arrived) }?,
-        Some(files) => {
-            if let Some((gpu, stream)) = &out.gpu {
-                // SAFETY: the caller vouches for the stream.
-                unsafe {
-                    if gpu.0.check_stream(*stream)? {
-                        return Err(error!(
-                            Unsupported,
-                            "a load cannot be captured in a CUDA graph"
-                        ));
-                    }
-                    gpu.0.mark(*stream)?.wait()?;
-                }
+    // SAFETY: the caller's promise, and the copies begin once the stream's earlier work has ended.
+    unsafe {
+        match files_to_copy(drive, &out) {
+            None => by_ranges(drive, arrays, out, arrived)?,
+            Some(files) => {
+                out.wait_for_stream("a load")?;
+                copies::load(drive, files, arrays, &out, threads, arrived)?;
             }
-            runs.iter_mut().for_each(|run| run.place = run.place.wrapping_add(out.address));
-            let device = out.gpu.as_ref().map(|(gpu, _)| &gpu.0);
-            // SAFETY: the caller's promise, and the stream's earlier work has ended.
-            unsafe { copies::load(files, runs, device, threads, storage.timeout(), arrived) }?;
         }
     }
     drive.check_unchanged(&before)

@@ -1,66 +1,65 @@
-//! A load's pieces in the drive's order, cut into steps of one size.
+//! A load's arrays in the drive's order, cut into steps of one size.
 
 use std::ops::Range;
 
-use zerocopy::{Immutable, IntoBytes};
+use super::arrays::Array;
+use crate::file::Run;
 
-/// A run of one array, or the part of it that is in one step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoBytes, Immutable)]
-#[repr(C)]
+/// The bytes of one array that are in one step.
 pub struct Piece {
-    /// Where the piece starts on the drive.
-    pub offset: u64,
-    pub bytes: u64,
-    /// Where the piece goes.
-    pub place: u64,
-    /// The number of the piece's array.
-    pub array: u64,
+    array: usize,
+    bytes: Range<u64>,
 }
 
-pub struct Steps {
-    pub pieces: Vec<Piece>,
-    /// Each step's part of `pieces`.
-    pub steps: Vec<Range<usize>>,
-}
-
-pub fn bytes_of(pieces: &[Piece]) -> u64 {
-    pieces.iter().map(|piece| piece.bytes).sum()
-}
-
-impl Steps {
-    pub fn new(mut runs: Vec<Piece>, step_bytes: u64) -> Self {
-        runs.sort_unstable();
-        let (mut pieces, mut steps, mut room) = (Vec::new(), Vec::<Range<usize>>::new(), 0);
-        for mut left in runs {
-            while left.bytes > 0 {
-                if room == 0 {
-                    steps.push(pieces.len()..pieces.len());
-                    room = step_bytes;
-                }
-                let bytes = left.bytes.min(room);
-                pieces.push(Piece { bytes, ..left });
-                steps.last_mut().expect("one has begun").end += 1;
-                left.offset += bytes;
-                left.place += bytes;
-                left.bytes -= bytes;
-                room -= bytes;
-            }
-        }
-        Self { pieces, steps }
+impl Piece {
+    pub fn length(&self) -> u64 {
+        self.bytes.end - self.bytes.start
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+pub struct Steps {
+    arrays: Vec<Array>,
+    pub steps: Vec<Vec<Piece>>,
+}
 
-    #[test]
-    fn steps_are_full_and_in_the_drive_s_order() {
-        let piece = |[offset, bytes, place, array]: [u64; 4]| Piece { offset, bytes, place, array };
-        let runs = [[900, 20, 100, 0], [5, 0, 0, 1], [10, 3, 1, 2]].map(piece);
-        let Steps { pieces, steps } = Steps::new(runs.into(), 10);
-        let wanted = [[10, 3, 1, 2], [900, 7, 100, 0], [907, 10, 107, 0], [917, 3, 117, 0]];
-        assert_eq!(pieces, wanted.map(piece));
-        assert_eq!(steps, [0..2, 2..3, 3..4]);
+pub fn bytes_of(pieces: &[Piece]) -> u64 {
+    pieces.iter().map(Piece::length).sum()
+}
+
+impl Steps {
+    pub fn new(mut arrays: Vec<Array>, step_bytes: u64) -> Self {
+        arrays.retain(|array| array.bytes > 0);
+        arrays.sort_by_key(|array| array.start_of(0));
+        let (mut steps, mut room) = (Vec::<Vec<Piece>>::new(), 0);
+        for (number, array) in arrays.iter().enumerate() {
+            let mut start = 0;
+            while start < array.bytes {
+                if room == 0 {
+                    steps.push(Vec::new());
+                    room = step_bytes;
+                }
+                let length = (array.bytes - start).min(room);
+                let piece = Piece { array: number, bytes: start..start + length };
+                steps.last_mut().expect("one has begun").push(piece);
+                start += length;
+                room -= length;
+            }
+        }
+        Self { arrays, steps }
+    }
+
+    /// Where `piece` goes, from the output's address.
+    pub fn place_of(&self, piece: &Piece) -> u64 {
+        self.arrays[piece.array].place.wrapping_add(piece.bytes.start)
+    }
+
+    /// The length of the runs of the array that has `piece`.
+    pub fn run_bytes(&self, piece: &Piece) -> u64 {
+        self.arrays[piece.array].run_bytes
+    }
+
+    /// The runs of `piece`, of which the first goes to `address`.
+    pub fn runs(&self, piece: &Piece, address: u64) -> impl Iterator<Item = Run> {
+        self.arrays[piece.array].runs(piece.bytes.clone(), address)
     }
 }

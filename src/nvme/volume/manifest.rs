@@ -128,14 +128,16 @@ impl Manifest {
                 .with_help("`nvm-ctl stripe` makes one")
         };
         let unparsed = |why: serde_json::Error| malformed(why.to_string());
-        let Versioned { version } = serde_json::from_slice(&text).map_err(unparsed)?;
+        // Some editors put a byte-order mark first.
+        let text = encoding_rs::UTF_8.decode(&text).0;
+        let Versioned { version } = serde_json::from_str(&text).map_err(unparsed)?;
         if version != VERSION {
             return Err(error!(
                 Unsupported,
                 "{name} is a manifest of version {version}, and this nvm-gpu reads version {VERSION}"
             ));
         }
-        let mut manifest: Self = serde_json::from_slice(&text).map_err(unparsed)?;
+        let mut manifest: Self = serde_json::from_str(&text).map_err(unparsed)?;
         let striping = Striping { members: manifest.members.len() as u64, unit: manifest.unit };
         striping.check().map_err(|error| malformed(error.message().into()))?;
         let directory = directory_of(path)?;

@@ -87,6 +87,9 @@ const ALL: &[Bindings] = &[
     },
 ];
 
+/// Every other structure is plain data, which may be copied as bytes.
+const WITH_POINTERS: [&str; 2] = ["nvm_tensor_info", "nvm_tensor"];
+
 #[derive(Debug)]
 struct PlainData;
 
@@ -101,7 +104,10 @@ impl ParseCallbacks for PlainData {
     }
 
     /// `IntoBytes` also refuses to compile a structure with implicit padding.
-    fn add_derives(&self, _: &DeriveInfo<'_>) -> Vec<String> {
+    fn add_derives(&self, info: &DeriveInfo<'_>) -> Vec<String> {
+        if WITH_POINTERS.contains(&info.name) {
+            return Vec::new();
+        }
         ["FromBytes", "IntoBytes", "Immutable"].map(|name| format!("zerocopy::{name}")).into()
     }
 }

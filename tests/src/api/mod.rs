@@ -1,5 +1,6 @@
 //! The stable interface, as a program uses it.
 
+mod checkpoints;
 mod exit;
 mod gpu;
 mod graphs;

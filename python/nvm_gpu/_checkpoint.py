@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from . import _dtypes, _formats, _libraries, _native
@@ -61,17 +62,19 @@ def read(
     report: Report,
 ) -> None:
     """Fills each array with the items of its layout."""
-    by_place: dict[Place, list[tuple[Layout, Memory]]] = {}
-    for target in targets:
-        by_place.setdefault(target[1].place, []).append(target)
-    for place, own in by_place.items():
-        arrays = [
-            (it.offset, it.size, [], to.address)
-            if it.strides is None
-            else (it.offset, it.dtype.size, it.dimensions(), to.address)
-            for it, to in own
-        ]
-        _native.load(origin, arrays, place, own, report and _increments(report))
+    # Only numbers are kept. Further objects for each array would set off the garbage collector.
+    described, owners = defaultdict[Place, list[Any]](list), []
+    for layout, memory in targets:
+        if layout.strides is None:
+            described[memory.place].append((layout.offset, layout.size, (), memory.address))
+        else:
+            dimensions = layout.dimensions()
+            described[memory.place].append(
+                (layout.offset, layout.dtype.size, dimensions, memory.address)
+            )
+        owners.append(memory.array)
+    for place, arrays in described.items():
+        _native.load(origin, arrays, place, owners, report and _increments(report))
 
 
 class Checkpoint:
@@ -116,10 +119,16 @@ class Checkpoint:
         self, layouts: Mapping[str, Layout], allocate: Allocate, progress: Progress | None = None
     ) -> dict[str, Any]:
         """Each of `layouts` in a new array."""
-        arrays = {name: allocate(it.shape, it.dtype) for name, it in layouts.items()}
-        targets = zip(layouts.values(), arrays.values(), strict=True)
-        self.read(targets, totals(progress, layouts.values()))
-        return {name: memory.array for name, memory in arrays.items()}
+        arrays = {}
+
+        def targets() -> Iterator[tuple[Layout, Memory]]:
+            for name, layout in layouts.items():
+                memory = allocate(layout.shape, layout.dtype)
+                arrays[name] = memory.array
+                yield layout, memory
+
+        self.read(targets(), totals(progress, layouts.values()))
+        return arrays
 
     def __enter__(self) -> Checkpoint:
         return self

@@ -22,7 +22,7 @@ def identity(tensor: torch.Tensor) -> object:
     """It is the same for tied weights."""
     if not has_memory(tensor):
         return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

@@ -12,8 +12,9 @@ from ._layout import Layout
 
 Device: TypeAlias = str | int | torch.device | None
 
-# Tensors that must be converted are read in groups of about this size.
+# Tensors that must be converted are read in groups of at most about this size and number.
 _STAGED_BYTES = 64 << 20
+_STAGED_TENSORS = 256
 
 
 def _place(device: torch.device) -> _tensors.Place:
@@ -83,7 +84,7 @@ def fill(read: Read, targets: Iterable[tuple[Layout, torch.Tensor]], report: Rep
         if is_same and device.type in ("cpu", "cuda") and _is_dense(tensor):
             in_place.append((layout, Memory(tensor, tensor.data_ptr(), places[device])))
             continue
-        if layout.size > room or not groups:
+        if layout.size > room or not groups or len(groups[-1]) == _STAGED_TENSORS:
             groups.append([])
             room = _STAGED_BYTES
         groups[-1].append((layout, tensor))

@@ -84,7 +84,7 @@ class Bench:
         settle(path)
         module = torch.nn.Module()
         module.weights = torch.nn.ParameterList(map(torch.zeros_like, tensors.values())).to(device)
-        parameters = module.state_dict()
+        parameters: Tensors = module.state_dict()
 
         def converted(library: Any) -> Tensors:
             library.torch.load_model(module, path, device=device)

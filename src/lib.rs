@@ -49,6 +49,7 @@ pub use api::{
 };
 /// The version of cudarc whose types this crate takes.
 pub use cudarc;
+pub use engine::batch::Slots;
 pub use error::{Error, ErrorKind, Result};
 pub use file::{FilePart, PageCache};
 pub use format::{DType, NewTensor, TensorInfo};

@@ -175,6 +175,22 @@ pub fn current_gpu() -> Result<Gpu> {
     }
 }
 
+/// The array that the argument `name` points to.
+///
+/// # Safety
+/// Unless `count` is zero, `first` must be null or that many items.
+pub unsafe fn items<'a, T>(name: &str, first: *const T, count: u64) -> Result<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    if count > isize::MAX as u64 / size_of::<T>() as u64 {
+        return Err(usage(format!("`{name}` cannot have {count} items")));
+    }
+    let first = required(name, NonNull::new(first.cast_mut()))?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { NonNull::slice_from_raw_parts(first, count as usize).as_ref() })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

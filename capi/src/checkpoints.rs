@@ -6,7 +6,6 @@ use std::{
     mem::MaybeUninit,
     os::unix::ffi::OsStrExt,
     ptr::{self, NonNull},
-    slice,
 };
 
 use nvm_gpu::{Error, ErrorKind, NewTensor, Result, Table};
@@ -14,7 +13,7 @@ use parking_lot::Mutex;
 
 use crate::{
     batch::Batch,
-    boundary::{address, give, guarded, hand_over, required, sized, usage},
+    boundary::{address, give, guarded, hand_over, items, required, sized, usage},
     handle::{parse, text},
     sys::{self, nvm_drive_options, nvm_result, nvm_tensor, nvm_tensor_info},
 };
@@ -45,21 +44,6 @@ unsafe fn utf8<'a>(what: &str, pointer: *const c_char) -> Result<&'a str> {
     // SAFETY: the caller's promise.
     let given = unsafe { text(what, NonNull::new(pointer.cast_mut())) }?;
     given.to_str().ok_or_else(|| usage(format!("`{what}` is not UTF-8")))
-}
-
-/// # Safety
-/// Unless `count` is zero, `first` must be null or that many items.
-unsafe fn items<'a, T>(what: &str, first: *const T, count: u64) -> Result<&'a [T]> {
-    if count == 0 {
-        return Ok(&[]);
-    }
-    // SAFETY: the caller's promise.
-    Ok(unsafe {
-        slice::from_raw_parts(
-            required(what, NonNull::new(first.cast_mut()))?.as_ptr(),
-            count as usize,
-        )
-    })
 }
 
 #[unsafe(no_mangle)]

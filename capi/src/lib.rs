@@ -12,6 +12,7 @@ mod queues;
 mod ranges;
 #[rustfmt::skip]
 mod sys;
+mod slots;
 mod tables;
 
 use std::ffi::c_char;

@@ -522,6 +522,20 @@ pub type nvm_gather_flag = ::std::os::raw::c_uint;
     zerocopy::IntoBytes,
     zerocopy::Immutable
 )]
+pub struct nvm_stack_part {
+    pub tensor: nvm_u64,
+    pub bytes: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
 pub struct nvm_gather_options {
     pub size: nvm_u64,
     pub flags: nvm_u32,

@@ -46,13 +46,13 @@ extern "C" fn nvm_table_rows(table: Option<&Table>) -> u64 {
     table.map_or(0, Table::rows)
 }
 
-type Call = unsafe fn(&Table, Indices, Output, bool) -> Result<()>;
+pub type Call = unsafe fn(&Table, Indices, Output, bool) -> Result<()>;
 
 /// `name` is that of the argument `rows`.
 ///
 /// # Safety
 /// The arguments must be as `nvm_gather` describes them.
-unsafe fn move_rows(
+pub unsafe fn move_rows(
     call: Call,
     table: Option<&Table>,
     (indices, count): (Option<NonNull<c_void>>, u64),

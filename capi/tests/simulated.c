@@ -263,6 +263,37 @@ static void a_checkpoint_is_saved_listed_loaded_and_gathered_from(nvm_u32 flags)
     CHECK(!unlink(path));
 }
 
+static void a_stack_s_rows_are_used_in_their_slots(nvm_u32 flags) {
+    const nvm_stack_part parts[] = {{0, 8}, {0, 8}, {1, 8}}, unordered[] = {{1, 8}};
+    const nvm_u64 offsets[] = {0, 800, 64, 4000, 8, 128};
+    const nvm_gather_options options = {.size = sizeof options, .flags = flags};
+    const long long indices[] = {1, 0, 1, 2};
+    const void *pairs, *singles;
+    nvm_u64 slots[4], count;
+    nvm_array_counts counts;
+    nvm_handle* handle;
+    nvm_table* table;
+    SUCCEEDS(nvm_open("emu", NULL, &handle));
+    FAILS(nvm_table_stack(handle, unordered, 1, offsets, 2, 4096, &table), NVM_ERROR_USAGE,
+          "order");
+    SUCCEEDS(nvm_table_stack(handle, parts, 3, offsets, 2, 4096, &table));
+    SUCCEEDS(nvm_table_slots(table, 0, flags, &pairs, &count));
+    SUCCEEDS(nvm_table_slots(table, 1, flags, &singles, &count));
+    FAILS(nvm_table_slots(table, 2, flags, &singles, &count), NVM_ERROR_USAGE, "no tensor 2");
+    SUCCEEDS(nvm_prefetch(table, indices, 1, &options, NULL));
+    SUCCEEDS(nvm_acquire(table, indices, 3, slots, &options, NULL));
+    CHECK(count == 2 && slots[0] == slots[2] && slots[0] + slots[1] == 1);
+    /* Each word of the test pattern holds its own offset, plus one. */
+    CHECK(((const nvm_u64*)pairs)[2 * slots[0]] == 4001);
+    CHECK(((const nvm_u64*)pairs)[2 * slots[1] + 1] == 801);
+    CHECK(((const nvm_u64*)singles)[slots[0]] == 129);
+    SUCCEEDS(nvm_table_count(table, &counts));
+    CHECK(counts.misses == 2);
+    FAILS(nvm_acquire(table, indices, 4, slots, &options, NULL), NVM_ERROR_INDEX, "index 2");
+    SUCCEEDS(nvm_table_close(table));
+    SUCCEEDS(nvm_close(handle));
+}
+
 /* The child runs first of all, since the simulator's threads would not follow a fork. */
 static void an_unchecked_scatter_arrives_at_exit(void) {
     static long long indices[2000], rows[2000][64];
@@ -302,5 +333,7 @@ int main(void) {
     a_range_spans_concatenated_files("/proc/self/exe");
     a_checkpoint_is_saved_listed_loaded_and_gathered_from(0);
     a_checkpoint_is_saved_listed_loaded_and_gathered_from(NVM_GATHER_HOST);
+    a_stack_s_rows_are_used_in_their_slots(0);
+    a_stack_s_rows_are_used_in_their_slots(NVM_GATHER_HOST);
     return 0;
 }

@@ -153,6 +153,14 @@ nvm_result nvm_check(nvm_handle* handle);
 /* Opens rows on a drive. Several tables can share one. On failure *table is null. */
 nvm_result nvm_table_open(nvm_handle* handle, const nvm_table_options* options, nvm_table** table);
 
+/*
+ * Opens a table whose `rows` rows are each several tensors, for nvm_acquire. `offsets` has where
+ * each of the `part_count` parts of row 0 starts on the drive, then those of row 1, and so on.
+ */
+nvm_result nvm_table_stack(nvm_handle* handle, const nvm_stack_part* parts, nvm_u64 part_count,
+                           const nvm_u64* offsets, nvm_u64 rows, nvm_u64 cache_bytes,
+                           nvm_table** table);
+
 /* Waits for its gathers, returns their first failure, and frees it either way. Null is allowed. */
 nvm_result nvm_table_close(nvm_table* table);
 
@@ -166,6 +174,32 @@ nvm_u64 nvm_table_rows(const nvm_table* table);
  */
 nvm_result nvm_gather(nvm_table* table, const void* indices, nvm_u64 count, void* out,
                       const nvm_gather_options* options, struct CUstream_st* stream);
+
+/*
+ * Brings the rows that the indices name into the table's cache, and writes the number of each one's
+ * slot to `slots`. Memory, options and graphs are as for nvm_gather. The slots keep those rows for
+ * the work that is put on `stream` before the table's next acquire, and the stream must live until
+ * then. An acquire on another stream waits for that work. More distinct rows than slots are an
+ * error.
+ */
+nvm_result nvm_acquire(nvm_table* table, const void* indices, nvm_u64 count, nvm_u64* slots,
+                       const nvm_gather_options* options, struct CUstream_st* stream);
+
+/*
+ * Starts to bring rows into the cache, beside the later work on `stream`. It leaves the rows of the
+ * last acquire alone. The next acquire waits for it, and the indices must last until that has
+ * ended.
+ */
+nvm_result nvm_prefetch(nvm_table* table, const void* indices, nvm_u64 count,
+                        const nvm_gather_options* options, struct CUstream_st* stream);
+
+/*
+ * Gives the number of slots, and the address of slot 0's `tensor`, which those of the others follow
+ * with no gap. The rows of a table that is no stack are tensor 0. The slots are in this thread's
+ * CUDA context, or with NVM_GATHER_HOST in host memory, until the table is closed.
+ */
+nvm_result nvm_table_slots(nvm_table* table, nvm_u64 tensor, nvm_u32 flags, const void** data,
+                           nvm_u64* count);
 
 /*
  * Writes `rows` where the indices say, as nvm_gather reads them. Later gathers see them with no

@@ -116,6 +116,12 @@ enum nvm_gather_flag {
     NVM_GATHER_PADDING = 8   /* padding_index, which need not name a row, gives zeros */
 };
 
+/* One part of each row of a stack. The parts of one tensor follow each other in a slot. */
+typedef struct nvm_stack_part {
+    nvm_u64 tensor; /* 0 for the first part, and then the same as the one before, or one more */
+    nvm_u64 bytes;
+} nvm_stack_part;
+
 /* A field that is zero has its default, but for the first. */
 typedef struct nvm_gather_options {
     nvm_u64 size;

@@ -32,6 +32,7 @@ from ._errors import (
 from ._info import Info, Stats
 from ._queues import Buffer, Queues
 from ._safe_open import safe_open
+from ._stack import Stack
 from ._table import Table
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "Queues",
     "RowIndexError",
     "SafetensorError",
+    "Stack",
     "Stats",
     "SystemCallError",
     "Table",

@@ -118,21 +118,21 @@ def _raw(source: Source, offset: int, dtype: _dtypes.DType, shape: Sequence[int]
     return source.checked(offset, [rows, *shape[1:]], dtype)
 
 
-def _joined(shards: list[Layout]) -> Layout:
+def joined(shards: list[Layout]) -> Layout:
     if len(shards) == 1:
         return shards[0]
     return shards[0]._replace(shape=(sum(it.shape[0] for it in shards), *shards[0].shape[1:]))
 
 
 def _agrees(shards: list[Layout], dtype: _dtypes.DType, shape: Sequence[int] | None) -> bool:
-    layout = _joined(shards)
+    layout = joined(shards)
     is_like = layout.dtype == dtype or (
         not layout.dtype.is_named and layout.dtype.size == dtype.size
     )
     return is_like and (shape is None or tuple(shape) in (layout.shape, (-1, *layout.shape[1:])))
 
 
-def _described(
+def described(
     source: Source, offset: int | None, name: str | None, dtype: Any, shape: Sequence[int] | None
 ) -> list[Layout]:
     """The array of the file's header. A `dtype` and a `shape` must agree with it."""
@@ -147,7 +147,7 @@ def _described(
         return [require_dtype(source.name, shard) for shard in shards]
     wanted = shards[0].dtype if dtype is None else _dtypes.parse(dtype, "the table")
     if not _agrees(shards, wanted, shape):
-        found = _joined(shards)
+        found = joined(shards)
         raise InvalidError(
             f"{source.name} has a header that says {found.dtype.name} {found.shape}\n"
             "help: leave out dtype= and shape=; a table converts nothing"
@@ -176,7 +176,7 @@ def _after_header(source: Source, dtype: _dtypes.DType, shape: Sequence[int]) ->
             return [shard._replace(dtype=dtype) for shard in agreeing[0]]
         says = f"{len(arrays)} arrays"
         if len(arrays) == 1:
-            says = f"{arrays[0][0].dtype.name} {_joined(arrays[0]).shape}"
+            says = f"{arrays[0][0].dtype.name} {joined(arrays[0]).shape}"
         why = f"{source.name} has a header that says {says}"
     _warn(
         f"{why}; it is read as raw rows of {dtype.name} from byte 0, header and all\n"
@@ -204,7 +204,7 @@ def table(
             raise ValueError("raw rows need both dtype= and shape=")
         is_raw = False
     if not is_raw or shape is None:
-        shards = _described(source, offset, name, dtype, shape)
+        shards = described(source, offset, name, dtype, shape)
     elif offset is None and source.has_header():
         shards = _after_header(source, _dtypes.parse(dtype, "the table"), shape)
     else:

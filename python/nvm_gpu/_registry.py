@@ -16,3 +16,12 @@ def register(table: object) -> int:
     number = secrets.randbits(62)
     TABLES[number] = table
     return number
+
+
+def find(number: int) -> Any:
+    if (table := TABLES.get(number)) is None:
+        raise ValueError(
+            "the table of this compiled function has been deleted, or was another process's\n"
+            "help: open the table here, and compile or export the function again"
+        )
+    return table

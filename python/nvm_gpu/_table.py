@@ -7,20 +7,20 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from . import _dtypes, _formats, _indexing, _native, _registry, _shards, _tensors
-from ._array import Counts
+from . import _dtypes, _formats, _indexing, _native, _shards, _tensors
+from ._cached import CachedRows, closing_on_failure
 from ._drive import DataPath, Drive, Name, PageCache
 from ._errors import RowIndexError
-from ._info import Info, Stats
 from ._layout import Header, Layout
 from ._numbers import Size, signed, size_of, unsigned
 from ._paths import OneName, in_order, path_text
 from ._shards import Shard
+from ._stack import Row, Stack
 
 _SLICE_PART_BYTES = 1 << 20
 _OTHER_SUFFIXES = (".safetensors", ".npz", ".pt", ".pth", ".gguf", ".h5", ".arrow", ".parquet")
@@ -44,33 +44,17 @@ def _drive_options(
     return {key: value for key, value in given.items() if value is not None and value != "auto"}
 
 
-@contextlib.contextmanager
-def _closing_on_failure(drive: Drive | None) -> Iterator[None]:
-    """A traceback would keep the drive, and a writable one's lock."""
-    try:
-        yield
-    except BaseException:
-        if drive is not None:
-            drive.close()
-        raise
-
-
-class Table:
+class Table(CachedRows):
     """An array on a drive, whose first dimension counts rows.
 
     `Table.open`, `Table.concat` and `Table.create` make one. Threads may share it. A pickled one
     opens its path again, for reading. A forked child can gather from a read-only one on the CPU.
     """
 
-    _drive: Drive
-    _owns_drive: bool
     _options: dict[str, Any]
     _layout: Layout
     _row_shape: tuple[int, ...]
     _shards: list[Layout]
-    _native: _native.Table
-    _number: int
-    _process: int
 
     def __init__(self) -> None:
         raise TypeError("a Table is made by Table.open")
@@ -101,8 +85,8 @@ class Table:
         Without one they start after a header that agrees with them, and otherwise at 0, with a
         warning if a header is there. For a file's image on a drive, `offset` is where that starts.
 
-        `cache` is the GPU memory that may keep rows for later gathers, as in "8GiB", on each GPU
-        that gathers. The other options are those of `nvm_gpu.open`.
+        `cache` is the GPU memory that may keep rows for later gathers or acquires, as in "8GiB", on
+        each GPU that makes any. The other options are those of `nvm_gpu.open`.
         """
         shape = _formats.as_shape(shape)
         offset = None if offset is None else unsigned("offset", offset)
@@ -120,7 +104,7 @@ class Table:
         drive = path if isinstance(path, Drive) else Drive(path, stripe=stripe, **options)
         table = cls.__new__(cls)
         table._owns_drive = drive is not path
-        with _closing_on_failure(drive if table._owns_drive else None):
+        with closing_on_failure(drive if table._owns_drive else None):
             table._open(drive, name, dtype, shape, offset, cache)
         return table
 
@@ -169,6 +153,30 @@ class Table:
         table._concat(listed, rows, options, cache)
         return table
 
+    @staticmethod
+    def stack(
+        rows: Iterable[Row],
+        *,
+        cache: Size,
+        threads: int | None = None,
+        data_path: DataPath = "auto",
+        page_cache: PageCache = "auto",
+        pin: Size | None = None,
+    ) -> Stack:
+        """Opens a table whose rows are each several tensors, wherever those lie in their files.
+
+        A row maps names to tensors. A tensor is `(path, name)`, as for a shard, or
+        `(path, name, index)` for one row of that, or a list of such parts, which are joined along
+        their first dimension. A path may be a `Drive`, if all are that one. The options are those
+        of `Table.open`.
+
+            experts = Table.stack(
+                [{"up": ("model/", f"{n}.up"), "down": ("model/", f"{n}.down")} for n in range(64)],
+                cache="8GiB",
+            )
+        """
+        return Stack(rows, cache, _drive_options(False, threads, data_path, page_cache, pin))
+
     @classmethod
     def create(
         cls,
@@ -204,7 +212,7 @@ class Table:
         table = cls.__new__(cls)
         table._owns_drive = True
         try:
-            with _closing_on_failure(drive):
+            with closing_on_failure(drive):
                 drive.write_from(header)
                 table._open(drive, None, known.name, extents, None, cache)
         except BaseException:
@@ -253,7 +261,7 @@ class Table:
                 drive, layouts = _shards.join_tables(natives, layouts, options)
             else:
                 self._owns_drive, header = False, shards[0]._layout.header
-        with _closing_on_failure(drive if self._owns_drive else None):
+        with closing_on_failure(drive if self._owns_drive else None):
             self._attach(drive, layouts, cache, header)
 
     def _attach(
@@ -265,8 +273,8 @@ class Table:
         self._row_shape = shape[1:]
         extents = [(shard.offset, shard.shape[0]) for shard in shards]
         cache = None if cache is None else size_of("cache", cache)
-        self._native = _native.Table(drive._native, self._layout.row_size, extents, cache, header)
-        self._number, self._process = _registry.register(self), os.getpid()
+        native = _native.Table(drive._native, self._layout.row_size, extents, cache, header)
+        self._adopt(native, {"": self._layout._replace(shape=self._row_shape)})
         vars(self).pop("_dense", None)
 
     @property
@@ -401,47 +409,6 @@ class Table:
     def flush(self) -> None:
         """Waits for unchecked scatters, and flushes the drive. It raises as `Drive.flush`."""
         self._native.flush()
-
-    def check(self) -> None:
-        """Waits for the unchecked calls on its drive, and raises this table's failure.
-
-        If any is in a CUDA graph, it waits for the replays so far, and readies the graph for more.
-        """
-        self._native.check()
-
-    def cache_counts(self) -> Counts:
-        """What its cache has done so far, on all GPUs together. It raises if it has no `cache`."""
-        return Counts(*self._native.cache_counts())
-
-    def stats(self) -> Stats:
-        """Where its rows have come from, in the gathers that have ended."""
-        return Stats(*self._native.stats())
-
-    def warm(self, device: int | None = None) -> None:
-        """Reads it into the page cache now, if it is in a file. It raises if it does not fit.
-
-        It also pins it, as far as `pin` allows, for the GPU `device`, or else for one that has
-        gathered from it.
-        """
-        self._native.warm(None if device is None else unsigned("device", device, 32))
-
-    def info(self) -> Info:
-        """The path of its gathers on a GPU, why it was chosen, and any warnings."""
-        return Info(*self._native.info())
-
-    def close(self) -> None:
-        """Frees its cache, and closes the drive unless it was passed in. It raises as `check`."""
-        try:
-            self._native.close()
-        finally:
-            if self._owns_drive:
-                self._drive.close()
-
-    def __enter__(self) -> Table:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __getstate__(self) -> tuple[Any, ...]:
         drive = None if "shards" in self._options else self._drive

@@ -1,16 +1,20 @@
-"""Models of Hugging Face's transformers, loaded at our speed."""
+"""Models of Hugging Face's transformers, loaded at our speed or left on their drive."""
 
+import contextlib
 import contextvars
+import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
-from transformers import modeling_utils
 
+from . import _offload
+from ._errors import UsageError
+from ._numbers import Size
 from ._safe_open import safe_open
 from ._torch_io import Device
 
@@ -27,44 +31,107 @@ _HUB_OPTIONS = (
     "token",
     "trust_remote_code",
 )
-# The device of the load that this thread is making, if that is one of ours.
-_target = contextvars.ContextVar[torch.device | None]("target", default=None)
 _lock = threading.Lock()
 _loads = 0
-_their_open = modeling_utils.safe_open
+_their_load = transformers.PreTrainedModel._load_pretrained_model
 
 
-def _open(filename: str, *arguments: Any, **options: Any) -> Any:
-    if (device := _target.get()) is None:
-        return _their_open(filename, *arguments, **options)
-    return safe_open(filename, "pt", device)
+@dataclasses.dataclass
+class _Request:
+    """One call of `from_pretrained`."""
+
+    device: torch.device
+    cache: Size | None
+    drive_options: dict[str, Any]
 
 
-@contextmanager
-def _reading_to(device: torch.device) -> Iterator[None]:
-    """Has transformers open its files with our `safe_open`, in this thread alone."""
-    global _loads, _their_open
+# The request that this thread is serving, if there is one.
+_request = contextvars.ContextVar[_Request | None]("request", default=None)
+
+
+def _refuse_save(*_: object, **options: object) -> None:
+    raise UsageError("a model with cache= cannot be saved, since it has not loaded all its weights")
+
+
+def _load(
+    model: Any, state: Any, files: list[str] | None, config: Any, *more: Any, **options: Any
+) -> Any:
+    """Gives transformers' loader our slices of the files, in place of safetensors' own."""
+    request, load = _request.get(), functools.partial(_their_load, model)
+    if request is None:
+        return load(state, files, config, *more, **options)
+    if state is not None or not files or not files[0].endswith(".safetensors"):
+        if request.cache is not None:
+            raise _offload.refuse(type(model).__name__, "its weights are not in safetensors files")
+        return load(state, files, config, *more, **options)
+    with contextlib.ExitStack() as stack:
+        slices, stored, experts = {}, {}, None
+        for path in files:
+            file = stack.enter_context(safe_open(path, "pt", request.device))
+            for name in file.offset_keys():
+                slices[name] = own = file.get_slice(name)
+                stored[name] = _offload.Stored(path, own._layout.shape, own._layout.size)
+        if request.cache is not None:
+            transforms, drive_options = config.weight_mapping or [], request.drive_options
+            taken, experts = _offload.offload(
+                model, stored, transforms, request.cache, request.device, drive_options
+            )
+            slices = {name: own for name, own in slices.items() if name not in taken}
+            # An adapter's weights may follow.
+            model.save_pretrained, request.cache = _refuse_save, None
+        if experts is not None:
+            experts.slots_on(request.device)
+            model.expert_cache = experts.stack
+        return load(slices, files, config, *more, **options)
+
+
+@contextlib.contextmanager
+def _serving(request: _Request) -> Iterator[None]:
+    """Has transformers load through us, in this thread alone."""
+    global _loads, _their_load
+    owner = transformers.PreTrainedModel
     with _lock:
         if _loads == 0:
-            _their_open, modeling_utils.safe_open = modeling_utils.safe_open, _open
+            _their_load = owner._load_pretrained_model
+            owner._load_pretrained_model = staticmethod(_load)
         _loads += 1
-    token = _target.set(device)
+    token = _request.set(request)
     try:
         yield
     finally:
-        _target.reset(token)
+        _request.reset(token)
         with _lock:
             _loads -= 1
             if _loads == 0:
-                modeling_utils.safe_open = _their_open
+                owner._load_pretrained_model = staticmethod(_their_load)
 
 
-def _class_of(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Any:
-    """The class that the model was saved from."""
+def _config_of(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Any:
     config = options.get("config") or name_or_path
-    if not isinstance(config, transformers.PreTrainedConfig):
-        hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
-        config = transformers.AutoConfig.from_pretrained(config, **hub)
+    if isinstance(config, transformers.PreTrainedConfig):
+        return config
+    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
+    return transformers.AutoConfig.from_pretrained(config, **hub)
+
+
+def _check_for_cache(name: object, config: Any, options: dict[str, Any]) -> None:
+    for option in (
+        "device_map",
+        "distributed_config",
+        "gguf_file",
+        "quantization_config",
+        "tp_plan",
+    ):
+        if options.get(option) is not None:
+            raise _offload.refuse(name, f"it does not go with {option}=")
+    for own in (config, config.get_text_config()):
+        if quantisation := getattr(own, "quantization_config", None):
+            values = quantisation if isinstance(quantisation, dict) else vars(quantisation)
+            raise _offload.refuse(name, f"it is quantised with {values.get('quant_method')}")
+
+
+def _class_of(config: Any, options: dict[str, Any]) -> Any:
+    """The class that the model was saved from."""
     for name in config.architectures or ():
         # A model that brings its own code says which automatic class gives it.
         for automatic, own in getattr(config, "auto_map", {}).items():
@@ -79,6 +146,8 @@ def from_pretrained(
     name_or_path: str | os.PathLike[str],
     device: Device = "cuda",
     *,
+    cache: Size | None = None,
+    pin: Size | None = None,
     model_class: Any = None,
     **options: Any,
 ) -> Any:
@@ -88,8 +157,17 @@ def from_pretrained(
     them, straight to `device`. Without `model_class` it is the class that the model was saved from.
     A GPU needs the package accelerate, as any `device_map` does.
 
+    With `cache`, as in "16GiB" or "auto", a mixture's experts stay on their drive, and that much of
+    the device keeps those that are wanted most. `pin` is then that of `nvm_gpu.open`, and
+    `model.expert_cache` is their `Stack`.
+
         model = nvm_gpu.transformers.from_pretrained("openai-community/gpt2", dtype="bfloat16")
+        model = nvm_gpu.transformers.from_pretrained("Qwen3-MoE/", cache="16GiB")
     """
+    if cache is not None:
+        _check_for_cache(name_or_path, _config_of(name_or_path, options), options)
+    elif pin is not None:
+        raise ValueError("pin= is for the files of a model with cache=")
     target = torch.device("cpu" if device is None or "device_map" in options else device)
     if target.type == "cuda":
         if not torch.cuda.is_available():
@@ -99,6 +177,6 @@ def from_pretrained(
             "cuda", torch.cuda.current_device() if target.index is None else target.index
         )
         options["device_map"] = {"": target}
-    model_class = model_class or _class_of(name_or_path, options)
-    with _reading_to(target):
+    model_class = model_class or _class_of(_config_of(name_or_path, options), options)
+    with _serving(_Request(target, cache, {} if pin is None else {"pin": pin})):
         return model_class.from_pretrained(name_or_path, **options)

@@ -27,6 +27,12 @@ fn parse_size(text: &str) -> PyResult<u64> {
     nvm_gpu::raw::parse_size(text).map_err(call::exception)
 }
 
+/// The bytes of host memory that this process could still take.
+#[pyfunction]
+fn available_memory() -> u64 {
+    nvm_gpu::raw::available_memory()
+}
+
 /// Waits for this process's unchecked calls, and writes its arrays' dirty lines back.
 #[pyfunction]
 fn finish_all(py: Python<'_>) -> PyResult<()> {
@@ -40,6 +46,7 @@ fn finish_all(py: Python<'_>) -> PyResult<()> {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(search_packages, module)?)?;
+    module.add_function(wrap_pyfunction!(available_memory, module)?)?;
     module.add_function(wrap_pyfunction!(finish_all, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::load, module)?)?;

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 
 use crate::{
     call::{self, Counts, InfoFields, Owned, exception, released, usage},
+    dlpack,
     drive::{Drive, Header},
     options::Options,
     tensor::Tensor,
@@ -23,6 +24,22 @@ pub struct Table(
 );
 
 impl Table {
+    fn open(
+        py: Python<'_>,
+        drive: &Drive,
+        mut options: TableOptions,
+        cache: Option<u64>,
+        header: Option<Header>,
+    ) -> PyResult<Self> {
+        if let Some(bytes) = cache {
+            options.cache(bytes);
+        }
+        if let Some(Header { start, end, sha256 }) = header {
+            options.header(start..end).header_sha256(sha256);
+        }
+        Ok(Self(released(py, || options.open(&drive.0))?.into(), Mutex::default()))
+    }
+
     /// Checks that `rows`, which an error calls `what`, has a place for the row of each index. Returns the
     /// bytes from each place to the next.
     fn stride_of(&self, rows: &Tensor, what: &str, indices: &Tensor, count: u64) -> Result<u64> {
@@ -47,16 +64,81 @@ impl Table {
         header: Option<Header>,
     ) -> PyResult<Self> {
         let mut options = TableOptions::new(row_size);
-        if let Some(bytes) = cache {
-            options.cache(bytes);
-        }
-        if let Some(Header { start, end, sha256 }) = header {
-            options.header(start..end).header_sha256(sha256);
-        }
         for (offset, rows) in shards {
             options.shard(offset, rows);
         }
-        Ok(Self(released(py, || options.open(&drive.0))?.into(), Mutex::default()))
+        Self::open(py, drive, options, cache, header)
+    }
+
+    /// `tensors` has the sizes of each one's parts, and `rows` the offsets of each one's.
+    #[staticmethod]
+    fn stack(
+        py: Python<'_>,
+        drive: &Drive,
+        tensors: Vec<Vec<u64>>,
+        rows: Vec<Vec<u64>>,
+        cache: u64,
+        header: Option<Header>,
+    ) -> PyResult<Self> {
+        let mut options = TableOptions::stack(&Vec::from_iter(tensors.iter().map(Vec::as_slice)));
+        for offsets in &rows {
+            options.stacked_row(offsets);
+        }
+        Self::open(py, drive, options, Some(cache), header)
+    }
+
+    /// The number of slots on a GPU, or else in the host, and a DLPack capsule of each tensor's bytes.
+    fn slots<'py>(
+        &self,
+        py: Python<'py>,
+        device: Option<u32>,
+    ) -> PyResult<(u64, Vec<Bound<'py, PyAny>>)> {
+        // A forked child must not get as far as CUDA.
+        let slots = released(py, || {
+            self.0.ensure_open().and_then(|()| self.0.slots_raw(call::gpu(device)?.as_ref()))
+        })?;
+        let arrays = slots.addresses().into_iter().zip(slots.lengths());
+        let export = |(at, bytes)| dlpack::export(py, at, bytes, device, Box::new(slots.clone()));
+        Ok((slots.count(), arrays.map(export).collect::<PyResult<_>>()?))
+    }
+
+    /// `owner` keeps both arrays and the stream, unless their library sees to that.
+    fn acquire(
+        &self,
+        py: Python<'_>,
+        arrays: (PyRef<'_, Tensor>, PyRef<'_, Tensor>),
+        stream: usize,
+        check: bool,
+        padding: Option<i64>,
+        owner: Py<PyAny>,
+    ) -> PyResult<()> {
+        let (indices, slots) = (&*arrays.0, &*arrays.1);
+        released(py, || {
+            let list = indices.as_indices(padding)?;
+            if (slots.as_rows(0, "the output")?.1, slots.device) != (8 * list.count, indices.device)
+            {
+                return Err(usage("the output does not suit the indices"));
+            }
+            // SAFETY: the output has 64 bits for each index, on their device. The package's own code passes
+            // a stream that the arrays' library has just named.
+            unsafe { self.0.acquire_raw(list, slots.output(stream)?.owned_by(owner), check) }
+        })
+    }
+
+    /// `owner` keeps the indices, unless the caller does.
+    fn prefetch(
+        &self,
+        py: Python<'_>,
+        indices: &Tensor,
+        stream: usize,
+        padding: Option<i64>,
+        owner: Py<PyAny>,
+    ) -> PyResult<()> {
+        released(py, || {
+            let (list, place) = (indices.as_indices(padding)?, indices.input(stream)?);
+            // SAFETY: the package's own code passes a stream that the array's library has just named.
+            unsafe { self.0.prefetch_raw(list, place.owned_by(owner)) }
+        })
     }
 
     /// Raises if it or its drive is closed, or is a parent process's.

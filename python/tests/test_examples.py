@@ -1,6 +1,7 @@
 """The examples, as their readers run them."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,9 +22,11 @@ def last_line(request):
         if not examples.is_dir():
             pytest.skip("NVM_TEST_RELEASED does not name a tree of the last release")
 
-    def run(example, *arguments):
+    def run(example, *arguments, typed=""):
         command = [sys.executable, examples / example, *arguments]
-        return subprocess.check_output(command, text=True, timeout=180).splitlines()[-1]
+        return subprocess.check_output(command, input=typed, text=True, timeout=180).splitlines()[
+            -1
+        ]
 
     return run
 
@@ -94,3 +97,20 @@ def test_train_embedding_resumes(last_line, tmp_path):
     assert said[0] == "starting at step 70\n"
     assert float(said[2].removeprefix("step 150, loss ")) < 0.05
     assert np.load(whole)[-1, 0] in range(150, 1000000, 50)
+
+
+@pytest.mark.parametrize("last_line", ["current"], indirect=True)
+def test_chat(last_line, tmp_path):
+    transformers, tokenizers = (
+        pytest.importorskip("transformers"),
+        pytest.importorskip("tokenizers"),
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 64}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=8, eos_token_id=None)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
+    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(64)}, "w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    tokenizer.save_pretrained(tmp_path)
+    line = last_line("chat.py", tmp_path, "1MiB", typed="w5\nw6\n")
+    assert re.fullmatch(r"\[[\d.]+ tokens a second, (9\d|100)% hits\]", line)

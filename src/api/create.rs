@@ -67,7 +67,7 @@ impl Drive {
     /// Gives a writable file `bytes`: it loses its end, or gains zeros whose space is reserved.
     ///
     /// The call first waits for unchecked calls, and flushes. The drive's tables keep their rows, and start again with
-    /// empty caches. It is refused while a CUDA graph or [`Queues`](crate::Queues) use the drive.
+    /// empty caches. It is refused while a CUDA graph, [`Queues`](crate::Queues) or a table's slots use the drive.
     pub fn resize(&self, bytes: u64) -> Result<()> {
         let old = self.shared.get()?;
         let name = old.storage().name().to_owned();
@@ -90,9 +90,8 @@ impl Drive {
         }
         old.wait().and(old.flush(&old.whole))?;
         if !old.let_go_of_gpus() {
-            return Err(
-                refuse("a CUDA graph, queues or an array use it").with_help("close them first")
-            );
+            return Err(refuse("a CUDA graph, queues, an array or a table's slots use it")
+                .with_help("close them first"));
         }
         drop(old);
         let is_swapped = self.shared.replace(|old: &mut Option<Arc<OpenDrive>>| {

@@ -15,6 +15,7 @@ mod passthrough;
 mod queues;
 mod ranges;
 mod scope;
+mod slots;
 mod table;
 
 pub use array::{Array, ArrayOptions};
@@ -33,7 +34,7 @@ pub use crate::engine::{array::ArrayCounts, info::Info};
 /// languages. Their queues and buffers belong to no stream, and are `Queues<()>` and `Buffer<()>`.
 pub mod raw {
     #[doc(hidden)]
-    pub use crate::{engine::save::NewFile, file::Header};
+    pub use crate::{engine::save::NewFile, file::Header, system::available_memory};
     /// The headers' parsers, for the Python package.
     #[doc(hidden)]
     pub mod format {

@@ -10,7 +10,7 @@ use crate::{
     engine::{
         access::pinner,
         array::ArrayCounts,
-        batch::{TableState, check_cache_size},
+        batch::{SlotLayout, Stack, TableState, check_cache_size},
         info::Info,
         memory::{Gpu, Input, Output},
         open_drive::Batch,
@@ -37,6 +37,9 @@ pub struct TableOptions {
     offset: u64,
     rows: Option<u64>,
     shards: Vec<(u64, u64)>,
+    /// Of a stack: the sizes of each tensor's parts, and the offsets of each row's.
+    tensors: Option<Vec<Vec<u64>>>,
+    stacked: Vec<Vec<u64>>,
     cache_bytes: Option<u64>,
     header: Option<Range<u64>>,
     header_sha256: Option<[u8; 32]>,
@@ -51,11 +54,38 @@ impl TableOptions {
             offset: 0,
             rows: None,
             shards: Vec::new(),
+            tensors: None,
+            stacked: Vec::new(),
             cache_bytes: None,
             header: None,
             header_sha256: None,
             padding: None,
         }
+    }
+
+    /// A table whose rows are each several tensors, such as an expert's weights. For each tensor, `tensors` has
+    /// the bytes in each of its parts, which follow each other in a slot and may lie anywhere on the drive.
+    ///
+    /// It needs a cache, and its rows are used by [`Table::acquire`].
+    ///
+    /// ```
+    /// let mut options = nvm_gpu::TableOptions::stack(&[&[8, 8], &[16]]);
+    /// options.stacked_row(&[0, 800, 64]).stacked_row(&[4000, 8, 128]).cache(1 << 20);
+    /// let (table, mut slot) = (options.open(&nvm_gpu::Drive::open("emu")?)?, [0]);
+    /// table.acquire_host(&[1], &mut slot)?;
+    /// let first_tensors = table.slots_host()?.addresses()[0] as *const [u64; 2];
+    /// // SAFETY: the slot keeps its row until the next acquire.
+    /// assert_eq!(unsafe { *first_tensors.add(slot[0] as usize) }, [4001, 9]);
+    /// # Ok::<(), nvm_gpu::Error>(())
+    /// ```
+    pub fn stack(tensors: &[&[u64]]) -> Self {
+        Self { tensors: Some(tensors.iter().map(|parts| parts.to_vec()).collect()), ..Self::new(0) }
+    }
+
+    /// Appends a row to a [stack](TableOptions::stack), with the offset of each of its parts in turn.
+    pub fn stacked_row(&mut self, offsets: &[u64]) -> &mut Self {
+        self.stacked.push(offsets.into());
+        self
     }
 
     /// The byte of the drive at which the first row starts. It needs no alignment.
@@ -77,7 +107,7 @@ impl TableOptions {
         self
     }
 
-    /// The GPU memory that may keep rows for later gathers, on each GPU that gathers.
+    /// The GPU memory that may keep rows for later gathers or acquires, on each GPU that makes any.
     pub fn cache(&mut self, bytes: u64) -> &mut Self {
         self.cache_bytes = Some(bytes);
         self
@@ -105,18 +135,28 @@ impl TableOptions {
 
     /// Opens the table. Several can share a drive.
     pub fn open(&self, drive: &Drive) -> Result<Table> {
-        let (
-            open,
-            Self { row_size, offset, rows, shards, cache_bytes, header, header_sha256, padding },
-        ) = (drive.shared.get()?, self.clone());
-        let storage = open.storage();
-        let rows = if shards.is_empty() {
+        let open = drive.shared.get()?;
+        let Self { row_size, offset, rows, cache_bytes, header_sha256, padding, .. } = *self;
+        let (storage, shards, mut stack) = (open.storage(), &self.shards, None);
+        let is_plain = (offset, rows) == (0, None);
+        let rows = if self.tensors.is_some() || !self.stacked.is_empty() {
+            let Some(tensors) = self.tensors.clone().filter(|_| is_plain && shards.is_empty())
+            else {
+                return Err(error!(
+                    Usage,
+                    "a stack has stacked rows, and no offset, rows or shards"
+                ));
+            };
+            let (made, span) = Stack::new(tensors, &self.stacked, storage.bounds())?;
+            stack = Some(made);
+            span
+        } else if shards.is_empty() {
             let count = rows.or(drive.size().saturating_sub(offset).checked_div(row_size));
             let count =
                 count.ok_or_else(|| error!(Usage, "rows of no bytes need a number of rows"))?;
             Rows::new(offset, row_size, count)
-        } else if (offset, rows) == (0, None) {
-            Rows::sharded(row_size, &shards, storage.bounds())?
+        } else if is_plain {
+            Rows::sharded(row_size, shards, storage.bounds())?
         } else {
             return Err(error!(Usage, "a table of shards has no offset or rows of its own"));
         };
@@ -124,18 +164,24 @@ impl TableOptions {
         if storage.is_writable() && rows.overlap() {
             return Err(error!(Invalid, "two shards of a writable table have the same bytes"));
         }
-        let header = header
+        let header = self
+            .header
+            .clone()
             .map(|bytes| open.adopt_header(Header::new(bytes, header_sha256)))
             .transpose()?
             .flatten();
         cache_bytes.map_or(Ok(()), check_cache_size)?;
-        let state = TableState::new(rows.clone(), cache_bytes, header);
+        let state = TableState::new(rows, stack, cache_bytes, header);
+        if state.stack.is_some() {
+            SlotLayout::of(&state)?;
+        }
         let mut tables = open.tables.lock();
         tables.retain(|table| table.strong_count() > 0);
         tables.push(Arc::downgrade(&state));
         Ok(Table {
+            count: state.count(),
+            row_bytes: state.row_bytes(),
             open: Handle::new(OpenTable { drive: drive.clone(), state }, "the table is closed"),
-            rows,
             padding,
         })
     }
@@ -155,9 +201,9 @@ pub struct Stats {
     pub pinned: u64,
 }
 
-struct OpenTable {
-    drive: Drive,
-    state: Arc<TableState>,
+pub(super) struct OpenTable {
+    pub drive: Drive,
+    pub state: Arc<TableState>,
 }
 
 impl Drop for OpenTable {
@@ -174,20 +220,21 @@ impl Drop for OpenTable {
 /// that was not waited for stays with the table until a call returns it. If none does, it is
 /// printed when the table goes.
 pub struct Table {
-    open: Handle<OpenTable>,
-    rows: Rows,
-    padding: Option<i64>,
+    pub(super) open: Handle<OpenTable>,
+    count: u64,
+    row_bytes: u64,
+    pub(super) padding: Option<i64>,
 }
 
 impl Table {
     /// The number of rows.
     pub fn rows(&self) -> u64 {
-        self.rows.count
+        self.count
     }
 
     /// The bytes in a row.
     pub fn row_size(&self) -> u64 {
-        self.rows.row_bytes
+        self.row_bytes
     }
 
     /// An error if it or its drive is closed, or if this process is a fork of the one that opened it.
@@ -226,9 +273,10 @@ impl Table {
         if rows.start > rows.end || rows.end > all {
             return Err(error!(Index, "rows {rows:?} are out of range for {all} rows"));
         }
+        table.state.check_has_rows()?;
         self.check_size(rows.end - rows.start, bytes)?;
         let (offsets, lengths): (Vec<u64>, Vec<u64>) =
-            self.rows.ranges_of(rows).map(|it| (it.start, it.end - it.start)).unzip();
+            table.state.rows.ranges_of(rows).map(|it| (it.start, it.end - it.start)).unzip();
         let list = |list: &[u64]| integers::<u64>(list.as_ptr() as u64, list.len());
         let ranges = Ranges {
             offsets: list(&offsets),
@@ -263,7 +311,8 @@ impl Table {
             }
             Ok(part)
         };
-        self.rows.ranges_of(0..self.rows()).map(part_of).collect()
+        table.state.check_has_rows()?;
+        table.state.rows.ranges_of(0..self.rows()).map(part_of).collect()
     }
 
     /// Fills `out` with the rows that `indices` name, by a kernel on `stream`, and waits for it. It
@@ -388,13 +437,15 @@ impl Table {
         table.drive.shared.get()?.check(&table.state)
     }
 
-    /// What its cache has done so far, on all GPUs together. It is an error if it has none.
+    /// What its cache has done so far, on all devices together. It is an error if it has none.
     pub fn cache_counts(&self) -> Result<ArrayCounts> {
-        let (table, mut all) = (self.open.get()?, ArrayCounts::default());
+        let table = self.open.get()?;
         if table.state.cache_bytes.is_none() {
             return Err(error!(Usage, "the table has no cache"));
         }
-        for runner in table.drive.shared.get()?.readers_of(&table.state)? {
+        let drive = table.drive.shared.get()?;
+        let mut all = drive.host_slot_counts(&table.state)?;
+        for runner in drive.readers_of(&table.state)? {
             let counts = runner.cache_counts()?;
             all.hits += counts.hits;
             all.misses += counts.misses;
@@ -441,7 +492,7 @@ impl Table {
         let Some(warmer) = &drive.source.coherence.warmer else { return Ok(()) };
         let used = drive.readers_of(&table.state)?.pop().map(|it| it.device()).transpose()?;
         drive.source.coherence.refresh_unverified()?;
-        warmer.warm(gpu.map(|gpu| &gpu.0).or(used.as_ref()).map(pinner), &self.rows.range())
+        warmer.warm(gpu.map(|gpu| &gpu.0).or(used.as_ref()).map(pinner), &table.state.rows.range())
     }
 
     /// Waits for its gathers, frees its cache, and returns its first failure. Closing again does

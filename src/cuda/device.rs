@@ -224,11 +224,11 @@ pub trait Device: Send + Sync {
     unsafe fn check_stream(&self, stream: Stream) -> Result<bool>;
 
     /// Keeps `owner` for as long as the graph lives into which `stream` is being captured. Another thread
-    /// then drops it.
+    /// then drops it. Returns an id that no other capture of this process has.
     ///
     /// # Safety
     /// `stream` must be a live stream.
-    unsafe fn keep_with_graph(&self, stream: Stream, owner: Guard) -> Result<()>;
+    unsafe fn keep_with_graph(&self, stream: Stream, owner: Guard) -> Result<u64>;
 
     /// Marks this point of the graph into which `stream` is being captured. The result stands for the
     /// graph's work up to here in its latest replay, and has ended while there has been none.

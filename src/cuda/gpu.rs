@@ -325,7 +325,7 @@ impl Device for CudaDevice {
         Ok(false)
     }
 
-    unsafe fn keep_with_graph(&self, stream: Stream, owner: Guard) -> Result<()> {
+    unsafe fn keep_with_graph(&self, stream: Stream, owner: Guard) -> Result<u64> {
         // SAFETY: the caller vouches for the stream.
         unsafe { graph::keep(&self.context, stream, owner) }
     }

@@ -17,15 +17,15 @@ unsafe extern "C" fn release(owner: *mut c_void) {
 }
 
 /// Keeps `owner` until the graph that `stream` is capturing, and all that was instantiated from it,
-/// have been destroyed and have ended.
+/// have been destroyed and have ended. Returns the capture's id.
 ///
 /// # Safety
 /// `stream` must be a live stream.
-pub unsafe fn keep(context: &Context, stream: Stream, owner: Guard) -> Result<()> {
+pub unsafe fn keep(context: &Context, stream: Stream, owner: Guard) -> Result<u64> {
     type Out = *mut c_void;
     type GetInfo =
-        unsafe extern "C" fn(usize, *mut u32, Out, *mut cu::CUgraph, Out, Out) -> CUresult;
-    let (mut status, mut graph, mut object) = (0, ptr::null_mut(), ptr::null_mut());
+        unsafe extern "C" fn(usize, *mut u32, *mut u64, *mut cu::CUgraph, Out, Out) -> CUresult;
+    let (mut status, mut id, mut graph, mut object) = (0, 0, ptr::null_mut(), ptr::null_mut());
     let (none, flags) =
         (ptr::null_mut(), cu::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     // SAFETY: the caller vouches for the stream, and each call stores only what it is given a place
@@ -36,7 +36,7 @@ pub unsafe fn keep(context: &Context, stream: Stream, owner: Guard) -> Result<()
         let get_info =
             get_info.map_err(|_| error!(Unsupported, "NVIDIA's driver hides its graphs"))?;
         context.call("cuStreamGetCaptureInfo", || {
-            get_info(stream.0, &mut status, none, &mut graph, none, none)
+            get_info(stream.0, &mut status, &mut id, &mut graph, none, none)
         })?;
         let owner = Box::into_raw(Box::new(owner)).cast();
         context.call("cuUserObjectCreate", || {
@@ -44,6 +44,7 @@ pub unsafe fn keep(context: &Context, stream: Stream, owner: Guard) -> Result<()
         })?;
         let kept = context
             .call("cuGraphRetainUserObject", || cu::cuGraphRetainUserObject(graph, object, 1, 0));
-        kept.and(context.call("cuUserObjectRelease", || cu::cuUserObjectRelease(object, 1)))
+        kept.and(context.call("cuUserObjectRelease", || cu::cuUserObjectRelease(object, 1)))?;
     }
+    Ok(id)
 }

@@ -43,8 +43,8 @@ pub trait Suspend: Send + Sync {
 
 /// The two kinds of cache in GPU memory.
 pub enum CacheKind {
-    /// The cache of a table in one CUDA context.
-    Rows { table: u64, context: u64, control: Arc<dyn Suspend> },
+    /// A table's cache. Its `context` is that whose scatters take their rows out of it, if any do.
+    Rows { table: u64, context: Option<u64>, control: Arc<dyn Suspend> },
     /// An array. Only a writable one has lines to write back.
     Lines { write_back: Option<WriteBack> },
 }
@@ -72,8 +72,7 @@ struct Cache {
 /// Who makes a write.
 #[derive(Clone, Copy)]
 pub enum Writer {
-    /// A call on a table, from the CPU or else in a CUDA context. The table's cache in that context takes
-    /// the rows out by itself.
+    /// A call on a table. The table's cache in `context` takes the rows out by itself.
     Table { id: u64, context: Option<u64> },
     /// A call on the drive, such as an NVMe command.
     Drive,
@@ -110,7 +109,7 @@ impl Write {
         let keeps_cache_true = match (self.writer, &cache.kind) {
             (Writer::Kernels, CacheKind::Lines { .. }) => true,
             (Writer::Table { id, context: own }, CacheKind::Rows { table, context, .. }) => {
-                id == *table && own == Some(*context)
+                id == *table && own.is_some() && own == *context
             }
             _ => false,
         };

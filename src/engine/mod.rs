@@ -1,6 +1,7 @@
 //! The work behind the public handles: batches, launches and loads, and what keeps them in order.
 
 pub(crate) mod access;
+mod acquire;
 pub(crate) mod array;
 pub(crate) mod batch;
 pub(crate) mod coherence;
@@ -21,6 +22,7 @@ mod timeline;
 pub use self::{
     array::{SWEEP, cache::ArrayShape, sys},
     batch::{
-        GATHER, IN_PLACE, LIST_READS, LIST_WRITES, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT,
+        GATHER, IN_PLACE, LIST_READS, LIST_WRITES, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER,
+        SLOT_CACHE, SORT,
     },
 };

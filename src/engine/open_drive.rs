@@ -1,6 +1,7 @@
 //! The state behind a [`Drive`](crate::Drive) and its tables: it takes each call to the CPU or to a GPU.
 
 use std::{
+    collections::BTreeMap,
     ops::Range,
     sync::{
         Arc, Weak,
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{
     access::pinner,
-    batch::{Call, Key, Operation, Runner, TableState},
+    batch::{Call, HostSlots, Key, Operation, Runner, TableState},
     coherence::{Write, Writer},
     failure,
     header::{ParsedHeader, TableHeader},
@@ -60,8 +61,19 @@ impl Batch {
     }
 }
 
+/// A call that reads on a GPU, once the host has checked it.
+pub(super) struct Read<'a> {
+    pub operation: Operation,
+    pub key: Key,
+    pub selection: Selection<'a>,
+    pub access: Access,
+    pub version: Version,
+}
+
 pub struct OpenDrive {
     runners: Mutex<Vec<Arc<Runner>>>,
+    /// The slots in host memory of each table that has any, by its id.
+    pub(super) host_slots: Mutex<BTreeMap<u64, Arc<Mutex<HostSlots>>>>,
     pub tables: Mutex<Vec<Weak<TableState>>>,
     /// The table of the drive's batches of ranges, which keeps their failure.
     pub whole: Arc<TableState>,
@@ -100,8 +112,9 @@ impl OpenDrive {
     pub fn new(source: Source) -> Self {
         Self {
             runners: Mutex::default(),
+            host_slots: Mutex::default(),
             tables: Mutex::default(),
-            whole: TableState::new(Rows::one(0, source.storage().bytes()), None, None),
+            whole: TableState::new(Rows::one(0, source.storage().bytes()), None, None, None),
             last_header: Mutex::default(),
             parsed_header: ParsedHeader::default(),
             write_order: Mutex::default(),
@@ -122,6 +135,7 @@ impl OpenDrive {
         batch: Batch,
         memory: &Output,
     ) -> Result<Selection<'a>> {
+        table.check_has_rows()?;
         let (rows, stride) = (&table.rows, memory.stride.unwrap_or(table.rows.row_bytes));
         let wanted = match batch {
             Batch::First => Wanted::Rows { rows, indices: None, stride },
@@ -171,16 +185,32 @@ impl OpenDrive {
         let (selection, coherence) = (self.select(table, batch, &out)?, &self.source.coherence);
         let (version, access) = (self.refresh(table)?, batch.access(&table.rows));
         coherence.before_read(access.bytes())?;
-        let Some((gpu, stream)) = out.gpu else {
+        let Some((gpu, _)) = &out.gpu else {
             // SAFETY: the caller's promise.
             return unsafe { self.read_on_host(table, &selection, &access) };
         };
+        let (operation, key) = (Operation::Read, self.key_of(&*gpu.0, table));
+        let read = Read { operation, key, selection, access, version };
+        // SAFETY: the caller's promise.
+        unsafe { self.read_on_gpu(table, read, out, check) }
+    }
+
+    /// # Safety
+    /// As for `read`, and the output must be on a GPU.
+    pub(super) unsafe fn read_on_gpu(
+        &self,
+        table: &Arc<TableState>,
+        Read { operation, key, selection, access, version }: Read,
+        out: Output,
+        check: bool,
+    ) -> Result<()> {
+        let ((gpu, stream), coherence) = (out.gpu.expect("it is on a GPU"), &self.source.coherence);
         let own = if check { table.for_one_call() } else { table.clone() };
         let mut used = None;
         if selection.count() > 0 {
             // SAFETY: the caller vouches for the stream.
             let is_captured = unsafe { is_captured(&*gpu.0, stream, check) }?;
-            let runner = used.insert(self.runner(&gpu.0, self.key_of(&*gpu.0, table))?);
+            let runner = used.insert(self.runner(&gpu.0, key)?);
             let mut view = coherence.pins().map(|pins| pins.view(access.bytes()));
             if let Some(warmer) =
                 coherence.warmer.as_ref().filter(|_| !view.as_ref().is_some_and(|it| it.has_all))
@@ -188,16 +218,8 @@ impl OpenDrive {
                 warmer.prepare(Some(pinner(&gpu.0)), &access, check)?;
                 view = coherence.pins().map(|pins| pins.view(access.bytes()));
             }
-            let operation = Operation::Read;
-            let call = Call {
-                operation,
-                stream,
-                is_captured,
-                version,
-                view,
-                _memory: out.owner,
-                write: None,
-            };
+            let memory = Arc::new(out.owner);
+            let call = Call { operation, stream, is_captured, version, view, memory, write: None };
             // SAFETY: the caller's promise.
             unsafe { runner.start(&own, &selection, call) }?;
         }
@@ -206,7 +228,7 @@ impl OpenDrive {
 
     /// # Safety
     /// The selection's integers must be readable, and each place writable.
-    unsafe fn read_on_host(
+    pub(super) unsafe fn read_on_host(
         &self,
         table: &TableState,
         selection: &Selection,
@@ -265,7 +287,9 @@ impl OpenDrive {
         {
             elsewhere.wait(|_| true)?;
         }
-        let writer = Writer::Table { id: table.id, context };
+        // Only a cache of gathers takes written rows out by itself.
+        let evicts = table.has_row_cache();
+        let writer = Writer::Table { id: table.id, context: context.filter(|_| evicts) };
         let Some((gpu, stream)) = from.gpu else {
             // SAFETY: the caller's promise.
             return unsafe { self.write_on_host(&selection, writer, reach) };
@@ -276,18 +300,18 @@ impl OpenDrive {
             // SAFETY: the caller vouches for the stream.
             let is_captured = unsafe { is_captured(&*gpu.0, stream, check) }?;
             used.push(self.runner(&gpu.0, Key::of_writes(gpu.0.info().context, &self.source))?);
-            if table.cache_bytes.is_some() {
+            if evicts {
                 // The cache must exist now, so that the rows are taken out of it behind the write.
-                used.push(self.runner(&gpu.0, self.key_of(&*gpu.0, table))?);
+                used.push(self.runner(&gpu.0, self.key_of(&*gpu.0, table).with_cache_of(table))?);
                 used[1].make_cache(&own)?;
             }
             let write = Write { writer, bytes: reach.clone(), reach, is_replayed: is_captured };
             let mut write = Some(self.source.coherence.begin_write(write)?);
             let memory = Arc::new(from.owner);
             for (runner, operation) in used.iter().zip([Operation::Write, Operation::Evict]) {
-                let (_memory, write) = (Box::new(memory.clone()), write.take());
+                let (memory, write) = (memory.clone(), write.take());
                 let call =
-                    Call { operation, stream, is_captured, version, view: None, _memory, write };
+                    Call { operation, stream, is_captured, version, view: None, memory, write };
                 // SAFETY: the caller's promise.
                 unsafe { runner.start(&own, &selection, call) }?;
             }
@@ -334,7 +358,7 @@ impl OpenDrive {
         Key::of(device.info().context, table, &self.source)
     }
 
-    fn runner(&self, device: &Arc<dyn Device>, key: Key) -> Result<Arc<Runner>> {
+    pub(super) fn runner(&self, device: &Arc<dyn Device>, key: Key) -> Result<Arc<Runner>> {
         let mut all = wait::lock(&self.runners)?;
         if let Some(found) = all.iter().find(|runner| runner.key == key) {
             return Ok(found.clone());
@@ -348,9 +372,10 @@ impl OpenDrive {
         Ok(wait::lock(&self.runners)?.iter().filter(|it| is_wanted(it.key)).cloned().collect())
     }
 
-    /// The runners that read `table`, one for each CUDA context.
+    /// The runners that read `table`, in any CUDA context.
     pub fn readers_of(&self, table: &TableState) -> Result<Vec<Arc<Runner>>> {
-        self.runners_where(|key| key == Key::of(key.context, table, &self.source))
+        let is_own = |key: Key| key == Key::of(key.context, table, &self.source);
+        self.runners_where(|key| is_own(key) || key.cache_of == Some(table.id))
     }
 
     /// The runners that write, one for each CUDA context.
@@ -387,13 +412,29 @@ impl OpenDrive {
         let is_own = |runner: &mut Arc<Runner>| runner.key.cache_of == Some(table.id);
         // The runners are dropped after the lock has been released.
         let own: Vec<_> = self.runners.lock().extract_if(.., is_own).collect();
-        drop(own);
+        let on_host = self.host_slots.lock().remove(&table.id);
+        drop((own, on_host));
     }
 
-    /// Frees all that GPUs keep for the drive's tables, after `wait`. Returns whether no graph, no queues and
-    /// no array then use the drive.
+    /// Frees the caches of the gathers of `table`, unless a graph uses them.
+    pub(super) fn free_row_caches(&self, table: &TableState) -> Result<()> {
+        let is_own = |key: Key| key.cache_of == Some(table.id) && !key.has_slots;
+        self.runners_where(is_own)?.iter().try_for_each(|runner| runner.wait(|_| true))?;
+        let is_idle = |runner: &mut Arc<Runner>| is_own(runner.key) && !runner.has_graphs();
+        // The runners are dropped after the lock has been released.
+        let idle: Vec<_> = self.runners.lock().extract_if(.., is_idle).collect();
+        drop(idle);
+        Ok(())
+    }
+
+    /// Frees all that GPUs keep for the drive's tables, after `wait`. Returns whether no graph, no queues, no
+    /// array and no slots then use the drive.
     pub fn let_go_of_gpus(&self) -> bool {
-        let idle: Vec<_> = self.runners.lock().extract_if(.., |it| !it.has_graphs()).collect();
+        let idle: Vec<_> = self
+            .runners
+            .lock()
+            .extract_if(.., |it| !it.has_graphs() && !it.key.has_slots)
+            .collect();
         drop(idle);
         let is_alone = || {
             Arc::strong_count(&self.source) == 1 && Arc::strong_count(&self.source.coherence) == 1

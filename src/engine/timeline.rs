@@ -35,12 +35,13 @@ struct Chain<W> {
 
 /// A graph that is being captured.
 pub struct Capture {
+    id: u64,
     stream: Stream,
     is_destroyed: Arc<AtomicBool>,
 }
 
 struct Graph<G> {
-    is_destroyed: Arc<AtomicBool>,
+    capture: Capture,
     /// The end of our work in the latest replay. There is none if the capture ended before our call did.
     end: Option<Box<dyn Launch>>,
     held: G,
@@ -179,8 +180,14 @@ impl<W, G> Timeline<W, G> {
         let is_destroyed = Arc::new(AtomicBool::new(false));
         let token = GraphToken { is_destroyed: is_destroyed.clone(), on_destroy };
         // SAFETY: the caller's promise.
-        unsafe { self.device.keep_with_graph(stream, Box::new(token)) }?;
-        Ok(Capture { stream, is_destroyed })
+        let id = unsafe { self.device.keep_with_graph(stream, Box::new(token)) }?;
+        Ok(Capture { id, stream, is_destroyed })
+    }
+
+    /// What is held by the last call that comes before this one, on its stream and in its graph.
+    pub fn before(&self, capture: &Capture) -> Option<&G> {
+        let is_before = |it: &Capture| (it.id, it.stream) == (capture.id, capture.stream);
+        self.graphs.iter().rfind(|graph| is_before(&graph.capture)).map(|graph| &graph.held)
     }
 
     /// Comes after those kernels. It keeps `held` for the graph even if it fails.
@@ -188,14 +195,14 @@ impl<W, G> Timeline<W, G> {
     /// # Safety
     /// The capture's stream must still be live.
     pub unsafe fn end_capture(&mut self, capture: Capture, held: G) -> Result<()> {
-        let Capture { stream, is_destroyed } = capture;
+        let stream = capture.stream;
         // SAFETY: the caller's promise.
         let end = unsafe {
             let is_capturing = self.device.check_stream(stream);
             is_capturing.and_then(|is| is.then(|| self.device.mark_replays(stream)).transpose())
         };
         let marked = end.as_ref().map(drop).map_err(Clone::clone);
-        self.graphs.push(Graph { is_destroyed, end: end.ok().flatten(), held });
+        self.graphs.push(Graph { capture, end: end.ok().flatten(), held });
         marked
     }
 
@@ -227,7 +234,7 @@ impl<W, G> Timeline<W, G> {
 
     /// Takes the calls whose graphs have been destroyed, and so have no replay left.
     pub fn take_destroyed(&mut self) -> Vec<G> {
-        let destroyed = self.graphs.extract_if(.., |graph| graph.is_destroyed.load(SeqCst));
+        let destroyed = self.graphs.extract_if(.., |graph| graph.capture.is_destroyed.load(SeqCst));
         destroyed.map(|graph| graph.held).collect()
     }
 }

@@ -10,8 +10,8 @@ use std::{
 use nvm_gpu::internals::{
     cuda::{Nvrtc, Program},
     engine::{
-        GATHER, IN_PLACE, LIST_READS, LIST_WRITES, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER, SORT,
-        SWEEP,
+        GATHER, IN_PLACE, LIST_READS, LIST_WRITES, PLAN_RANGES, ROW_CACHE, ROW_COPY, SCATTER,
+        SLOT_CACHE, SORT, SWEEP,
     },
     queue::{GpuQueues, PROBE},
 };
@@ -66,6 +66,7 @@ fn builds(
         (SCATTER, "src/engine/batch/writes.cu"),
         (ROW_COPY, "src/engine/batch/row_copy.cu"),
         (ROW_CACHE, "src/engine/batch/row_cache.cu"),
+        (SLOT_CACHE, "src/engine/batch/slot_cache.cu"),
     ]);
     let plain = kernels.map(|(program, file)| (program, file, &[][..], target));
     let direct =

@@ -222,9 +222,10 @@ impl Device for Simulator {
         Ok(graph::is_capturing(stream))
     }
 
-    unsafe fn keep_with_graph(&self, stream: Stream, owner: Guard) -> Result<()> {
+    unsafe fn keep_with_graph(&self, stream: Stream, owner: Guard) -> Result<u64> {
         graph::keep(stream, owner);
-        Ok(())
+        // Each capture has a stream of its own, whose handle is never used again.
+        Ok(stream.0 as u64)
     }
 
     unsafe fn mark_replays(&self, stream: Stream) -> Result<Box<dyn Launch>> {

@@ -9,17 +9,20 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
+
 use super::{
     Key, TableState,
     commands::Commands,
     division::{Division, Trial, Way},
     faults::{Faults, Owner, RECORD_BYTES},
-    kernels::Kernels,
+    kernels::{Cache, Kernels},
     lists::Lists,
     plan::{Pinned, Plan},
     records::TableRecords,
     row_cache::{ROW_CACHE, ROW_COPY, RowCache},
     scratch::{LaunchList, Scratch},
+    slot_cache::{SLOT_CACHE, SlotCache},
     transport::Transport,
     work::{Operation, Work},
 };
@@ -61,7 +64,7 @@ pub struct Call {
     /// What the call may read in place.
     pub view: Option<PinnedView>,
     /// Keeps the caller's memory, unless the call is in a graph.
-    pub _memory: Guard,
+    pub memory: Arc<Guard>,
     pub write: Option<WriteGuard>,
 }
 
@@ -81,7 +84,8 @@ pub struct CapturedBatch {
     record: PinnedMemory,
     watch: GraphWatch,
     _write: Option<WriteGuard>,
-    _scratch: Scratch,
+    /// The batches of one graph and stream run in turn, and so share this memory.
+    scratch: Arc<Mutex<Scratch>>,
 }
 
 pub struct Batches {
@@ -91,7 +95,7 @@ pub struct Batches {
     scratch: Vec<Scratch>,
     transport: Option<Transport>,
     division: Division,
-    pub cache: Option<RowCache>,
+    pub cache: Option<Cache>,
     /// The thread that frees an idle transport, if one was closed.
     closing: Option<JoinHandle<()>>,
     kernels: Kernels,
@@ -163,7 +167,7 @@ impl Batches {
         let Some(files) = self.source.storage().files().filter(|_| self.key.is_by_list()) else {
             return true;
         };
-        let samples = (work.most_bytes() / BYTES_PER_SAMPLE).clamp(1, MOST_SAMPLES) as u32;
+        let samples = (work.most_bytes / BYTES_PER_SAMPLE).clamp(1, MOST_SAMPLES) as u32;
         let has_missed = match &mut self.transport {
             Some(Transport::Lists(lists)) => lists.has_missed_lately(),
             _ => false,
@@ -181,8 +185,8 @@ impl Batches {
         let may_need_disk = call.operation != Operation::Evict && pinned != Pinned::Wholly;
         let mut plan = Plan {
             operation: call.operation,
-            is_ranges: work.ranges.is_some(),
-            has_cache: self.key.cache_of.is_some(),
+            is_ranges: work.ranges.is_some() || self.key.has_slots,
+            has_cache: self.key.cache_of.is_some() && !self.key.has_slots,
             pinned,
             is_captured: call.is_captured,
             by_list: self.key.is_by_list(),
@@ -217,7 +221,7 @@ impl Batches {
     /// Makes all that `plan` needs, and gives `work` its addresses.
     pub fn ready(&mut self, table: &Arc<TableState>, plan: &Plan, work: &mut Work) -> Result<()> {
         self.ready_kernels(plan)?;
-        if plan.has_cache {
+        if self.key.cache_of.is_some() {
             self.ready_cache(table)?;
         }
         if self.free_records.is_empty() {
@@ -239,6 +243,9 @@ impl Batches {
             if plan.has_cache {
                 programs.extend([(&ROW_CACHE, &[][..]), (&ROW_COPY, &[])]);
             }
+            if self.key.has_slots {
+                programs.push((&SLOT_CACHE, &[]));
+            }
             if plan.by_list && (plan.asks_drive() || plan.may_divide()) {
                 programs.push((Lists::program(self.key.writes), &[]));
             } else if plan.asks_drive() {
@@ -254,13 +261,18 @@ impl Batches {
     /// Makes the cache of `table` if need be, and checks that its file has not been rewritten.
     pub fn ready_cache(&mut self, table: &TableState) -> Result<()> {
         if let (None, Some(bytes)) = (&self.cache, table.cache_bytes) {
-            self.cache = Some(RowCache::new(&self.source.coherence, &self.device, table, bytes)?);
+            let (coherence, device) = (&self.source.coherence, &self.device);
+            self.cache = Some(if self.key.has_slots {
+                Cache::Slots(SlotCache::new(coherence, device, table)?.into())
+            } else {
+                Cache::Rows(RowCache::new(coherence, device, table, bytes)?)
+            });
         }
         self.check_cache()
     }
 
     fn check_cache(&self) -> Result<()> {
-        self.cache.as_ref().map_or(Ok(()), |cache| cache.registration.check())
+        self.cache.as_ref().map_or(Ok(()), |cache| cache.registration().check())
     }
 
     /// Readies the transport for a batch of `table`, and returns the address of its zone map.
@@ -304,14 +316,23 @@ impl Batches {
         owner: Owner,
         call: Call,
     ) -> Result<()> {
-        let stream = call.stream;
-        let chain = self.timeline.chain_for(stream, MOST_CHAINS);
+        let (stream, waited) = match &mut self.cache {
+            Some(Cache::Slots(cache)) => {
+                // SAFETY: the caller's promise.
+                unsafe { cache.order(call.operation, call.stream, &call.memory) }?
+            }
+            _ => (call.stream, None),
+        };
+        // The calls on a table's slots run one after another.
+        let chain =
+            self.timeline.chain_for(stream, if self.key.has_slots { 1 } else { MOST_CHAINS });
         self.scratch.resize_with(self.scratch.len().max(chain + 1), Scratch::default);
         // SAFETY: the caller vouches for the stream.
         unsafe { self.timeline.order_after(chain, stream) }?;
         let record = self.free_records.pop().expect("`end` has freed them all");
         work.batch.fault = self.records.device_address() + record;
         let mut list = LaunchList::new(stream, &mut self.scratch[chain], trial.is_some());
+        list.launches.extend(waited);
         let (transport, cache) = (self.transport.as_ref(), self.cache.as_ref());
         // SAFETY: the batch runs after the others that use this scratch memory, and the timeline keeps the
         // caller's memory until it has ended.
@@ -339,14 +360,17 @@ impl Batches {
         let watch = self.source.coherence.watch(version, view)?;
         let record = PinnedMemory::new(&*self.device, Length(RECORD_BYTES))?;
         work.batch.fault = record.device_address();
-        let mut scratch = Scratch::default();
-        let mut list = LaunchList::new(stream, &mut scratch, false);
+        let scratch =
+            self.timeline.before(&capture).map(|it| it.scratch.clone()).unwrap_or_default();
+        let mut memory = scratch.lock();
+        let mut list = LaunchList::new(stream, &mut memory, false);
         let (transport, cache) = (self.transport.as_ref(), self.cache.as_ref());
         // SAFETY: the caller's promise, and the timeline keeps the batch's own memory until the graph has gone.
         unsafe {
             let started = self.kernels.launch(&work, plan, transport, cache, &mut list);
             drop(list);
-            let batch = CapturedBatch { owner, record, watch, _write: write, _scratch: scratch };
+            drop(memory);
+            let batch = CapturedBatch { owner, record, watch, _write: write, scratch };
             started.and(self.timeline.end_capture(capture, batch))
         }
     }

@@ -6,7 +6,7 @@ use super::{
     Key,
     key::slot_bytes,
     plan::Plan,
-    scratch::{LaunchList, Slots},
+    scratch::{CommandSlots, LaunchList},
     sys,
     work::Work,
 };
@@ -79,10 +79,10 @@ impl Commands {
         params: &mut sys::nvm_gather_params,
         pieces: u64,
         plan: &Plan,
-        slots: &mut Slots,
+        slots: &mut CommandSlots,
     ) -> Result<()> {
         let (device, at_once) = (self.queues.device(), pieces.min(self.threads));
-        // A graph's memory serves only one batch, and so needs no room for larger ones.
+        // A graph's batches do not change, so its memory needs no room for larger ones.
         let bytes = params.pieces.bytes * if plan.is_captured { at_once } else { self.threads };
         params.slots =
             slots.buffers.reserve(Length(bytes), |length| self.queues.buffer(length))?.descriptor();

@@ -7,11 +7,12 @@ use std::{mem, sync::Arc};
 
 use zerocopy::IntoBytes;
 
-use super::{TableState, sys::nvm_gather_fault};
+use super::{TableState, slot_layout::too_many_rows, sys::nvm_gather_fault};
 use crate::{
     Error, ErrorKind, Result,
     cuda::PinnedMemory,
     engine::failure::FailedWrites,
+    error,
     file::ListFailures,
     nvme::{
         spec::{Status, io},
@@ -67,7 +68,7 @@ impl Faults {
     ) {
         let mut fault = nvm_gather_fault::default();
         records.read(offset, fault.as_mut_bytes());
-        if fault.failed_commands | fault.failed_lists | fault.bad_indices != 0 {
+        if fault.as_bytes().iter().any(|&byte| byte != 0) {
             records.fill(offset, RECORD_BYTES, 0);
         }
         if fault.failed_commands != 0 {
@@ -83,7 +84,13 @@ impl Faults {
                 .unwrap_or_else(|error| self.fail(table, error));
         } else if fault.bad_indices != 0 {
             let index = if *signed { (fault.index as i64).into() } else { fault.index.into() };
-            self.fail(table, bad_index(index, fault.position, table.rows.count));
+            self.fail(table, bad_index(index, fault.position, table.count()));
+        } else if fault.distinct_rows != 0 {
+            self.fail(table, too_many_rows(fault.distinct_rows, fault.slots));
+        } else if fault.overlaps != 0 {
+            let error =
+                error!(Usage, "an acquire began while another call on its table's slots ran");
+            self.fail(table, error.with_help("order a graph's replays with the other acquires"));
         }
     }
 

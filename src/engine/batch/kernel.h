@@ -25,8 +25,11 @@ struct nvm_gather_fault {
     nvm_u64 failed_commands; /* not zero if any failed; the next three may describe one */
     nvm_u64 is_write;
     nvm_u64 lba;
-    nvm_u64 nvme_status;  /* or 0, if it was not the drive that failed it */
-    nvm_u64 failed_lists; /* not zero if any failed; the host knows why */
+    nvm_u64 nvme_status;   /* or 0, if it was not the drive that failed it */
+    nvm_u64 failed_lists;  /* not zero if any failed; the host knows why */
+    nvm_u64 distinct_rows; /* not zero if an acquire had more of them than the next */
+    nvm_u64 slots;
+    nvm_u64 overlaps; /* not zero if another acquire of its table was running */
 };
 
 /* The bytes of one table's rows that came from the page cache, and that took a command or a call.
@@ -232,6 +235,114 @@ struct nvm_row_cache_params {
     nvm_u64 end_row;        /* to just before this one */
     nvm_u32 set_count;
     nvm_u32 ways; /* fewer than NVM_ARRAY_WAYS only in a cache of one set */
+    nvm_u32 step;
+    nvm_u32 threads;
+};
+
+enum {
+    NVM_SLOT_SCORES = 256,    /* a slot's score is less than this */
+    NVM_SLOT_HALF_LIFE = 128, /* counts are halved after this many uses for each slot */
+    NVM_SLOT_WINDOW = 4096,   /* the fewest slots among which victims are chosen */
+    NVM_SLOT_MOST_USES = 65535
+};
+
+/* One part of every row: some bytes of one of its tensors. */
+struct nvm_row_part {
+    nvm_u64 bytes;
+    nvm_u64 place;  /* that of slot 0's, in the slots' memory */
+    nvm_u64 stride; /* from each slot's to the next */
+};
+
+/* How often a row was wanted. The count has been halved for each period up to this one. */
+struct nvm_row_uses {
+    unsigned short count;
+    unsigned short period;
+};
+
+/* A slot of a cache whose rows are used where they are. All zeros is an empty one. */
+struct nvm_slot {
+    nvm_u64 row;
+    nvm_u32 generation; /* the cache's as the row was read */
+    nvm_u32 held_by;    /* the number of the acquire that holds it */
+    struct nvm_row_uses uses;
+    nvm_u32 entry;         /* of the index, which names the slot unless its set was full */
+    nvm_u32 is_prefetched; /* whether a prefetch has counted the use of an acquire to come */
+    nvm_u32 reserved;
+};
+
+struct nvm_slot_state {
+    nvm_u64 hits;
+    nvm_u64 misses;
+    nvm_u64 evictions;
+    /* The host raises it as the file changes. It is odd while no row may be kept. */
+    nvm_u32 generation;
+    nvm_u32 lock;     /* 0, or the nvm_slot_call_kind of the call that is running */
+    nvm_u32 acquires; /* that have begun */
+    nvm_u32 hand;     /* the first slot of the next window */
+};
+
+/* A row that is not cached, and the position that owns it. */
+struct nvm_slot_miss {
+    nvm_u64 row;
+    nvm_u64 position;
+};
+
+enum nvm_slot_call_kind { NVM_SLOT_ACQUIRE = 1, NVM_SLOT_PREFETCH = 2 };
+
+/* What the steps of one call tell each other. */
+struct nvm_slot_call {
+    nvm_u32 has_lock; /* without it, the call changes nothing */
+    nvm_u32 generation;
+    nvm_u32 acquire; /* the number of the latest, which may be this call */
+    nvm_u32 period;
+    nvm_u32 hand;
+    nvm_u32 distinct; /* rows */
+    nvm_u32 misses;
+    nvm_u32 filled; /* the misses that have a slot */
+    nvm_u32 below;  /* victims whose score is below the threshold */
+    nvm_u32 level;  /* slots whose score is the threshold */
+    nvm_u32 has_failed;
+    nvm_u32 histogram[NVM_SLOT_SCORES];
+};
+
+/* The steps of an acquire or a prefetch, each a launch. slot_cache.cu describes them. */
+enum nvm_slot_step {
+    NVM_SLOT_BEGIN = 0,
+    NVM_SLOT_FIND = 1,
+    NVM_SLOT_BEGIN_AND_FIND = 2,
+    NVM_SLOT_COUNT = 3,
+    NVM_SLOT_EVICT = 4,
+    NVM_SLOT_ASSIGN = 5,
+    NVM_SLOT_END = 6
+};
+
+struct nvm_slot_params {
+    /* Its memory gets 64 bits for each position, unless the call is a prefetch. */
+    struct nvm_gather_batch batch;
+    nvm_u64 state;        /* an nvm_slot_state */
+    nvm_u64 slots;        /* nvm_slot[slot_count] */
+    nvm_u64 index;        /* NVM_ARRAY_WAYS entries of 32 bits for each set: 0, or a slot plus 1 */
+    nvm_u64 history;      /* 64 bits for each entry: the uses of a row that was evicted */
+    nvm_u64 reciprocal;   /* (2^64 - 1) / set_count */
+    nvm_u64 parts;        /* nvm_row_part[part_count] */
+    nvm_u64 part_offsets; /* 64 bits for each part of each row; or 0, if the batch places rows */
+    nvm_u64 call;         /* an nvm_slot_call */
+    nvm_u64 missed;       /* an nvm_slot_miss for each position */
+    /* These four have 32-bit items. */
+    nvm_u64 owners;   /* a hash table of 2^owner_bits rows, each as its owner's position plus 1 */
+    nvm_u64 owner_of; /* for each position */
+    nvm_u64 slot_of;  /* for each position that owns its row */
+    nvm_u64 victims;
+    nvm_u64 ranges; /* an nvm_range for each part of `most_misses` rows, with no first piece */
+    nvm_u64 timeout_ns;
+    nvm_u32 slot_count;
+    nvm_u32 set_count;
+    nvm_u32 part_count;
+    nvm_u32 owner_bits;
+    nvm_u32 most_misses;
+    nvm_u32 window;     /* the slots among which victims are chosen */
+    nvm_u32 kind;       /* an nvm_slot_call_kind */
+    nvm_u32 has_failed; /* whether the host could not launch the reads */
     nvm_u32 step;
     nvm_u32 threads;
 };

@@ -10,6 +10,7 @@ use super::{
     plan::Plan,
     row_cache::RowCache,
     scratch::{self, LaunchList},
+    slot_cache::SlotCache,
     sort::{self, MOST_SORTED, SORT},
     sys,
     transport::Transport,
@@ -18,15 +19,35 @@ use super::{
 use crate::{
     Result,
     cuda::{Device, Grid, Kernel, Program},
-    nvme::{
-        dma::{Layout, Length},
-        volume::Ranges,
-    },
+    engine::{array::ArrayCounts, coherence::Registration},
+    nvme::dma::{Layout, Length},
 };
 
 /// The kernel that checks and adds up a batch of ranges.
 pub const PLAN_RANGES: Program =
     crate::program!(nvm_plan_ranges, "", "ranges.cu", ["indices.cuh", "kernel.h"]);
+
+/// A table's cache on one GPU.
+pub enum Cache {
+    Rows(RowCache),
+    Slots(Box<SlotCache>),
+}
+
+impl Cache {
+    pub fn registration(&self) -> &Registration {
+        match self {
+            Self::Rows(cache) => &cache.registration,
+            Self::Slots(cache) => &cache.registration,
+        }
+    }
+
+    pub fn counts(&self) -> Result<ArrayCounts> {
+        match self {
+            Self::Rows(cache) => cache.counts(),
+            Self::Slots(cache) => cache.counts(),
+        }
+    }
+}
 
 /// The kernels that need no transport. Each is compiled when it is first needed.
 pub struct Kernels {
@@ -86,13 +107,21 @@ impl Kernels {
         work: &Work,
         plan: &Plan,
         transport: Option<&Transport>,
-        cache: Option<&RowCache>,
+        cache: Option<&Cache>,
         list: &mut LaunchList,
     ) -> Result<()> {
         let (whole, transport) = (work.batch, transport.filter(|_| plan.asks_drive()));
-        if let Some((ranges, transport)) = work.ranges.zip(transport) {
+        if let Some(transport) = transport.filter(|_| plan.is_ranges) {
             // SAFETY: the caller's promise.
-            return unsafe { self.launch_ranges(*work, plan, &ranges, transport, list) };
+            return unsafe {
+                let ranges = |work: Work, list: &mut LaunchList| {
+                    self.launch_ranges(work, plan, transport, list)
+                };
+                match cache {
+                    Some(Cache::Slots(cache)) => cache.around(work, list, ranges),
+                    _ => ranges(*work, list),
+                }
+            };
         }
         (0..whole.count).step_by(MOST_SORTED as usize).try_for_each(|first| {
             let mut batch = sys::nvm_gather_batch {
@@ -109,9 +138,11 @@ impl Kernels {
                     self.launch_rows(Work { batch, ..*work }, plan, transport, list)
                 };
                 match cache {
-                    Some(cache) if work.operation == Operation::Evict => cache.evict(batch, list),
-                    Some(cache) => cache.around(&self.device, batch, list, rows),
-                    None => rows(batch, list),
+                    Some(Cache::Rows(cache)) if work.operation == Operation::Evict => {
+                        cache.evict(batch, list)
+                    }
+                    Some(Cache::Rows(cache)) => cache.around(&self.device, batch, list, rows),
+                    _ => rows(batch, list),
                 }
             }
         })
@@ -163,10 +194,10 @@ impl Kernels {
         &self,
         mut work: Work,
         plan: &Plan,
-        ranges: &Ranges,
         transport: &Transport,
         list: &mut LaunchList,
     ) -> Result<()> {
+        let ranges = work.ranges.expect("the batch is of ranges");
         let (mut layout, segment) = (Layout::default(), u64::from(sys::NVM_RANGE_SEGMENT));
         let room = Length::product("the batch", &[work.batch.count, 2])
             .map(|it| 1 << (it.0 - 1).ilog2())?;

@@ -32,6 +32,8 @@ pub struct Key {
     pub(super) command_bytes: u64,
     /// The table whose cache the reads fill.
     pub cache_of: Option<u64>,
+    /// Whether that cache is slots, which acquires fill.
+    pub has_slots: bool,
     /// Whether its commands are writes.
     pub writes: bool,
 }
@@ -41,18 +43,22 @@ impl Key {
         let block_bytes = source.storage().block_bytes();
         let command_bytes =
             if source.serves_by_list() { 0 } else { slot_bytes(&table.rows, block_bytes) };
-        Self {
-            context,
-            command_bytes,
-            cache_of: table.cache_bytes.map(|_| table.id),
-            writes: false,
-        }
+        let cache_of = table.has_row_cache().then_some(table.id);
+        Self { context, command_bytes, cache_of, has_slots: false, writes: false }
+    }
+
+    pub fn with_cache_of(self, table: &TableState) -> Self {
+        Self { cache_of: Some(table.id), ..self }
+    }
+
+    pub fn with_slots_of(self, table: &TableState) -> Self {
+        Self { has_slots: true, ..self.with_cache_of(table) }
     }
 
     /// All of a context's writes have one key, since they must share their locks.
     pub fn of_writes(context: u64, source: &Source) -> Self {
         let command_bytes = if source.serves_by_list() { 0 } else { 1 << sys::NVM_WINDOW_SHIFT };
-        Self { context, command_bytes, cache_of: None, writes: true }
+        Self { context, command_bytes, cache_of: None, has_slots: false, writes: true }
     }
 
     pub fn is_by_list(&self) -> bool {

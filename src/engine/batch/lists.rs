@@ -69,7 +69,7 @@ struct Estimate {
 
 impl Estimate {
     fn of(work: &Work, pieces: &sys::nvm_pieces) -> Self {
-        Self { pieces: work.most_pieces(pieces), bytes: work.most_bytes() }
+        Self { pieces: work.most_pieces(pieces), bytes: work.most_bytes }
     }
 
     /// The CPU's work, as bytes to copy.

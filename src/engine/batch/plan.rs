@@ -28,8 +28,9 @@ pub enum Pinned {
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
     pub operation: Operation,
-    /// Whether the batch is of byte ranges, and not of rows.
+    /// Whether the batch moves byte ranges, and not rows. An acquire lists those itself.
     pub is_ranges: bool,
+    /// Whether it is a gather through a cache.
     pub has_cache: bool,
     pub pinned: Pinned,
     /// Whether the batch is in a graph, during whose life the pins may change.
@@ -53,7 +54,7 @@ impl Plan {
     pub fn may_miss(&self) -> bool {
         match self.operation {
             Operation::Read => self.is_ranges || self.is_captured || self.pinned != Pinned::Wholly,
-            Operation::Write => true,
+            Operation::Write | Operation::Acquire | Operation::Prefetch => true,
             Operation::Evict => false,
         }
     }
@@ -71,7 +72,7 @@ impl Plan {
     /// Whether `count` rows are sorted. A scatter is, in order to find each row's last position.
     pub fn sorts(&self, count: u64) -> bool {
         let least = match self.operation {
-            Operation::Evict => return false,
+            Operation::Evict | Operation::Acquire | Operation::Prefetch => return false,
             Operation::Write => 2,
             Operation::Read if self.groups_blocks() => LEAST_GROUPED,
             Operation::Read if self.may_miss() && self.pinned != Pinned::Never => {

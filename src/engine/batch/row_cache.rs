@@ -133,7 +133,7 @@ impl RowCache {
             Arc::new(Sets { device: device.clone(), kernel, memory, suspended, params, rows });
         let kind = CacheKind::Rows {
             table: table.id,
-            context: device.info().context,
+            context: Some(device.info().context),
             control: sets.clone(),
         };
         let registration = coherence.register(&table.rows.range(), kind)?;

@@ -12,9 +12,10 @@ use super::{
     Key, TableState,
     batches::{Batches, Call},
     faults::Owner,
+    kernels::Cache,
     plan::Pinned,
     recent::{self, HoldsQueues},
-    row_cache::RowCache,
+    slot_layout::Slots,
     work::Work,
 };
 use crate::{
@@ -60,7 +61,7 @@ impl Runner {
         let (source, storage) = (&batches.source, batches.source.storage());
         let by_list = batches.list_server().map(|_| source.info_of_lists(batches.device.info()));
         let mut info = source.info(by_list.or(batches.queues().map(|it| Info::of(storage, it))));
-        if batches.cache.as_ref().is_some_and(|cache| cache.registration.is_unstable()) {
+        if batches.cache.as_ref().is_some_and(|cache| cache.registration().is_unstable()) {
             info.warnings.push(
                 "the cache is not in use, since another program could write the file unnoticed"
                     .into(),
@@ -70,10 +71,7 @@ impl Runner {
     }
 
     pub fn cache_counts(&self) -> Result<ArrayCounts> {
-        wait::lock(&self.batches)?
-            .cache
-            .as_ref()
-            .map_or(Ok(ArrayCounts::default()), RowCache::counts)
+        wait::lock(&self.batches)?.cache.as_ref().map_or(Ok(ArrayCounts::default()), Cache::counts)
     }
 
     /// The bytes of `table` that came from the page cache, and that took a command or a read call.
@@ -92,6 +90,14 @@ impl Runner {
         wait::lock(&self.batches)?.ready_cache(table)
     }
 
+    /// The slots of `table`, which are made if need be. The key must be that of its slots.
+    pub fn slots(&self, table: &TableState) -> Result<Slots> {
+        let mut batches = wait::lock(&self.batches)?;
+        batches.ready_cache(table)?;
+        let Some(Cache::Slots(cache)) = &batches.cache else { unreachable!("the key has slots") };
+        Ok(cache.slots())
+    }
+
     /// Lets go of the batches that have ended, unless another thread is at work here.
     pub fn retire(&self) {
         if let Some(mut batches) = self.batches.try_lock() {
@@ -103,7 +109,7 @@ impl Runner {
     ///
     /// # Safety
     /// The stream must be a live stream of the device. The selection's integers and places must be the
-    /// device's memory for as long as the call's `_memory` lives, or in a graph whenever that runs.
+    /// device's memory for as long as the call's `memory` lives, or in a graph whenever that runs.
     pub unsafe fn start(
         self: &Arc<Self>,
         table: &Arc<TableState>,

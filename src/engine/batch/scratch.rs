@@ -23,7 +23,7 @@ pub fn reserve(
 
 /// The memory into which one running batch's commands read.
 #[derive(Default)]
-pub struct Slots {
+pub struct CommandSlots {
     pub buffers: Growing<Buffer>,
     pub progress: Option<DeviceMemory>,
 }
@@ -39,7 +39,7 @@ pub struct ListRing {
 /// The memory that one running batch has to itself.
 #[derive(Default)]
 pub struct Scratch {
-    pub slots: Slots,
+    pub slots: CommandSlots,
     pub rings: Growing<ListRing>,
     /// For a sort, or a plan of ranges.
     pub plan: Growing<DeviceMemory>,

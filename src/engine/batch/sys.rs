@@ -30,6 +30,9 @@ pub struct nvm_gather_fault {
     pub lba: nvm_u64,
     pub nvme_status: nvm_u64,
     pub failed_lists: nvm_u64,
+    pub distinct_rows: nvm_u64,
+    pub slots: nvm_u64,
+    pub overlaps: nvm_u64,
 }
 #[repr(C)]
 #[derive(
@@ -393,6 +396,173 @@ pub struct nvm_row_cache_params {
     pub end_row: nvm_u64,
     pub set_count: nvm_u32,
     pub ways: nvm_u32,
+    pub step: nvm_u32,
+    pub threads: nvm_u32,
+}
+pub const NVM_SLOT_SCORES: _bindgen_ty_6 = 256;
+pub const NVM_SLOT_HALF_LIFE: _bindgen_ty_6 = 128;
+pub const NVM_SLOT_WINDOW: _bindgen_ty_6 = 4096;
+pub const NVM_SLOT_MOST_USES: _bindgen_ty_6 = 65535;
+pub type _bindgen_ty_6 = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_row_part {
+    pub bytes: nvm_u64,
+    pub place: nvm_u64,
+    pub stride: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_row_uses {
+    pub count: ::std::os::raw::c_ushort,
+    pub period: ::std::os::raw::c_ushort,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_slot {
+    pub row: nvm_u64,
+    pub generation: nvm_u32,
+    pub held_by: nvm_u32,
+    pub uses: nvm_row_uses,
+    pub entry: nvm_u32,
+    pub is_prefetched: nvm_u32,
+    pub reserved: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_slot_state {
+    pub hits: nvm_u64,
+    pub misses: nvm_u64,
+    pub evictions: nvm_u64,
+    pub generation: nvm_u32,
+    pub lock: nvm_u32,
+    pub acquires: nvm_u32,
+    pub hand: nvm_u32,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_slot_miss {
+    pub row: nvm_u64,
+    pub position: nvm_u64,
+}
+pub const NVM_SLOT_ACQUIRE: nvm_slot_call_kind = 1;
+pub const NVM_SLOT_PREFETCH: nvm_slot_call_kind = 2;
+pub type nvm_slot_call_kind = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(
+    Debug,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_slot_call {
+    pub has_lock: nvm_u32,
+    pub generation: nvm_u32,
+    pub acquire: nvm_u32,
+    pub period: nvm_u32,
+    pub hand: nvm_u32,
+    pub distinct: nvm_u32,
+    pub misses: nvm_u32,
+    pub filled: nvm_u32,
+    pub below: nvm_u32,
+    pub level: nvm_u32,
+    pub has_failed: nvm_u32,
+    pub histogram: [nvm_u32; 256usize],
+}
+impl Default for nvm_slot_call {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const NVM_SLOT_BEGIN: nvm_slot_step = 0;
+pub const NVM_SLOT_FIND: nvm_slot_step = 1;
+pub const NVM_SLOT_BEGIN_AND_FIND: nvm_slot_step = 2;
+pub const NVM_SLOT_COUNT: nvm_slot_step = 3;
+pub const NVM_SLOT_EVICT: nvm_slot_step = 4;
+pub const NVM_SLOT_ASSIGN: nvm_slot_step = 5;
+pub const NVM_SLOT_END: nvm_slot_step = 6;
+pub type nvm_slot_step = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_slot_params {
+    pub batch: nvm_gather_batch,
+    pub state: nvm_u64,
+    pub slots: nvm_u64,
+    pub index: nvm_u64,
+    pub history: nvm_u64,
+    pub reciprocal: nvm_u64,
+    pub parts: nvm_u64,
+    pub part_offsets: nvm_u64,
+    pub call: nvm_u64,
+    pub missed: nvm_u64,
+    pub owners: nvm_u64,
+    pub owner_of: nvm_u64,
+    pub slot_of: nvm_u64,
+    pub victims: nvm_u64,
+    pub ranges: nvm_u64,
+    pub timeout_ns: nvm_u64,
+    pub slot_count: nvm_u32,
+    pub set_count: nvm_u32,
+    pub part_count: nvm_u32,
+    pub owner_bits: nvm_u32,
+    pub most_misses: nvm_u32,
+    pub window: nvm_u32,
+    pub kind: nvm_u32,
+    pub has_failed: nvm_u32,
     pub step: nvm_u32,
     pub threads: nvm_u32,
 }

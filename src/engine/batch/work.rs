@@ -10,6 +10,10 @@ pub enum Operation {
     Write,
     /// Takes rows that have been written out of their table's cache.
     Evict,
+    /// Gives rows slots, which hold them until the next acquire.
+    Acquire,
+    /// Gives rows slots, if any can be spared.
+    Prefetch,
 }
 
 #[derive(Clone, Copy)]
@@ -19,6 +23,8 @@ pub struct Work<'a> {
     /// The table. For ranges it has one row, which is the whole drive.
     pub rows: &'a Rows,
     pub ranges: Option<Ranges>,
+    /// The most bytes that the batch moves, unless its ranges overlap. Only the GPU knows their lengths.
+    pub most_bytes: u64,
 }
 
 pub fn integers(list: Option<Indices>) -> sys::nvm_integers {
@@ -51,21 +57,17 @@ impl<'a> Work<'a> {
             stride,
             ..Default::default()
         };
-        Self { operation, batch, rows, ranges }
-    }
-
-    /// The most bytes that the batch moves, unless its ranges overlap. Only the GPU knows their lengths.
-    pub fn most_bytes(&self) -> u64 {
-        match self.ranges {
-            Some(ranges) => ranges.capacity.min(self.rows.row_bytes),
-            None => self.batch.count.saturating_mul(self.rows.row_bytes),
-        }
+        let most_bytes = match ranges {
+            Some(ranges) => ranges.capacity.min(rows.row_bytes),
+            None => batch.count.saturating_mul(rows.row_bytes),
+        };
+        Self { operation, batch, rows, ranges, most_bytes }
     }
 
     /// The most `pieces` that the batch has, unless its ranges overlap.
     pub fn most_pieces(&self, pieces: &sys::nvm_pieces) -> u64 {
         match self.ranges {
-            Some(_) => 2 * self.batch.count + self.most_bytes() / pieces.bytes,
+            Some(_) => 2 * self.batch.count + self.most_bytes / pieces.bytes,
             None => self.batch.count.saturating_mul(pieces.per_row),
         }
     }

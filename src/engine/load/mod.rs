@@ -49,13 +49,8 @@ unsafe fn read_ranges(
 ) -> Result<()> {
     let copy = out.gpu.as_ref().map(|(gpu, _)| DeviceMemory::with(&gpu.0, &ranges)).transpose()?;
     let first = copy.as_ref().map_or(ranges.as_ptr() as u64, DeviceMemory::address);
-    let column = |field: usize| Indices {
-        address: first + field as u64,
-        count: ranges.len() as u64,
-        stride: size_of::<Range>() as i64,
-        bytes: 8,
-        signed: false,
-        padding: None,
+    let column = |field: usize| {
+        Indices::column(first + field as u64, ranges.len() as u64, size_of::<Range>())
     };
     let batch = Ranges {
         offsets: column(offset_of!(Range, offset)),

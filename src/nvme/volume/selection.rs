@@ -59,7 +59,13 @@ pub fn bad_index(index: i128, position: u64, rows: u64) -> Error {
 }
 
 impl Indices {
-    fn check(&self, what: &str) -> Result<()> {
+    /// One 64-bit field of each of `count` structures of `stride` bytes. The first is at `address`.
+    pub(crate) fn column(address: u64, count: u64, stride: usize) -> Self {
+        Self { address, count, stride: stride as i64, bytes: 8, signed: false, padding: None }
+    }
+
+    /// An error if they make no sense, whatever their values. It calls them `what`.
+    pub(crate) fn check(&self, what: &str) -> Result<()> {
         let bytes = u64::from(self.bytes);
         if !matches!(bytes, 1 | 2 | 4 | 8) {
             return Err(error!(Usage, "an index has 1, 2, 4 or 8 bytes, not {bytes}"));
@@ -128,7 +134,7 @@ impl Indices {
     ///
     /// # Safety
     /// The integers must be in host memory, and be more than `position`.
-    pub(super) unsafe fn load(&self, position: u64) -> i128 {
+    pub(crate) unsafe fn load(&self, position: u64) -> i128 {
         // SAFETY: the caller's promise.
         self.value(unsafe {
             match self.bytes {

@@ -7,6 +7,7 @@ mod graphs;
 mod lists;
 mod loads;
 mod row_cache;
+mod slots;
 pub mod tables;
 
 use std::{fs, time::Duration};

@@ -104,7 +104,8 @@ check_python() {
 test_python() {
     "$TOOLS/pip" install --quiet --no-deps --no-compile --target site "$1"
     check_library site/nvm_gpu/_native*.so PyInit__native
-    PYTHONPATH=$PWD/site NVM_TEST_RELEASED=$released timeout 900 "$TOOLS/pytest" --quiet \
+    # torch.compile needs the C++ compiler that the build must do without.
+    PYTHONPATH=$PWD/site NVM_TEST_RELEASED=$released env -u CXX timeout 900 "$TOOLS/pytest" --quiet \
         --durations=5 -k 'not simulator' "$repository/python/tests"
     PYTHONPATH=$PWD/site "$TOOLS/python" -m mypy.stubtest --concise nvm_gpu._native
 }

@@ -270,7 +270,7 @@ static void a_stack_s_rows_are_used_in_their_slots(nvm_u32 flags) {
     const long long indices[] = {1, 0, 1, 2};
     const void *pairs, *singles;
     nvm_u64 slots[4], count;
-    nvm_array_counts counts;
+    struct nvm_array_counts counts;
     nvm_handle* handle;
     nvm_table* table;
     SUCCEEDS(nvm_open("emu", NULL, &handle));

@@ -252,7 +252,7 @@ def test_what_cannot_be_made_or_resized(tmp_path, npy, data):
 
 def test_queues_keep_a_drive_s_size(kernels, tmp_path):
     drive = Drive.create(tmp_path / "new", 4096)
-    with drive.queues(requests=32), pytest.raises(ValueError, match="queues or an array use it"):
+    with drive.queues(requests=32), pytest.raises(ValueError, match="queues, an array or"):
         drive.resize(0)
     drive.resize(0)
     assert drive.size == 0

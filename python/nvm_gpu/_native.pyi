@@ -16,6 +16,7 @@ __all__ = [
     "Table",
     "Tensor",
     "__version__",
+    "available_memory",
     "choose",
     "file_size",
     "finish_all",

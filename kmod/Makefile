@@ -3,8 +3,8 @@
 # Targets: modules (the default), clean, install, load, unload, reload, dkms-install, dkms-remove.
 #
 #   KDIR=DIR         the kernel's build tree (default: the running kernel's)
-#   NV_P2P_DIR=DIR   the folder with NVIDIA's nv-p2p.h (default: the newest under /usr/src)
-#   NO_GPU=1         build without GPU support, and so without that header
+#   NV_P2P_DIR=DIR   the folder with NVIDIA's nv-p2p.h (default: the newest under /usr/src, if any)
+#   NO_GPU=1         build without that header, so that GPU memory is pinned only as a dma-buf
 #   PARAMS=...       module parameters for load and reload
 #   DKMS_FLAGS=...   further arguments for dkms install, such as -k VERSION
 
@@ -17,13 +17,14 @@ NV_HEADERS := $(wildcard /usr/src/nvidia*/nvidia/nv-p2p.h /usr/src/nvidia*/kerne
 NV_NEWEST := $(dir $(shell printf '%s\n' $(NV_HEADERS) | \
 	sed 's/^[^0-9]*\([0-9.]*\).*/\1 &/' | sort -V | tail -n 1 | cut -d ' ' -f 2))
 NV_DIR := $(abspath $(or $(NV_P2P_DIR),$(NV_NEWEST)))
+WITHOUT_NV_P2P := $(if $(NV_DIR),$(NO_GPU),1)
 
 MODULE_VERSION := $(shell sed -n 's/^PACKAGE_VERSION="\(.*\)"/\1/p' dkms.conf)
 DKMS_SOURCE := /usr/src/libnvm-$(MODULE_VERSION)
 SOURCES := Kbuild Makefile compat.mk dkms.conf $(filter-out %.mod.c,$(wildcard *.c *.h))
 
 KBUILD = $(MAKE) -C $(KDIR) M=$(CURDIR) MODULE_VERSION=$(MODULE_VERSION) \
-	NV_P2P_DIR=$(NV_DIR) NO_GPU=$(NO_GPU)
+	NV_P2P_DIR=$(NV_DIR) NO_GPU=$(WITHOUT_NV_P2P)
 
 .PHONY: modules clean install load unload reload dkms-install dkms-remove have-kernel have-nvidia
 
@@ -49,7 +50,10 @@ unload:
 reload: unload
 	$(MAKE) load
 
-dkms-install: have-nvidia
+# DKMS skips a version that it has, whatever its source, so every earlier one goes first. The module
+# is built once before that, so that a source which does not build leaves the old one installed.
+dkms-install: modules
+	$(MAKE) dkms-remove
 	install -D -m 644 -t $(DKMS_SOURCE) dkms.conf
 	install -D -m 644 -t $(DKMS_SOURCE)/kmod $(SOURCES)
 	install -D -m 644 -t $(DKMS_SOURCE)/include/nvm ../include/nvm/ioctl.h
@@ -58,8 +62,11 @@ dkms-install: have-nvidia
 	dkms install libnvm/$(MODULE_VERSION) $(DKMS_FLAGS)
 
 dkms-remove:
-	dkms remove libnvm/$(MODULE_VERSION) --all
-	rm -r $(DKMS_SOURCE)
+	for source in $(wildcard /usr/src/libnvm-[0-9]*); do \
+		version=libnvm/$${source##*/libnvm-}; \
+		test -z "$$(dkms status $$version)" || dkms remove $$version --all || exit; \
+		rm -r $$source; \
+	done
 
 have-kernel:
 	@test -f $(KDIR)/Makefile || { \
@@ -68,8 +75,9 @@ have-kernel:
 		exit 1; } >&2
 
 have-nvidia:
-	@test "$(NO_GPU)" = 1 || test -f "$(NV_DIR)/nv-p2p.h" || { \
-		echo "error: NVIDIA's nv-p2p.h is not in $(or $(NV_P2P_DIR),/usr/src/nvidia*)"; \
-		echo "help: install the source of NVIDIA's open driver, pass NV_P2P_DIR=DIR,"; \
-		echo "      or pass NO_GPU=1 for a module that pins host memory only"; \
+	@test "$(NO_GPU)" = 1 || test -n "$(NV_DIR)" || \
+		echo "note: /usr/src/nvidia* has no nv-p2p.h, so GPU memory is pinned only as a dma-buf"
+	@test "$(WITHOUT_NV_P2P)" = 1 || test -f "$(NV_DIR)/nv-p2p.h" || { \
+		echo "error: NVIDIA's nv-p2p.h is not in $(NV_P2P_DIR)"; \
+		echo "help: correct NV_P2P_DIR, or pass NO_GPU=1 to pin GPU memory only as a dma-buf"; \
 		exit 1; } >&2

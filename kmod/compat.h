@@ -42,4 +42,16 @@ static inline int pcie_reset_flr(struct pci_dev *pdev, bool probe)
 }
 #endif
 
+/* Before the lock became the caller's, the plain calls took it. */
+#ifndef HAVE_DMA_BUF_UNLOCKED
+#define dma_buf_map_attachment_unlocked dma_buf_map_attachment
+#define dma_buf_unmap_attachment_unlocked dma_buf_unmap_attachment
+#endif
+
+#ifdef HAVE_NAMESPACE_STRING
+#define NVM_IMPORT_NS(name) MODULE_IMPORT_NS(#name)
+#else
+#define NVM_IMPORT_NS(name) MODULE_IMPORT_NS(name)
+#endif
+
 #endif /* LIBNVM_COMPAT_H */

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-/* Takes the place of gpu.c in a build with NO_GPU=1. */
+/* Takes the place of gpu.c in a build without NVIDIA's nv-p2p.h. */
 
 #include "libnvm.h"
 

@@ -20,26 +20,43 @@ static int nvm_do_info(struct pci_dev *pdev, struct nvm_ioctl_info __user *arg)
 		.pci_function = PCI_FUNC(pdev->devfn),
 	};
 
+	if (IS_ENABLED(CONFIG_DMA_SHARED_BUFFER))
+		info.features |= NVM_FEATURE_DMA_BUF;
 	if (nvm_dma_translation(pdev))
 		info.features |= NVM_FEATURE_IOMMU;
 	return copy_to_user(arg, &info, sizeof(info)) ? -EFAULT : 0;
 }
 
-static int nvm_do_pin(struct nvm_file *file, struct nvm_ioctl_pin __user *arg)
+/* Gives the user the @handle of a new pin, which may instead be an error. */
+static int nvm_put_handle(struct nvm_file *file, long handle, u64 __user *place)
 {
-	struct nvm_ioctl_pin request;
-	long handle;
-
-	if (copy_from_user(&request, arg, sizeof(request)))
-		return -EFAULT;
-	handle = nvm_pin_create(file, &request, false);
 	if (handle < 0)
 		return handle;
-	if (put_user(handle, &arg->handle)) {
+	if (put_user(handle, place)) {
 		nvm_pin_release(file, handle);
 		return -EFAULT;
 	}
 	return 0;
+}
+
+static int nvm_do_pin(struct nvm_file *file, struct nvm_ioctl_pin __user *arg)
+{
+	struct nvm_ioctl_pin request;
+
+	if (copy_from_user(&request, arg, sizeof(request)))
+		return -EFAULT;
+	return nvm_put_handle(file, nvm_pin_create(file, &request, false), &arg->handle);
+}
+
+static int nvm_do_import(struct nvm_file *file, struct nvm_ioctl_import __user *arg)
+{
+	struct nvm_ioctl_import request;
+
+	if (!IS_ENABLED(CONFIG_DMA_SHARED_BUFFER))
+		return -ENOTTY;
+	if (copy_from_user(&request, arg, sizeof(request)))
+		return -EFAULT;
+	return nvm_put_handle(file, nvm_pin_import(file, &request), &arg->handle);
 }
 
 static int nvm_do_legacy_map(struct nvm_file *file, u32 memory, u64 page_size,
@@ -69,6 +86,8 @@ static int nvm_dispatch(struct file *filp, unsigned int request, void __user *ar
 		return nvm_do_info(file->drive->pdev, arg);
 	case NVM_IOCTL_PIN:
 		return nvm_do_pin(file, arg);
+	case NVM_IOCTL_IMPORT:
+		return nvm_do_import(file, arg);
 	case NVM_IOCTL_UNPIN:
 		return get_user(name, (u64 __user *)arg) ?: nvm_pin_release(file, name);
 	case NVM_IOCTL_STOP_DMA:

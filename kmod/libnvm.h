@@ -92,7 +92,7 @@ struct nvm_file {
 /**
  * struct nvm_pin - a range that the drive can reach
  * @memory: its kind
- * @address: its start in the process that pinned it
+ * @address: its start in the process that pinned it, or the descriptor of a dma-buf
  * @pages: its length
  * @bus: the bus address of each page
  * @legacy: made by one of libnvm's requests, so named by @address
@@ -150,6 +150,7 @@ void nvm_bar_destroy(struct nvm_bar *bar);
 
 /* pin.c; all need the drive's lock */
 long nvm_pin_create(struct nvm_file *file, const struct nvm_ioctl_pin *request, bool legacy);
+long nvm_pin_import(struct nvm_file *file, const struct nvm_ioctl_import *request);
 int nvm_pin_alloc_bus(struct nvm_pin *pin);
 int nvm_pin_release(struct nvm_file *file, unsigned long handle);
 int nvm_pin_release_legacy(struct nvm_file *file, u64 address);
@@ -157,6 +158,9 @@ void nvm_pin_release_all(struct nvm_file *file);
 
 /* host.c */
 extern const struct nvm_memory nvm_host_memory;
+
+/* dmabuf.c */
+extern const struct nvm_memory nvm_dma_buf_memory;
 
 /* gpu.c, or gpu_none.c */
 extern const struct nvm_memory nvm_gpu_memory;

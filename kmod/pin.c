@@ -41,31 +41,23 @@ static void nvm_pin_free(struct nvm_pin *pin)
 	kfree(pin);
 }
 
-/* Pins a range and copies its bus addresses to the user. Returns the handle, or an error. */
-long nvm_pin_create(struct nvm_file *file, const struct nvm_ioctl_pin *request, bool legacy)
+/* Pins what @wanted describes, and copies its bus addresses to the user. */
+static long nvm_pin_add(struct nvm_file *file, const struct nvm_pin *wanted, u64 bus_addresses)
 {
-	const struct nvm_memory *memory = nvm_memory_of(request);
+	const struct nvm_memory *memory = wanted->memory;
 	struct pci_dev *pdev = file->drive->pdev;
 	struct nvm_pin *pin;
 	int err;
 
-	if (!memory || request->flags ||
-	    !nvm_range_is_valid(request->address, request->length, memory->page_size))
-		return -EINVAL;
-
-	pin = kzalloc(sizeof(*pin), GFP_KERNEL_ACCOUNT);
+	pin = kmemdup(wanted, sizeof(*pin), GFP_KERNEL_ACCOUNT);
 	if (!pin)
 		return -ENOMEM;
-	pin->memory = memory;
-	pin->address = request->address;
-	pin->pages = request->length / memory->page_size;
-	pin->legacy = legacy;
 
 	err = memory->pin(pdev, pin);
 	if (err)
 		goto free;
 
-	if (copy_to_user(u64_to_user_ptr(request->bus_addresses), pin->bus,
+	if (copy_to_user(u64_to_user_ptr(bus_addresses), pin->bus,
 			 array_size(pin->pages, sizeof(*pin->bus))))
 		err = -EFAULT;
 	else
@@ -77,6 +69,36 @@ long nvm_pin_create(struct nvm_file *file, const struct nvm_ioctl_pin *request, 
 free:
 	nvm_pin_free(pin);
 	return err;
+}
+
+/* Returns the handle, or an error. */
+long nvm_pin_create(struct nvm_file *file, const struct nvm_ioctl_pin *request, bool legacy)
+{
+	struct nvm_pin pin = {
+		.memory = nvm_memory_of(request),
+		.address = request->address,
+		.legacy = legacy,
+	};
+
+	if (!pin.memory || request->flags ||
+	    !nvm_range_is_valid(request->address, request->length, pin.memory->page_size))
+		return -EINVAL;
+	pin.pages = request->length / pin.memory->page_size;
+	return nvm_pin_add(file, &pin, request->bus_addresses);
+}
+
+/* Returns the handle, or an error. */
+long nvm_pin_import(struct nvm_file *file, const struct nvm_ioctl_import *request)
+{
+	struct nvm_pin pin = {
+		.memory = &nvm_dma_buf_memory,
+		.address = request->fd,
+		.pages = request->length / PAGE_SIZE,
+	};
+
+	if (request->flags || !nvm_range_is_valid(0, request->length, PAGE_SIZE))
+		return -EINVAL;
+	return nvm_pin_add(file, &pin, request->bus_addresses);
 }
 
 static void nvm_pin_remove(struct nvm_file *file, unsigned long handle)

@@ -42,7 +42,7 @@
 /* Changes only if something below changes meaning. Additions get a feature bit. */
 #define NVM_ABI_VERSION		1
 
-/* The module was built with GPU support. */
+/* The module was built with NVIDIA's nv-p2p calls, which NVM_MEMORY_GPU needs. */
 #define NVM_FEATURE_GPU		0x1
 /* A GPU driver that offers persistent pins is loaded now. */
 #define NVM_FEATURE_GPU_DRIVER	0x2
@@ -50,6 +50,8 @@
 #define NVM_FEATURE_IOMMU	0x4
 /* NVM_IOCTL_LEND and NVM_IOCTL_RECLAIM exist. */
 #define NVM_FEATURE_LEND	0x8
+/* NVM_IOCTL_IMPORT exists. */
+#define NVM_FEATURE_DMA_BUF	0x10
 
 /**
  * struct nvm_ioctl_info - what NVM_IOCTL_INFO reports
@@ -102,7 +104,7 @@ struct nvm_ioctl_info {
  *   ENOMEM         the kernel is out of memory, or the range is larger than RAM
  *   EADDRNOTAVAIL  the IOMMU has no room, or DMA would go through a bounce buffer
  *   EDQUOT         host: over RLIMIT_MEMLOCK, without CAP_IPC_LOCK
- *   ENOPKG         GPU: the module was built with NO_GPU=1
+ *   ENOPKG         GPU: the module was built without nv-p2p
  *   ENXIO          GPU: NVIDIA's open driver is not loaded
  *   EOPNOTSUPP     GPU: the driver or the GPU has no persistent pins, or the
  *                  driver refuses this drive as a peer
@@ -115,6 +117,30 @@ struct nvm_ioctl_pin {
 	__u64 length;
 	__u64 bus_addresses;
 	__u32 memory;
+	__u32 flags;
+	__u64 handle;
+};
+
+/**
+ * struct nvm_ioctl_import - the argument of NVM_IOCTL_IMPORT
+ * @length: bytes in the dma-buf, a multiple of the host's page size
+ * @bus_addresses: pointer to an array that receives a __u64 for each host page
+ * @fd: the dma-buf, open for writing. It may be closed afterwards
+ * @flags: zero
+ * @handle: receives the pin's name, as from NVM_IOCTL_PIN
+ *
+ * The pin holds the dma-buf, and so its exporter, which cannot move the memory.
+ *
+ * An import that fails leaves nothing behind. Apart from ENOMEM and EADDRNOTAVAIL:
+ *   EBADF          @fd is not open, or not for writing
+ *   EINVAL         it is no dma-buf, @length is not its length, or a field is unknown
+ *   EREMOTEIO      the exporter does not map it for this drive; see the kernel log
+ *   EPROTO         the exporter's addresses are not whole pages, or lead nowhere
+ */
+struct nvm_ioctl_import {
+	__u64 length;
+	__u64 bus_addresses;
+	__s32 fd;
 	__u32 flags;
 	__u64 handle;
 };
@@ -153,6 +179,7 @@ struct nvm_ioctl_legacy_map {
  *	is ignored.
  * @NVM_IOCTL_RECLAIM: On a lent file: release its pins, and refuse all further
  *	requests. Its queues must have been deleted. The argument is ignored.
+ * @NVM_IOCTL_IMPORT: Pin all of a dma-buf and map it for the drive.
  */
 enum nvm_ioctl_request {
 	NVM_IOCTL_LEGACY_MAP_HOST = _IOW(NVM_IOCTL_TYPE, 1, struct nvm_ioctl_legacy_map),
@@ -165,6 +192,7 @@ enum nvm_ioctl_request {
 	NVM_IOCTL_ALLOW_DMA = _IO(NVM_IOCTL_TYPE, 0x14),
 	NVM_IOCTL_LEND = _IO(NVM_IOCTL_TYPE, 0x15),
 	NVM_IOCTL_RECLAIM = _IO(NVM_IOCTL_TYPE, 0x16),
+	NVM_IOCTL_IMPORT = _IOWR(NVM_IOCTL_TYPE, 0x17, struct nvm_ioctl_import),
 };
 
 #endif /* NVM_IOCTL_H */

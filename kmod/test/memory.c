@@ -9,6 +9,7 @@
 #include <linux/module.h>
 #include <linux/pci.h>
 #include <linux/slab.h>
+#include <linux/uaccess.h>
 
 #include "../compat.h"
 #include "mock.h"
@@ -149,8 +150,20 @@ static int mock_mmap(struct file *filp, struct vm_area_struct *vma)
 	return 0;
 }
 
+static long mock_ioctl(struct file *filp, unsigned int request, unsigned long arg)
+{
+	struct mock_range range;
+
+	if (request != MOCK_IOCTL_EXPORT)
+		return -ENOTTY;
+	if (copy_from_user(&range, (void __user *)arg, sizeof(range)))
+		return -EFAULT;
+	return mock_export(&range);
+}
+
 static const struct file_operations mock_file_operations = {
 	.owner = THIS_MODULE,
+	.unlocked_ioctl = mock_ioctl,
 	.get_unmapped_area = mock_place,
 	.mmap = mock_mmap,
 };
@@ -217,5 +230,6 @@ static struct pci_driver mock_driver = {
 };
 module_pci_driver(mock_driver);
 
-MODULE_DESCRIPTION("NVIDIA's nv-p2p calls over a mock GPU, for test guests");
+MODULE_DESCRIPTION("NVIDIA's nv-p2p calls and dma-buf exporter over a mock GPU, for test guests");
+NVM_IMPORT_NS(DMA_BUF);
 MODULE_LICENSE("Dual BSD/GPL");

@@ -3,6 +3,7 @@
 #ifndef MOCK_H
 #define MOCK_H
 
+#include <linux/ioctl.h>
 #include <linux/kref.h>
 #include <linux/sizes.h>
 #include <linux/types.h>
@@ -10,6 +11,15 @@
 #define MOCK_PAGE_SIZE	SZ_64K
 #define MOCK_BAR	2
 
+/* Takes a struct mock_range of the caller's memory, and returns the descriptor of its dma-buf. */
+#define MOCK_IOCTL_EXPORT _IOW('m', 1, struct mock_range)
+
+struct mock_range {
+	u64 address;
+	u64 length;
+};
+
+struct mock_pin;
 struct nv_dma_device;
 struct pci_dev;
 
@@ -34,6 +44,14 @@ void mock_put(struct mock_allocation *allocation);
 /* nvidia.c */
 struct pci_dev *mock_pci_of(struct nv_dma_device *peer);
 u32 mock_map_page(struct nv_dma_device *peer, u64 *address);
+int mock_export(const struct mock_range *range);
+
+/* rm.c */
+bool mock_refuses_pins(void);
+struct mock_pin *mock_pin(struct mock_allocation *allocation, unsigned long first, u32 pages,
+			  u64 *physical, void *table);
+bool mock_unpin(struct mock_pin *handle, void *table);
+bool mock_admit_peer(struct nv_dma_device *peer, u64 first_address);
 
 /* os.c */
 extern void *nvidia_p2p_page_t_cache;

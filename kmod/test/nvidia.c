@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-/* NVIDIA's own nv-p2p.c and nv-dma.c, unedited, and what needs their private structures. */
+/* NVIDIA's own nv-p2p.c, nv-dma.c and nv-dmabuf.c, unedited, and what needs their structures. */
 
 #include <os-interface.h>
 #include <nv-linux.h>
@@ -37,4 +37,32 @@ u32 mock_map_page(struct nv_dma_device *peer, u64 *address)
 	nv_dma_remap_peer_mmio = READ_ONCE(untranslated) ? NV_DMA_REMAP_PEER_MMIO_DISABLE :
 							   NV_DMA_REMAP_PEER_MMIO_ENABLE;
 	return nv_dma_map_peer(peer, &gpu, MOCK_BAR, MOCK_PAGE_SIZE / PAGE_SIZE, address);
+}
+
+/* The exporter takes BAR1 for the GPU's memory, and the mock's is in another. */
+static u32 mock_map_exported(struct nv_dma_device *peer, u64 *address)
+{
+	return mock_admit_peer(peer, *address) ? mock_map_page(peer, address) : NV_ERR_NOT_SUPPORTED;
+}
+
+#define nv_dma_map_peer(peer, gpu, bar, pages, address) mock_map_exported(peer, address)
+#include <nv-dmabuf.c>
+
+int mock_export(const struct mock_range *range)
+{
+	static nv_state_t gpu = { .dma_buf_supported = true };
+	nv_ioctl_export_to_dma_buf_fd_t *request = kzalloc(sizeof(*request), GFP_KERNEL);
+	int fd;
+
+	if (!request)
+		return -ENOMEM;
+	request->fd = -1;
+	request->totalObjects = 1;
+	request->numObjects = 1;
+	request->totalSize = range->length;
+	request->offsets[0] = range->address;
+	request->sizes[0] = range->length;
+	fd = nv_dma_buf_export(&gpu, request) == NV_OK ? request->fd : -EOPNOTSUPP;
+	kfree(request);
+	return fd;
 }

@@ -22,7 +22,11 @@ MODULE_PARM_DESC(bar_limit, "Most bytes that can be pinned at once; 0 for no lim
 
 static bool refuse_pin;
 module_param(refuse_pin, bool, 0644);
-MODULE_PARM_DESC(refuse_pin, "Play a GPU without persistent pins");
+MODULE_PARM_DESC(refuse_pin, "Play a GPU whose memory cannot be pinned, by nv-p2p or as a dma-buf");
+
+static bool refuse_nv_p2p;
+module_param(refuse_nv_p2p, bool, 0644);
+MODULE_PARM_DESC(refuse_nv_p2p, "Play a GPU whose memory can be pinned only as a dma-buf");
 
 static bool refuse_peer;
 module_param(refuse_peer, bool, 0644);
@@ -44,7 +48,7 @@ MODULE_PARM_DESC(live_unpins, "Counter: pins released while their device was a b
  * struct mock_pin - pinned GPU pages
  * @link: in pin_list
  * @allocation: the memory that it keeps
- * @table: the page table that nv-p2p.c made for it
+ * @table: the page table that nv-p2p.c made for it, if it is no dma-buf's
  * @first: the address of its first page
  * @bytes: its length
  * @peer: the device that it was mapped for, if any
@@ -110,27 +114,26 @@ static bool mock_add_pin(struct mock_pin *pin)
 	return fits;
 }
 
-NV_STATUS rm_p2p_get_pages_persistent(nvidia_stack_t *stack, u64 address, u64 bytes, void **handle,
-				      u64 *physical, u32 *entries, void *table, void *gpu)
+bool mock_refuses_pins(void)
 {
-	struct mock_allocation *allocation;
-	struct mock_pin *pin;
-	unsigned long first;
+	return READ_ONCE(refuse_pin);
+}
 
-	if (READ_ONCE(refuse_pin))
-		return NV_ERR_NOT_SUPPORTED;
-	allocation = mock_find(address, bytes, &first);
-	if (!allocation)
-		return NV_ERR_OBJECT_NOT_FOUND;
-	*entries = bytes / MOCK_PAGE_SIZE;
+/* Pins @pages of @allocation from page @first, and lists them. It fails if the BAR is full. */
+struct mock_pin *mock_pin(struct mock_allocation *allocation, unsigned long first, u32 pages,
+			  u64 *physical, void *table)
+{
+	struct mock_pin *pin;
+
 	if (READ_ONCE(misroute)) {
-		mock_put(allocation);
-		allocation = mock_allocate(*entries);
+		allocation = mock_allocate(pages);
 		if (!allocation)
-			return NV_ERR_NO_MEMORY;
+			return NULL;
 		first = 0;
+	} else {
+		kref_get(&allocation->ref);
 	}
-	memcpy(physical, &allocation->physical[first], *entries * sizeof(*physical));
+	memcpy(physical, &allocation->physical[first], pages * sizeof(*physical));
 
 	pin = kmalloc(sizeof(*pin), GFP_KERNEL);
 	if (pin)
@@ -138,15 +141,30 @@ NV_STATUS rm_p2p_get_pages_persistent(nvidia_stack_t *stack, u64 address, u64 by
 			.allocation = allocation,
 			.table = table,
 			.first = physical[0],
-			.bytes = bytes,
+			.bytes = (u64)pages * MOCK_PAGE_SIZE,
 		};
-	if (!pin || !mock_add_pin(pin)) {
-		kfree(pin);
-		mock_put(allocation);
-		return NV_ERR_INSUFFICIENT_RESOURCES;
-	}
-	*handle = pin;
-	return NV_OK;
+	if (pin && mock_add_pin(pin))
+		return pin;
+	kfree(pin);
+	mock_put(allocation);
+	return NULL;
+}
+
+NV_STATUS rm_p2p_get_pages_persistent(nvidia_stack_t *stack, u64 address, u64 bytes, void **handle,
+				      u64 *physical, u32 *entries, void *table, void *gpu)
+{
+	struct mock_allocation *allocation;
+	unsigned long first;
+
+	if (mock_refuses_pins() || READ_ONCE(refuse_nv_p2p))
+		return NV_ERR_NOT_SUPPORTED;
+	allocation = mock_find(address, bytes, &first);
+	if (!allocation)
+		return NV_ERR_OBJECT_NOT_FOUND;
+	*entries = bytes / MOCK_PAGE_SIZE;
+	*handle = mock_pin(allocation, first, *entries, physical, table);
+	mock_put(allocation);
+	return *handle ? NV_OK : NV_ERR_INSUFFICIENT_RESOURCES;
 }
 
 static bool mock_is_bus_master(struct pci_dev *pdev)
@@ -157,7 +175,7 @@ static bool mock_is_bus_master(struct pci_dev *pdev)
 	return command != U16_MAX && (command & PCI_COMMAND_MASTER);
 }
 
-NV_STATUS rm_p2p_put_pages_persistent(nvidia_stack_t *stack, void *handle, void *table)
+bool mock_unpin(struct mock_pin *handle, void *table)
 {
 	struct mock_pin *pin, *found = NULL;
 
@@ -172,30 +190,43 @@ NV_STATUS rm_p2p_put_pages_persistent(nvidia_stack_t *stack, void *handle, void 
 		live_unpins += found->peer && mock_is_bus_master(found->peer);
 	}
 	mutex_unlock(&pin_lock);
-	if (WARN(!found, "not a live page table\n"))
-		return NV_ERR_OBJECT_NOT_FOUND;
+	if (WARN(!found, "not a live pin\n"))
+		return false;
 
 	mock_put(found->allocation);
 	kfree(found);
-	return NV_OK;
+	return true;
+}
+
+NV_STATUS rm_p2p_put_pages_persistent(nvidia_stack_t *stack, void *handle, void *table)
+{
+	return mock_unpin(handle, table) ? NV_OK : NV_ERR_OBJECT_NOT_FOUND;
+}
+
+/* Records that a pin which starts at @first_address is mapped for @peer, if that is allowed. */
+bool mock_admit_peer(struct nv_dma_device *peer, u64 first_address)
+{
+	struct mock_pin *pin;
+
+	if (READ_ONCE(refuse_peer))
+		return false;
+	mutex_lock(&pin_lock);
+	list_for_each_entry(pin, &pin_list, link)
+		if (pin->first == first_address && !pin->peer)
+			pin->peer = mock_pci_of(peer);
+	mutex_unlock(&pin_lock);
+	return true;
 }
 
 NV_STATUS rm_p2p_dma_map_pages(nvidia_stack_t *stack, nv_dma_device_t *peer, u8 *uuid,
 			       u64 page_size, u32 pages, u64 *addresses, void **private)
 {
-	struct mock_pin *pin;
 	NV_STATUS status;
 	u32 i;
 
 	*private = NULL;
-	if (READ_ONCE(refuse_peer))
+	if (!mock_admit_peer(peer, addresses[0]))
 		return NV_ERR_NOT_SUPPORTED;
-
-	mutex_lock(&pin_lock);
-	list_for_each_entry(pin, &pin_list, link)
-		if (pin->first == addresses[0] && !pin->peer)
-			pin->peer = mock_pci_of(peer);
-	mutex_unlock(&pin_lock);
 
 	for (i = 0; i < pages; i++) {
 		status = mock_map_page(peer, &addresses[i]);

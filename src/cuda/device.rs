@@ -1,6 +1,6 @@
 //! What we need from a GPU, so that the CPU simulator can take the place of one.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{ops::Range, os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use super::Program;
 use crate::{
@@ -173,6 +173,9 @@ pub trait Device: Send + Sync {
     /// Allocates its own memory, with any contents. [`DeviceMemory`](super::DeviceMemory) is the
     /// only caller.
     fn allocate(&self, capacity: Capacity) -> Result<Shared>;
+
+    /// Makes a dma-buf of whole GPU pages in one of its allocations.
+    fn export(&self, address: u64, capacity: Capacity) -> Result<OwnedFd>;
 
     /// Allocates zeroed host memory that it can address, and returns its own address of that.
     fn allocate_host(&self, capacity: Capacity) -> Result<(HostMemory, u64)>;

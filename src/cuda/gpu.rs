@@ -3,6 +3,7 @@
 use std::{
     ffi::CStr,
     ops::Range,
+    os::fd::{FromRawFd, OwnedFd},
     ptr,
     sync::{Arc, LazyLock},
 };
@@ -165,7 +166,8 @@ impl CudaDevice {
             pci_address: Some(text("cuDeviceGetPCIBusId", cu::cuDeviceGetPCIBusId)?.to_lowercase()),
             resident_threads: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
                 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
-            peer_dma: attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
+            peer_dma: attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0
+                || attribute(Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0,
             orders_peer_writes: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING,
             ) != 0,
@@ -244,6 +246,24 @@ impl Device for CudaDevice {
             unsafe { cu::cuPointerSetAttribute(ptr::from_ref(&1u32).cast(), attribute, address) }
         })?;
         Ok(Shared { address, guard })
+    }
+
+    fn export(&self, address: u64, capacity: Capacity) -> Result<OwnedFd> {
+        let (mut descriptor, bytes) = (-1, capacity.bytes() as usize);
+        let kind = cu::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+        // SAFETY: for this kind of handle the call stores one descriptor, which is then ours.
+        unsafe {
+            self.context.call("cuMemGetHandleForAddressRange", || {
+                cu::cuMemGetHandleForAddressRange(
+                    (&raw mut descriptor).cast(),
+                    address,
+                    bytes,
+                    kind,
+                    0,
+                )
+            })?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        }
     }
 
     fn allocate_host(&self, capacity: Capacity) -> Result<(HostMemory, u64)> {

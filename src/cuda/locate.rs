@@ -55,10 +55,13 @@ fn pip_directories() -> Vec<PathBuf> {
 }
 
 /// The best of a compiler's `targets` for a GPU of this architecture, which runs the code of every
-/// earlier minor version of its own major one.
+/// earlier minor version of its own major one. A Tegra shares code with no other GPU.
 pub fn target(targets: &[u32], architecture: u32) -> Option<u32> {
-    let runs = architecture / 10 * 10..=architecture;
-    targets.iter().copied().filter(|target| runs.contains(target)).max()
+    const TEGRAS: [u32; 3] = [72, 87, 101];
+    let is_shared = |it: u32| !TEGRAS.contains(&it) && !TEGRAS.contains(&architecture);
+    let earlier = architecture / 10 * 10..architecture;
+    let runs = |&it: &u32| it == architecture || earlier.contains(&it) && is_shared(it);
+    targets.iter().copied().filter(runs).max()
 }
 
 fn suitable(path: &Path, architecture: u32, driver_major: u32) -> Result<Nvrtc> {
@@ -116,5 +119,7 @@ mod tests {
     fn a_gpu_that_the_compiler_does_not_list_gets_the_nearest_code_that_it_runs() {
         let found = [80, 89, 90, 103, 110].map(|gpu| target(&[75, 80, 86, 90, 100, 120], gpu));
         assert_eq!(found, [Some(80), Some(86), Some(90), Some(100), None]);
+        let found = [87, 89, 101, 103, 72].map(|gpu| target(&[70, 86, 87, 100, 101], gpu));
+        assert_eq!(found, [Some(87), Some(86), Some(101), Some(100), None]);
     }
 }

@@ -77,10 +77,12 @@ impl DeviceMemory {
         }
         let memory = Self::new(device, length)?;
         let (holder, owner) = (info.pci_address.clone(), memory.allocation.clone());
+        let own = device.clone();
+        let exporter = Arc::new(move |address, capacity| own.export(address, capacity));
         // SAFETY: the range is inside the allocation, which `owner` keeps and nobody borrows. The
         // simulator's memory is mapped for the CPU.
         let peer = unsafe {
-            Peer::new(memory.address, memory.capacity, info.is_simulator(), holder, owner)
+            Peer::new(memory.address, memory.capacity, info.is_simulator(), holder, exporter, owner)
         };
         let mappings = drives.iter().map(|drive| drive.map_peer(&peer, contiguity));
         Ok(DmaMemory { mappings: mappings.collect::<Result<_>>()?, memory: Arc::new(memory) })

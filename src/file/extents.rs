@@ -48,8 +48,10 @@ struct Batch(Query, [Found; 512]);
 const FIEMAP_FLAG_SYNC: u32 = 1;
 const EXTENT_LAST: u32 = 0x1;
 const EXTENT_UNWRITTEN: u32 = 0x800;
-/// The last, an unwritten, a merged and a shared extent are plain. Any other flag says that the bytes are not simply in their blocks.
-const HARMLESS: u32 = EXTENT_LAST | EXTENT_UNWRITTEN | 0x1000 | 0x2000;
+const EXTENT_MERGED: u32 = 0x1000;
+const EXTENT_SHARED: u32 = 0x2000;
+/// Any other flag says that the bytes are not simply in their blocks.
+const HARMLESS: u32 = EXTENT_LAST | EXTENT_UNWRITTEN | EXTENT_MERGED;
 
 /// The inode flags of `FS_IOC_GETFLAGS` that rule out reading its blocks.
 const NOT_PLAIN: [(u32, &str); 5] = [
@@ -159,6 +161,11 @@ pub fn file_extents(
     let _ = (lseek(file, 0, Whence::SeekHole), file.read_at(&mut [], 0));
     let mut extents = Vec::new();
     each_extent(file, bytes, FIEMAP_FLAG_SYNC, |extent, flags| {
+        // A direct write to shared blocks goes to new ones, which replace them when it ends. Nothing
+        // above waits for that, and neither the lease nor the file's times would show it.
+        if flags & EXTENT_SHARED != 0 {
+            return Err(error!(Unsupported, "it shares blocks with another file (a reflink)"));
+        }
         if flags & !HARMLESS != 0 {
             let (byte, why) = (extent.bytes.start, "it is inline, encoded or still being written");
             return Err(error!(Unsupported, "its byte {byte} has no plain block: {why}"));

@@ -156,6 +156,10 @@ impl GpuQueues {
             }
             (None, true) => "the drive can write GPU memory".into(),
         };
+        let pins = self.volume.transports().find_map(|transport| transport.gpu_pins());
+        if let Some(way) = pins.filter(|_| self.path() == Path::Direct) {
+            self.reason += &format!("; GPU memory is pinned by {way}");
+        }
         let (gpu, path, bells, why) = (&gpu.name, self.path(), self.doorbell(), &self.reason);
         log!(INFO, "{name} to {gpu}: the {path} path, with {bells} doorbells ({why})");
         self.warnings.iter().for_each(|warning| log!(WARN, "{name}: {warning}"));

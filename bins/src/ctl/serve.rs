@@ -3,6 +3,7 @@
 use std::{ffi::OsString, sync::Arc};
 
 use clap::Args;
+use nix::{errno::Errno, libc};
 use nvm_gpu::{
     Error, ErrorKind, Result, error,
     internals::volume::{self, Target, VolumeOptions},
@@ -54,6 +55,23 @@ struct Served {
     drive: Arc<SharedDrive>,
 }
 
+/// When memory is short, Linux frees some by writing to the export. Each such write needs a lock that
+/// clients' threads hold too, so those must not wait for I/O when they allocate or touch memory.
+/// Threads that start later inherit this.
+fn never_wait_for_writeback() -> Result<()> {
+    const PR_SET_IO_FLUSHER: libc::c_int = 57;
+    let (on, unused): (libc::c_ulong, libc::c_ulong) = (1, 0);
+    // SAFETY: it takes only integers.
+    Errno::result(unsafe { libc::prctl(PR_SET_IO_FLUSHER, on, unused, unused, unused) })
+        .map_err(|cause| Error::os("cannot mark the server as an I/O flusher", cause))?;
+    // SAFETY: it takes only flags.
+    Errno::result(unsafe {
+        libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE | libc::MCL_ONFAULT)
+    })
+    .map_err(|cause| Error::os("cannot lock the server's memory", cause))?;
+    Ok(())
+}
+
 impl Serve {
     fn start(&self, name: &OsString, access: Access) -> Result<Served> {
         let target = Target::parse(name)?;
@@ -79,6 +97,9 @@ impl Serve {
         let stale = listener.take_stale_exports();
         let export =
             self.export.then(|| Export::start(&drive, self.namespace, &stale)).transpose()?;
+        if export.is_some() {
+            never_wait_for_writeback()?;
+        }
         listener.listen(&drive, access)?;
         let (pairs, share) = (drive.controller.queue_pairs(), drive.share());
         let node =

@@ -26,6 +26,8 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
 /// A request fails once it has been through this many resets.
 const MOST_RESETS: u32 = 3;
+/// A command that the drive has failed is repeated this often, as Linux's driver does.
+const MOST_RETRIES: u32 = 5;
 /// Dataset Management's attribute, in CDW11.
 const DEALLOCATE: u32 = 4;
 
@@ -39,10 +41,17 @@ pub enum Operation {
     Flush,
 }
 
+/// What a request has been through.
+#[derive(Clone, Copy, Default)]
+struct Setbacks {
+    resets: u32,
+    retries: u32,
+}
+
 struct InFlight {
     command: Command,
     deadline: Instant,
-    resets: u32,
+    setbacks: Setbacks,
 }
 
 /// A request is named by its tag, which is its CID too.
@@ -140,16 +149,16 @@ impl BlockIo {
         if !self.pair.is_live() {
             self.recover();
         }
-        self.push(Command { cid: tag, ..command }, 0);
+        self.push(Command { cid: tag, ..command }, Setbacks::default());
     }
 
-    fn push(&mut self, command: Command, resets: u32) {
-        if resets > MOST_RESETS || !self.pair.is_live() {
+    fn push(&mut self, command: Command, setbacks: Setbacks) {
+        if setbacks.resets > MOST_RESETS || !self.pair.is_live() {
             return self.failed.push(command.cid);
         }
         let timeouts = if command.opcode == io::FLUSH { FLUSH_TIMEOUTS } else { 1 };
         let deadline = Instant::now() + TIMEOUT * timeouts;
-        self.in_flight[usize::from(command.cid)] = Some(InFlight { command, deadline, resets });
+        self.in_flight[usize::from(command.cid)] = Some(InFlight { command, deadline, setbacks });
         // SAFETY: its CID was free, and it names only that CID's buffer, which outlives the queue.
         unsafe { self.pair.push(command) };
     }
@@ -159,7 +168,9 @@ impl BlockIo {
         let created = self.drive.with_accounts(|_| self.pair.ensure_created());
         created.unwrap_or_else(|error| stderr::say(format_args!("error: {error}")));
         let lost: Vec<_> = self.in_flight.iter_mut().filter_map(Option::take).collect();
-        lost.into_iter().for_each(|it| self.push(it.command, it.resets + 1));
+        for InFlight { command, setbacks, .. } in lost {
+            self.push(command, Setbacks { resets: setbacks.resets + 1, ..setbacks });
+        }
     }
 
     fn check_health(&self) -> Result<()> {
@@ -178,9 +189,14 @@ impl BlockIo {
         let rung = self.pair.ring();
         if let Some(completion) = self.pair.pop()
             && let Some(request) = self.in_flight.get_mut(usize::from(completion.cid))
-            && request.take().is_some()
+            && let Some(InFlight { command, setbacks, .. }) = request.take()
         {
-            return Some((completion.cid, completion.status == Status::SUCCESS));
+            let has_succeeded = completion.status == Status::SUCCESS;
+            if has_succeeded || completion.status.do_not_retry() || setbacks.retries == MOST_RETRIES
+            {
+                return Some((completion.cid, has_succeeded));
+            }
+            self.push(command, Setbacks { retries: setbacks.retries + 1, ..setbacks });
         }
         if Instant::now() >= self.next_check && !self.is_idle() {
             self.next_check = Instant::now() + HEALTH_INTERVAL;

@@ -3,6 +3,7 @@
 use std::{
     env,
     fs::{File, OpenOptions},
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
     path::PathBuf,
 };
 
@@ -17,6 +18,9 @@ use nvm_gpu::{
 
 /// Names the node of the mock of NVIDIA's driver, in `kmod/test/`.
 const VARIABLE: &str = "NVM_TEST_GPU_MEMORY";
+
+// It takes an address and a length, as `kmod/test/mock.h` says.
+nix::ioctl_write_ptr!(export_range, b'm', 1, [u64; 2]);
 
 pub struct Bar {
     node: File,
@@ -37,6 +41,17 @@ impl Bar {
         })?;
         let node = OpenOptions::new().read(true).write(true).open(&path);
         Ok(Some(Self { node: node.map_err(|cause| Error::os(what, cause))?, device }))
+    }
+
+    /// Has NVIDIA's exporter make a dma-buf of this memory.
+    pub fn export(&self, address: u64, capacity: Capacity) -> Result<OwnedFd> {
+        // SAFETY: the request reads those two words, and returns a new descriptor.
+        unsafe {
+            let exported = export_range(self.node.as_raw_fd(), &[address, capacity.bytes()]);
+            exported
+                .map(|it| OwnedFd::from_raw_fd(it))
+                .map_err(|cause| Error::os("the mock refused", cause))
+        }
     }
 
     /// Each mapping is an allocation of its own.

@@ -3,6 +3,7 @@
 use std::{
     env,
     ops::Range,
+    os::fd::OwnedFd,
     sync::{
         Arc,
         atomic::{
@@ -141,6 +142,13 @@ impl Device for Simulator {
         }
         system::check_memory(capacity)?;
         HostMemory::anonymous(capacity).map(own)
+    }
+
+    fn export(&self, address: u64, capacity: Capacity) -> Result<OwnedFd> {
+        match &self.bar {
+            Ok(Some(bar)) => bar.export(address, capacity),
+            _ => Err(error!(Unsupported, "the simulator's memory is the host's")),
+        }
     }
 
     fn allocate_host(&self, capacity: Capacity) -> Result<(HostMemory, u64)> {

@@ -1,8 +1,9 @@
 //! Memory as a drive sees it.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, os::fd::OwnedFd, sync::Arc};
 
 use super::{Capacity, Guard, HostMemory, Memory};
+use crate::Result;
 
 /// An address as the drive sees it. Never a pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::IntoBytes, zerocopy::Immutable)]
@@ -91,8 +92,12 @@ pub struct Peer {
     cpu_visible: bool,
     /// The PCI address of the device that holds it. The CPU simulator's memory is in none.
     pub device: Option<String>,
+    exporter: Exporter,
     owner: Arc<dyn Any + Send + Sync>,
 }
+
+/// Makes a dma-buf of a device's memory, from its address and its size.
+pub type Exporter = Arc<dyn Fn(u64, Capacity) -> Result<OwnedFd> + Send + Sync>;
 
 impl Peer {
     /// # Safety
@@ -103,9 +108,10 @@ impl Peer {
         capacity: Capacity,
         cpu_visible: bool,
         device: Option<String>,
+        exporter: Exporter,
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
-        Self { address, capacity, cpu_visible, device, owner }
+        Self { address, capacity, cpu_visible, device, exporter, owner }
     }
 
     /// Its address in its device's address space.
@@ -121,6 +127,11 @@ impl Peer {
     /// Whether the CPU can use that address too, as under the CPU simulator.
     pub fn is_cpu_visible(&self) -> bool {
         self.cpu_visible
+    }
+
+    /// A new dma-buf of it.
+    pub fn export(&self) -> Result<OwnedFd> {
+        (self.exporter)(self.address, self.capacity)
     }
 
     /// What keeps it allocated.

@@ -69,6 +69,11 @@ pub trait Transport: Send + Sync {
         self.crosses_pcie()
     }
 
+    /// The kernel's interface by which it last pinned GPU memory, if it has: nv-p2p or dma-buf.
+    fn gpu_pins(&self) -> Option<&'static str> {
+        None
+    }
+
     /// The server that owns the controller's admin queue and resets, if this process does not.
     fn server(&self) -> Option<&shared::Client> {
         None

@@ -27,7 +27,7 @@ result_is '.path == "direct"'
 
 with bar_limit 65536 falls_back "BAR1 is 256 MiB, 64 KiB in use" "resizable BAR"
 with refuse_pin 1 falls_back "no persistent pins" "--path=staged"
-with table_version 0x30000 falls_back "page tables"
+with table_version 0x30000 with refuse_peer 1 falls_back "page tables.*as a dma-buf"
 with misroute 1 falls_back "did not complete"
 NVM_TEST_GPU_DOORBELLS=refused relays "may not write the drive's doorbells"
 NVM_TEST_GPU_DOORBELLS=lost relays "did not complete"
@@ -38,5 +38,5 @@ with bar_limit $((1 << 20)) expect_failure "cannot pin 2 MiB of GPU $MOCK_GPU fo
 
 rmmod libnvm
 insmod "$MODULES/libnvm-no-gpu.ko"
-falls_back "NO_GPU=1"
+with refuse_peer 1 falls_back "built without nv-p2p.*as a dma-buf"
 compare_with_linux "$DRIVE_PLAIN" 1 host

@@ -42,7 +42,7 @@ for fs in ext4 xfs; do
     bench --ctrl="$fs/file" --threads=32 --chunks=2 --io-size=64K --output=by-bench
     result_is '.path == "direct" and .doorbell == "mmio"'
     expect "$before" sectors_read
-    cp odd "$fs/dirty"
+    cp --reflink=never odd "$fs/dirty"
     guest-files joined "$fs/dirty" "$fs/file" >said
     grep -q ^direct said || fail "$(<said)"
 
@@ -54,6 +54,15 @@ for fs in ext4 xfs; do
 done
 guest-files joined ext4/dirty xfs/dirty | grep -q ^direct
 cat odd odd | cmp - joined
+
+cp --reflink=always xfs/dirty xfs/clone
+is_staged xfs/clone "shares blocks"
+is_staged xfs/dirty "shares blocks"
+
+# Reclaim may wait for the export, so the server must never wait for reclaim's I/O.
+PF_MEMALLOC_NOIO=0x80000
+(($(cut -d ' ' -f 9 "/proc/$SERVER/stat") & PF_MEMALLOC_NOIO)) || fail "the server is no I/O flusher"
+grep -q '^VmLck:\s*[1-9]' "/proc/$SERVER/status" || fail "the server's memory is not locked"
 
 umount xfs ext4
 mount -o data=journal "${EXPORT}p1" ext4

@@ -17,6 +17,7 @@ static const struct {
     {"addresses", check_addresses, 0, ""},
     {"legacy", check_legacy, 0, ""},
     {"bad-arguments", check_bad_arguments, 0, ""},
+    {"bad-imports", check_bad_imports, 0, ""},
     {"failed-pins", check_failed_pins, 0, ""},
     {"memlock", check_memlock, 0, ""},
     {"exclusive", check_exclusive, 0, ""},

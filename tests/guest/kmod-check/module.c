@@ -64,7 +64,33 @@ struct nvm_ioctl_pin pin_request(const struct buffer* buffer) {
     };
 }
 
+int export_dma_buf(const struct buffer* buffer) {
+    uint64_t range[] = {(uintptr_t)buffer->data, buffer->size};
+    int mock = open_node("/dev/nv-p2p-mock"), exported = ioctl(mock, _IOW('m', 1, range), range);
+    CHECK(exported >= 0);
+    close(mock);
+    return exported;
+}
+
+// Only the pin then holds the dma-buf.
+static int import(int fd, struct buffer* buffer) {
+    struct nvm_ioctl_import import = {
+        .length = buffer->size,
+        .bus_addresses = (uintptr_t)buffer->bus,
+        .fd = export_dma_buf(buffer),
+    };
+    int error = request(fd, NVM_IOCTL_IMPORT, &import);
+    close(import.fd);
+    buffer->handle = import.handle;
+    // Each GPU page is whole on the bus.
+    for (size_t page = 0; page < buffer->size / GPU_PAGE; page++) {
+        buffer->bus[page] = buffer->bus[page * (GPU_PAGE / HOST_PAGE)];
+    }
+    return error;
+}
+
 int buffer_pin(int fd, struct buffer* buffer) {
+    if (buffer->memory == NVM_MEMORY_GPU && getenv("BY_DMA_BUF")) return import(fd, buffer);
     struct nvm_ioctl_pin pin = pin_request(buffer);
     int error = request(fd, NVM_IOCTL_PIN, &pin);
     buffer->handle = pin.handle;

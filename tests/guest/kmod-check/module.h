@@ -24,6 +24,8 @@ size_t page_size(uint32_t memory);
 struct buffer buffer_allocate(uint32_t memory, size_t size);
 struct buffer buffer_pinned(int fd, uint32_t memory, size_t size);
 struct nvm_ioctl_pin pin_request(const struct buffer* buffer);
+int export_dma_buf(const struct buffer* buffer);
+// With BY_DMA_BUF in the environment, GPU memory is pinned as a dma-buf.
 int buffer_pin(int fd, struct buffer* buffer);
 int buffer_unpin(int fd, const struct buffer* buffer);
 void buffer_free(struct buffer* buffer);

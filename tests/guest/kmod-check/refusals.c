@@ -133,3 +133,29 @@ void check_exclusive(const char* node, char**) {
     drive_close(&drive);
     EXPECT(0, try_open(node));
 }
+
+void check_bad_imports(const char* node, char**) {
+    int fd = open_node(node);
+    struct buffer buffer = buffer_allocate(NVM_MEMORY_GPU, 2 * GPU_PAGE);
+    const struct nvm_ioctl_import good = {
+        .length = buffer.size,
+        .bus_addresses = (uintptr_t)buffer.bus,
+        .fd = export_dma_buf(&buffer),
+    };
+    struct nvm_ioctl_import import;
+#define REFUSED(error, change) \
+    import = good;             \
+    import.change;             \
+    EXPECT(error, request(fd, NVM_IOCTL_IMPORT, &import))
+    REFUSED(EBADF, fd = -1);
+    REFUSED(EINVAL, fd = fd);
+    REFUSED(EINVAL, flags = 1);
+    REFUSED(EINVAL, length = 0);
+    REFUSED(EINVAL, length = GPU_PAGE);
+    REFUSED(EINVAL, length = 3 * GPU_PAGE);
+    REFUSED(EINVAL, length = -GPU_PAGE);
+    REFUSED(EFAULT, bus_addresses = 8);
+#undef REFUSED
+    EXPECT(EFAULT, request(fd, NVM_IOCTL_IMPORT, NULL));
+    check_nothing_is_pinned();
+}

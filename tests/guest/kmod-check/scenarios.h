@@ -18,6 +18,7 @@ void check_legacy(const char* node, char** arguments);
 
 // refusals.c
 void check_bad_arguments(const char* node, char** arguments);
+void check_bad_imports(const char* node, char** arguments);
 void check_failed_pins(const char* node, char** arguments);
 void check_memlock(const char* node, char** arguments);
 void check_exclusive(const char* node, char** arguments);

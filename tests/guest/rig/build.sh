@@ -8,11 +8,12 @@ copy_module_sources() {
         tar -x -C "$1"
 }
 
-# Of NVIDIA's 167 probes of the kernel, those that nv-p2p.c, nv-dma.c and their headers depend on.
+# Of NVIDIA's 167 probes of the kernel, those that nv-p2p.c, nv-dma.c, nv-dmabuf.c and their headers depend on.
 NVIDIA_PROBES='dma_(attr_macros|direct_map_resource|map_page_attrs|map_resource|ops)|get_dma_ops|phys_to_dma'
 NVIDIA_PROBES+='|(get|pin)_user_pages(_remote)?|get_num_physpages|ktime_get_(raw|real)_ts64|list_is_first'
 NVIDIA_PROBES+='|mm_has_mmap_lock|pci_bus_address|proc_ops|set_memory_uc|timer_setup|timespec64|vm_fault_t'
 NVIDIA_PROBES+='|vm_area_struct_has_const_vm_flags|vm_fault_has_address|vmf_insert_pfn_prot|is_export_.*'
+NVIDIA_PROBES+='|dma_buf_.*'
 
 # NVIDIA's own build probes the kernel, and writes what it finds to conftest/.
 fill_nvidia_build() {
@@ -29,7 +30,7 @@ fill_nvidia_build() {
 fetch_build_trees() {
     fetch_kernel "$1"
     fetch_nvidia_source
-    cached "nvidia-for-$(<"$CACHE/linux-$1/release")" fill_nvidia_build "$1"
+    cached "nvidia-build-$(<"$CACHE/linux-$1/release")" fill_nvidia_build "$1"
 }
 
 # kernel_make SERIES DIR [MAKE ARGUMENT...]
@@ -38,7 +39,7 @@ kernel_make() {
     shift 2
     timeout 600 make -s -j"$(nproc)" -C "$dir" KDIR="$CACHE/linux-$series/build" \
         NV_P2P_DIR="$CACHE/nvidia-source/nvidia" \
-        NV_SOURCE="$CACHE/nvidia-for-$(<"$CACHE/linux-$series/release")" CONFIG_DEBUG_INFO_BTF_MODULES= KCFLAGS=-Werror "$@"
+        NV_SOURCE="$CACHE/nvidia-build-$(<"$CACHE/linux-$series/release")" CONFIG_DEBUG_INFO_BTF_MODULES= KCFLAGS=-Werror "$@"
 }
 
 # build_modules SERIES DIR: both modules, and a variant of each. Skipped if nothing has changed.

@@ -13,11 +13,14 @@ add_drive() {
     QEMU+=(-device "nvme,serial=$2,drive=$2,$3")
 }
 
-# add_faulty_drive DIR: namespace 1 has two bad blocks, and namespace 2 reads 256 KiB a second.
+# add_faulty_drive DIR: namespace 1 has two bad blocks, and two whose first read fails. Namespace 2 reads
+# 256 KiB a second.
 add_faulty_drive() {
     local dir=$1 rule='[inject-error]\nevent = "%s_aio"\niotype = "%s"\nerrno = "5"\nsector = "%d"\n'
     # shellcheck disable=SC2059 # It is a format, used once for each block.
     printf "$rule" read read 40000 write write 50000 >"$dir/bad-blocks.conf"
+    # shellcheck disable=SC2059 # The format is above.
+    printf "${rule}once = \"on\"\n" read read 100000 read read 110000 >>"$dir/bad-blocks.conf"
     truncate -s 64M "$dir/bad.img"
     QEMU+=(-drive "id=bad,file=blkdebug:$dir/bad-blocks.conf:$dir/bad.img,format=raw,if=none,cache=unsafe")
     add_disk "$dir" stalling throttling.bps-read=262144

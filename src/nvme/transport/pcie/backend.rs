@@ -25,6 +25,11 @@ pub(super) trait DmaBackend: Send + Sync {
     /// The same for memory in a GPU's BAR.
     fn pin_gpu(&self, peer: &Peer) -> Result<Pinned>;
 
+    /// As for [`Transport::gpu_pins`](super::Transport::gpu_pins).
+    fn gpu_pins(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Whether an IOMMU makes every host pin contiguous on the bus.
     fn translates(&self) -> bool;
 

@@ -142,6 +142,10 @@ impl Transport for PcieTransport {
         DriveKind::Pcie
     }
 
+    fn gpu_pins(&self) -> Option<&'static str> {
+        self.backend.gpu_pins()
+    }
+
     fn server(&self) -> Option<&Client> {
         self.server.as_ref()
     }

@@ -106,7 +106,7 @@ pub fn gpu_pin(errno: Errno, bar1: Option<u64>, pinned: u64) -> Error {
             (error, "use a smaller buffer, enable resizable BAR")
         }
         Errno::ENOPKG => (
-            error!(Unsupported, "the helper module was built with NO_GPU=1"),
+            error!(Unsupported, "the helper module was built without nv-p2p"),
             "rebuild it with NVIDIA's nv-p2p.h",
         ),
         Errno::ENXIO => (
@@ -134,6 +134,22 @@ pub fn gpu_pin(errno: Errno, bar1: Option<u64>, pinned: u64) -> Error {
     error.with_help(format!(
         "{remedy}, or use the staged path (--path=staged, or the option `path`)"
     ))
+}
+
+/// Of importing a dma-buf.
+pub fn import(errno: Errno) -> Error {
+    match errno {
+        Errno::EREMOTEIO => error!(Unsupported, "the GPU's driver does not map it for this drive"),
+        Errno::EPROTO => error!(Unsupported, "the GPU's driver gave addresses that lead nowhere"),
+        _ => any_pin(errno),
+    }
+}
+
+/// For GPU memory that could be pinned neither by nv-p2p nor as a dma-buf.
+pub fn both_ways(by_nv_p2p: &Error, as_dma_buf: &Error) -> Error {
+    let (first, second) = (by_nv_p2p.message(), as_dma_buf.message());
+    let help = as_dma_buf.help().or(by_nv_p2p.help()).unwrap_or(BUG);
+    error!(Unsupported, "{first}; and as a dma-buf, {second}").with_help(help)
 }
 
 #[cfg(test)]

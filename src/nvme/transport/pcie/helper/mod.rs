@@ -18,12 +18,13 @@ use std::{
 
 use memmap2::MmapOptions;
 use nix::errno::Errno;
+use parking_lot::Mutex;
 
 use super::backend::{DmaBackend, OpenDevice, Pinned, map_registers, register_bytes};
 use crate::{
-    Result, error,
+    ErrorKind, Result, error,
     nvme::{
-        dma::{BusAddr, Capacity, GPU_PAGE, HostMemory, Peer},
+        dma::{BusAddr, Capacity, GPU_PAGE, Guard, HostMemory, Peer},
         spec::registers::DOORBELLS,
     },
     system::{Machine, PciAddress},
@@ -72,6 +73,8 @@ struct Helper {
     node: Arc<Node>,
     info: sys::nvm_ioctl_info,
     is_lent: bool,
+    /// How GPU memory was last pinned.
+    gpu_pins: Mutex<Option<&'static str>>,
 }
 
 pub(super) fn open(path: &Path) -> Result<OpenDevice> {
@@ -105,7 +108,8 @@ pub(super) fn adopt(file: File, is_lent: bool) -> Result<OpenDevice> {
         map(0)?
     };
     let doorbells = Some(map(DOORBELLS)?);
-    let backend = Box::new(Helper { node: Arc::new(node), info, is_lent });
+    let backend =
+        Box::new(Helper { node: Arc::new(node), info, is_lent, gpu_pins: Mutex::default() });
     Ok(OpenDevice { device, registers, doorbells, backend })
 }
 
@@ -121,10 +125,43 @@ impl Helper {
             sys::nvm_ioctl_pin { address, length, bus_addresses, memory, flags: 0, handle: 0 };
         // SAFETY: this is the request's structure, and `pages` has room for each page's address.
         unsafe { self.node.call(sys::NVM_IOCTL_PIN, &mut request) }?;
-        self.node.gpu_bytes.fetch_add(gpu_bytes, Relaxed);
-        let release = Box::new(Pin { node: self.node.clone(), handle: request.handle, gpu_bytes });
+        let release = self.hold(request.handle, gpu_bytes);
         Ok(Pinned { pages, page_shift: page.ilog2(), release })
     }
+
+    fn hold(&self, handle: u64, gpu_bytes: u64) -> Guard {
+        self.node.gpu_bytes.fetch_add(gpu_bytes, Relaxed);
+        Box::new(Pin { node: self.node.clone(), handle, gpu_bytes })
+    }
+
+    /// Pins GPU memory as a dma-buf.
+    fn import(&self, peer: &Peer) -> Result<Pinned> {
+        if self.info.features & sys::NVM_FEATURE_DMA_BUF == 0 {
+            return Err(error!(Unsupported, "the helper module is too old to import one"));
+        }
+        let (buffer, length) = (peer.export()?, peer.capacity().bytes());
+        let page = u64::from(self.info.host_page_size);
+        let mut pages = vec![BusAddr(0); (length / page) as usize];
+        let (bus_addresses, fd) = (pages.as_mut_ptr() as u64, buffer.as_raw_fd());
+        let mut request = sys::nvm_ioctl_import { length, bus_addresses, fd, flags: 0, handle: 0 };
+        // SAFETY: this is the request's structure, and `pages` has room for each page's address.
+        unsafe { self.node.call(sys::NVM_IOCTL_IMPORT, &mut request) }.map_err(errors::import)?;
+        let (pages, page) = in_gpu_pages(pages, page);
+        Ok(Pinned { pages, page_shift: page.ilog2(), release: self.hold(request.handle, length) })
+    }
+}
+
+/// One address for each GPU page if those are whole on the bus, since kernels look them up; and its size.
+fn in_gpu_pages(pages: Vec<BusAddr>, page: u64) -> (Vec<BusAddr>, u64) {
+    let groups = pages.chunks((GPU_PAGE / page).max(1) as usize);
+    let is_whole = |group: &[BusAddr]| {
+        group[0].0.is_multiple_of(GPU_PAGE)
+            && group.windows(2).all(|two| two[1].0 == two[0].0 + page)
+    };
+    if page < GPU_PAGE && groups.clone().all(is_whole) {
+        return (groups.map(|group| group[0]).collect(), GPU_PAGE);
+    }
+    (pages, page)
 }
 
 impl DmaBackend for Helper {
@@ -133,11 +170,24 @@ impl DmaBackend for Helper {
     }
 
     fn pin_gpu(&self, peer: &Peer) -> Result<Pinned> {
-        self.pin(sys::NVM_MEMORY_GPU, peer.address(), peer.capacity().bytes()).map_err(|errno| {
+        let by_nv_p2p = self.pin(sys::NVM_MEMORY_GPU, peer.address(), peer.capacity().bytes());
+        let by_nv_p2p = by_nv_p2p.map_err(|errno| {
             let address = peer.device.as_deref().and_then(PciAddress::parse);
             let bar1 = address.and_then(|address| Machine::this().device(address)?.bar1_bytes());
             errors::gpu_pin(errno, bar1, self.node.gpu_bytes.load(Relaxed))
-        })
+        });
+        let (pinned, way) = match by_nv_p2p {
+            Err(refusal) if refusal.kind() == ErrorKind::Unsupported => {
+                (self.import(peer).map_err(|cause| errors::both_ways(&refusal, &cause))?, "dma-buf")
+            }
+            pinned => (pinned?, "nv-p2p"),
+        };
+        *self.gpu_pins.lock() = Some(way);
+        Ok(pinned)
+    }
+
+    fn gpu_pins(&self) -> Option<&'static str> {
+        *self.gpu_pins.lock()
     }
 
     fn translates(&self) -> bool {
@@ -194,5 +244,26 @@ impl Drop for LentFile {
     fn drop(&mut self) {
         // SAFETY: the request takes no argument. It fails only if the file is cut off already.
         unsafe { libc::ioctl(self.0.as_raw_fd(), sys::NVM_IOCTL_RECLAIM as _, 0) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_pages_count_as_gpu_pages_only_if_all_of_those_are_whole() {
+        let pages = |starts: [u64; 2]| {
+            Vec::from_iter(
+                starts.iter().flat_map(|it| (0..16).map(move |n| BusAddr(it + 4096 * n))),
+            )
+        };
+        let whole = [5 * GPU_PAGE, 2 * GPU_PAGE];
+        assert_eq!(in_gpu_pages(pages(whole), 4096), (whole.map(BusAddr).into(), GPU_PAGE));
+        let (shifted, mut broken) = (pages([0, GPU_PAGE + 4096]), pages(whole));
+        broken[20] = BusAddr(0);
+        for pages in [shifted, broken] {
+            assert_eq!(in_gpu_pages(pages.clone(), 4096), (pages, 4096));
+        }
     }
 }

@@ -8,6 +8,7 @@ pub const NVM_FEATURE_GPU: u32 = 1;
 pub const NVM_FEATURE_GPU_DRIVER: u32 = 2;
 pub const NVM_FEATURE_IOMMU: u32 = 4;
 pub const NVM_FEATURE_LEND: u32 = 8;
+pub const NVM_FEATURE_DMA_BUF: u32 = 16;
 pub const NVM_MEMORY_HOST: u32 = 1;
 pub const NVM_MEMORY_GPU: u32 = 2;
 pub const NVM_PIN_MAX_LENGTH: u64 = 549755813888;
@@ -63,7 +64,7 @@ pub struct nvm_ioctl_info {
    ENOMEM         the kernel is out of memory, or the range is larger than RAM
    EADDRNOTAVAIL  the IOMMU has no room, or DMA would go through a bounce buffer
    EDQUOT         host: over RLIMIT_MEMLOCK, without CAP_IPC_LOCK
-   ENOPKG         GPU: the module was built with NO_GPU=1
+   ENOPKG         GPU: the module was built without nv-p2p
    ENXIO          GPU: NVIDIA's open driver is not loaded
    EOPNOTSUPP     GPU: the driver or the GPU has no persistent pins, or the
                   driver refuses this drive as a peer
@@ -85,6 +86,37 @@ pub struct nvm_ioctl_pin {
     pub length: __u64,
     pub bus_addresses: __u64,
     pub memory: __u32,
+    pub flags: __u32,
+    pub handle: __u64,
+}
+/** struct nvm_ioctl_import - the argument of NVM_IOCTL_IMPORT
+ @length: bytes in the dma-buf, a multiple of the host's page size
+ @bus_addresses: pointer to an array that receives a __u64 for each host page
+ @fd: the dma-buf, open for writing. It may be closed afterwards
+ @flags: zero
+ @handle: receives the pin's name, as from NVM_IOCTL_PIN
+
+ The pin holds the dma-buf, and so its exporter, which cannot move the memory.
+
+ An import that fails leaves nothing behind. Apart from ENOMEM and EADDRNOTAVAIL:
+   EBADF          @fd is not open, or not for writing
+   EINVAL         it is no dma-buf, @length is not its length, or a field is unknown
+   EREMOTEIO      the exporter does not map it for this drive; see the kernel log
+   EPROTO         the exporter's addresses are not whole pages, or lead nowhere*/
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_ioctl_import {
+    pub length: __u64,
+    pub bus_addresses: __u64,
+    pub fd: __s32,
     pub flags: __u32,
     pub handle: __u64,
 }
@@ -117,6 +149,7 @@ pub const NVM_IOCTL_STOP_DMA: nvm_ioctl_request = 32787;
 pub const NVM_IOCTL_ALLOW_DMA: nvm_ioctl_request = 32788;
 pub const NVM_IOCTL_LEND: nvm_ioctl_request = 32789;
 pub const NVM_IOCTL_RECLAIM: nvm_ioctl_request = 32790;
+pub const NVM_IOCTL_IMPORT: nvm_ioctl_request = 3223355415;
 /** enum nvm_ioctl_request - the requests, as an enum so that bindgen evaluates them
  @NVM_IOCTL_LEGACY_MAP_HOST: libnvm's NVM_MAP_HOST_MEMORY
  @NVM_IOCTL_LEGACY_MAP_GPU: libnvm's NVM_MAP_DEVICE_MEMORY
@@ -135,5 +168,6 @@ pub const NVM_IOCTL_RECLAIM: nvm_ioctl_request = 32790;
 	and ring doorbells, but neither stop nor allow DMA, nor lend. The argument
 	is ignored.
  @NVM_IOCTL_RECLAIM: On a lent file: release its pins, and refuse all further
-	requests. Its queues must have been deleted. The argument is ignored.*/
+	requests. Its queues must have been deleted. The argument is ignored.
+ @NVM_IOCTL_IMPORT: Pin all of a dma-buf and map it for the drive.*/
 pub type nvm_ioctl_request = ::std::os::raw::c_uint;

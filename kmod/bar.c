@@ -7,6 +7,7 @@
  */
 
 #include <linux/mm.h>
+#include <linux/nvme.h>
 #include <linux/sched/mm.h>
 
 #include "compat.h"
@@ -62,8 +63,14 @@ static int nvm_bar_map(struct nvm_file *file, struct vm_area_struct *vma)
 		return -ENODEV;
 	if (bar->mm && bar->mm != vma->vm_mm)
 		return -EBUSY;
-	/* Only the holder may reset the controller. */
-	if (file->lent && !vma->vm_pgoff) {
+	/* A program that has not asked where BAR0 starts takes it to start the page. */
+	if (!PAGE_ALIGNED(pci_resource_start(pdev, 0)) && !READ_ONCE(bar->offset_is_known))
+		return -EINVAL;
+	/*
+	 * Only the holder may reset the controller. That can be enforced only where
+	 * the doorbells have a page of their own.
+	 */
+	if (file->lent && !vma->vm_pgoff && PAGE_SIZE <= NVME_REG_DBS) {
 		if (vma->vm_flags & VM_WRITE)
 			return -EPERM;
 		vm_flags_clear(vma, VM_MAYWRITE);

@@ -58,6 +58,49 @@ void nvm_drive_put(struct nvm_drive *drive)
 	kref_put(&drive->ref, nvm_drive_free);
 }
 
+/*
+ * A host page may be larger than BAR0, and a mapping gives the user all of it.
+ * Returns another device that has registers there, with a reference, or NULL.
+ */
+static struct pci_dev *nvm_find_neighbour(struct pci_dev *pdev)
+{
+	struct resource pages = {
+		.start = round_down(pci_resource_start(pdev, 0), PAGE_SIZE),
+		.end = pci_resource_end(pdev, 0) | ~PAGE_MASK,
+	};
+	struct pci_dev *other = NULL;
+	int i;
+
+	for_each_pci_dev(other) {
+		for (i = 0; other != pdev && i <= PCI_ROM_RESOURCE; i++) {
+			struct resource *bar = &other->resource[i];
+
+			if (bar->parent && resource_type(bar) == IORESOURCE_MEM &&
+			    resource_overlaps(bar, &pages))
+				return other;
+		}
+	}
+	return NULL;
+}
+
+static int nvm_check_bar(struct pci_dev *pdev)
+{
+	struct pci_dev *neighbour;
+
+	if (!(pci_resource_flags(pdev, 0) & IORESOURCE_MEM) ||
+	    pci_resource_len(pdev, 0) <= NVME_REG_DBS)
+		return dev_err_probe(&pdev->dev, -ENODEV, "BAR0 cannot be mapped: %pR\n",
+				     &pdev->resource[0]);
+
+	neighbour = nvm_find_neighbour(pdev);
+	if (!neighbour)
+		return 0;
+	dev_err(&pdev->dev, "BAR0 shares a page with %s; boot with pci=resource_alignment=%s\n",
+		pci_name(neighbour), pci_name(pdev));
+	pci_dev_put(neighbour);
+	return -ENODEV;
+}
+
 /* What this takes from the PCI core is given back by the driver core, on failure or unbind. */
 static int nvm_claim_function(struct nvm_drive *drive)
 {
@@ -65,12 +108,7 @@ static int nvm_claim_function(struct nvm_drive *drive)
 	u64 mask = pci_match_id(nvm_narrow_dma, pdev) ? DMA_BIT_MASK(48) : DMA_BIT_MASK(64);
 	int err;
 
-	if (!(pci_resource_flags(pdev, 0) & IORESOURCE_MEM) ||
-	    pci_resource_len(pdev, 0) <= NVME_REG_DBS || !PAGE_ALIGNED(pci_resource_start(pdev, 0)))
-		return dev_err_probe(&pdev->dev, -ENODEV, "BAR0 cannot be mapped: %pR\n",
-				     &pdev->resource[0]);
-
-	err = pcim_enable_device(pdev);
+	err = nvm_check_bar(pdev) ?: pcim_enable_device(pdev);
 	if (err)
 		return err;
 	err = pcim_iomap_regions(pdev, BIT(0), KBUILD_MODNAME);

@@ -6,8 +6,9 @@
 
 #include "libnvm.h"
 
-static int nvm_do_info(struct pci_dev *pdev, struct nvm_ioctl_info __user *arg)
+static int nvm_do_info(struct nvm_file *file, struct nvm_ioctl_info __user *arg)
 {
+	struct pci_dev *pdev = file->drive->pdev;
 	struct nvm_ioctl_info info = {
 		.abi_version = NVM_ABI_VERSION,
 		.features = nvm_gpu_features() | NVM_FEATURE_LEND,
@@ -18,8 +19,10 @@ static int nvm_do_info(struct pci_dev *pdev, struct nvm_ioctl_info __user *arg)
 		.pci_bus = pdev->bus->number,
 		.pci_device = PCI_SLOT(pdev->devfn),
 		.pci_function = PCI_FUNC(pdev->devfn),
+		.bar0_offset_4k = offset_in_page(pci_resource_start(pdev, 0)) / SZ_4K,
 	};
 
+	WRITE_ONCE(file->bar.offset_is_known, true);
 	if (IS_ENABLED(CONFIG_DMA_SHARED_BUFFER))
 		info.features |= NVM_FEATURE_DMA_BUF;
 	if (nvm_dma_translation(pdev))
@@ -83,7 +86,7 @@ static int nvm_dispatch(struct file *filp, unsigned int request, void __user *ar
 
 	switch (request) {
 	case NVM_IOCTL_INFO:
-		return nvm_do_info(file->drive->pdev, arg);
+		return nvm_do_info(file, arg);
 	case NVM_IOCTL_PIN:
 		return nvm_do_pin(file, arg);
 	case NVM_IOCTL_IMPORT:

@@ -57,6 +57,7 @@ struct nvm_drive {
  * @mapping: finds the mappings
  * @mm: the one address space that has them
  * @revoked: they now lead to @scratch
+ * @offset_is_known: the user has been told where BAR0 starts in its page
  * @scratch: dummy pages that replace the register page and the doorbell pages
  */
 struct nvm_bar {
@@ -64,6 +65,7 @@ struct nvm_bar {
 	struct address_space *mapping;
 	struct mm_struct *mm;
 	bool revoked;
+	bool offset_is_known;
 	struct page *scratch[2];
 };
 

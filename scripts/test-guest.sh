@@ -7,11 +7,14 @@ WORK=$ROOT/target/guest
 TARGET=$(cd "$ROOT" && realpath -m "${CARGO_TARGET_DIR:-target}")
 # Those that take longest start first.
 GUESTS=(6.12-iommu 6.12-noiommu 6.1-iommu 6.1-noiommu)
+ARM_GUESTS=(arm{64,16,4}k-{iommu,noiommu})
 BOOT_SECONDS=180
 DEFAULT_CASE_SECONDS=180
 
 # shellcheck source=tests/guest/rig/packages.sh
 source "$ROOT/tests/guest/rig/packages.sh"
+# shellcheck source=tests/guest/rig/arm.sh
+source "$ROOT/tests/guest/rig/arm.sh"
 # shellcheck source=tests/guest/rig/build.sh
 source "$ROOT/tests/guest/rig/build.sh"
 # shellcheck source=tests/guest/rig/machine.sh
@@ -21,12 +24,13 @@ source "$ROOT/tests/guest/rig/stall.sh"
 
 usage() {
     cat <<EOF
-usage: scripts/test-guest.sh [--guest PATTERN]... [--everywhere] [--rounds N] [--release] [--list] [--verbose] [CASE]...
+usage: scripts/test-guest.sh [OPTION]... [CASE]...
 
 Runs the cases in tests/guest/cases/, or those whose names match a CASE pattern. A CASE with a
 slash is the path of a case that is kept elsewhere.
 
   --guest PATTERN  only these guests, of: ${GUESTS[*]}
+  --arm            in these guests instead: ${ARM_GUESTS[*]}
   --everywhere     also in the guests that a case leaves out to save time
   --rounds N       how often the cases of sharing repeat their faults (default: 1)
   --release        with the release build of the tools
@@ -51,6 +55,10 @@ parse_arguments() {
                 [[ ${2:-} =~ ^[1-9][0-9]*$ ]] || { usage >&2 && exit 2; }
                 rounds=$2
                 shift
+                ;;
+            --arm)
+                GUESTS=("${ARM_GUESTS[@]}") everywhere=1
+                use_arm
                 ;;
             --everywhere) everywhere=1 ;;
             --release) profile=release ;;
@@ -116,9 +124,14 @@ make_plan() {
 
 # write_environment GUEST IOMMU ATTEMPT CASES: the variables that init.sh exports to every case.
 write_environment() {
-    local series=${1%-*} tools=$TARGET/${profile/dev/debug}
+    local series=${1%-*} tools=$TARGET/${CARGO_BUILD_TARGET:-.}/${profile/dev/debug} ports=(ttyS1 ttyS2)
+    [[ $GUEST_ARCH == amd64 ]] || ports=(ttyS0 ttyS1)
     cat <<EOF
 ROOT='$ROOT'
+SYSTEM='${SYSTEM:-}'
+SHARED='${shared[*]}'
+OUTPUT_PORT=${ports[0]}
+PULSE_PORT=${ports[1]}
 GUEST=$1
 IOMMU=$2
 ATTEMPT=$3
@@ -214,6 +227,12 @@ mkdir -p "$WORK/bin"
 exec 9>"$WORK/lock"
 flock -w 1800 9 || die "another run holds $WORK"
 install_packages "${GUEST_PACKAGES[@]}"
+shared=()
+if [[ $GUEST_ARCH == arm64 ]]; then
+    fetch_arm_tools
+    shared=("$ROOT" "$TARGET" "$CACHE")
+    mkdir -p "${shared[@]/#/$SYSTEM}"
+fi
 build_kmod_check "$WORK/bin/kmod-check"
 build_tools "$profile"
 mkdir -p "$WORK/cases"

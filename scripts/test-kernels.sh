@@ -13,7 +13,7 @@ source "$ROOT/tests/guest/rig/build.sh"
 # fill_root DIR SUITE: SUITE may be a suite's backports.
 fill_root() {
     local dir=$1 suite=$2 base=${2%-backports} mirror sources
-    mirror=$(awk '$3 == "bookworm" { print $2; exit }' "$CACHE/apt/sources.list")
+    mirror=$(debian_mirror)
     sources=("deb $mirror $base main")
     [[ $suite == "$base" ]] || sources+=("deb $mirror $suite main")
     timeout 1800 mmdebstrap --quiet --variant=essential --include="gcc,make,linux-headers-amd64/$suite" \

@@ -10,11 +10,13 @@
  *   ENODEV  the drive is being unbound, or is gone
  *   EIO     the controller can be neither disabled nor reset
  *
- * mmap() maps BAR0, uncached, and fills the page tables before it returns.
+ * mmap() maps BAR0's pages, uncached, and fills the page tables before it returns.
  * fork() does not copy the mapping. Once the drive is removed, or has had a
  * fatal PCIe error, the mapping leads to scratch memory that starts as all ones.
- *   EINVAL  not MAP_SHARED, or past the end of BAR0
- *   EPERM   a lent file may not write the page of registers
+ *   EINVAL  not MAP_SHARED, or past the end of BAR0; or BAR0 does not start a page,
+ *           and NVM_IOCTL_INFO has not been asked where it does
+ *   EPERM   a lent file may not write the page of registers, unless the host's
+ *           pages are over 4 KiB, so that the doorbells are in it too
  *   EBUSY   another process has mapped BAR0 through this open file
  *   ENODEV  the drive was removed
  *
@@ -64,7 +66,8 @@
  * @pci_bus: its bus
  * @pci_device: its device number
  * @pci_function: its function
- * @reserved: zero
+ * @bar0_offset_4k: where BAR0 starts in its host page, in units of 4 KiB; zero
+ *                  unless that page is larger than BAR0
  */
 struct nvm_ioctl_info {
 	__u32 abi_version;
@@ -76,7 +79,7 @@ struct nvm_ioctl_info {
 	__u8 pci_bus;
 	__u8 pci_device;
 	__u8 pci_function;
-	__u8 reserved;
+	__u8 bar0_offset_4k;
 };
 
 #define NVM_MEMORY_HOST		1

@@ -14,61 +14,73 @@ use parking_lot::Mutex;
 use super::{Shared, context::Context};
 use crate::{
     Error, Result, error,
-    nvme::{
-        dma::{Capacity, Guard, HostMemory, Length},
-        spec::PAGE,
-    },
+    nvme::dma::{Capacity, Guard, HostMemory, Length},
+    system::page_bytes,
 };
 
 /// By address: the context that registered each range, and its number of users. Registering and
 /// unregistering both happen under this lock, so neither can overtake the other.
 static REGISTERED: Mutex<BTreeMap<u64, (Arc<Context>, usize)>> = Mutex::new(BTreeMap::new());
 
-struct Registration(Arc<HostMemory>);
+struct Registration {
+    start: u64,
+    _memory: Arc<HostMemory>,
+}
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let (mut registered, address) = (REGISTERED.lock(), self.0.address());
-        let Some((context, users)) = registered.get_mut(&address) else { return };
+        let (mut registered, start) = (REGISTERED.lock(), self.start);
+        let Some((context, users)) = registered.get_mut(&start) else { return };
         *users -= 1;
         if *users == 0 {
             // SAFETY: it was registered at this address, and is still mapped.
             let _ = context
-                .call("cuMemHostUnregister", || unsafe { cu::cuMemHostUnregister(address as _) });
-            registered.remove(&address);
+                .call("cuMemHostUnregister", || unsafe { cu::cuMemHostUnregister(start as _) });
+            registered.remove(&start);
         }
     }
 }
 
 pub fn register(context: &Arc<Context>, memory: &Arc<HostMemory>, flags: u32) -> Result<Shared> {
-    let (start, bytes) = (memory.pointer(0, 0).cast(), memory.bytes() as usize);
-    match REGISTERED.lock().entry(memory.address()) {
+    let (mut start, mut end) = (memory.address(), memory.address() + memory.bytes());
+    if flags & cu::CU_MEMHOSTREGISTER_IOMEMORY != 0 {
+        // CUDA takes a device's registers in whole pages, and doorbells do not start a large one.
+        start -= start % page_bytes();
+        end = end.next_multiple_of(page_bytes());
+    }
+    match REGISTERED.lock().entry(start) {
         Entry::Occupied(mut entry) => entry.get_mut().1 += 1,
         Entry::Vacant(entry) => {
             let flags = flags | cu::CU_MEMHOSTREGISTER_DEVICEMAP | cu::CU_MEMHOSTREGISTER_PORTABLE;
-            // SAFETY: the range is mapped, and each registration keeps it so.
+            // SAFETY: the range's pages are mapped, and each registration keeps them so.
             context.call("cuMemHostRegister", || unsafe {
-                cu::cuMemHostRegister_v2(start, bytes, flags)
+                cu::cuMemHostRegister_v2(start as _, (end - start) as usize, flags)
             })?;
             entry.insert((context.clone(), 1));
         }
     }
-    let (guard, mut address) = (Box::new(Registration(memory.clone())), 0);
+    let (guard, mut address) = (Box::new(Registration { start, _memory: memory.clone() }), 0);
     // SAFETY: it stores one address.
     context.call("cuMemHostGetDevicePointer", || unsafe {
-        cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0)
+        cu::cuMemHostGetDevicePointer_v2(&mut address, start as _, 0)
     })?;
-    Ok(Shared { address, guard })
+    Ok(Shared { address: address + (memory.address() - start), guard })
 }
 
 /// Whether CUDA registers host memory at all. No attribute is known to say so under confidential computing,
 /// so this tries one page.
 pub fn can_register(context: &Context) -> bool {
-    let Ok(page) = Length(PAGE).padded(PAGE).and_then(HostMemory::anonymous) else { return true };
-    let (start, mut result) = (page.pointer(0, PAGE).cast(), cu::CUresult::CUDA_SUCCESS);
+    let Ok(page) = Length(1).padded(page_bytes()).and_then(HostMemory::anonymous) else {
+        return true;
+    };
+    let (start, mut result) = (page.pointer(0, 0).cast(), cu::CUresult::CUDA_SUCCESS);
     // SAFETY: the page is mapped, and stays so if it is registered.
     let _ = context.call("cuMemHostRegister", || unsafe {
-        result = cu::cuMemHostRegister_v2(start, PAGE as usize, cu::CU_MEMHOSTREGISTER_DEVICEMAP);
+        result = cu::cuMemHostRegister_v2(
+            start,
+            page.bytes() as usize,
+            cu::CU_MEMHOSTREGISTER_DEVICEMAP,
+        );
         result
     });
     if result == cu::CUresult::CUDA_SUCCESS {

@@ -130,6 +130,16 @@ fn each_extent(
     Ok(())
 }
 
+/// The length of all of a file's extents, with those past its end.
+pub(super) fn mapped_bytes(file: &File) -> Result<u64> {
+    let mut sum = 0;
+    each_extent(file, 0..i64::MAX as u64, 0, |extent, _| {
+        sum += extent.bytes.end - extent.bytes.start;
+        Ok(true)
+    })?;
+    Ok(sum)
+}
+
 /// How many of a file's `bytes` have been written.
 pub fn written_bytes(file: &File, bytes: Range<u64>) -> Result<u64> {
     let count = |flags| {

@@ -9,8 +9,8 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use super::{Action, FileSet, OpenFile, Segment, Tag, health, probe::page_bytes};
-use crate::{Error, ErrorKind, Result};
+use super::{Action, FileSet, OpenFile, Segment, Tag, health};
+use crate::{Error, ErrorKind, Result, system::page_bytes};
 
 /// A request's share of one file.
 pub struct Piece {
@@ -96,7 +96,7 @@ impl Job {
     fn is_aligned(&self, mut unit: u64) -> bool {
         if self.piece.action != Action::Read {
             // A direct write beside a cached part of the same page can leave the cache stale.
-            unit = unit.max(page_bytes() as u64);
+            unit = unit.max(page_bytes());
         }
         let aligned = |it: &Segment| (it.start as usize | it.length).is_multiple_of(unit as usize);
         self.offset.is_multiple_of(unit) && self.piece.segments.iter().all(aligned)

@@ -12,11 +12,8 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
-use super::{
-    Header, OpenFile, ZONE,
-    probe::{last_page_before, page_bytes},
-};
-use crate::{Error, Result, error};
+use super::{Header, OpenFile, ZONE, probe::last_page_before};
+use crate::{Error, Result, error, system::page_bytes};
 
 /// Each takes two mappings, of which Linux allows a process 65,530 by default.
 const MOST_FILES: usize = 25_000;
@@ -76,7 +73,7 @@ impl FilePart {
         if self.identity.is_some_and(|identity| identity != (found.dev(), found.ino())) {
             return Err(lost_name(&self.path));
         }
-        let (length, page) = (found.len(), page_bytes() as u64);
+        let (length, page) = (found.len(), page_bytes());
         for range in self.headers.iter().map(Header::bytes).chain([&self.bytes]) {
             if range.start > range.end || range.end > length {
                 return Err(error!(Invalid, "{name} has {length} bytes, and so not {range:?}"));
@@ -262,7 +259,7 @@ impl Layout {
             }
             file.start = bytes;
             file.last_page = last_page_before(file.end());
-            let pages = (file.bytes.end - file.bytes.start).next_multiple_of(page_bytes() as u64);
+            let pages = (file.bytes.end - file.bytes.start).next_multiple_of(page_bytes());
             bytes = bytes.checked_add(pages).ok_or_else(too_large)?;
         }
         let start = |(part, owner): (&FilePart, Option<usize>)| match owner {
@@ -284,7 +281,7 @@ impl Layout {
 
     /// The addresses between files that are in no file's pages.
     pub fn holes(&self) -> impl Iterator<Item = Range<u64>> {
-        let after = |file: &Placement| file.end().next_multiple_of(page_bytes() as u64);
+        let after = |file: &Placement| file.end().next_multiple_of(page_bytes());
         let between = self.files.windows(2).map(move |two| after(&two[0])..two[1].start);
         between.filter(|hole| !hole.is_empty())
     }
@@ -350,7 +347,7 @@ mod tests {
 
     #[test]
     fn parts_of_one_file_share_its_pages_and_an_empty_part_takes_none() {
-        let (directory, page) = (tempfile::tempdir().unwrap(), page_bytes() as u64);
+        let (directory, page) = (tempfile::tempdir().unwrap(), page_bytes());
         let [a, b] = ["a", "b"].map(|name| directory.path().join(name));
         fs::write(&a, vec![0; 5 * page as usize]).unwrap();
         fs::write(&b, [0; 100]).unwrap();

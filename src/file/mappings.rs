@@ -17,9 +17,9 @@ use super::{
     OpenFile, ZONE,
     layout::{Layout, Placement},
     mapping::Mapping,
-    probe::{last_page_before, page_bytes},
+    probe::last_page_before,
 };
-use crate::{Error, Result, nvme::dma::HostMemory};
+use crate::{Error, Result, nvme::dma::HostMemory, system::page_bytes};
 
 /// The most that `MADV_WILLNEED` is sure to read at once.
 const WILLNEED_BYTES: u64 = 128 << 10;
@@ -90,7 +90,7 @@ impl Mappings {
     ) -> Result<Self> {
         let mut options = MmapOptions::new();
         options.offset(layout.files[0].bytes.start);
-        options.len(layout.mapped_bytes.next_multiple_of(page_bytes() as u64) as usize);
+        options.len(layout.mapped_bytes.next_multiple_of(page_bytes()) as usize);
         let reserve = || {
             options.map_raw_read_only(first.file()).map_err(|cause| Error::os("mmap failed", cause))
         };
@@ -132,7 +132,7 @@ impl Mappings {
             unsafe { map_at(start, placement, file, self.is_writable) }.map_err(failed)?;
             // Every copy touches the file's last page, which must not read its neighbours in. Advice for
             // that page alone would make a third mapping, for which a set of many files has no room.
-            let is_alone = bytes.next_multiple_of(page_bytes() as u64) == self.zones.bytes();
+            let is_alone = bytes.next_multiple_of(page_bytes()) == self.zones.bytes();
             let first = if is_alone { last_page_before(bytes) } else { 0 };
             advise(start.wrapping_add(first as usize), bytes - first, libc::MADV_RANDOM);
         }

@@ -13,8 +13,9 @@ use std::{
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
-use super::{ZONE, probe::page_bytes};
+use super::ZONE;
 use crate::system;
+use crate::system::page_bytes;
 
 /// A disk reads this much in order for the price of one small read.
 const SMALL_READ_COST: u64 = 32 << 10;
@@ -65,7 +66,7 @@ impl Access {
 
     /// Whether a write of these bytes must mostly read their pages first, as a read would.
     pub fn writes_parts_of_pages(&self) -> bool {
-        matches!(*self, Self::Rows { row_bytes, .. } if row_bytes < 2 * page_bytes() as u64)
+        matches!(*self, Self::Rows { row_bytes, .. } if row_bytes < 2 * page_bytes())
     }
 
     /// The same access, among other `bytes`.
@@ -164,7 +165,7 @@ impl Policy {
         if self.mode != PageCache::Auto {
             return self.mode == PageCache::Fill;
         }
-        let page = page_bytes() as u64;
+        let page = page_bytes();
         let pages = (bytes.end - bytes.start).next_multiple_of(page);
         if self.reserve(pages, *self.allowance_for_misses.get_or_init(allowance)) {
             return true;

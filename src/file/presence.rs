@@ -10,7 +10,7 @@ use super::{
     probe::{self, Probe},
     residency::Presence,
 };
-use crate::{ErrorKind, Result, error};
+use crate::{ErrorKind, Result, error, system::page_bytes};
 
 impl FileSet {
     /// The mappings, while they show the files.
@@ -90,8 +90,7 @@ impl FileSet {
     /// Starts to read the pages of the file `number` that a write to `addresses` covers in part. A write call
     /// would read them one by one, while it keeps the file's other writers waiting.
     pub(super) fn read_partial_pages_ahead(&self, number: usize, addresses: &Range<u64>) {
-        let (placement, page) =
-            (&self.descriptors.layout.files[number], probe::page_bytes() as u64);
+        let (placement, page) = (&self.descriptors.layout.files[number], page_bytes());
         let mut pages = Vec::from_iter(
             [addresses.start, addresses.end]
                 .iter()

@@ -10,6 +10,7 @@ use memmap2::MmapOptions;
 use nix::sys::resource::{UsageWho, getrusage};
 
 use super::OpenFile;
+use crate::system::page_bytes;
 
 /// The unit in which a file's presence in the page cache is tracked.
 pub const ZONE: u64 = 2 << 20;
@@ -91,20 +92,15 @@ fn mincore_is_truthful(file: &OpenFile) -> bool {
     map.and_then(|map| all_cached(map.as_ptr(), 1)).is_ok_and(|cached| !cached)
 }
 
-pub(super) fn page_bytes() -> usize {
-    // SAFETY: it only reads a constant.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
 /// The start of the page that holds the last byte before `end`.
 pub(super) fn last_page_before(end: u64) -> u64 {
-    let page = page_bytes() as u64;
+    let page = page_bytes();
     end.saturating_sub(1) / page * page
 }
 
 /// Asks `mincore` about a mapped range.
 pub(super) fn all_cached(start: *const u8, length: usize) -> io::Result<bool> {
-    let page = page_bytes();
+    let page = page_bytes() as usize;
     let before = start as usize % page;
     let mut states = [0u8; 512];
     let (first, bytes, step) = (start.wrapping_sub(before), before + length, states.len() * page);

@@ -16,8 +16,7 @@ use std::{
     },
 };
 
-use super::probe::page_bytes;
-use crate::{Result, error};
+use crate::{Result, error, system::page_bytes};
 
 /// One guarded mapping. A seqlock covers `start` and `length`, since a handler can take no lock.
 struct Slot {
@@ -130,7 +129,7 @@ impl SigbusGuard {
         let slot = (SLOTS.iter().find(|slot| !slot.taken.swap(true, SeqCst)))
             .ok_or_else(|| error!(Unsupported, "{} files are mapped already", SLOTS.len()))?;
         slot.broken.store(false, SeqCst);
-        slot.written_page.store(if writable { page_bytes() } else { 0 }, SeqCst);
+        slot.written_page.store(if writable { page_bytes() as usize } else { 0 }, SeqCst);
         slot.start.store(start as usize, SeqCst);
         slot.length.store(length, SeqCst);
         slot.sequence.fetch_add(1, SeqCst);

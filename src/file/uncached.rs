@@ -2,8 +2,8 @@
 
 use std::{ops::Range, ptr, slice, sync::Arc};
 
-use super::{FileSet, Run, Segment, probe::page_bytes, run::share_reads};
-use crate::{Error, Result, error};
+use super::{FileSet, Run, Segment, run::share_reads};
+use crate::{Error, Result, error, system::page_bytes};
 
 /// The most bytes in one read.
 const READ_BYTES: u64 = 256 << 10;
@@ -47,7 +47,7 @@ impl Fetch {
     /// # Safety
     /// Each run's memory must be writable.
     pub unsafe fn plan(files: &FileSet, missed: &[Run]) -> Vec<Self> {
-        let (page, mut pieces) = (page_bytes() as u64, Vec::with_capacity(missed.len()));
+        let (page, mut pieces) = (page_bytes(), Vec::with_capacity(missed.len()));
         for run in missed {
             cut_by_file(files, run, |file, piece| match file {
                 Some(_) => pieces.extend(piece.cut_to_blocks(page, READ_BYTES)),

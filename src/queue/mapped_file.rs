@@ -2,16 +2,19 @@
 //!
 //! Two things keep a read true. The server deletes the queues before Linux changes a leased block, so no
 //! read can see another file's bytes. And the file's version shows the changes that leave those blocks
-//! alone, such as a truncation or a write that is still in the page cache.
+//! alone, such as a truncation or a write that is still in the page cache. The one change that neither
+//! shows is the subject of [`SpareBlocks`].
 
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::sys;
 use crate::{
     Error, Result,
     cuda::{Device, DeviceMemory, Growing},
     error,
-    file::{Change, Version},
+    file::{Change, SpareBlocks, Version},
     nvme::{
         dma::{Layout, Length},
         driver::QueueSet,
@@ -52,6 +55,8 @@ pub struct MappedFile {
     map: Arc<dyn ExtentMap>,
     /// The files' version when their extents were taken.
     version: Version,
+    leased: Extents,
+    spare_blocks: Mutex<SpareBlocks>,
     tables: Growing<DeviceMemory>,
 }
 
@@ -61,6 +66,8 @@ impl MappedFile {
             volume: volume.clone(),
             map,
             version: Version::default(),
+            leased: Extents::new(),
+            spare_blocks: Mutex::default(),
             tables: Growing::default(),
         }
     }
@@ -81,8 +88,24 @@ impl MappedFile {
             Err(self.changed("Linux wrote or discarded its blocks on the drive"))
         } else if self.map.version().since(&self.version) != Change::Same {
             Err(self.changed("it was truncated, written, or opened for writing"))
+        } else if self.has_new_blocks() {
+            Err(self.changed("a direct write has moved it to other blocks"))
         } else {
             Ok(())
+        }
+    }
+
+    fn has_new_blocks(&self) -> bool {
+        let mut spare_blocks = self.spare_blocks.lock();
+        if !spare_blocks.have_changed() {
+            return false;
+        }
+        match (self.map.spare_blocks(), self.map.extents()) {
+            (Ok(now), Ok(extents)) if extents == self.leased => {
+                *spare_blocks = now;
+                false
+            }
+            _ => true,
         }
     }
 
@@ -100,6 +123,9 @@ impl MappedFile {
                 Blocks::Gone => None,
             });
             set.lease(ranges.collect())?;
+            // The first look found no shared block, so a write that needs new ones has them by now.
+            *self.spare_blocks.get_mut() = self.map.spare_blocks()?;
+            self.leased.clone_from(&extents);
             Ok((self.map.extents()? == extents).then_some(extents))
         });
         match self.check(set) {

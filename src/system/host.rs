@@ -96,6 +96,12 @@ pub fn check_memory(wanted: Capacity) -> Result<()> {
     Err(error!(OutOfMemory, "cannot allocate {wanted} of host memory: {available} is available"))
 }
 
+/// The size of the host's pages: 4 KiB on x86, and up to 64 KiB on Arm. NVMe's pages are always 4 KiB.
+pub fn page_bytes() -> u64 {
+    // SAFETY: it takes no pointer, and this name is always known.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

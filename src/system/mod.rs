@@ -14,7 +14,9 @@ mod topology;
 
 pub use address::{PciAddress, PciId};
 pub use drives::{Disk, HELPER_DRIVER, PciDrive, VFIO_DRIVER};
-pub use host::{available_cpus, available_memory, check_memory, cpu_model, kernel_release};
+pub use host::{
+    available_cpus, available_memory, check_memory, cpu_model, kernel_release, page_bytes,
+};
 pub use machine::Machine;
 pub use namespaces::NamespaceName;
 pub use pci::{IommuDomain, PciDevice};

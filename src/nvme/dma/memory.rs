@@ -98,7 +98,7 @@ impl HostMemory {
         map.map(Self::from_map).map_err(|cause| Error::os("cannot map shared memory", cause))
     }
 
-    /// Takes over a page-aligned mapping. If that is read-only, nothing may write through this.
+    /// Takes over a mapping that is aligned to 4 KiB. If that is read-only, nothing may write through this.
     pub fn from_map(map: MmapRaw) -> Self {
         Self { address: map.as_mut_ptr() as u64, bytes: map.len() as u64, _owner: Box::new(map) }
     }

@@ -8,7 +8,7 @@ mod poison;
 pub mod prp;
 mod size;
 
-pub use barrier::barrier;
+pub use barrier::{barrier, read_barrier};
 pub use layout::{Layout, Span};
 pub use mapping::{BusAddr, Contiguity, DmaMemory, Mapping, Peer};
 pub use memory::{Guard, HostMemory, Memory};

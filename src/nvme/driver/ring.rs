@@ -12,7 +12,7 @@ use super::{bringup::Registers, doorbell::Doorbell};
 use crate::{
     Result, error,
     nvme::{
-        dma::{BusAddr, Contiguity, DmaMemory, Layout, Mapping, Memory},
+        dma::{self, BusAddr, Contiguity, DmaMemory, Layout, Mapping, Memory},
         spec::{Command, Completion, PAGE},
     },
     wait::{self, Backoff},
@@ -186,6 +186,8 @@ impl Rings {
         if (last ^ self.head.phase) & Completion::PHASE != 0 {
             return None;
         }
+        // The drive wrote those before the phase, and on Arm an acquire need not cover a device.
+        dma::read_barrier();
         self.head.advance(self.cq_entries);
         self.cq_slack -= 1;
         Some(Completion::decode(entry[0].load(Ordering::Relaxed), last))

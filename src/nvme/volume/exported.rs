@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Result, error,
-    file::{self, FileExtent, FileSet, Version},
+    file::{self, FileExtent, FileSet, SpareBlocks, Version},
     nvme::{
         driver::Namespace,
         transport::shared::{protocol::MOST_RANGES, socket_directory, socket_path},
@@ -89,6 +89,10 @@ impl ExtentMap for ExportedFiles {
 
     fn settled_version(&self) -> Version {
         self.files.settled_version()
+    }
+
+    fn spare_blocks(&self) -> Result<SpareBlocks> {
+        SpareBlocks::find(&self.files)
     }
 
     fn extents(&self) -> Result<Extents> {

@@ -2,7 +2,11 @@
 
 use std::ops::Range;
 
-use crate::{Result, file::Version, nvme::driver::Namespace};
+use crate::{
+    Result,
+    file::{SpareBlocks, Version},
+    nvme::driver::Namespace,
+};
 
 /// What a volume's blocks are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +32,11 @@ pub trait ExtentMap: Send + Sync {
 
     /// The version, once any later write is sure to change it.
     fn settled_version(&self) -> Version;
+
+    /// The files whose blocks may be replaced with no new version.
+    fn spare_blocks(&self) -> Result<SpareBlocks> {
+        Ok(SpareBlocks::default())
+    }
 
     /// Where the blocks are now, once all that has been written is on the drive.
     fn extents(&self) -> Result<Extents>;

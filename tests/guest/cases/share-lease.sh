@@ -32,6 +32,11 @@ race() {
     guest-lease "$file" "$3" "${command//TAKE/$take}; $take"
 }
 
+# has_blocks FILE COUNT: of 512 bytes, with those that are set aside for a write.
+has_blocks() {
+    (($(stat -c %b "$1") >= $2))
+}
+
 mount_export
 head -c 512K /dev/urandom | tr X Y >old
 head -c 512K /dev/urandom | tr X Y >new
@@ -46,7 +51,25 @@ for fs in ext4 xfs; do
     done
 done
 
-umount ext4 xfs
+# A direct write to a reflinked file is held up until its twin has gone and a kernel reads it.
+mkdir groups
+mount -t cgroup2 none groups
+echo +io >groups/cgroup.subtree_control
+mkdir groups/held
+disk=$(<"/sys/block/${EXPORT##*/}/dev")
+echo "$disk wbps=2" >groups/held/io.max
+dd if=old of=xfs/file conv=fsync status=none
+cp --reflink xfs/file xfs/twin
+(echo 0 >groups/held/cgroup.procs && exec dd if=new of=xfs/file bs=512K conv=notrunc oflag=direct status=none) &
+writer=$!
+wait_until 10 has_blocks xfs/file 2048
+: >xfs/twin
+guest-lease xfs/file 0 "kill -0 $writer; echo $disk wbps=max >groups/held/io.max; tail --pid=$writer -f /dev/null"
+wait $writer
+cmp new xfs/file
+rmdir groups/held
+
+umount groups ext4 xfs
 stop_server
 NVM_TEST_NO_LEASES=1 start_server "$DRIVE_WIDE" --export
 mount "${EXPORT}p1" ext4

@@ -21,7 +21,7 @@ fill_nvidia_build() {
     cp -r "$CACHE"/nvidia-source/{Kbuild,Makefile,conftest.sh,common,nvidia} "$dir"
     sed -Ei "/COMPILE_TESTS/{/= ($NVIDIA_PROBES)\$/!d}" "$dir/nvidia/nvidia.Kbuild"
     sed -Ei '/^ (drm|soc|sound|linux\/platform)\/.*\\$/d' "$dir/Kbuild"
-    timeout 600 make -s -j"$(nproc)" -C "$build" M="$dir" ARCH=x86_64 NV_KERNEL_MODULES=nvidia \
+    timeout 600 make -s -j"$(nproc)" -C "$build" M="$dir" ARCH="${ARCH:-x86_64}" NV_KERNEL_MODULES=nvidia \
         NV_KERNEL_SOURCES="$(echo "$CACHE/linux-$2"/usr/src/*-common)" NV_KERNEL_OUTPUT="$build" \
         NV_SPECTRE_V2=0 nvidia/nv-p2p.o >"$dir/log" 2>&1 || die "cannot configure $dir; see its log"
 }
@@ -64,7 +64,7 @@ build_modules() {
 
 # build_kmod_check FILE
 build_kmod_check() {
-    timeout 120 gcc -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread \
+    timeout 120 "${CROSS_COMPILE:-}gcc" -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread \
         -I"$ROOT/include" -o "$1" "$ROOT"/tests/guest/kmod-check/*.c
 }
 
@@ -79,7 +79,7 @@ build_tools() {
 build_initramfs() {
     local kernel=$CACHE/linux-$1 dir=$2 module name
     mkdir -p "$dir"/{bin,sbin,dev,host,modules}
-    cp /bin/busybox "$dir/bin/"
+    cp "${SYSTEM:-}/bin/busybox" "$dir/bin/"
     install -m 755 "$ROOT/tests/guest/rig/init.sh" "$dir/init"
 
     /sbin/modprobe -C /dev/null -d "$kernel" -S "$(<"$kernel/release")" --show-depends \

@@ -44,8 +44,6 @@ add_drives() {
     QEMU+=(-device "nvme-ns,bus=sparse,drive=sparse5,nsid=5,$blocks_4k")
     QEMU+=(-device "nvme-ns,bus=sparse,drive=sparse7,nsid=7")
 
-    # With native hot-plug, the guest can cut the power of its own slot.
-    QEMU+=(-global ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off)
     QEMU+=(-device "pcie-root-port,id=bay,slot=1,addr=0a.0")
     add_drive "$dir" hotplug bus=bay
 }
@@ -62,26 +60,48 @@ add_shared_memory() {
     QEMU+=(-device "ivshmem-plain,memdev=decoy,addr=0c.0")
 }
 
+# choose_amd64 IOMMU DIR: starts QEMU's command line, and the kernel's.
+choose_amd64() {
+    QEMU=(qemu-system-x86_64 -machine q35 -cpu max -serial "file:$2/console.log" -serial stdio
+        -serial "file:$2/pulse")
+    # With native hot-plug, the guest can cut the power of its own slot.
+    QEMU+=(-global ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off)
+    [[ $1 == off ]] || QEMU+=(-device "intel-iommu,intremap=on")
+    # Linux would otherwise take the HPET, and each reading of that is a slow trip through QEMU.
+    KERNEL_ARGUMENTS="console=ttyS0 no_timer_check tsc=reliable intel_iommu=$1"
+}
+
+# choose_arm64 IOMMU DIR: the board has one serial port, so the other two are on a card.
+choose_arm64() {
+    local board=virt,gic-version=3
+    [[ $1 == off ]] || board+=,iommu=smmuv3
+    QEMU=(qemu-system-aarch64 -machine "$board" -cpu neoverse-n1 -serial "file:$2/console.log"
+        -chardev "stdio,id=output" -chardev "file,id=pulse,path=$2/pulse"
+        -device "pci-serial-2x,chardev1=output,chardev2=pulse,addr=02.0")
+    # The tests of files need more room than a drive has.
+    truncate -s 4G "$2/scratch.img"
+    QEMU+=(-drive "id=scratch,file=$2/scratch.img,format=raw,if=none,cache=unsafe")
+    QEMU+=(-device "virtio-blk-pci,drive=scratch,addr=01.0")
+    # On one bus, the drives' registers would otherwise share pages of 64 KiB.
+    KERNEL_ARGUMENTS="console=ttyAMA0 pci=resource_alignment=pci:1b36:0010"
+}
+
 # boot SERIES IOMMU DIR SECONDS: runs DIR/initramfs.cpio until it powers off. The kernel writes to
 # DIR/console.log, the guest's second serial port to stdout, and its third to DIR/pulse.
 boot() {
     local series=$1 iommu=$2 dir=$3 seconds=$4
-    local arguments="console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off no_timer_check"
-    # Linux would otherwise take the HPET, and each reading of that is a slow trip through QEMU.
-    arguments+=" tsc=reliable"
-    QEMU=(qemu-system-x86_64 -machine q35 -accel tcg -cpu max -smp 2 -m 6G -nodefaults -nic none
-        -display none -no-reboot -serial "file:$dir/console.log" -serial stdio -serial "file:$dir/pulse"
-        -monitor "pipe:$dir/monitor")
+    "choose_$GUEST_ARCH" "$iommu" "$dir"
+    KERNEL_ARGUMENTS+=" loglevel=5 panic=-1 oops=panic mitigations=off"
+    QEMU+=(-accel tcg -smp 2 -m 6G -nodefaults -nic none -display none -no-reboot -monitor "pipe:$dir/monitor")
     mkfifo "$dir/monitor.in"
     touch "$dir"/{monitor.out,pulse}
-    [[ $iommu == off ]] || QEMU+=(-device "intel-iommu,intremap=on")
     QEMU+=(-fsdev "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap")
     QEMU+=(-device "virtio-9p-pci,fsdev=host,mount_tag=host,addr=03.0")
     add_drives "$dir"
     add_shared_memory "$dir"
 
     timeout --foreground -k 5 "$seconds" "${QEMU[@]}" -kernel "$CACHE/linux-$series/vmlinuz" \
-        -initrd "$dir/initramfs.cpio" -append "$arguments intel_iommu=$iommu" \
+        -initrd "$dir/initramfs.cpio" -append "$KERNEL_ARGUMENTS" \
         </dev/null 2>"$dir/qemu.log" &
     watch_pulse "$dir" $!
 }

@@ -3,8 +3,11 @@
 
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/nvm-gpu-test
 
+# Debian's name for the guests' architecture: amd64, or arm64 after use_arm.
+GUEST_ARCH=amd64
+
 # The suffix of Debian 12's metapackages for each series, as in linux-image-amd64.
-declare -A KERNEL_FLAVOUR=([6.1]=amd64 [6.12]=6.12-amd64)
+declare -A KERNEL_FLAVOUR=([6.1]=amd64 [6.12]=6.12-amd64 [arm4k]=6.12-arm64 [arm16k]=6.12-arm64-16k)
 
 # shellcheck disable=SC2034 # It is for the scripts that load this one.
 GUEST_PACKAGES=(qemu-system-x86 busybox-static kmod gcc libc6-dev make libelf1 xz-utils pciutils e2fsprogs jq
@@ -47,6 +50,7 @@ Dir::Etc::sourceparts "$dir/none";
 Dir::State::lists "$dir/lists";
 Dir::State::status "$dir/status";
 Dir::Cache "$dir/cache";
+APT::Architectures "amd64,$GUEST_ARCH";
 APT::Sandbox::User "$(id -un)";
 Acquire::Retries "3";
 EOF
@@ -54,21 +58,21 @@ EOF
     APT_PREPARED=1
 }
 
-# dependency PACKAGE PATTERN: prints the package's first dependency that matches.
+# dependency PACKAGE PATTERN: prints the package's first dependency that matches, with no architecture.
 dependency() {
-    apt-cache -c "$CACHE/apt/conf" depends "$1" |
+    apt-cache -c "$CACHE/apt/conf" depends "$1" | sed -E 's/<|:[a-z0-9]*>?$//g' |
         awk -v pattern="$2" '$1 ~ /Depends:/ && $2 ~ pattern && !found++ { print $2 }
                              END { exit !found }' || die "$1 depends on no package like $2"
 }
 
 # unpack PACKAGE DIR [TAR ARGUMENT...]
 unpack() {
-    local package=$1 dir=$2
+    local package=$1 name=${1%:*} dir=$2
     shift 2
     (cd "$dir" && timeout 900 apt-get -c "$CACHE/apt/conf" -qq download "$package") ||
         die "cannot download $package"
-    dpkg-deb --fsys-tarfile "$dir/$package"_*.deb | tar -x -C "$dir" "$@"
-    rm "$dir/$package"_*.deb
+    dpkg-deb --fsys-tarfile "$dir/$name"_*.deb | tar -x -C "$dir" "$@"
+    rm "$dir/$name"_*.deb
 }
 
 # cached NAME FUNCTION [ARGUMENT...]: has the function fill $CACHE/NAME, unless it once did.
@@ -89,20 +93,25 @@ cached() {
     exec {lock}>&-
 }
 
+# The URL of the system's mirror of Debian 12. It needs prepare_private_apt.
+debian_mirror() {
+    awk '$3 == "bookworm" { print $2; exit }' "$CACHE/apt/sources.list"
+}
+
 fill_kernel() {
     local dir=$1 flavour=${KERNEL_FLAVOUR[$2]} headers release package unused
-    headers=$(dependency "linux-headers-$flavour" '^linux-headers-')
+    headers=$(dependency "linux-headers-$flavour:$GUEST_ARCH" '^linux-headers-')
     release=${headers#linux-headers-}
 
     # These are most of the package, and no guest has such hardware.
     unused=(--exclude='*/kernel/'{sound,drivers/{gpu,net,media,usb,infiniband,staging,iio,scsi}})
-    unpack "linux-image-$release" "$dir" "${unused[@]}"
+    unpack "linux-image-$release:$GUEST_ARCH" "$dir" "${unused[@]}"
     [[ -e $dir/lib ]] || ln -s usr/lib "$dir/lib"
     /sbin/depmod -b "$dir" "$release"
 
-    unpack "$headers" "$dir"
+    unpack "$headers:$GUEST_ARCH" "$dir"
     for package in '-common$' '^linux-kbuild-'; do
-        package=$(dependency "$headers" "$package")
+        package=$(dependency "$headers:$GUEST_ARCH" "$package")
         unpack "$package" "$dir" --keep-directory-symlink
     done
     sed -i "s| /usr/src/| $dir/usr/src/|" "$dir/usr/src/$headers/Makefile"
@@ -113,7 +122,11 @@ fill_kernel() {
 
 # fetch_kernel SERIES: $CACHE/linux-SERIES gets vmlinuz, lib/modules/, build/ and release.
 fetch_kernel() {
-    cached "linux-$1" fill_kernel "$1"
+    if [[ $1 == arm64k ]]; then
+        cached "linux-$1" fill_64k_kernel
+    else
+        cached "linux-$1" fill_kernel "$1"
+    fi
 }
 
 fill_nvidia_source() {

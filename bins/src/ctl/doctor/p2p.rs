@@ -1,19 +1,13 @@
 //! The four peer-to-peer transfers of the direct path, each checked alone. A check reads LBA 0 with
 //! everything in host memory and the CPU at the doorbell, but for the one part that it gives to the GPU.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{Ordering, fence},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use nvm_gpu::{
     Error, ErrorKind, Result, error,
     internals::{
         cuda::{Device, DeviceMemory, Grid, Kernel, Program},
-        dma::{Contiguity, DmaMemory, Length, Memory, Poison, prp},
+        dma::{self, Contiguity, DmaMemory, Length, Memory, Poison, prp},
         driver::QueueSet,
         queue::GpuDoorbells,
         spec::{Command, Completion, PAGE, io},
@@ -79,7 +73,7 @@ fn completion(cq: &dyn Memory) -> Result<Option<Completion>> {
     let mut last = [0u32; 2];
     last.iter_mut().try_for_each(|word| cq.read(12, word.as_mut_bytes()))?;
     // The data is read only after the CQE that announces it.
-    fence(Ordering::Acquire);
+    dma::read_barrier();
     Ok((last[0] & Completion::PHASE != 0).then(|| Completion::decode(0, last[1])))
 }
 

@@ -24,7 +24,7 @@ use crate::{
         dma::{self, Capacity, Contiguity, DmaMemory, Guard, HostMemory, Length, Mapping, Peer},
         spec::registers::DOORBELLS,
     },
-    system::{self, HELPER_DRIVER, Machine, PciAddress, PciId, VFIO_DRIVER},
+    system::{self, HELPER_DRIVER, Machine, PciAddress, PciId, VFIO_DRIVER, page_bytes},
 };
 
 /// A pin and then its memory, which are given up only if the drive is known to be under control.
@@ -53,11 +53,6 @@ pub struct PcieTransport {
     runaway: Arc<AtomicBool>,
     /// It is dropped last, since the server then lends our doorbells to others.
     server: Option<Client>,
-}
-
-fn host_page() -> u64 {
-    // SAFETY: it takes no pointer, and this name is always known.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
 impl PcieTransport {
@@ -156,7 +151,10 @@ impl Transport for PcieTransport {
 
     fn read32(&self, offset: u64) -> u32 {
         // SAFETY: `register` checks that the word is aligned and inside the mapping.
-        u32::from_le(unsafe { self.register(offset).read_volatile() })
+        let value = unsafe { self.register(offset).read_volatile() };
+        // Memory is reused only after CSTS has shown that the controller has stopped.
+        dma::read_barrier();
+        u32::from_le(value)
     }
 
     unsafe fn write32(&self, offset: u64, value: u32) {
@@ -175,9 +173,9 @@ impl Transport for PcieTransport {
     }
 
     fn allocate(&self, capacity: Capacity, contiguity: Contiguity) -> Result<DmaMemory> {
-        let capacity = Length(capacity.bytes()).padded(host_page())?;
+        let capacity = Length(capacity.bytes()).padded(page_bytes())?;
         system::check_memory(capacity)?;
-        let contiguous_anyway = self.backend.translates() || capacity.bytes() == host_page();
+        let contiguous_anyway = self.backend.translates() || capacity.bytes() == page_bytes();
         if contiguity == Contiguity::Any || contiguous_anyway {
             return self.pin(HostMemory::anonymous(capacity)?, capacity);
         }
@@ -191,9 +189,9 @@ impl Transport for PcieTransport {
         capacity: Capacity,
         _: Contiguity,
     ) -> Result<Mapping> {
-        let capacity = Length(capacity.bytes()).padded(host_page())?;
+        let capacity = Length(capacity.bytes()).padded(page_bytes())?;
         assert!(
-            capacity.bytes() <= memory.bytes().next_multiple_of(host_page()),
+            capacity.bytes() <= memory.bytes().next_multiple_of(page_bytes()),
             "outside the memory"
         );
         let what = || format!("cannot pin {capacity} of host memory for {}", self.address);

@@ -100,9 +100,12 @@ pub(super) fn adopt(file: File, is_lent: bool) -> Result<OpenDevice> {
     };
     let device = Machine::this().drive(address)?.device().clone();
     let bytes = register_bytes(info.bar0_size)?;
-    let map = |offset| map_registers(&node.file, offset, bytes - offset).map_err(errors::map);
+    let start = 4096 * u64::from(info.bar0_offset_4k);
+    let map =
+        |offset| map_registers(&node.file, start + offset, bytes - offset).map_err(errors::map);
     let registers = if is_lent {
-        let map = MmapOptions::new().len(bytes as usize).map_raw_read_only(&node.file);
+        let map =
+            MmapOptions::new().offset(start).len(bytes as usize).map_raw_read_only(&node.file);
         HostMemory::from_map(map.map_err(errors::map)?)
     } else {
         map(0)?

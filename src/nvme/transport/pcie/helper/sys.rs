@@ -23,7 +23,8 @@ pub const NVM_IOCTL_TYPE: u32 = 128;
  @pci_bus: its bus
  @pci_device: its device number
  @pci_function: its function
- @reserved: zero*/
+ @bar0_offset_4k: where BAR0 starts in its host page, in units of 4 KiB; zero
+                  unless that page is larger than BAR0*/
 #[repr(C)]
 #[derive(
     Debug,
@@ -44,7 +45,7 @@ pub struct nvm_ioctl_info {
     pub pci_bus: __u8,
     pub pci_device: __u8,
     pub pci_function: __u8,
-    pub reserved: __u8,
+    pub bar0_offset_4k: __u8,
 }
 /** struct nvm_ioctl_pin - the argument of NVM_IOCTL_PIN
  @address: start of the range in the calling process, aligned to its page size

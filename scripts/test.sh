@@ -70,6 +70,7 @@ fi
 unpack_wheels cuda-12.0 nvidia-cuda-nvrtc-cu12==12.0.140
 unpack_wheels cuda-13.0 nvidia-{cuda-nvrtc,cuda-nvcc,cuda-crt,nvvm}==13.0.88 \
     'nvidia-cuda-'{runtime,cccl}'==13.0.*'
+unpack_wheels nvdisasm 'nvidia-cuda-nvdisasm==13.*'
 
 cargo test --workspace --locked --no-fail-fast
 # These are ignored above, since not every machine can run them.

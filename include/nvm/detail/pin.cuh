@@ -23,10 +23,6 @@ constexpr u32 kLookupsPerRound = 4;
 enum class Intent : u32 { kRead, kWrite, kOverwrite };
 
 // Every lane of `all` must make the same calls, even one that wants no line.
-//
-// A guard lives in local memory, so `all` is an argument and must not become a field: ptxas 12.9 to
-// 13.3 give wrong results in the shuffles of enter() when their member mask comes from there.
-// The GPU test of atomic_add checks this.
 class PinGuard {
 public:
     NVM_FN PinGuard(Group all, bool wanted, u64 line, Intent intent)

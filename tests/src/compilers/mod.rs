@@ -130,6 +130,26 @@ fn nvcc_without_a_warning_or_a_spill() {
     }
 }
 
+/// Counts the collectives of `masks.cu` whose machine code takes one lane's mask for that of all.
+fn count_trusted_masks(defines: &[&str]) -> usize {
+    let cubin = tempfile::Builder::new().suffix(".cubin").tempfile().unwrap();
+    let mut nvcc = Command::new(tool("cuda-13.0/nvidia/cu13/bin/nvcc"));
+    nvcc.args(["-std=c++17", "-cubin", "-arch=sm_90", "-Iinclude", "tests/src/compilers/masks.cu"]);
+    assert!(nvcc.args(defines).arg("-o").arg(cubin.path()).current_dir(root()).status().unwrap().success());
+    let listing =
+        Command::new(tool("nvdisasm/nvidia/cu13/bin/nvdisasm")).arg(cubin.path()).output().unwrap();
+    // Where the lanes' masks are compared first, that result is the branch's predicate, as in `@!P1`.
+    let lines = String::from_utf8(listing.stdout).unwrap();
+    lines.lines().filter(|line| line.contains("BRA.DIV") && !line.contains('@')).count()
+}
+
+#[test]
+fn the_assembler_never_takes_a_groups_mask_to_be_uniform() {
+    // Each call's first mask is that of the active lanes, which is uniform.
+    assert_eq!(count_trusted_masks(&[]), 2);
+    assert_eq!(count_trusted_masks(&["-DPLAIN_MATCH"]), 4);
+}
+
 /// An array's kernels take seconds each, so each gets one compiler and one GPU.
 #[test]
 fn arrays_with_every_compiler() {

@@ -13,7 +13,7 @@ usage: scripts/test-gpu.sh [PART]             build, and run here
        scripts/test-gpu.sh --pack DIR         build into DIR, with a copy of QEMU
        scripts/test-gpu.sh --from DIR [PART]  run what was packed
 
-PART is library, tools, interfaces or memcheck; each takes under 8 minutes. The default is all four.
+PART is library, tools, interfaces, memcheck or synccheck. The default is all five.
 Any other word picks the Rust tests whose names contain it. Without a GPU the status is $SKIPPED.
 EOF
 }
@@ -68,21 +68,21 @@ check() {
     timeout 540 "$@" || failures+=("$*")
 }
 
-# The staged path under compute-sanitizer. emu-gpu cannot run there.
-check_memory() {
-    local memcheck=(compute-sanitizer --tool memcheck --error-exitcode 1)
+# sanitize DIR TOOL: the staged path under a tool of compute-sanitizer. emu-gpu cannot run there.
+sanitize() {
+    local sanitizer=(compute-sanitizer --tool "$2" --error-exitcode 1)
     local bench=("$1/bin/nvm-cuda-bench" --gpu=0 --path=staged --verify --timeout=60s)
     if ! command -v compute-sanitizer >/dev/null; then
-        echo "skipped: memcheck, since compute-sanitizer is not installed"
+        echo "skipped: $2, since compute-sanitizer is not installed"
         return
     fi
     head -c 3000001 /dev/urandom >"$scratch/file"
-    check "${memcheck[@]}" "${bench[@]}" --ctrl="$scratch/file" --threads=100 --pages=3 \
+    check "${sanitizer[@]}" "${bench[@]}" --ctrl="$scratch/file" --threads=100 --pages=3 \
         --double-buffer --stats --output="$scratch/copy"
     check cmp "$scratch/file" "$scratch/copy"
-    check "${memcheck[@]}" "${bench[@]}" --ctrl=emu:mqes=8,mdts=8K,reorder=1 --threads=70 \
+    check "${sanitizer[@]}" "${bench[@]}" --ctrl=emu:mqes=8,mdts=8K,reorder=1 --threads=70 \
         --pages=5 --chunks=4 --inflight=3 --rw=mixed
-    check "${memcheck[@]}" "$1/tests/nvm_gpu_tests" --ignored --exact \
+    check "${sanitizer[@]}" "$1/tests/nvm_gpu_tests" --ignored --exact \
         device_queue::gpu::random_scripts_on_a_file device_queue::gpu::relayed_doorbells \
         --test-threads=1
 }
@@ -108,12 +108,12 @@ run() {
         tar -xzf "$1/qemu.tar.gz" -C "$scratch"
         export NVM_TEST_QEMU=$scratch/run
     fi
-    for part in ${2:-library tools interfaces memcheck}; do
+    for part in ${2:-library tools interfaces memcheck synccheck}; do
         case $part in
             library) check_rust gpu:: "$1/tests/nvm_gpu_tests" ;;
             tools) check_rust gpu:: "$1"/tests/!(nvm_gpu_tests) ;;
             interfaces) check "$1/interfaces/run.sh" --from "$1" ;;
-            memcheck) check_memory "$1" ;;
+            memcheck | synccheck) sanitize "$1" "$part" ;;
             *) check_rust "$part" "$1"/tests/* ;;
         esac
         echo "$part has ended, at $SECONDS s"

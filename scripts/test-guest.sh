@@ -57,7 +57,7 @@ parse_arguments() {
                 shift
                 ;;
             --arm)
-                GUESTS=("${ARM_GUESTS[@]}") everywhere=1
+                GUESTS=("${ARM_GUESTS[@]}")
                 use_arm
                 ;;
             --everywhere) everywhere=1 ;;
@@ -108,6 +108,8 @@ make_plan() {
     for file in "${case_files[@]}"; do
         name=$(basename "$file" .sh)
         read -ra guests <<<"$(setting "$file" guests)"
+        # A choice among the x86 guests rules out no Arm one.
+        [[ $GUEST_ARCH == amd64 || ${guests[*]} == *arm* ]] || guests=()
         iommu=$(setting "$file" needs)
         seconds=$(setting "$file" timeout)
         for guest in "${GUESTS[@]}"; do

@@ -11,7 +11,7 @@ from ._errors import RowIndexError
 
 def _wrapped(indices: Any, rows: int) -> Any:
     """Negative indices count from the end. One that lies before the start stays as it is."""
-    wide = indices.long() if hasattr(indices, "long") else indices.astype("int64")
+    wide = indices.long() if hasattr(indices, "long") else indices.astype(int)
     return wide + ((wide < 0) & (wide >= -rows)) * rows
 
 
@@ -28,11 +28,13 @@ def _rows(key: Any, rows: int) -> Any:
             raise RowIndexError(f"index {index} is out of range for {rows} rows")
         return np.array(index % rows)
     kind = str(key.dtype).removeprefix("torch.")
+    jax = _tensors.jax_of(key)
+    library = jax.numpy if jax else _tensors.library_of(key)
     if kind == "bool":
         if tuple(key.shape) != (rows,):
             raise IndexError(f"a mask of shape {tuple(key.shape)} does not fit {rows} rows")
-        return _tensors.library_of(key).where(key)[0]
-    return _tensors.library_of(key).asarray(_wrapped(key, rows)) if kind.startswith("int") else key
+        return library.where(key)[0]
+    return library.asarray(_wrapped(key, rows)) if kind.startswith("int") else key
 
 
 def split(key: Any, shape: tuple[int, ...]) -> tuple[Any, tuple[Any, ...]]:

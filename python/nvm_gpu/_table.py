@@ -323,7 +323,10 @@ class Table(CachedRows):
             self._reopen_in_child(indices if out is None else array)
         self._native.ensure_open()
         indices = _tensors.indices_for(indices, array)
-        if out is None:
+        if out is None and (jax := _tensors.jax_of(indices)):
+            out = array = _tensors.empty_jax_array(jax, indices, self.shape[1:], self._layout.dtype)
+            check = True
+        elif out is None:
             _tensors.place_of(indices, "the index array")
             shape = (*indices.shape, *self.shape[1:]) if hasattr(indices, "shape") else ()
             out = array = _tensors.empty_beside(indices, shape, self._layout.dtype)

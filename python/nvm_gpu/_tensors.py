@@ -1,6 +1,6 @@
 """Borrowing arrays by DLPack, making new ones, and finding the caller's stream.
 
-PyTorch and CuPy are never imported here: whoever has one of their arrays has done that.
+PyTorch, CuPy and JAX are never imported here: whoever has one of their arrays has done that.
 """
 
 import contextlib
@@ -63,6 +63,31 @@ def untraced(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
 def library_of(array: object) -> Any:
     """PyTorch or CuPy if it is their array, and otherwise NumPy."""
     return _library(array, "torch", "Tensor") or _library(array, "cupy", "ndarray") or np
+
+
+def jax_of(array: object) -> Any:
+    """JAX if it is its array, and otherwise None."""
+    return _library(array, "jax", "Array")
+
+
+def empty_jax_array(jax: Any, indices: Any, row: tuple[int, ...], dtype: DType) -> Any:
+    """A new array with a `row` for each of `indices`, beside those.
+
+    JAX takes its arrays to be constant, and knows no stream of ours. So this one must be filled,
+    and that waited for, before anyone else sees it.
+    """
+    if isinstance(indices, jax.core.Tracer):
+        raise TypeError(
+            "a gather cannot be traced by JAX\n"
+            "help: call it outside jit, or through jax.experimental.io_callback"
+        )
+    own = _dtypes.to_numpy(dtype)
+    if jax.dtypes.canonicalize_dtype(own) != own:
+        raise TypeError(
+            f"JAX has no {dtype.name} unless it is asked to\n"
+            'help: call jax.config.update("jax_enable_x64", True)'
+        )
+    return jax.numpy.empty((*indices.shape, *row), own, device=indices.device)
 
 
 def as_array(value: Any) -> Any:

@@ -50,6 +50,16 @@ def test_load_into_transformers(last_line, tmp_path):
     assert last_line("load_transformers.py", tmp_path, "5", "6", "7") == f"next tokens: {wanted}"
 
 
+@pytest.mark.parametrize("last_line", ["current"], indirect=True)
+def test_triton_slots(last_line, npy, random, monkeypatch):
+    pytest.importorskip("triton")
+    if not pytest.importorskip("torch").cuda.is_available():
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    data = random.integers(100, size=(500, 37)).astype(np.float32)
+    wanted = data[[499, 3, 3, 0]].sum(1).tolist()
+    assert last_line("triton_slots.py", npy(data), "499", "3", "3", "0") == f"sums: {wanted}"
+
+
 def test_graphsage(last_line):
     pytest.importorskip("torch_geometric")
     assert float(last_line("graphsage.py").removeprefix("accuracy: ")) > 0.9

@@ -7,11 +7,11 @@ PCI=/sys/bus/pci/devices
 # Each namespace holds 64 MiB, and keeps what earlier cases wrote.
 DRIVE_PLAIN=0000:00:04.0   # 512 B blocks
 DRIVE_4K=0000:00:05.0      # 4 KiB blocks
-DRIVE_SMALL=0000:00:06.0   # MDTS of 32 KiB, two queue pairs
+DRIVE_SMALL=0000:00:06.0   # MDTS of 32 KiB, or a page if that is larger; two queue pairs
 DRIVE_SPARSE=0000:00:07.0  # namespaces 2, 5 (4 KiB blocks) and 7
 DRIVE_WIDE=0000:00:08.0    # 128 queue pairs
 DRIVE_SLOW=0000:00:09.0    # 200 commands a second, so that they stay in flight
-DRIVE_FAULTY=0000:00:0d.0  # namespace 1 cannot read block 40000 or write 50000; 2 reads 256 KiB/s
+DRIVE_FAULTY=0000:00:0d.0  # see add_faulty_drive in rig/machine.sh
 DRIVE_HOTPLUG=0000:01:00.0 # in a slot; see cut_power
 DRIVES=("$DRIVE_PLAIN" "$DRIVE_4K" "$DRIVE_SMALL" "$DRIVE_SPARSE" "$DRIVE_WIDE" "$DRIVE_SLOW"
     "$DRIVE_FAULTY" "$DRIVE_HOTPLUG")

@@ -10,5 +10,5 @@ grep -q "no peer DMA" summary
 use_peer_bar
 exchange_with_linux "$DRIVE_4K" 1 libnvm --path=direct
 exchange_with_linux "$DRIVE_SMALL" 1 libnvm --path=direct --queues=2
-result_is '.commands == 32'
+result_is ".commands == $(($(getconf PAGESIZE) == 65536 ? 16 : 32))"
 exchange_with_linux "$DRIVE_SPARSE" 5 libnvm --path=staged

@@ -22,11 +22,16 @@ void check_lending(const char* node, char** arguments) {
     EXPECT(EPERM, request(first, NVM_IOCTL_STOP_DMA, NULL));
     EXPECT(EPERM, request(first, NVM_IOCTL_ALLOW_DMA, NULL));
     EXPECT(EPERM, request(holder, NVM_IOCTL_RECLAIM, NULL));
-    EXPECT(EPERM, try_mmap(first, HOST_PAGE, MAP_SHARED, 0));
-    EXPECT(0, try_mmap(first, HOST_PAGE, MAP_SHARED, HOST_PAGE));
     volatile uint32_t* registers = mmap(NULL, HOST_PAGE, PROT_READ, MAP_SHARED, second, 0);
     CHECK(registers != MAP_FAILED && registers[2] != UINT32_MAX);
-    CHECK(mprotect((void*)registers, HOST_PAGE, PROT_READ | PROT_WRITE) != 0);
+    if (HOST_PAGE == NVME_PAGE) {
+        EXPECT(EPERM, try_mmap(first, HOST_PAGE, MAP_SHARED, 0));
+        EXPECT(0, try_mmap(first, HOST_PAGE, MAP_SHARED, HOST_PAGE));
+        CHECK(mprotect((void*)registers, HOST_PAGE, PROT_READ | PROT_WRITE) != 0);
+    } else {
+        // The doorbells are in the page of registers.
+        EXPECT(0, try_mmap(first, HOST_PAGE, MAP_SHARED, 0));
+    }
 
     // A file's pins are its own, and one that was reclaimed goes without a trace.
     struct buffer buffer = buffer_pinned(first, NVM_MEMORY_GPU, GPU_PAGE);

@@ -4,8 +4,10 @@
 #include <nvm/ioctl.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <unistd.h>
 
-enum { KIB = 1024, MIB = 1024 * KIB, HOST_PAGE = 4 * KIB, GPU_PAGE = 64 * KIB };
+enum { KIB = 1024, MIB = 1024 * KIB, NVME_PAGE = 4 * KIB, GPU_PAGE = 64 * KIB };
+#define HOST_PAGE getpagesize()
 
 struct buffer {
     uint8_t* data;

@@ -19,11 +19,11 @@ struct command {
 };
 
 static void* control_page(const struct drive* drive, unsigned page) {
-    return drive->control.data + page * HOST_PAGE;
+    return drive->control.data + page * NVME_PAGE;
 }
 
 static uint64_t control_bus(const struct drive* drive, unsigned page) {
-    return buffer_bus(&drive->control, page * HOST_PAGE);
+    return buffer_bus(&drive->control, page * NVME_PAGE);
 }
 
 static void be_patient(time_t start, const char* what) {
@@ -73,7 +73,7 @@ static void set_address(struct drive* drive, unsigned offset, uint64_t address) 
 }
 
 static struct queue queue_at(const struct drive* drive, unsigned id, unsigned sq, unsigned cq) {
-    memset(control_page(drive, cq), 0, HOST_PAGE);
+    memset(control_page(drive, cq), 0, NVME_PAGE);
     return (struct queue){.id = id,
                           .phase = 1,
                           .submissions = control_page(drive, sq),
@@ -86,7 +86,7 @@ static void identify(struct drive* drive) {
     unsigned mdts = data[77];
     // One page of PRP entries describes 2^9 pages.
     CHECK(mdts >= 1 && mdts <= 9);
-    drive->max_transfer = HOST_PAGE << mdts;
+    drive->max_transfer = NVME_PAGE << mdts;
 
     administer(drive, (struct command){.opcode = OP_IDENTIFY, .nsid = drive->nsid}, IDENTIFY);
     unsigned format = data[26] & 0xf;
@@ -144,11 +144,11 @@ static void submit_io(struct drive* drive, unsigned opcode, const struct buffer*
                               .dword10 = offset / drive->block_size,
                               .dword12 = length / drive->block_size - 1};
     uint64_t* rest = &command.prp[1];
-    if (length > 2 * HOST_PAGE) {
+    if (length > 2 * NVME_PAGE) {
         command.prp[1] = control_bus(drive, PRP_LIST);
         rest = control_page(drive, PRP_LIST);
     }
-    for (size_t at = HOST_PAGE; at < length; at += HOST_PAGE) {
+    for (size_t at = NVME_PAGE; at < length; at += NVME_PAGE) {
         *rest++ = buffer_bus(buffer, offset + at);
     }
     submit(drive, &drive->io, command);
@@ -176,7 +176,7 @@ void drive_round_trip(struct drive* drive, const struct buffer* buffer) {
 
 void drive_submit_reads(struct drive* drive, const struct buffer* buffer, unsigned count) {
     for (size_t i = 0; i < count; i++) {
-        submit_io(drive, OP_READ, buffer, i * HOST_PAGE % buffer->size, HOST_PAGE);
+        submit_io(drive, OP_READ, buffer, i * NVME_PAGE % buffer->size, NVME_PAGE);
     }
 }
 

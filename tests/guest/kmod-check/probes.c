@@ -10,7 +10,7 @@ void print_info(const char* node, char**) {
     memset(&info, 0xff, sizeof(info));
     EXPECT(0, request(open_node(node), NVM_IOCTL_INFO, &info));
     CHECK(info.abi_version == NVM_ABI_VERSION && info.bar0_offset_4k == 0);
-    CHECK(info.host_page_size == HOST_PAGE && info.gpu_page_size == GPU_PAGE);
+    CHECK((int)info.host_page_size == HOST_PAGE && info.gpu_page_size == GPU_PAGE);
     printf("%04x:%02x:%02x.%x bar0=%llu gpu=%d gpu-driver=%d iommu=%s\n", info.pci_domain,
            info.pci_bus, info.pci_device, info.pci_function, info.bar0_size,
            !!(info.features & NVM_FEATURE_GPU), !!(info.features & NVM_FEATURE_GPU_DRIVER),

@@ -3,7 +3,7 @@
 
 ARM_TARGET=aarch64-unknown-linux-gnu
 ARM_SYSTEM_PACKAGES=(base-passwd bash busybox-static coreutils dash diffutils dmsetup e2fsprogs fdisk findutils
-    fio grep jq kmod libc-bin libstdc++6 mawk mount nvme-cli pciutils procps python3-numpy sed util-linux
+    fio grep jq kmod libc-bin libstdc++6 mawk mount nvme-cli pciutils procps python3 sed util-linux
     xfsprogs)
 
 fill_arm_system() {
@@ -15,7 +15,6 @@ fill_arm_system() {
     cp "$root/usr/share/base-passwd/passwd.master" "$root/etc/passwd"
     cp "$root/usr/share/base-passwd/group.master" "$root/etc/group"
     ln -s mawk "$root/usr/bin/awk"
-    ln -sr "$root"/usr/lib/aarch64-linux-gnu/{blas/libblas,lapack/liblapack}.so.3 "$root/usr/lib"
     mkdir -p "$root"/{dev,proc,run,sys,tmp,var/tmp}
 }
 

@@ -29,11 +29,14 @@ add_faulty_drive() {
     QEMU+=(-device "nvme-ns,bus=faulty,drive=stalling,nsid=2")
 }
 
+# add_drives DIR SERIES
 add_drives() {
-    local dir=$1 nsid blocks_4k=logical_block_size=4096,physical_block_size=4096
+    local dir=$1 nsid small_mdts=3 blocks_4k=logical_block_size=4096,physical_block_size=4096
+    # Linux refuses a drive whose largest transfer is less than a page.
+    [[ $2 != arm64k ]] || small_mdts=4
     add_drive "$dir" plain addr=04.0 discard=unmap
     add_drive "$dir" blocks4k "addr=05.0,$blocks_4k"
-    add_drive "$dir" small addr=06.0,mdts=3,max_ioqpairs=2
+    add_drive "$dir" small "addr=06.0,mdts=$small_mdts,max_ioqpairs=2"
     add_drive "$dir" wide addr=08.0,max_ioqpairs=128,msix_qsize=129 discard=unmap
     add_drive "$dir" slow addr=09.0 throttling.iops-total=200
     add_faulty_drive "$dir"
@@ -97,7 +100,7 @@ boot() {
     touch "$dir"/{monitor.out,pulse}
     QEMU+=(-fsdev "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap")
     QEMU+=(-device "virtio-9p-pci,fsdev=host,mount_tag=host,addr=03.0")
-    add_drives "$dir"
+    add_drives "$dir" "$series"
     add_shared_memory "$dir"
 
     timeout --foreground -k 5 "$seconds" "${QEMU[@]}" -kernel "$CACHE/linux-$series/vmlinuz" \

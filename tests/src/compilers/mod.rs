@@ -135,7 +135,15 @@ fn count_trusted_masks(defines: &[&str]) -> usize {
     let cubin = tempfile::Builder::new().suffix(".cubin").tempfile().unwrap();
     let mut nvcc = Command::new(tool("cuda-13.0/nvidia/cu13/bin/nvcc"));
     nvcc.args(["-std=c++17", "-cubin", "-arch=sm_90", "-Iinclude", "tests/src/compilers/masks.cu"]);
-    assert!(nvcc.args(defines).arg("-o").arg(cubin.path()).current_dir(root()).status().unwrap().success());
+    assert!(
+        nvcc.args(defines)
+            .arg("-o")
+            .arg(cubin.path())
+            .current_dir(root())
+            .status()
+            .unwrap()
+            .success()
+    );
     let listing =
         Command::new(tool("nvdisasm/nvidia/cu13/bin/nvdisasm")).arg(cubin.path()).output().unwrap();
     // Where the lanes' masks are compared first, that result is the branch's predicate, as in `@!P1`.

@@ -41,7 +41,7 @@ pub fn check_nvidia_driver(machine: &Machine, cuda_works: bool) -> Check {
         ),
         Some((version, Some(true))) if !is_callable(&version) => Check::warn(
             NAME,
-            format!("open driver {version}, which the helper module cannot call"),
+            format!("open driver {version}, whose nv-p2p cannot be used: only a dma-buf may work"),
             INSTALL,
         ),
         Some((version, Some(true))) => Check::ok(NAME, format!("open driver {version}")),

@@ -110,7 +110,7 @@ fn serve(device: &UblkDev, io: &mut BlockIo) -> Result<(), UblkError> {
     }
 }
 
-/// Makes the device and serves it, and sends its id once Linux has read its partitions.
+/// Makes the device and serves it, and sends its id once its disk exists. New kernels add partitions later.
 fn run(io: BlockIo, started: mpsc::Sender<Result<u32>>) -> Result<(), UblkError> {
     let builder =
         UblkCtrlBuilder::default().name("nvm-gpu").dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV);

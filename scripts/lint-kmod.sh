@@ -30,8 +30,11 @@ copy_module_sources "$copy"
 cd "$copy"
 
 # ENOTSUPP is what NVIDIA's driver returns. A mutex is described in its structure's kernel-doc.
-perl "$CACHE/checkpatch/checkpatch.pl" --no-tree --strict --terse --show-types \
-    --ignore ENOTSUPP,UNCOMMENTED_DEFINITION --file kmod/*.[ch] kmod/test/*.[ch] include/nvm/ioctl.h
+checkpatch=(perl "$CACHE/checkpatch/checkpatch.pl" --no-tree --strict --terse --show-types --file
+    --ignore "ENOTSUPP,UNCOMMENTED_DEFINITION")
+"${checkpatch[@]}" kmod/*.[ch] include/nvm/ioctl.h
+# The mock fills NVIDIA's structures, whose fields have NVIDIA's names.
+"${checkpatch[@]}" --ignore CAMELCASE kmod/test/*.[ch]
 
 # The ABI has no implicit padding.
 gcc -Wall -Wextra -Wpadded -Werror -fsyntax-only -x c include/nvm/ioctl.h

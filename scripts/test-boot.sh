@@ -41,7 +41,7 @@ boot() {
     local stage=$1 console=$WORK/$1.log
     local qemu=(qemu-system-x86_64 -machine q35 -accel tcg -cpu max -smp 2 -m 1G -nodefaults -nic none
         -display none -no-reboot -serial "file:$console" -serial stdio
-        -drive "file=$WORK/root.img,format=raw,if=virtio,cache=unsafe"
+        -drive "id=root,file=$WORK/root.img,format=raw,if=none,cache=unsafe" -device "virtio-blk-pci,drive=root"
         -object "memory-backend-ram,id=gpu,size=256M" -device "ivshmem-plain,memdev=gpu,addr=0b.0"
         # These put the drive at 0000:05:00.0, as in the docs.
         -device "pxb-pcie,id=bridge,bus_nr=4" -device "pcie-root-port,id=bay,bus=bridge")
@@ -52,7 +52,7 @@ boot() {
     local arguments="root=/dev/vda rw console=ttyS0 loglevel=5 panic=-1 mitigations=off no_timer_check"
     timeout --foreground "$BOOT_SECONDS" "${qemu[@]}" -kernel "$system/boot/vmlinuz-$release" \
         -initrd "$system/boot/initrd.img-$release" \
-        -append "$arguments tsc=reliable systemd.wants=stage@$stage.service" </dev/null |
+        -append "$arguments tsc=reliable systemd.hostname=localhost systemd.wants=stage@$stage.service" </dev/null |
         tee "$WORK/$stage.out"
     grep -q "^ok $stage" "$WORK/$stage.out" || die "$stage failed; see $console"
     if grep -aEf "$ROOT/tests/guest/rig/kernel-faults.txt" -e 'ordering cycle|Failed unmounting' "$console"; then

@@ -14,11 +14,12 @@ use crate::{
 };
 
 fn stack_of(parts: &[nvm_stack_part]) -> Result<TableOptions> {
-    let tensors = parts.chunk_by(|one, next| one.tensor == next.tensor);
-    if !tensors.clone().zip(0..).all(|(parts, number)| parts[0].tensor == number) {
+    let tensors = || parts.chunk_by(|one, next| one.tensor == next.tensor);
+    if !tensors().zip(0..).all(|(parts, number)| parts[0].tensor == number) {
         return Err(usage("the parts must be of tensor 0, 1 and so on, in that order"));
     }
-    let sizes = Vec::from_iter(tensors.map(|it| Vec::from_iter(it.iter().map(|part| part.bytes))));
+    let sizes =
+        Vec::from_iter(tensors().map(|it| Vec::from_iter(it.iter().map(|part| part.bytes))));
     Ok(TableOptions::stack(&Vec::from_iter(sizes.iter().map(Vec::as_slice))))
 }
 

@@ -42,7 +42,9 @@ u32 mock_map_page(struct nv_dma_device *peer, u64 *address)
 /* The exporter takes BAR1 for the GPU's memory, and the mock's is in another. */
 static u32 mock_map_exported(struct nv_dma_device *peer, u64 *address)
 {
-	return mock_admit_peer(peer, *address) ? mock_map_page(peer, address) : NV_ERR_NOT_SUPPORTED;
+	if (!mock_admit_peer(peer, *address))
+		return NV_ERR_NOT_SUPPORTED;
+	return mock_map_page(peer, address);
 }
 
 #define nv_dma_map_peer(peer, gpu, bar, pages, address) mock_map_exported(peer, address)

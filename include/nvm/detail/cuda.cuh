@@ -98,10 +98,11 @@ NVM_FN u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 
 NVM_FN u32 active_lanes(Site) { return __activemask(); }
 
-// A lane always matches itself, so adding its bit changes nothing but what the assembler may assume.
-// Where all lanes have one key, ptxas 12.9 to 13.3 take the result to be the same in the whole warp,
-// even in divergent code, and use one lane's copy as the mask of later collectives. Groups that have
-// reconverged meanwhile then run those as one. tests/src/compilers/masks.cu is the smallest case.
+// A lane always matches itself, so adding its bit changes nothing but what the assembler may
+// assume. Where all lanes have one key, ptxas 12.9 to 13.3 take the result to be the same in the
+// whole warp, even in divergent code, and use one lane's copy as the mask of later collectives.
+// Groups that have reconverged meanwhile then run those as one. tests/src/compilers/masks.cu is the
+// smallest case.
 NVM_FN u32 match_any_sync(u32 lanes, u64 key) {
     return __match_any_sync(lanes, key) | (lanes_below() + 1);
 }

@@ -157,16 +157,20 @@ impl Ranges {
         size: u64,
     ) -> Result<()> {
         let fits = |start: i128, end: u64| start >= 0 && start + length <= end.into();
-        let (what, capacity) = (format_args!("range {position}, of {length} bytes"), self.capacity);
+        let (what, capacity) = (|| format!("range {position}, of {length} bytes"), self.capacity);
         match length {
             0 => Ok(()),
             ..0 => Err(error!(Index, "range {position} has the negative length {length}")),
-            _ if !fits(offset, size) => {
-                Err(error!(Index, "{what} from byte {offset}, is not within the drive's {size}"))
-            }
-            _ if !fits(place, capacity) => {
-                Err(error!(Index, "{what} at place {place}, does not fit the array's {capacity}"))
-            }
+            _ if !fits(offset, size) => Err(error!(
+                Index,
+                "{} from byte {offset}, is not within the drive's {size}",
+                what()
+            )),
+            _ if !fits(place, capacity) => Err(error!(
+                Index,
+                "{} at place {place}, does not fit the array's {capacity}",
+                what()
+            )),
             _ => Ok(()),
         }
     }

@@ -3,7 +3,9 @@
 # guests: arm*-noiommu
 
 built=$ROOT/target/guest/arm
+mount -t tmpfs none /tmp
 LD_LIBRARY_PATH=$built/c/lib "$built/calls" >/dev/null
+umount /tmp
 
 export PYTHONPATH=$built/python
 python3 - <<'EOF'

@@ -7,15 +7,15 @@ ARM_SYSTEM_PACKAGES=(base-passwd bash busybox-static coreutils dash diffutils dm
     xfsprogs)
 
 fill_arm_system() {
-    local root=$1/root
+    local system=$1/root
     timeout 1800 mmdebstrap --quiet --variant=extract --architectures=arm64 --skip=check/qemu \
-        --include="${ARM_SYSTEM_PACKAGES[*]}" bookworm "$root" "deb $(debian_mirror) bookworm main" ||
+        --include="${ARM_SYSTEM_PACKAGES[*]}" bookworm "$system" "deb $(debian_mirror) bookworm main" ||
         die "cannot unpack Debian for arm64"
     # The packages' scripts cannot run here, and these are what they would have made.
-    cp "$root/usr/share/base-passwd/passwd.master" "$root/etc/passwd"
-    cp "$root/usr/share/base-passwd/group.master" "$root/etc/group"
-    ln -s mawk "$root/usr/bin/awk"
-    mkdir -p "$root"/{dev,proc,run,sys,tmp,var/tmp}
+    cp "$system/usr/share/base-passwd/passwd.master" "$system/etc/passwd"
+    cp "$system/usr/share/base-passwd/group.master" "$system/etc/group"
+    ln -s mawk "$system/usr/bin/awk"
+    mkdir -p "$system"/{dev,proc,run,sys,tmp,var/tmp}
 }
 
 # Builds Debian's source with 64 KiB pages, and lays it out as fill_kernel does a package.

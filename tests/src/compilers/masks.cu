@@ -1,5 +1,6 @@
 // Two divergent calls each make a group of the lanes that arrive, branch, and then use its mask.
-// With PLAIN_MATCH the group comes from CUDA's own call, whose result some assemblers take to be uniform.
+// With PLAIN_MATCH the group comes from CUDA's own call, whose result some assemblers take to be
+// uniform.
 #include "nvm/detail/group.cuh"
 
 using namespace nvm::detail;

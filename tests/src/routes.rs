@@ -40,3 +40,26 @@ fn the_topology_decides_what_was_left_open() {
         assert_eq!(uses.map(|it| first(&support, it)), expected, "{support:?}");
     }
 }
+
+mod gpu {
+    use std::{
+        fs::File,
+        io::{Seek, SeekFrom},
+        sync::Arc,
+    };
+
+    use nvm_gpu::internals::{
+        cuda::{CudaDevice, Device, DeviceMemory},
+        dma::{GPU_PAGE, Length},
+    };
+
+    #[test]
+    #[ignore = "needs a GPU: run scripts/test-gpu.sh"]
+    fn memory_is_exported_as_a_dma_buf_of_its_size() {
+        let device: Arc<dyn Device> = Arc::new(CudaDevice::open(0).unwrap());
+        let length = Length(3 * GPU_PAGE);
+        let memory = DeviceMemory::new(&device, length).unwrap();
+        let buffer = device.export(memory.address(), length.padded(GPU_PAGE).unwrap()).unwrap();
+        assert_eq!(File::from(buffer).seek(SeekFrom::End(0)).unwrap(), length.0);
+    }
+}

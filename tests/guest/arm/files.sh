@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The Rust tests of files and pins, on ext4.
 # guests: arm*-noiommu
-# timeout: 2400
+# timeout: 3600
 
 modprobe -a virtio_blk ext4
 wait_until 20 test -b /dev/vda

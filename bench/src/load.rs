@@ -15,7 +15,7 @@ use nvm_gpu_sim::emu_gpu;
 
 use crate::{
     cpu::Cost,
-    kernels::{IN_ORDER, LOCK_STEP, OVERLAP, READER, sys::load_params},
+    kernels::{BLOCK_READER, IN_ORDER, LOCK_STEP, OVERLAP, READER, sys::load_params},
 };
 
 /// Each figure is the median of this many runs.
@@ -157,6 +157,8 @@ impl Bench {
             let (blocks, width) = (params.drive.queues, params.threads / params.drive.queues);
             assert!(width <= params.drive.cids, "lock step needs an id for each thread");
             Grid { blocks, block_threads: width.next_multiple_of(32), resident: false }
+        } else if shape.is(BLOCK_READER) {
+            Grid::spread(params.threads, params.drive.member_queues)
         } else {
             Grid::covering(params.threads)
         };

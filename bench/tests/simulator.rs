@@ -3,7 +3,7 @@
 use std::{fs, path::Path, process::Command, time::Duration};
 
 use nvm_gpu_bench::{
-    kernels::{IN_ORDER, LOCK_STEP, OVERLAP, READER},
+    kernels::{BLOCK_READER, IN_ORDER, LOCK_STEP, OVERLAP, READER},
     load::{Bench, Shape},
     results::Results,
 };
@@ -47,7 +47,7 @@ fn every_row_is_measured_and_has_a_place_in_the_page() {
 #[test]
 fn every_kernel_notices_wrong_bytes_and_failed_commands() {
     let bench = Bench { device: Simulator::open(), duration: Duration::from_millis(1) };
-    for program in [READER, IN_ORDER, LOCK_STEP, OVERLAP] {
+    for program in [READER, BLOCK_READER, IN_ORDER, LOCK_STEP, OVERLAP] {
         for (fault, message) in [("lose=5", "had wrong bytes"), ("error-lba=1", "read error")] {
             let shape = Shape::reader(&format!("emu-gpu:size=8K,{fault}"), Some(1), 32, 512);
             let mut load = bench.open(&shape.by(program), &[]).unwrap();

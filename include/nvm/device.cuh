@@ -10,11 +10,14 @@
 // Any thread may make any call: a whole warp, one lane, or lanes that have diverged. Every call
 // returns, and the first failure reaches the host even if the kernel ignores it.
 //
+// Each call takes a Drive, whose queues all threads share, or a BlockQueue.
+//
 // Define NVM_DIRECT_ONLY to leave out the staged path, the ordering read, stripes and splitting at
 // a drive's I/O boundary, which saves registers.
 #pragma once
 
 #include "nvm/detail/bytes.cuh"
+#include "nvm/detail/handover.cuh"
 #include "nvm/detail/passthrough.cuh"
 
 namespace nvm {
@@ -40,86 +43,178 @@ private:
     nvm_u32 word_;
 };
 
-// A transfer that was submitted. A default one has ended, with success.
-class Request {
+// A queue pair that one block has to itself, which is faster than a shared one. Of a stripe it has
+// one for each member.
+//
+//     __shared__ nvm::BlockQueue::Storage storage;
+//     const nvm::BlockQueue queue(drive, storage);
+//     nvm::read(queue, block, blocks, buffer, offset);
+//
+// While a block has one, nobody may make calls on the Drive itself.
+class BlockQueue {
 public:
-    Request() = default;
-    NVM_FN explicit Request(const detail::Pending& pending) : pending_(pending) {}
+    // 25 KiB of shared memory, with any contents.
+    using Storage = detail::BlockState;
+
+    // All threads of the block must call this, as they would __syncthreads(). It waits for a free
+    // queue. If no block returns one for a whole timeout, the drive stops with NVM_NO_QUEUE.
+    NVM_FN BlockQueue(const Drive& drive, Storage& storage) : drive_(drive), storage_(storage) {
+        using namespace detail;
+        // Every thread has finished with what `storage` held before.
+        sync_block();
+        if (thread_in_block() < 32)
+            take_row(drive, storage, Group{~0u >> (32 - detail::min(block_threads(), 32u))});
+        store64(shared_word(&storage.completions[thread_in_block()]), 0);
+        // Every thread sees the queue's state.
+        sync_block();
+    }
+
+    BlockQueue(const BlockQueue&) = delete;
+    BlockQueue& operator=(const BlockQueue&) = delete;
+
+    // Threads leave at their own pace, and the last returns the queue. A thread must have waited
+    // for all of its requests.
+    NVM_FN ~BlockQueue() {
+        using namespace detail;
+        const Group group = Group::labeled_partition(Site::kLeave, shared_word(&storage_).address);
+        // The leader's fence must cover what every lane did with the queue.
+        group.sync();
+        u32 threads = 0;
+        if (group.is_leader()) {
+            // Releases that to the last group,
+            fence_block();
+            threads = fetch_add32(shared_word(&storage_.threads), -group.size());
+            // which acquires it here.
+            fence_block();
+        }
+        if (group.shfl_leader(threads) != group.size()) return;
+        // What the leader has acquired must hold for all lanes.
+        group.sync();
+        if (load32(shared_word(&storage_.is_taken))) return_row(own_queue(*this), group);
+    }
 
 private:
-    friend NVM_FN bool test(const Drive& drive, Request& request);
-    friend NVM_FN Status wait(const Drive& drive, Request& request);
+    friend NVM_FN detail::BlockScoped detail::own_queue(const BlockQueue& queue);
 
+    const Drive& drive_;
+    Storage& storage_;
+};
+
+NVM_FN detail::BlockScoped detail::own_queue(const BlockQueue& queue) {
+    return {{queue.drive_, load32(shared_word(&queue.storage_.row))}, &queue.storage_};
+}
+
+// A transfer that was submitted. A default one has ended, with success. Its type keeps it to the
+// scope of the call that made it.
+template <class ScopedQueue>
+class BasicRequest {
+public:
+    BasicRequest() = default;
+    NVM_FN explicit BasicRequest(const detail::Pending& pending) : pending_(pending) {}
+
+    // Not interface: test() and wait() are.
+    NVM_FN const detail::Pending& await(ScopedQueue queue, bool once) {
+        detail::await(queue, pending_, once);
+        return pending_;
+    }
+
+private:
     detail::Pending pending_;
 };
 
+using Request = BasicRequest<detail::DeviceScoped>;
+using BlockRequest = BasicRequest<detail::BlockScoped>;
+
+// The request of calls on a `Source`, which is a Drive or a BlockQueue.
+template <class Source>
+using RequestOf = BasicRequest<decltype(detail::own_queue(*static_cast<const Source*>(nullptr)))>;
+
 // Starts reading `blocks` blocks from LBA `block` into `buffer` at byte `offset`, a multiple of 16.
 // It waits only for room in the queue, so a thread may submit any number before it waits for one.
-NVM_FN Request submit_read(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
-                           nvm_u64 offset, Completion* completion) {
-    return Request(
-        detail::start(drive, {detail::kRead, blocks, block, offset, buffer}, completion));
+template <class Source>
+NVM_FN RequestOf<Source> submit_read(const Source& drive, nvm_u64 block, nvm_u32 blocks,
+                                     const Buffer& buffer, nvm_u64 offset, Completion* completion) {
+    return RequestOf<Source>(detail::start(
+        detail::own_queue(drive), {detail::kRead, blocks, block, offset, buffer}, completion));
 }
 
 // Starts writing `blocks` blocks at LBA `block` from `buffer`. Data that other threads stored needs
 // a barrier first, as it would for a load.
-NVM_FN Request submit_write(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
-                            nvm_u64 offset, Completion* completion) {
-    return Request(
-        detail::start(drive, {detail::kWrite, blocks, block, offset, buffer}, completion));
+template <class Source>
+NVM_FN RequestOf<Source> submit_write(const Source& drive, nvm_u64 block, nvm_u32 blocks,
+                                      const Buffer& buffer, nvm_u64 offset,
+                                      Completion* completion) {
+    return RequestOf<Source>(detail::start(
+        detail::own_queue(drive), {detail::kWrite, blocks, block, offset, buffer}, completion));
 }
 
 // Starts moving completed writes to stable storage. A flush may take 30 timeouts.
-NVM_FN Request submit_flush(const Drive& drive, Completion* completion) {
-    return Request(detail::start(drive, {detail::kFlush, 0, 0, 0, drive.bounce}, completion));
+template <class Source>
+NVM_FN RequestOf<Source> submit_flush(const Source& drive, Completion* completion) {
+    const auto queue = detail::own_queue(drive);
+    return RequestOf<Source>(
+        detail::start(queue, {detail::kFlush, 0, 0, 0, queue.drive.bounce()}, completion));
 }
 
 // Starts any I/O command, on a drive that is no stripe. Its data is `bytes` of `buffer` at
 // `offset`: both multiples of 16, and at most the queues' request size. `bytes` must be just what
 // the command moves, or the drive may write any memory; that is checked for the common commands.
-NVM_FN Request submit_command(const Drive& drive, const Command& command, const Buffer& buffer,
-                              nvm_u64 offset, nvm_u32 bytes, Completion* completion) {
+template <class Source>
+NVM_FN RequestOf<Source> submit_command(const Source& drive, const Command& command,
+                                        const Buffer& buffer, nvm_u64 offset, nvm_u32 bytes,
+                                        Completion* completion) {
     const detail::Passthrough own = {command.opcode, bytes, offset, buffer, command};
-    return Request(detail::start_own(drive, own, completion));
+    return RequestOf<Source>(detail::start_own(detail::own_queue(drive), own, completion));
 }
 
-// The same for a command that has no data.
-NVM_FN Request submit_command(const Drive& drive, const Command& command, Completion* completion) {
-    return submit_command(drive, command, drive.bounce, 0, 0, completion);
+// Starts an I/O command that has no data.
+template <class Source>
+NVM_FN RequestOf<Source> submit_command(const Source& drive, const Command& command,
+                                        Completion* completion) {
+    const auto queue = detail::own_queue(drive);
+    const detail::Passthrough own = {command.opcode, 0, 0, queue.drive.bounce(), command};
+    return RequestOf<Source>(detail::start_own(queue, own, completion));
 }
 
 // Whether the request has ended; wait() then returns at once. A polling loop times out as wait()
 // does.
-NVM_FN bool test(const Drive& drive, Request& request) {
-    detail::await(drive, request.pending_, true);
-    return !request.pending_.completion;
+template <class Source>
+NVM_FN bool test(const Source& drive, RequestOf<Source>& request) {
+    return !request.await(detail::own_queue(drive), true).completion;
 }
 
 // Waits for the request to end. After a successful read the data is visible to this thread.
-NVM_FN Status wait(const Drive& drive, Request& request) {
-    detail::await(drive, request.pending_, false);
-    return Status(request.pending_.ticket_or_status);
+template <class Source>
+NVM_FN Status wait(const Source& drive, RequestOf<Source>& request) {
+    return Status(request.await(detail::own_queue(drive), false).ticket_or_status);
 }
 
 // The blocking forms.
-NVM_FN Status read(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
+template <class Source>
+NVM_FN Status read(const Source& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
                    nvm_u64 offset) {
-    return Status(detail::run_blocking(drive, {detail::kRead, blocks, block, offset, buffer}));
+    return Status(detail::run_blocking(detail::own_queue(drive),
+                                       {detail::kRead, blocks, block, offset, buffer}));
 }
 
-NVM_FN Status write(const Drive& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
+template <class Source>
+NVM_FN Status write(const Source& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
                     nvm_u64 offset) {
-    return Status(detail::run_blocking(drive, {detail::kWrite, blocks, block, offset, buffer}));
+    return Status(detail::run_blocking(detail::own_queue(drive),
+                                       {detail::kWrite, blocks, block, offset, buffer}));
 }
 
-NVM_FN Status flush(const Drive& drive) {
-    return Status(detail::run_blocking(drive, {detail::kFlush, 0, 0, 0, drive.bounce}));
+template <class Source>
+NVM_FN Status flush(const Source& drive) {
+    const auto queue = detail::own_queue(drive);
+    return Status(detail::run_blocking(queue, {detail::kFlush, 0, 0, 0, queue.drive.bounce()}));
 }
 
 // Reads `bytes` from byte `offset` of the drive into any memory, with any alignment. Global
 // memory is much the fastest. Bytes that are pinned in the page cache are copied from there, with
 // no command.
-NVM_FN Status pread(const Drive& drive, void* to, nvm_u64 bytes, nvm_u64 offset) {
+template <class Source>
+NVM_FN Status pread(const Source& drive, void* to, nvm_u64 bytes, nvm_u64 offset) {
     return Status(detail::read_bytes(drive, reinterpret_cast<nvm_u64>(to), bytes, offset));
 }
 

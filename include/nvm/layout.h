@@ -29,11 +29,13 @@ enum nvm_code {
     NVM_WRONG_PATH = 8,     /* compiled with NVM_DIRECT_ONLY, and the drive needs more */
 
     /* These stop the drive: every waiting and later request ends with the same code. */
-    NVM_TIMEOUT = 9,   /* a command outlived its deadline */
-    NVM_STALLED = 10,  /* a full queue completed nothing for a whole timeout */
-    NVM_STRAY = 11,    /* the drive completed a command that was not in flight */
-    NVM_ABORTED = 12,  /* the host asked the kernel to stop */
-    NVM_INTERNAL = 13, /* the CPU simulator saw a doorbell value out of order */
+    NVM_TIMEOUT = 9,     /* a command outlived its deadline */
+    NVM_STALLED = 10,    /* a full queue completed nothing for a whole timeout */
+    NVM_STRAY = 11,      /* the drive completed a command that was not in flight */
+    NVM_ABORTED = 12,    /* the host asked the kernel to stop */
+    NVM_INTERNAL = 13,   /* the CPU simulator saw a doorbell value out of order */
+    NVM_NO_QUEUE = 14,   /* a BlockQueue found all queues taken for a whole timeout */
+    NVM_QUEUE_BUSY = 15, /* a BlockQueue's queue had other commands, or ended with some in flight */
 };
 
 enum {
@@ -42,6 +44,8 @@ enum {
     NVM_ZONE_SHIFT = 21,     /* a file is pinned in zones of 2 MiB */
     NVM_FLUSH_TIMEOUTS = 30, /* a flush may take this many timeouts */
     NVM_OWN_COMMAND = 256,   /* marks the opcode of a command from nvm::submit_command */
+    NVM_MOST_MEMBERS = 32,   /* of a stripe */
+    NVM_BLOCK_SLOTS = 1024,  /* a BlockQueue has fewer commands in flight than this */
 };
 
 /*
@@ -105,8 +109,9 @@ struct nvm_queue_state {
     nvm_u32 sq_rung;         /* CPU simulator: the last doorbell values */
     nvm_u32 cq_rung;
     nvm_u32 padding1[28];
-    nvm_u64 reaper; /* completions consumed, times two, plus one while locked */
-    nvm_u32 padding2[30];
+    nvm_u64 reaper;     /* completions consumed, times two, plus one while locked */
+    nvm_u32 block_lock; /* counts each time that a block takes or returns it: odd while taken */
+    nvm_u32 padding2[29];
     nvm_u32 stopped; /* the nvm_code that stopped the drive, or 0 */
     nvm_u32 padding3[31];
 };

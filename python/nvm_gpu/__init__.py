@@ -74,7 +74,7 @@ _native.search_packages([entry for entry in sys.path if isinstance(entry, str)])
 
 def __getattr__(name: str) -> ModuleType:
     """A module for one framework is imported at its first use, and so is the framework."""
-    if name in ("dcp", "numpy", "pyg", "torch", "transformers"):
+    if name in ("dcp", "numba", "numpy", "pyg", "torch", "transformers"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

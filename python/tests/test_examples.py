@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,22 @@ def test_gather(last_line, npy, data):
 def test_raw_kernel(last_line, cupy, npy, data):
     path = npy(data)
     assert last_line("raw_kernel.py", path) == f"sum: {sum(path.read_bytes())}"
+
+
+@pytest.mark.parametrize("last_line", ["current"], indirect=True)
+def test_numba_kernel(last_line, cupy, npy, data):
+    pytest.importorskip("numba_cuda")
+    path = npy(data)
+    assert last_line("numba_kernel.py", path) == f"sum: {sum(path.read_bytes())}"
+
+
+@pytest.mark.parametrize("last_line", ["current"], indirect=True)
+def test_torch_extension(last_line, torch, npy, data, tmp_path, monkeypatch):
+    if not shutil.which("nvcc"):
+        pytest.skip("nvcc is not installed")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    path = npy(data)
+    assert last_line("torch_extension.py", path) == f"sum: {sum(path.read_bytes())}"
 
 
 def test_load_into_transformers(last_line, tmp_path):

@@ -99,3 +99,35 @@ def test_a_raw_kernel_reads_writes_and_cannot_hide_a_failure(cupy):
     wanted = np.arange(1, 1024 * 512, 8)
     assert np.array_equal(cupy.from_dlpack(buffer).view(np.int64).get(), wanted)
     assert np.array_equal(drive.read_into(np.empty_like(wanted), 2048 * 512), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*Grid size")
+def test_a_numba_kernel_reads_writes_and_cannot_hide_a_failure(cupy):
+    pytest.importorskip("numba_cuda")
+    from numba import cuda
+
+    from nvm_gpu.numba import flush, read, write
+
+    @cuda.jit
+    def move(drive, buffer, first, blocks, codes):
+        i = cuda.grid(1)
+        codes[i] = read(drive, first + i, blocks, buffer, i * 512)
+        if codes[i] == 0:
+            codes[i] = write(drive, 2048 + i, 1, buffer, i * 512) or flush(drive)
+
+    drive = nvm_gpu.open("emu:error-lba=9000", writable=True)
+    queues, codes = drive.queues(), cupy.ones(256, np.int32)
+    buffer = queues.buffer(256 * 512)
+
+    def run(first, blocks):
+        with queues.launch(buffer) as arguments:
+            move[2, 128](*map(cuda.to_device, arguments), first, blocks, codes)
+
+    with pytest.raises(OSError, match="read at block 9000 of emu failed"):
+        run(8900, 1)
+    assert codes.nonzero()[0].tolist() == [100]
+    with pytest.raises(ValueError, match="has no blocks"):
+        run(0, 2**32 + 1)
+    run(0, 1)
+    wanted = np.arange(1, 256 * 512, 8)
+    assert np.array_equal(drive.read_into(np.empty_like(wanted), 2048 * 512), wanted)

@@ -107,6 +107,12 @@ impl Grid {
         let block_threads = if threads <= 4096 { 32 } else { 128 };
         Self { blocks: threads.div_ceil(block_threads), block_threads, resident: false }
     }
+
+    /// At least `threads` threads, in up to `blocks` blocks that are as small as they can be.
+    pub fn spread(threads: u32, blocks: u32) -> Self {
+        let block_threads = threads.div_ceil(blocks).next_multiple_of(32);
+        Self { blocks: threads.div_ceil(block_threads), block_threads, resident: false }
+    }
 }
 
 /// A CUDA stream by its handle: a `CUstream` or `cudaStream_t`. Zero is the legacy default stream.
@@ -158,6 +164,9 @@ pub trait Function: Send + Sync {
         watch: Watch,
     ) -> Result<Box<dyn Launch>>;
 
+    /// The most threads that a block of it can have.
+    fn most_block_threads(&self) -> u32;
+
     /// Registers per thread, on a GPU.
     fn registers(&self) -> Option<u32>;
 }
@@ -195,6 +204,16 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// The range must be inside an allocation of this device.
     unsafe fn upload(&self, address: u64, from: &[u8]) -> Result<()>;
+
+    /// Puts a copy to it on `stream`.
+    ///
+    /// # Safety
+    /// As for `upload`. `stream` must be a live stream with nothing but such copies on it, and `from` must
+    /// stay as it is until the copy has ended.
+    unsafe fn start_upload(&self, _stream: Stream, address: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.upload(address, from) }
+    }
 
     /// Copies from it. This works while a kernel runs.
     ///

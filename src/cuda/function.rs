@@ -2,16 +2,20 @@
 
 use std::{ffi::CString, ptr, sync::Arc, time::Duration};
 
-use cudarc::driver::sys as cu;
+use cudarc::driver::sys::{self as cu, CUfunction_attribute as Attribute};
 
 use super::{Function, Grid, Launch, Stream, Watch, context::Context, event::Event};
 use crate::Result;
+
+/// The share of its most shared memory that a multiprocessor keeps beside a resident kernel.
+const SHARED_PERCENT: i32 = 28;
 
 pub struct CudaFunction {
     context: Arc<Context>,
     handle: usize,
     entry: &'static str,
     registers: u32,
+    most_block_threads: u32,
 }
 
 /// A kernel's name among a context's functions.
@@ -47,14 +51,30 @@ impl CudaFunction {
             })?;
             loaded.insert(key.clone(), function as usize);
         }
-        let (handle, mut registers) = (loaded[&key], 0);
-        let which = cu::CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
-        // SAFETY: it stores one int. Asking also loads all of the kernel now: a lazy load would wait
-        // for ever beside a resident kernel.
-        context.call("cuFuncGetAttribute", || unsafe {
-            cu::cuFuncGetAttribute(&mut registers, which, handle as _)
-        })?;
-        Ok(Self { context: context.clone(), handle, entry, registers: registers as u32 })
+        let handle = loaded[&key];
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: it stores one int. Asking also loads all of the kernel now: a lazy load would
+            // wait for ever beside a resident kernel.
+            let ask = || unsafe { cu::cuFuncGetAttribute(&mut value, which, handle as _) };
+            context.call("cuFuncGetAttribute", ask).map(|()| value as u32)
+        };
+        Ok(Self {
+            context: context.clone(),
+            handle,
+            entry,
+            registers: attribute(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?,
+            most_block_threads: attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+        })
+    }
+
+    /// A multiprocessor divides its memory between L1 and shared memory only while it is idle. So a
+    /// resident kernel must set some aside, or no kernel that needs any could run beside it.
+    fn leave_shared_memory(&self) -> Result<()> {
+        let which = Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        // SAFETY: the function lives as long as the context.
+        let set = || unsafe { cu::cuFuncSetAttribute(self.handle as _, which, SHARED_PERCENT) };
+        self.context.call("cuFuncSetAttribute", set)
     }
 }
 
@@ -81,7 +101,10 @@ impl Function for CudaFunction {
         let mut arguments = [params.as_ptr().cast_mut().cast()];
         let (function, on, list, none) =
             (self.handle as _, stream.0 as _, arguments.as_mut_ptr(), ptr::null_mut());
-        let Grid { blocks, block_threads, .. } = grid;
+        let Grid { blocks, block_threads, resident } = grid;
+        if resident {
+            self.leave_shared_memory()?;
+        }
         // SAFETY: the caller vouches for the stream, and for `params`, which the driver copies.
         unsafe {
             let launch = || {
@@ -93,6 +116,10 @@ impl Function for CudaFunction {
             }
             Event::after(&self.context, stream, self.entry, watch == Watch::Time, enqueue)
         }
+    }
+
+    fn most_block_threads(&self) -> u32 {
+        self.most_block_threads
     }
 
     fn registers(&self) -> Option<u32> {

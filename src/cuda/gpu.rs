@@ -295,6 +295,13 @@ impl Device for CudaDevice {
         })
     }
 
+    unsafe fn start_upload(&self, stream: Stream, address: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for `address` and the stream, and keeps `from`.
+        self.context.call("cuMemcpyHtoD", || unsafe {
+            cu::cuMemcpyHtoDAsync_v2(address, from.as_ptr().cast(), from.len(), stream.0 as _)
+        })
+    }
+
     unsafe fn download(&self, address: u64, to: &mut [u8]) -> Result<()> {
         // SAFETY: the caller vouches for `address`, and `to` outlives the wait.
         self.transfer("cuMemcpyDtoH", to.len() as u64, |stream| unsafe {

@@ -73,6 +73,11 @@ impl<P: IntoBytes + Immutable> Kernel<P> {
         unsafe { self.function.launch(stream, grid, params.as_bytes(), Watch::Time) }
     }
 
+    /// The most threads that a block of it can have.
+    pub fn most_block_threads(&self) -> u32 {
+        self.function.most_block_threads()
+    }
+
     /// Registers per thread, on a GPU.
     pub fn registers(&self) -> Option<u32> {
         self.function.registers()

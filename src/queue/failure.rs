@@ -22,13 +22,7 @@ pub fn reset_by_another(queues: &GpuQueues) -> Error {
 
 pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
     let (volume, drive, code) = (&queues.volume, &queues.descriptor, first.status & 0xff);
-    // A timeout counts CIDs through a whole row of queues.
-    let (index, id) = match code {
-        sys::NVM_TIMEOUT => {
-            (first.queue.wrapping_add(first.cid / drive.cids), first.cid % drive.cids)
-        }
-        _ => (first.queue, first.cid),
-    };
+    let (index, id) = (first.queue, first.cid);
     let (pair, member) = (index / drive.members, (index % drive.members) as usize);
     let controller = volume.members()[member].namespace.controller();
     let name = controller.name();
@@ -101,6 +95,19 @@ pub fn explain(queues: &GpuQueues, first: &sys::nvm_failure) -> Error {
                 "{name} completed command {id} on queue {queue}, which was not in flight"
             )
         }
+        sys::NVM_NO_QUEUE => error!(
+            Timeout,
+            "a block waited for {timeout:?} while other blocks kept all {} queues of {}",
+            drive.member_queues,
+            volume.name()
+        )
+        .with_help("launch no more blocks with a BlockQueue than there are queues"),
+        sys::NVM_QUEUE_BUSY => error!(
+            Invalid,
+            "queue {queue} of {name} had commands in flight when a BlockQueue began or ended, or was used \
+             through the Drive in between"
+        )
+        .with_help("wait for every request first, and make all calls on the BlockQueue"),
         sys::NVM_INTERNAL => error!(Gpu, "a doorbell of queue {queue} was rung out of order")
             .with_help("this is a bug in nvm-gpu; please report it"),
         code => error!(Gpu, "a kernel left the unknown failure code {code}")

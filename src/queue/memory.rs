@@ -12,9 +12,12 @@ use crate::{
         dma::{Contiguity, DmaMemory, Layout, Length, Memory, Span, prp},
         driver::RingShape,
         spec::{Command, PAGE, io},
-        volume::Volume,
+        volume::{MOST_MEMBERS, Volume},
     },
 };
+
+// A block's shared memory has room for the counters of this many members.
+const _: () = assert!(MOST_MEMBERS == sys::NVM_MOST_MEMBERS as usize);
 
 /// Zeroed memory, in the GPU or pinned in the host, that both kernels and drives can reach.
 fn allocate(

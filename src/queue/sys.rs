@@ -18,12 +18,16 @@ pub const NVM_STALLED: nvm_code = 10;
 pub const NVM_STRAY: nvm_code = 11;
 pub const NVM_ABORTED: nvm_code = 12;
 pub const NVM_INTERNAL: nvm_code = 13;
+pub const NVM_NO_QUEUE: nvm_code = 14;
+pub const NVM_QUEUE_BUSY: nvm_code = 15;
 pub type nvm_code = ::std::os::raw::c_uint;
 pub const NVM_PAGE_BYTES: _bindgen_ty_1 = 4096;
 pub const NVM_ALIGNMENT: _bindgen_ty_1 = 16;
 pub const NVM_ZONE_SHIFT: _bindgen_ty_1 = 21;
 pub const NVM_FLUSH_TIMEOUTS: _bindgen_ty_1 = 30;
 pub const NVM_OWN_COMMAND: _bindgen_ty_1 = 256;
+pub const NVM_MOST_MEMBERS: _bindgen_ty_1 = 32;
+pub const NVM_BLOCK_SLOTS: _bindgen_ty_1 = 1024;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub const NVM_LAYOUT: _bindgen_ty_2 = 2;
 pub const NVM_LAYOUT_SHIFT: _bindgen_ty_2 = 24;
@@ -108,7 +112,8 @@ pub struct nvm_queue_state {
     pub cq_rung: nvm_u32,
     pub padding1: [nvm_u32; 28usize],
     pub reaper: nvm_u64,
-    pub padding2: [nvm_u32; 30usize],
+    pub block_lock: nvm_u32,
+    pub padding2: [nvm_u32; 29usize],
     pub stopped: nvm_u32,
     pub padding3: [nvm_u32; 31usize],
 }

@@ -15,10 +15,29 @@ use nvm_gpu::internals::{
 
 use crate::{
     rig,
-    script::{Player, Script, checksum, step, sys::*, wait},
+    script::{Player, Scope, Script, checksum, step, sys::*, wait},
 };
 
-on_simulator_and_gpu![
+/// Makes tests of each function that takes a device and a scope.
+macro_rules! at_each_scope {
+    ($($name:ident),* $(,)?) => {
+        at_each_scope!(device_scope, Scope::Device; $($name),*);
+        at_each_scope!(block_scope, Scope::Block(64); $($name),*);
+    };
+    ($module:ident, $scope:expr; $($name:ident),*) => {
+        mod $module {
+            use super::{Arc, Device, Scope};
+
+            $(fn $name(device: &Arc<dyn Device>) {
+                super::$name(device, $scope);
+            })*
+
+            on_simulator_and_gpu![$($name),*];
+        }
+    };
+}
+
+at_each_scope![
     bad_requests_are_refused_before_submission,
     a_failed_command_fails_its_own_request,
     a_lost_command_times_out_and_the_queues_serve_again,
@@ -28,10 +47,24 @@ on_simulator_and_gpu![
     a_kernel_that_leaves_requests_behind_is_told,
 ];
 
-fn player(device: &Arc<dyn Device>, name: &str, depth: u32, timeout: Duration) -> Player {
+on_simulator_and_gpu![
+    a_block_that_finds_no_queue_stops_the_drive,
+    a_block_waits_for_as_long_as_queues_change_hands,
+    a_call_past_a_block_queue_stops_the_drive,
+];
+
+fn player(
+    device: &Arc<dyn Device>,
+    scope: Scope,
+    name: &str,
+    depth: u32,
+    timeout: Duration,
+) -> Player {
     let options =
         QueueConfig { queues: Some(1), depth: Some(depth), timeout, ..QueueConfig::default() };
-    Player::new(device, &rig::open_for(device, name), &options)
+    let mut player = Player::new(device, &rig::open_for(device, name), &options);
+    player.at(scope);
+    player
 }
 
 fn one_read_each(threads: u64) -> Vec<Script> {
@@ -44,9 +77,10 @@ fn assert_serves(player: &mut Player) {
     assert_eq!(scripts[0][0].checksum, checksum(&rig::pattern_bytes(5000 * 512, 4096)));
 }
 
-fn bad_requests_are_refused_before_submission(device: &Arc<dyn Device>) {
+fn bad_requests_are_refused_before_submission(device: &Arc<dyn Device>, scope: Scope) {
     let drive = rig::open("emu:size=4M", &VolumeOptions::default());
     let mut player = Player::new(device, &drive, &QueueConfig::default());
+    player.at(scope);
     let cases = [
         (step(SCRIPT_READ, 8191, 2, 0), NVM_BAD_RANGE, "read at block 8191 of emu was refused"),
         (step(SCRIPT_READ, u64::MAX, 2, 0), NVM_BAD_RANGE, "reaches past the drive's 8192"),
@@ -75,8 +109,8 @@ fn bad_requests_are_refused_before_submission(device: &Arc<dyn Device>) {
     assert_serves(&mut player);
 }
 
-fn a_failed_command_fails_its_own_request(device: &Arc<dyn Device>) {
-    let mut player = player(device, "emu:error-lba=140", 16, rig::TIMEOUT);
+fn a_failed_command_fails_its_own_request(device: &Arc<dyn Device>, scope: Scope) {
+    let mut player = player(device, scope, "emu:error-lba=140", 16, rig::TIMEOUT);
     let mut scripts = one_read_each(64);
     rig::assert_fails(
         player.play_alone(&mut scripts),
@@ -96,9 +130,9 @@ fn a_failed_command_fails_its_own_request(device: &Arc<dyn Device>) {
     assert_serves(&mut player);
 }
 
-fn a_lost_command_times_out_and_the_queues_serve_again(device: &Arc<dyn Device>) {
+fn a_lost_command_times_out_and_the_queues_serve_again(device: &Arc<dyn Device>, scope: Scope) {
     for how in [SCRIPT_WAIT, SCRIPT_POLL] {
-        let mut player = player(device, "emu:drop=2", 16, Duration::from_millis(500));
+        let mut player = player(device, scope, "emu:drop=2", 16, Duration::from_millis(500));
         let mut scripts = vec![vec![
             step(SCRIPT_SUBMIT_READ, 77, 1, 0),
             wait(how, 0),
@@ -115,13 +149,15 @@ fn a_lost_command_times_out_and_the_queues_serve_again(device: &Arc<dyn Device>)
     }
 }
 
-fn a_full_queue_that_never_moves_ends_every_wait(device: &Arc<dyn Device>) {
-    let mut player = player(device, "emu:drop=2", 1, Duration::from_millis(500));
+fn a_full_queue_that_never_moves_ends_every_wait(device: &Arc<dyn Device>, scope: Scope) {
+    let mut player = player(device, scope, "emu:drop=2", 1, Duration::from_millis(500));
     let script = |thread| {
         let submit = step(SCRIPT_SUBMIT_READ, thread, 1, 0);
         vec![submit, submit, wait(SCRIPT_WAIT, 0), wait(SCRIPT_WAIT, 1)]
     };
-    let mut scripts: Vec<_> = (0..1000).map(script).collect();
+    // Blocks that waited for the one queue would time out too, in another way.
+    let threads = if scope == Scope::Device { 1000 } else { 64 };
+    let mut scripts: Vec<_> = (0..threads).map(script).collect();
     rig::assert_fails(player.play_alone(&mut scripts), "is full, and completed nothing for 500ms");
     assert!(
         scripts.iter().all(|script| (script[0].code, script[1].code) == (NVM_STALLED, NVM_STALLED))
@@ -129,8 +165,8 @@ fn a_full_queue_that_never_moves_ends_every_wait(device: &Arc<dyn Device>) {
     assert_serves(&mut player);
 }
 
-fn a_stray_completion_stops_the_drive(device: &Arc<dyn Device>) {
-    let mut player = player(device, "emu:stray=9", 16, rig::TIMEOUT);
+fn a_stray_completion_stops_the_drive(device: &Arc<dyn Device>, scope: Scope) {
+    let mut player = player(device, scope, "emu:stray=9", 16, rig::TIMEOUT);
     let mut scripts = one_read_each(64);
     rig::assert_fails(
         player.play_alone(&mut scripts),
@@ -140,8 +176,8 @@ fn a_stray_completion_stops_the_drive(device: &Arc<dyn Device>) {
     assert_serves(&mut player);
 }
 
-fn the_host_can_abort(device: &Arc<dyn Device>) {
-    let mut player = player(device, "emu:drop=2", 16, Duration::from_secs(3600));
+fn the_host_can_abort(device: &Arc<dyn Device>, scope: Scope) {
+    let mut player = player(device, scope, "emu:drop=2", 16, Duration::from_secs(3600));
     let (buffer, mut scripts) = (player.queues.buffer(512).unwrap(), one_read_each(1));
     let pressed = Rc::new(Cell::new(false));
     let (is_pressed, mut press) = (pressed.clone(), |_| pressed.set(true));
@@ -151,11 +187,51 @@ fn the_host_can_abort(device: &Arc<dyn Device>) {
     assert_serves(&mut player);
 }
 
-fn a_kernel_that_leaves_requests_behind_is_told(device: &Arc<dyn Device>) {
+fn a_kernel_that_leaves_requests_behind_is_told(device: &Arc<dyn Device>, scope: Scope) {
     for name in ["emu:latency=20ms", "emu-gpu:latency=20ms"] {
-        let mut player = player(device, name, 16, rig::TIMEOUT);
+        let mut player = player(device, scope, name, 16, rig::TIMEOUT);
         let mut scripts = vec![vec![step(SCRIPT_SUBMIT_READ, 0, 1, 0); 3]];
-        rig::assert_fails(player.play_alone(&mut scripts), "ended with 3 commands in flight");
+        let message = match scope {
+            Scope::Device => "ended with 3 commands in flight",
+            Scope::Block(_) => "had commands in flight when a BlockQueue began or ended",
+        };
+        rig::assert_fails(player.play_alone(&mut scripts), message);
         assert_serves(&mut player);
     }
+}
+
+/// Each thread keeps its block's queue for `time`, and then reads.
+fn idle_and_read(threads: u64, time: Duration) -> Vec<Script> {
+    let mut scripts = one_read_each(threads);
+    for script in &mut scripts {
+        script.insert(0, step(SCRIPT_IDLE, 0, 0, time.as_nanos() as u64));
+    }
+    scripts
+}
+
+fn a_block_that_finds_no_queue_stops_the_drive(device: &Arc<dyn Device>) {
+    let mut player = player(device, Scope::Block(32), "emu", 1, Duration::from_millis(200));
+    let mut scripts = idle_and_read(64, Duration::from_secs(2));
+    rig::assert_fails(
+        player.play_alone(&mut scripts),
+        "a block waited for 200ms while other blocks kept all 1 queues of emu",
+    );
+    assert!(scripts.iter().all(|script| script[1].code == NVM_NO_QUEUE));
+    assert_serves(&mut player);
+}
+
+fn a_block_waits_for_as_long_as_queues_change_hands(device: &Arc<dyn Device>) {
+    let mut player = player(device, Scope::Block(32), "emu", 32, Duration::from_millis(600));
+    let mut scripts = idle_and_read(8 * 32, Duration::from_millis(150));
+    let outcome = player.play_alone(&mut scripts).unwrap();
+    assert!(outcome.commands == 8 * 32 && outcome.elapsed >= Duration::from_millis(8 * 150));
+}
+
+fn a_call_past_a_block_queue_stops_the_drive(device: &Arc<dyn Device>) {
+    let mut player = player(device, Scope::Block(64), "emu", 16, Duration::from_secs(3600));
+    let mut scripts = one_read_each(64);
+    scripts[40][0].action = SCRIPT_DRIVE_READ;
+    rig::assert_fails(player.play_alone(&mut scripts), "or was used through the Drive in between");
+    assert_eq!(scripts[40][0].code, NVM_QUEUE_BUSY);
+    assert_serves(player.at(Scope::Device));
 }

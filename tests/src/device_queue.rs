@@ -87,7 +87,10 @@ fn random_scripts_on_a_file(device: &Arc<dyn Device>) {
     let mut model = rig::random_bytes(1, 16 << 20);
     let file = rig::file_with(&model);
     let drive = rig::open_for(device, file.path().to_str().unwrap());
-    stress.play(&mut Player::new(device, &drive, &options(Path::Staged, 2, 50)), &mut model);
+    stress.play_at_both_scopes(
+        &mut Player::new(device, &drive, &options(Path::Staged, 2, 50)),
+        &mut model,
+    );
     assert!(fs::read(&file).unwrap() == model);
 }
 

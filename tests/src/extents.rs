@@ -14,7 +14,7 @@ use nvm_gpu_sim::behind_extents;
 
 use crate::{
     rig::{self, assert_fails},
-    script::{Player, Script, checksum, command::send, step, sys::*, wait},
+    script::{Player, Scope, Script, checksum, command::send, step, sys::*, wait},
 };
 
 on_simulator_and_gpu![any_fragmentation_reads_as_the_file, what_is_no_part_of_the_file_is_refused];
@@ -47,15 +47,18 @@ fn scatter(random: &mut fastrand::Rng, longest: u64) -> (Extents, Vec<u8>) {
 
 fn any_fragmentation_reads_as_the_file(device: &Arc<dyn Device>) {
     const ROOM: u64 = 48 * 512;
-    for (seed, longest, ordering) in
-        [(1, 1, Ordering::Native), (2, 20, Ordering::Read), (3, 3000, Ordering::Native)]
-    {
+    for (seed, longest, ordering, scope) in [
+        (1, 1, Ordering::Native, Scope::Device),
+        (2, 20, Ordering::Read, Scope::Device),
+        (3, 3000, Ordering::Native, Scope::Device),
+        (4, 5, Ordering::Native, Scope::Block(64)),
+    ] {
         let mut random = fastrand::Rng::with_seed(seed);
         let (extents, file) = scatter(&mut random, longest);
         let (ordering, depth) = (Some(ordering), Some(7));
         let config = QueueConfig { ordering, depth, queues: Some(2), ..QueueConfig::default() };
         let mut player = Player::new(device, &behind_extents(&drive(device), extents), &config);
-        assert_eq!(player.queues.path(), Path::Direct);
+        assert_eq!(player.at(scope).queues.path(), Path::Direct);
         let script = |thread: u64| -> Script {
             let mut read = |action, place: u64| {
                 let blocks = random.u32(1..=48);

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use nvm_gpu::internals::queue::GpuQueues;
+use nvm_gpu_bench::kernels::BLOCK_READER;
 
 use crate::compilers::{USERS, newest_nvrtc};
 
@@ -11,6 +12,8 @@ const DOORBELL: &str = "st.mmio.relaxed.sys";
 const FENCE: &str = "fence.acq_rel.sys";
 /// Enough between a doorbell and the store that lets another thread ring: `ring_doorbells` says why.
 const GPU_FENCE: &str = "fence.acq_rel.gpu";
+/// The same, where only one block rings.
+const BLOCK_FENCE: &str = "fence.acq_rel.cta";
 const PHASE_LOAD: &str = "ld.acquire.sys";
 
 struct Instruction<'a> {
@@ -93,7 +96,8 @@ impl<'a> Kernel<'a> {
     }
 }
 
-fn problem(ptx: &str) -> Option<&'static str> {
+/// `queue_fence` is a fence at the scope of those who share a queue.
+fn problem(ptx: &str, queue_fence: &str) -> Option<&'static str> {
     let kernel = Kernel::parse(ptx);
     let is = |prefix: &'static str| {
         move |instruction: &Instruction<'_>| instruction.opcode.starts_with(prefix)
@@ -110,13 +114,15 @@ fn problem(ptx: &str) -> Option<&'static str> {
             "a doorbell can overtake a completion's load",
         ),
         (
-            ["ld.relaxed.gpu", "ld.acquire.gpu"]
+            ["ld.relaxed.gpu", "ld.acquire.gpu", "ld.relaxed.cta", "ld.acquire.cta"]
                 .into_iter()
                 .any(|load| kernel.has_unfenced_path(&[FENCE], is(load), is(DOORBELL))),
             "a doorbell can overtake the load that gave it its turn",
         ),
         (
-            kernel.has_unfenced_path(&[FENCE, GPU_FENCE], is(DOORBELL), |i| i.writes_memory()),
+            kernel.has_unfenced_path(&[FENCE, GPU_FENCE, queue_fence], is(DOORBELL), |i| {
+                i.writes_memory()
+            }),
             "a hand-over can overtake a doorbell",
         ),
         (kernel.code.iter().any(is("ld.global.nc")), "a load may come from the non-coherent cache"),
@@ -130,7 +136,7 @@ fn every_doorbell_and_phase_load_is_fenced() {
     for (program, _) in USERS {
         for defines in [&[][..], &["NVM_DIRECT_ONLY"], GpuQueues::STAGED_DEFINES] {
             let ptx = nvrtc.compile(&program, 90, defines).unwrap().ptx;
-            assert_eq!(problem(&ptx), None, "{} with {defines:?}", program.entry);
+            assert_eq!(problem(&ptx, GPU_FENCE), None, "{} with {defines:?}", program.entry);
         }
     }
 }
@@ -140,13 +146,26 @@ fn the_check_notices_the_loss_of_any_one_fence() {
     let ptx = newest_nvrtc().compile(&USERS[0].0, 90, &[]).unwrap().ptx;
     let noticed = |fence: &str, weaker: &str| {
         let weaken = |at: usize| format!("{}{weaker}{}", &ptx[..at], &ptx[at + fence.len()..]);
-        ptx.match_indices(fence).filter(|&(at, _)| problem(&weaken(at)).is_some()).count()
+        ptx.match_indices(fence)
+            .filter(|&(at, _)| problem(&weaken(at), GPU_FENCE).is_some())
+            .count()
     };
     // Each place that rings has a fence on either side.
     let places = ptx.matches(FENCE).count();
     assert!(places >= 4);
     assert_eq!(noticed(FENCE, GPU_FENCE), places);
-    assert_eq!(noticed(GPU_FENCE, "fence.acq_rel.cta"), places);
-    assert!(problem(&ptx.replace(PHASE_LOAD, "ld.relaxed.sys")).is_some());
-    assert!(problem(&ptx.replace(DOORBELL, "st.relaxed.sys")).is_some());
+    assert_eq!(noticed(GPU_FENCE, BLOCK_FENCE), places);
+    assert!(problem(&ptx.replace(PHASE_LOAD, "ld.relaxed.sys"), GPU_FENCE).is_some());
+    assert!(problem(&ptx.replace(DOORBELL, "st.relaxed.sys"), GPU_FENCE).is_some());
+}
+
+#[test]
+fn a_block_queue_has_the_same_fences_but_for_the_scope_of_its_hand_over() {
+    let nvrtc = newest_nvrtc();
+    for defines in [&[][..], &["NVM_DIRECT_ONLY"]] {
+        let ptx = nvrtc.compile(&BLOCK_READER, 90, defines).unwrap().ptx;
+        assert_eq!(problem(&ptx, BLOCK_FENCE), None, "{defines:?}");
+        assert_eq!(problem(&ptx, GPU_FENCE), Some("a hand-over can overtake a doorbell"));
+        assert!(problem(&ptx.replace(FENCE, GPU_FENCE), BLOCK_FENCE).is_some());
+    }
 }

@@ -18,7 +18,7 @@ use nvm_gpu_sim::{Simulator, simulator::Replay};
 
 use crate::{
     rig,
-    script::{Player, Stress, step, sys::*, wait},
+    script::{Player, Scope, Stress, step, sys::*, wait},
 };
 
 pub fn seeds(count: u64) -> Range<u64> {
@@ -86,11 +86,14 @@ fn play_on(
 ) -> u64 {
     let mut model =
         rig::pattern_bytes(stress.first_block << drive.block_shift(), stress.bytes(&drive));
-    let mut player = Player::new(&device, &drive, options);
-    let outcome = stress.play(&mut player, &mut model);
-    // The second launch reads what the first wrote, on queues that are part of the way round.
-    Stress { seed: !stress.seed, ..stress }.play(&mut player, &mut model);
-    outcome.ordering_commands
+    stress
+        .play_at_both_scopes(&mut Player::new(&device, &drive, options), &mut model)
+        .ordering_commands
+}
+
+/// Beside `either_path`, four seeds in a row give each path at each scope.
+fn either_scope(seed: u64) -> Scope {
+    Scope::BOTH[seed as usize / 2 % 2]
 }
 
 fn either_path(seed: u64) -> Path {
@@ -189,7 +192,7 @@ fn lanes_regroup_over_the_members_of_a_stripe() {
 
 #[test]
 fn a_late_waiter_on_a_stripe_reaps_every_member_before_it_gives_up() {
-    for seed in seeds(4) {
+    for seed in seeds(8) {
         let (device, drive) = seeded_stripe(seed, "", Striping { members: 4, unit: 4096 });
         let options = QueueConfig {
             timeout: Duration::from_micros(500),
@@ -198,9 +201,12 @@ fn a_late_waiter_on_a_stripe_reaps_every_member_before_it_gives_up() {
         // Each request has a command on every member, and the last one is waited for first.
         let submits = (0..60).map(|n| step(SCRIPT_SUBMIT_READ, n * 40, 32, n * 32 * 512));
         let waits =
-            (0..60).rev().map(|n| wait([SCRIPT_WAIT, SCRIPT_POLL][seed as usize / 2 % 2], n));
+            (0..60).rev().map(|n| wait([SCRIPT_WAIT, SCRIPT_POLL][seed as usize / 4 % 2], n));
         let script = submits.chain([step(SCRIPT_IDLE, 0, 0, 2_000_000)]).chain(waits).collect();
-        let outcome = Player::new(&device, &drive, &options).play_alone(&mut [script]).unwrap();
+        let outcome = Player::new(&device, &drive, &options)
+            .at(either_scope(seed))
+            .play_alone(&mut [script])
+            .unwrap();
         assert_eq!(outcome.member_commands[..5], [60, 60, 60, 60, 0]);
     }
 }
@@ -220,7 +226,7 @@ fn a_slow_command_holds_only_its_own_id() {
         };
         let mut scripts: Vec<Vec<_>> = (0..40).map(script).collect();
         rig::assert_fails(
-            Player::new(&device, &drive, &options).play_alone(&mut scripts),
+            Player::new(&device, &drive, &options).at(either_scope(seed)).play_alone(&mut scripts),
             "did not complete within 30ms",
         );
         let codes = || scripts.iter().flat_map(|script| &script[..4]).map(|step| step.code);
@@ -240,10 +246,14 @@ fn a_thread_that_comes_late_to_wait_does_not_time_out() {
         // It waits for the last first, so 199 completions stand before the one that is overdue.
         let submits = (0..200).map(|n| step(SCRIPT_SUBMIT_READ, n, 1, n * 512));
         let waits =
-            (0..200).rev().map(|n| wait([SCRIPT_WAIT, SCRIPT_POLL][seed as usize / 2 % 2], n));
+            (0..200).rev().map(|n| wait([SCRIPT_WAIT, SCRIPT_POLL][seed as usize / 4 % 2], n));
         let script = submits.chain([step(SCRIPT_IDLE, 0, 0, 2_000_000)]).chain(waits).collect();
         assert_eq!(
-            Player::new(&device, &drive, &options).play_alone(&mut [script]).unwrap().commands,
+            Player::new(&device, &drive, &options)
+                .at(either_scope(seed))
+                .play_alone(&mut [script])
+                .unwrap()
+                .commands,
             200
         );
     }

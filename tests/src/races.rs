@@ -2,7 +2,8 @@
 //!
 //! ThreadSanitizer does not model stand-alone fences, which are what the header orders with. This
 //! does, along with release sequences and `__syncwarp`. The drive is `emu-gpu`, so its accesses to
-//! rings, PRP lists and data are checked too. Scopes are not told apart: `fences` checks those.
+//! rings, PRP lists and data are checked too. It tells a block's scope from the GPU's, and
+//! `fences` checks the system's.
 
 use std::{
     collections::HashMap,
@@ -20,7 +21,7 @@ use nvm_gpu_sim::{Simulator, simulator::Event, sys::*};
 
 use crate::{
     rig,
-    script::{Player, Stress},
+    script::{Player, Scope, Stress},
 };
 
 /// The kernel has at most this many threads, and so have the controllers between them.
@@ -34,12 +35,38 @@ fn join(into: &mut Clock, other: &Clock) {
     into.iter_mut().zip(other).for_each(|(own, other)| *own = (*own).max(*other));
 }
 
+/// A thread's fences at one scope.
+#[derive(Clone)]
+struct Fences {
+    /// What the last one released.
+    released: Option<Rc<Clock>>,
+    /// What the next one will acquire.
+    loaded: Clock,
+}
+
+/// Indices of what is kept for each scope. A fence or an acquire also works at the narrower one.
+const BLOCK: usize = 0;
+const GPU: usize = 1;
+
+#[derive(Clone)]
 struct Thread {
     now: Clock,
-    /// What its last fence released.
-    released: Option<Rc<Clock>>,
-    /// What its next fence will acquire.
-    loaded: Clock,
+    fences: [Fences; 2],
+}
+
+impl Thread {
+    const NEW: Self =
+        Self { now: NOTHING, fences: [const { Fences { released: None, loaded: NOTHING } }; 2] };
+
+    fn fence(&mut self, scope: usize) {
+        for fences in &self.fences[..=scope] {
+            join(&mut self.now, &fences.loaded);
+        }
+        let released = Rc::new(self.now);
+        for fences in &mut self.fences[..=scope] {
+            fences.released = Some(released.clone());
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +94,8 @@ struct Word {
     last_write: Option<Access>,
     /// Each thread's first read of that write.
     readers: Vec<Access>,
-    released: Option<Rc<Clock>>,
+    /// What that write released at each scope.
+    released: [Option<Rc<Clock>>; 2],
 }
 
 /// What a detector leaves out, to show that it would notice if the header did.
@@ -80,6 +108,8 @@ pub enum Without {
 
 struct Detector {
     without: Without,
+    /// Of the last launch. The resident kernel's blocks are single warps.
+    block_threads: usize,
     threads: Vec<Thread>,
     memory: HashMap<u64, Word>,
     accesses: u64,
@@ -87,14 +117,15 @@ struct Detector {
 }
 
 impl Detector {
-    fn restart(&mut self) {
+    fn restart(&mut self, block_threads: u32) {
         self.memory.clear();
-        self.threads.clear();
-        self.threads.resize_with(2 * THREADS, || Thread {
-            now: NOTHING,
-            released: None,
-            loaded: NOTHING,
-        });
+        self.block_threads = block_threads as usize;
+        self.threads = vec![Thread::NEW; 2 * THREADS];
+    }
+
+    /// The first thread of the block that has the thread `index`.
+    fn block_of(&self, index: usize) -> usize {
+        index - index % if index < THREADS { self.block_threads } else { 32 }
     }
 
     /// `threads` are those of the clock that the event's kernel has.
@@ -104,7 +135,7 @@ impl Detector {
             threads.start + thread as usize
         };
         match event {
-            Event::Launch => self.restart(),
+            Event::Launch { block_threads } => self.restart(block_threads),
             Event::SyncWarp { .. } if self.without == Without::Meets => {}
             Event::SyncWarp { warp, lanes } => {
                 let members = || {
@@ -112,23 +143,28 @@ impl Detector {
                         .filter(|lane| lanes >> lane & 1 == 1)
                         .map(|lane| index(warp * 32 + lane))
                 };
-                let (mut now, mut loaded) = (NOTHING, NOTHING);
+                let (mut now, mut loaded) = (NOTHING, [NOTHING; 2]);
                 for member in members() {
                     join(&mut now, &self.threads[member].now);
-                    join(&mut loaded, &self.threads[member].loaded);
+                    for scope in [BLOCK, GPU] {
+                        join(&mut loaded[scope], &self.threads[member].fences[scope].loaded);
+                    }
                 }
-                members().for_each(|member| {
-                    (self.threads[member].now, self.threads[member].loaded) = (now, loaded)
-                });
+                for member in members() {
+                    self.threads[member].now = now;
+                    for scope in [BLOCK, GPU] {
+                        self.threads[member].fences[scope].loaded = loaded[scope];
+                    }
+                }
             }
             Event::Access { thread, kind, address, bytes } => {
                 let left_out = self.without == Without::Access(kind);
                 match kind {
-                    NVM_ACCESS_FENCE | NVM_ACCESS_SYSTEM_FENCE if left_out => {}
+                    NVM_ACCESS_BLOCK_FENCE | NVM_ACCESS_FENCE | NVM_ACCESS_SYSTEM_FENCE
+                        if left_out => {}
+                    NVM_ACCESS_BLOCK_FENCE => self.threads[index(thread)].fence(BLOCK),
                     NVM_ACCESS_FENCE | NVM_ACCESS_SYSTEM_FENCE => {
-                        let thread = &mut self.threads[index(thread)];
-                        join(&mut thread.now, &thread.loaded);
-                        thread.released = Some(Rc::new(thread.now));
+                        self.threads[index(thread)].fence(GPU)
                     }
                     _ => {
                         let kind = if left_out { NVM_ACCESS_LOAD } else { kind };
@@ -142,6 +178,8 @@ impl Detector {
     }
 
     fn access(&mut self, index: usize, kind: nvm_access, address: u64) {
+        let writer = self.memory.get(&address).and_then(|word| word.last_write);
+        let is_near = writer.is_some_and(|it| self.block_of(it.thread) == self.block_of(index));
         let (thread, word) = (&mut self.threads[index], self.memory.entry(address).or_default());
         thread.now[index] += 1;
         self.accesses += 1;
@@ -166,10 +204,16 @@ impl Detector {
             kind != NVM_ACCESS_WRITE && (earlier.thread, earlier.kind) != (index, kind)
         });
         word.accesses.push(this);
-        if let Some(released) = &word.released {
-            match kind {
-                NVM_ACCESS_ACQUIRE => join(&mut thread.now, released),
-                NVM_ACCESS_LOAD | NVM_ACCESS_UPDATE => join(&mut thread.loaded, released),
+        // What a block has released to itself reaches no other.
+        for scope in if is_near { BLOCK..=GPU } else { GPU..=GPU } {
+            let Some(released) = &word.released[scope] else { continue };
+            match (kind, scope) {
+                (NVM_ACCESS_ACQUIRE, _) | (NVM_ACCESS_BLOCK_ACQUIRE, BLOCK) => {
+                    join(&mut thread.now, released)
+                }
+                (NVM_ACCESS_LOAD | NVM_ACCESS_UPDATE | NVM_ACCESS_BLOCK_ACQUIRE, _) => {
+                    join(&mut thread.fences[scope].loaded, released)
+                }
                 _ => {}
             }
         }
@@ -179,15 +223,18 @@ impl Detector {
             }
             return;
         }
-        word.released = match (kind, word.released.take(), &thread.released) {
-            (NVM_ACCESS_WRITE, ..) => None,
-            // An update carries on what the write before it released.
-            (NVM_ACCESS_UPDATE, Some(mut earlier), own) => {
-                own.iter().for_each(|own| join(Rc::make_mut(&mut earlier), own));
-                Some(earlier)
-            }
-            (.., own) => own.clone(),
-        };
+        for scope in [BLOCK, GPU] {
+            let earlier = word.released[scope].take().filter(|_| is_near || scope == GPU);
+            word.released[scope] = match (kind, earlier, &thread.fences[scope].released) {
+                (NVM_ACCESS_WRITE, ..) => None,
+                // An update carries on what the write before it released.
+                (NVM_ACCESS_UPDATE, Some(mut earlier), own) => {
+                    own.iter().for_each(|own| join(Rc::make_mut(&mut earlier), own));
+                    Some(earlier)
+                }
+                (.., own) => own.clone(),
+            };
+        }
         word.last_write = Some(this);
         word.readers.clear();
     }
@@ -225,7 +272,8 @@ fn watch_with(
     let (tell, events) = mpsc::sync_channel::<(Range<usize>, Vec<Event>)>(256);
     let detector = thread::spawn(move || {
         let (threads, memory) = Default::default();
-        let mut detector = Detector { without, threads, memory, accesses: 0, first_race: None };
+        let mut detector =
+            Detector { without, block_threads: 32, threads, memory, accesses: 0, first_race: None };
         for (threads, events) in events {
             for event in events {
                 host(&event).into_iter().for_each(|earlier| detector.see(&threads, earlier));
@@ -239,7 +287,7 @@ fn watch_with(
     let (mut controllers, share) = (Vec::new(), THREADS / members);
     work(Simulator::observed(change, move |resident, events| {
         let (mut threads, own) = (0..THREADS, thread::current().id());
-        if matches!(events, [Event::Launch]) {
+        if matches!(events, [Event::Launch { .. }]) {
             controllers.clear();
         } else if resident {
             if !controllers.contains(&own) {
@@ -254,13 +302,20 @@ fn watch_with(
 }
 
 /// Plays random scripts, and returns the first race.
-fn first_race(seed: u64, keys: &str, options: QueueConfig, without: Without) -> Option<String> {
-    first_race_on(1, seed, keys, options, without)
+fn first_race(
+    scope: Scope,
+    seed: u64,
+    keys: &str,
+    options: QueueConfig,
+    without: Without,
+) -> Option<String> {
+    first_race_on(1, scope, seed, keys, options, without)
 }
 
 /// The same on a stripe of `members`, if they are several.
 fn first_race_on(
     members: usize,
+    scope: Scope,
     seed: u64,
     keys: &str,
     options: QueueConfig,
@@ -282,7 +337,7 @@ fn first_race_on(
             first_block: 0,
         };
         let mut model = rig::pattern_bytes(0, stress.bytes(&drive));
-        stress.play(&mut Player::new(&device, &drive, &options), &mut model);
+        stress.play(Player::new(&device, &drive, &options).at(scope), &mut model);
     })
 }
 
@@ -297,7 +352,13 @@ fn neither_path_has_a_race() {
         [("reorder=1", 1, 40), ("reorder=0", 1, 127), ("mqes=4", 2, 3), ("reorder=1", 2, 70)];
     for path in [Path::Direct, Path::Staged] {
         for (seed, (keys, queues, depth)) in (0..).zip(shapes) {
-            let race = first_race(seed, keys, options(path, queues, depth), Without::Nothing);
+            let race = first_race(
+                Scope::Device,
+                seed,
+                keys,
+                options(path, queues, depth),
+                Without::Nothing,
+            );
             assert_eq!(race, None, "{path}, seed {seed}");
         }
     }
@@ -306,7 +367,7 @@ fn neither_path_has_a_race() {
 #[test]
 fn the_ordering_read_has_no_race_with_lazy_data() {
     let options = QueueConfig { ordering: Some(Ordering::Read), ..options(Path::Direct, 2, 40) };
-    assert_eq!(first_race(1, "lazy-data=1", options, Without::Nothing), None);
+    assert_eq!(first_race(Scope::Device, 1, "lazy-data=1", options, Without::Nothing), None);
 }
 
 #[test]
@@ -318,17 +379,52 @@ fn a_stripe_has_no_race() {
         (2, 1, "lazy-data=1", ordered),
     ];
     for (members, seed, keys, options) in cases {
-        assert_eq!(first_race_on(members, seed, keys, options, Without::Nothing), None, "{seed}");
+        assert_eq!(
+            first_race_on(members, Scope::Device, seed, keys, options, Without::Nothing),
+            None,
+            "{seed}"
+        );
     }
     let without = Without::Access(NVM_ACCESS_SYSTEM_FENCE);
-    assert!(first_race_on(2, 1, "reorder=1", options(Path::Staged, 1, 40), without).is_some());
+    assert!(
+        first_race_on(2, Scope::Device, 1, "reorder=1", options(Path::Staged, 1, 40), without)
+            .is_some()
+    );
 }
 
 #[test]
 fn the_detector_notices_the_loss_of_each_kind_of_ordering() {
     let kinds = [NVM_ACCESS_FENCE, NVM_ACCESS_SYSTEM_FENCE, NVM_ACCESS_ACQUIRE];
     for without in kinds.map(Without::Access).into_iter().chain([Without::Meets]) {
-        let race = first_race(1, "reorder=1", options(Path::Staged, 1, 40), without);
+        let race = first_race(Scope::Device, 1, "reorder=1", options(Path::Staged, 1, 40), without);
         assert!(race.is_some(), "{without:?}");
+    }
+}
+
+/// With one queue, the blocks hand it on to each other.
+#[test]
+fn a_block_queue_has_no_race() {
+    let ordered = QueueConfig { ordering: Some(Ordering::Read), ..options(Path::Direct, 2, 40) };
+    let cases = [
+        (1, 128, "reorder=1", options(Path::Direct, 1, 127)),
+        (1, 64, "reorder=1", options(Path::Staged, 1, 40)),
+        (1, 32, "mqes=4", options(Path::Direct, 2, 3)),
+        (1, 64, "lazy-data=1", ordered),
+        (3, 64, "reorder=1", options(Path::Staged, 1, 40)),
+    ];
+    for (seed, (members, threads, keys, options)) in (0..).zip(cases) {
+        let race =
+            first_race_on(members, Scope::Block(threads), seed, keys, options, Without::Nothing);
+        assert_eq!(race, None, "seed {seed}");
+    }
+}
+
+/// A GPU's fence is needed only where a queue changes hands, so its loss shows that scopes are told apart.
+#[test]
+fn the_detector_notices_the_loss_of_each_ordering_of_a_block_queue() {
+    for kind in [NVM_ACCESS_BLOCK_FENCE, NVM_ACCESS_BLOCK_ACQUIRE, NVM_ACCESS_FENCE] {
+        let options = options(Path::Staged, 1, 40);
+        let race = first_race(Scope::Block(64), 1, "reorder=1", options, Without::Access(kind));
+        assert!(race.is_some(), "{kind}");
     }
 }

@@ -51,4 +51,21 @@ NVM_FN u64 check(const load_params& p, u32 chunk, u64 offset) {
     return first;
 }
 
+// Reads random chunks from `source`, a drive or a BlockQueue, until the run is over.
+template <class Source>
+NVM_FN void read_chunks(const load_params& p, const Source& source) {
+    if (thread_index() >= p.threads || is_too_late(p)) return;
+    Chunks chunks(p);
+    const Timer timer;
+    do {
+        chunks.advance();
+        const u64 offset = u64{thread_index()} * p.bytes;
+        if (!nvm::read(source, first_block(p, chunks.current(p)), blocks(p), p.buffer, offset)
+                 .ok()) {
+            return;
+        }
+        check(p, chunks.current(p), offset);
+    } while (timer.running(p));
+}
+
 }  // namespace load

@@ -67,9 +67,8 @@ NVM_FN bool succeeds(Queue queue, u32 position) {
 NVM_KERNEL(nvm_load_lock_step, load_params, p) {
     using namespace load;
     const u32 width = p.threads / p.drive.queues;
-    const u32 block_threads = (width + 31) / 32 * 32;
-    const u32 id = thread_index() % block_threads;
-    const Queue queue = {p.drive, thread_index() / block_threads};
+    const u32 id = thread_in_block();
+    const DeviceScoped queue = {{p.drive, block_index()}};
     const u64 doorbell = p.drive.doorbells + u64{2 * queue.index} * p.drive.doorbell_stride;
     const u64 offset = u64{queue.index * width + id} * p.bytes;
     u32 position = load32(queue.tickets());

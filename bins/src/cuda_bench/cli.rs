@@ -11,6 +11,7 @@ use nvm_gpu::{
     },
 };
 
+use super::scope::Scope;
 use crate::{
     flags::{self, Gpu},
     output::Output,
@@ -70,7 +71,7 @@ pub struct Cli {
 
     /// Measure the usual way instead: the CPU copies each round from a mapping to the GPU
     #[arg(short, long, value_name = "PATH", conflicts_with_all = [
-        "ctrl", "rw", "random", "duration", "inflight", "queues", "depth", "path", "sq", "ordering", "engine",
+        "ctrl", "rw", "random", "duration", "inflight", "queues", "depth", "queue_scope", "path", "sq", "ordering", "engine",
     ])]
     pub block_device: Option<PathBuf>,
 
@@ -142,6 +143,10 @@ pub struct Cli {
     /// Commands in flight on each [default: to suit the threads, up to 1023]
     #[arg(long, value_name = "COUNT", value_parser = flags::positive::<u32>, help_heading = "Queues")]
     depth: Option<u32>,
+
+    /// Who shares a queue: one block's threads, or all of the GPU's. auto is the faster for the run
+    #[arg(long, value_enum, value_name = "SCOPE", default_value = "auto", help_heading = "Queues")]
+    pub(super) queue_scope: Scope,
 
     /// Where the direct path keeps submission queues [default: host for reads through a host bridge, otherwise gpu]
     #[arg(long, value_enum, help_heading = "Queues")]

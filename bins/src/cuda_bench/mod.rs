@@ -6,6 +6,7 @@ mod histogram;
 mod pace;
 mod plan;
 mod runner;
+mod scope;
 mod stats;
 mod summary;
 #[rustfmt::skip]
@@ -38,7 +39,7 @@ use crate::{
     verify::Reference,
 };
 
-pub use self::{cli::Cli, runner::KERNEL};
+pub use self::{cli::Cli, scope::KERNEL};
 
 pub fn main() -> ExitCode {
     let (cli, _) = arguments::parse::<Cli>();
@@ -95,15 +96,16 @@ fn through_queues(cli: &Cli, stats: &mut StatsTable, errors: &mut u64) -> Result
     let options = pace::within_watchdog(plan.queue_config(cli), device.info());
     let queues = waiting("making queues", || Queues::open(&device, &drive, &options))?;
     let mut runner = waiting("compiling the kernel, and allocating", || {
-        Runner::new(&queues, &device, &plan, generation, errors)
+        Runner::new(&queues, &device, &plan, cli.queue_scope, generation, errors)
     })?;
     summary::setup(device.info(), &plan);
-    queues.inspect(|queues| summary::route(&drive, queues));
+    queues.inspect(|queues| summary::route(&drive, queues, runner.scope()));
 
     let traffic = Traffic::begin(&drive);
     let measured = runner.measure(&drive, &mut sink, stats)?;
     let workload = queues.inspect(|queues| plan.workload(Some(queues)));
     let mut report = Report::new(measured, workload, Some(device.info())).on(&drive);
+    report.queue_scope = Some(runner.scope().to_string());
     traffic.end(&drive, &mut report);
     // A flush cannot be split into short launches, so under a watchdog it is the CPU's, below.
     let flushes_later = cli.writes() && device.info().watchdog;

@@ -8,7 +8,7 @@ use std::{
 use nvm_gpu::{
     Buffer, Queues, Result, error,
     internals::{
-        cuda::{Device, DeviceInfo, DeviceMemory, Grid, Kernel, Program},
+        cuda::{Device, DeviceInfo, DeviceMemory, Grid},
         dma::{Layout, Length, Span},
         queue::{Outcome, sys::nvm_completion},
         volume::Volume,
@@ -19,6 +19,7 @@ use super::{
     histogram,
     pace::Pace,
     plan::Plan,
+    scope::{Scope, ScopedKernel},
     stats::StatsTable,
     sys::{self, bench_params, bench_round, bench_totals},
     window::Sink,
@@ -30,14 +31,12 @@ use crate::{
     verify,
 };
 
-pub const KERNEL: Program = nvm_gpu::program!(nvm_cuda_bench, "", "bench.cu", ["bench.h"]);
-
 pub struct Runner<'a> {
     queues: &'a Queues<()>,
     device: &'a DeviceInfo,
     plan: &'a Plan,
     errors: &'a mut u64,
-    kernel: Kernel<bench_params>,
+    kernel: ScopedKernel,
     params: bench_params,
     _buffer: Buffer<()>,
     window: DeviceMemory,
@@ -72,10 +71,12 @@ impl<'a> Runner<'a> {
         queues: &'a Queues<()>,
         device: &'a Arc<dyn Device>,
         plan: &'a Plan,
+        scope: Scope,
         generation: u16,
         errors: &'a mut u64,
     ) -> Result<Self> {
-        let (kernel, threads) = (queues.load(&KERNEL, &[])?, u64::from(plan.threads));
+        let (kernel, threads) =
+            (ScopedKernel::load(queues, scope, plan.threads)?, u64::from(plan.threads));
         let buffer = queues.buffer((plan.slots() * plan.round_bytes()) as usize)?;
         let window = DeviceMemory::new(device, Length(plan.window_rounds() * plan.round_bytes()))?;
 
@@ -138,6 +139,11 @@ impl<'a> Runner<'a> {
             rounds: 0,
             requests: 0,
         })
+    }
+
+    /// Who shares a queue in this run.
+    pub fn scope(&self) -> Scope {
+        self.kernel.scope
     }
 
     /// The timed part.
@@ -250,9 +256,9 @@ impl<'a> Runner<'a> {
             self.tables.fill(span.offset, span.length.0, 0)?;
         }
         let grid =
-            Grid::covering(if params.flags == sys::BENCH_FLUSH { 1 } else { params.threads });
+            if params.flags == sys::BENCH_FLUSH { Grid::covering(1) } else { self.kernel.grid };
         // SAFETY: this is the kernel's structure, and `self` owns all that it names.
-        let run = || unsafe { self.queues.run(&self.kernel, grid, params, Some(progress)) };
+        let run = || unsafe { self.queues.run(&self.kernel.kernel, grid, params, Some(progress)) };
         let result = process::interruptible(run);
         let mut totals = bench_totals::default();
         let fetched = self.tables.download(self.totals.offset, &mut totals);

@@ -4,7 +4,7 @@ use nvm_gpu::internals::{
     cuda::DeviceInfo, queue::GpuQueues, spec::PAGE, units::Bytes, volume::Volume,
 };
 
-use super::plan::Plan;
+use super::{plan::Plan, scope::Scope};
 use crate::report::{self, Report, line};
 
 fn device_line(device: &DeviceInfo) {
@@ -48,13 +48,14 @@ pub fn baseline_setup(device: &DeviceInfo, plan: &Plan) {
     line("Double buffering", "no");
 }
 
-pub fn route(drive: &Volume, queues: &GpuQueues) {
+pub fn route(drive: &Volume, queues: &GpuQueues, scope: Scope) {
     let (name, kind) = (drive.name(), drive.kind().to_string());
     let kind = if kind == name { String::new() } else { format!("{kind}, ") };
     line("Drive", format!("{name} ({kind}{})", Bytes(drive.bytes())));
     line("Path", format!("{} ({})", queues.path(), queues.reason()));
     let (count, depth) = (queues.descriptor().queues, queues.descriptor().cids);
     line("Queues", format!("{count} of depth {depth}, {} doorbells", queues.doorbell()));
+    line("Queue scope", scope);
 }
 
 pub fn results(reports: &[Report]) {

@@ -15,7 +15,7 @@ const COLUMNS: &str = "ctrl model drive initiator path doorbell engine workload/
     workload/threads workload/inflight workload/io_size workload/queues workload/depth commands \
     ordering_commands bytes seconds iops bytes_per_second pcie_bytes_per_second latency_ns/p50 \
     latency_ns/p99 latency_ns/p999 latency_ns/p9999 latency_ns/max verified warnings machine/gpu \
-    machine/cpu machine/cpus machine/kernel";
+    machine/cpu machine/cpus machine/kernel queue_scope";
 
 fn cell(value: &Value) -> String {
     match value {

@@ -28,7 +28,7 @@ svg { max-width: 100%; height: auto }
 "#;
 
 /// What the page says of the run and the machine, and where that is in the JSON object.
-const FACTS: [(&str, &str); 12] = [
+const FACTS: [(&str, &str); 13] = [
     ("Drive", "/ctrl"),
     ("Model", "/model"),
     ("Kind of drive", "/drive"),
@@ -36,6 +36,7 @@ const FACTS: [(&str, &str); 12] = [
     ("Initiator", "/initiator"),
     ("Path", "/path"),
     ("Doorbell", "/doorbell"),
+    ("Queue scope", "/queue_scope"),
     ("Verified", "/verified"),
     ("GPU", "/machine/gpu"),
     ("CPU", "/machine/cpu"),

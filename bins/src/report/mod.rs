@@ -111,6 +111,7 @@ pub struct Report {
     pub initiator: &'static str,
     pub path: Option<String>,
     pub doorbell: Option<String>,
+    pub queue_scope: Option<String>,
     pub engine: Option<String>,
     pub warnings: Vec<String>,
     pub commands: u64,
@@ -170,6 +171,7 @@ impl Report {
             initiator: "cpu",
             path: None,
             doorbell: None,
+            queue_scope: None,
             engine: None,
             warnings: device
                 .filter(|device| device.is_simulator())

@@ -12,6 +12,8 @@ enum nvm_access {
     NVM_ACCESS_ACQUIRE,
     NVM_ACCESS_FENCE,
     NVM_ACCESS_SYSTEM_FENCE,
+    NVM_ACCESS_BLOCK_ACQUIRE, /* orders only among a block's threads, like the next */
+    NVM_ACCESS_BLOCK_FENCE,
 };
 
 #endif /* NVM_DETAIL_ACCESS_H */

@@ -46,7 +46,10 @@ NVM_FN u64 find_in_place(DriveView drive, u64 start, u64 end) {
 
 // Each turn, every lane gets one piece of its range to where the group can copy it from. A lane
 // that holds a slot waits only for the drive, so a lane that finds none free gets one in the end.
-NVM_FN u32 read_bytes(DriveView drive, u64 to, u64 bytes, u64 offset) {
+// `source` is a drive or a BlockQueue.
+template <class Source>
+NVM_FN u32 read_bytes(const Source& source, u64 to, u64 bytes, u64 offset) {
+    const DriveView drive = own_queue(source).drive;
     constexpr u64 kLargestCopy = 64 << 10;
     const Group group = Group::labeled_partition(Site::kBytes, drive.failure());
     const nvm_byte_access& access = byte_access(drive);
@@ -70,7 +73,8 @@ NVM_FN u32 read_bytes(DriveView drive, u64 to, u64 bytes, u64 offset) {
             const u64 place = u64{slot & access.slot_mask} * access.slot_bytes;
             length = min(length, access.slot_bytes - skip);
             const u32 blocks = fits ? ((skip + length - 1) >> shift) + 1 : 0;
-            status = run_blocking(drive, {kRead, blocks, offset >> shift, place, access.slots});
+            status = run_blocking(own_queue(source),
+                                  {kRead, blocks, offset >> shift, place, access.slots});
             from = access.slots.data + place + skip;
             if (status) bytes = length = 0;
         } else if (needs_slot) {

@@ -142,15 +142,17 @@ struct Sqe {
 };
 
 // Leaves what the reaper must know of the command that has `cid`.
-NVM_FN void write_record(Queue queue, u32 cid, u64 completion, u64 lba, u64 data, u32 opcode,
+template <class ScopedQueue>
+NVM_FN void write_record(ScopedQueue queue, u32 cid, u64 completion, u64 lba, u64 data, u32 opcode,
                          u32 bytes) {
-    store_chunk(queue.record(cid), {completion, lba});
+    queue.set_requester(cid, completion, lba);
     if (queue.has(NVM_FLAG_STAGED)) store_word(NVM_AT(queue.record(cid), nvm_record, data), data);
     store_word(NVM_AT(queue.record(cid), nvm_record, bytes), u64{opcode} << 32 | bytes);
 }
 
 // The same for the next command of `rest`.
-NVM_FN void write_record(Queue queue, u32 cid, u64 completion, const Transfer& rest) {
+template <class ScopedQueue>
+NVM_FN void write_record(ScopedQueue queue, u32 cid, u64 completion, const Transfer& rest) {
     write_record(queue, cid, completion, rest.lba, rest.buffer.data() + rest.offset, rest.opcode,
                  next_bytes(queue.drive, rest));
 }

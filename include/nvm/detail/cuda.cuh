@@ -17,6 +17,9 @@
 // Defines a kernel that runs on a GPU and in the CPU simulator. It takes one structure.
 #define NVM_KERNEL(name, Params, params) extern "C" __global__ void name(const Params params)
 
+// Declares a variable that a block's threads share, on a GPU and in the CPU simulator.
+#define NVM_SHARED(Type, name) __shared__ Type name
+
 namespace nvm {
 namespace detail {
 
@@ -37,11 +40,13 @@ NVM_FN u32 thread_in_block() {
     return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
 }
 
-// The warp's number in the grid. It only spreads load, so it may wrap.
+NVM_FN u32 block_threads() { return blockDim.x * blockDim.y * blockDim.z; }
+
+// The block's and the warp's numbers in the grid. They only spread load, so they may wrap.
+NVM_FN u32 block_index() { return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z); }
+
 NVM_FN u32 warp_index() {
-    const u32 block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
-    const u32 warps = (blockDim.x * blockDim.y * blockDim.z + 31) / 32;
-    return block * warps + thread_in_block() / 32;
+    return block_index() * ((block_threads() + 31) / 32) + thread_in_block() / 32;
 }
 
 // The multiprocessor that runs this thread just now. It too only spreads load.
@@ -112,73 +117,104 @@ NVM_FN u32 shfl_sync(u32 lanes, u32 value, u32 from) { return __shfl_sync(lanes,
 NVM_FN u64 shfl_sync(u32 lanes, u64 value, u32 from) { return __shfl_sync(lanes, value, from); }
 NVM_FN void syncwarp(u32 lanes) { __syncwarp(lanes); }
 
+// A barrier for the block. Unlike __syncthreads(), it lets a warp's lanes arrive separately.
+NVM_FN void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+NVM_FN void fence_block() { asm volatile("fence.acq_rel.cta;" ::: "memory"); }
 NVM_FN void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 NVM_FN void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-#define NVM_LOAD(name, type, instruction, operand)                                         \
-    NVM_FN type name(u64 address) {                                                        \
-        type value;                                                                        \
-        asm volatile(instruction " %0, [%1];" : operand(value) : "l"(address) : "memory"); \
-        return value;                                                                      \
+// A BlockWord that is known to be in shared memory.
+struct SharedWord {
+    u32 address;
+};
+
+NVM_FN SharedWord shared_word(const void* word) {
+    return {static_cast<u32>(__cvta_generic_to_shared(word))};
+}
+
+// Each of the following takes a u64 for an address in global memory, a BlockWord or a SharedWord.
+NVM_FN u64 address_of(u64 address) { return address; }
+NVM_FN u64 address_of(BlockWord word) { return word.address; }
+NVM_FN u64 address_of(SharedWord word) { return word.address; }
+
+#define NVM_LOAD(name, Word, type, instruction, operand) \
+    NVM_FN type name(Word word) {                        \
+        type value;                                      \
+        asm volatile(instruction " %0, [%1];"            \
+                     : operand(value)                    \
+                     : "l"(address_of(word))             \
+                     : "memory");                        \
+        return value;                                    \
     }
-NVM_LOAD(load32, u32, "ld.relaxed.gpu.global.u32", "=r")
-NVM_LOAD(load64, u64, "ld.relaxed.gpu.global.u64", "=l")
-NVM_LOAD(load32_system, u32, "ld.relaxed.sys.global.u32", "=r")
-NVM_LOAD(acquire32, u32, "ld.acquire.gpu.global.u32", "=r")
-NVM_LOAD(acquire64, u64, "ld.acquire.gpu.global.u64", "=l")
-NVM_LOAD(acquire32_system, u32, "ld.acquire.sys.global.u32", "=r")
+NVM_LOAD(load32, u64, u32, "ld.relaxed.gpu.global.u32", "=r")
+NVM_LOAD(load32, SharedWord, u32, "ld.relaxed.cta.shared.u32", "=r")
+NVM_LOAD(load64, u64, u64, "ld.relaxed.gpu.global.u64", "=l")
+NVM_LOAD(load64, BlockWord, u64, "ld.relaxed.cta.u64", "=l")
+NVM_LOAD(load64, SharedWord, u64, "ld.relaxed.cta.shared.u64", "=l")
+NVM_LOAD(load32_system, u64, u32, "ld.relaxed.sys.global.u32", "=r")
+NVM_LOAD(acquire32, u64, u32, "ld.acquire.gpu.global.u32", "=r")
+NVM_LOAD(acquire64, u64, u64, "ld.acquire.gpu.global.u64", "=l")
+NVM_LOAD(acquire64, BlockWord, u64, "ld.acquire.cta.u64", "=l")
+NVM_LOAD(acquire64, SharedWord, u64, "ld.acquire.cta.shared.u64", "=l")
+NVM_LOAD(acquire32_system, u64, u32, "ld.acquire.sys.global.u32", "=r")
 #undef NVM_LOAD
 
-#define NVM_STORE(name, type, instruction, operand)                                       \
-    NVM_FN void name(u64 address, type value) {                                           \
-        asm volatile(instruction " [%0], %1;" ::"l"(address), operand(value) : "memory"); \
+#define NVM_STORE(name, Word, type, instruction, operand)                                          \
+    NVM_FN void name(Word word, type value) {                                                      \
+        asm volatile(instruction " [%0], %1;" ::"l"(address_of(word)), operand(value) : "memory"); \
     }
-NVM_STORE(store32, u32, "st.relaxed.gpu.global.u32", "r")
-NVM_STORE(store64, u64, "st.relaxed.gpu.global.u64", "l")
-NVM_STORE(store32_system, u32, "st.relaxed.sys.global.u32", "r")
-NVM_STORE(add64, u64, "red.relaxed.gpu.global.add.u64", "l")
-NVM_STORE(flip32, u32, "red.relaxed.gpu.global.xor.b32", "r")
-NVM_STORE(raise64, u64, "red.relaxed.gpu.global.max.u64", "l")
+NVM_STORE(store32, u64, u32, "st.relaxed.gpu.global.u32", "r")
+NVM_STORE(store32, SharedWord, u32, "st.relaxed.cta.shared.u32", "r")
+NVM_STORE(store64, u64, u64, "st.relaxed.gpu.global.u64", "l")
+NVM_STORE(store64, BlockWord, u64, "st.relaxed.cta.u64", "l")
+NVM_STORE(store64, SharedWord, u64, "st.relaxed.cta.shared.u64", "l")
+NVM_STORE(store32_system, u64, u32, "st.relaxed.sys.global.u32", "r")
+NVM_STORE(add64, u64, u64, "red.relaxed.gpu.global.add.u64", "l")
+NVM_STORE(add64, BlockWord, u64, "red.relaxed.cta.add.u64", "l")
+NVM_STORE(add64, SharedWord, u64, "red.relaxed.cta.shared.add.u64", "l")
+NVM_STORE(flip32, u64, u32, "red.relaxed.gpu.global.xor.b32", "r")
+NVM_STORE(flip32, SharedWord, u32, "red.relaxed.cta.shared.xor.b32", "r")
+NVM_STORE(raise64, u64, u64, "red.relaxed.gpu.global.max.u64", "l")
 // The mmio qualifier came with CUDA 12.2. Before it, volatile is the store that is never merged.
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
-NVM_STORE(store_mmio, u32, "st.mmio.relaxed.sys.global.u32", "r")
+NVM_STORE(store_mmio, u64, u32, "st.mmio.relaxed.sys.global.u32", "r")
 #else
-NVM_STORE(store_mmio, u32, "st.volatile.global.u32", "r")
+NVM_STORE(store_mmio, u64, u32, "st.volatile.global.u32", "r")
 #endif
 #undef NVM_STORE
 
-#define NVM_ATOMIC(name, type, instruction, result, operand) \
-    NVM_FN type name(u64 address, type value) {              \
-        type old;                                            \
-        asm volatile(instruction " %0, [%1], %2;"            \
-                     : result(old)                           \
-                     : "l"(address), operand(value)          \
-                     : "memory");                            \
-        return old;                                          \
+#define NVM_ATOMIC(name, Word, type, instruction, result, operand) \
+    NVM_FN type name(Word word, type value) {                      \
+        type old;                                                  \
+        asm volatile(instruction " %0, [%1], %2;"                  \
+                     : result(old)                                 \
+                     : "l"(address_of(word)), operand(value)       \
+                     : "memory");                                  \
+        return old;                                                \
     }
-NVM_ATOMIC(fetch_add32, u32, "atom.relaxed.gpu.global.add.u32", "=r", "r")
-NVM_ATOMIC(fetch_add64, u64, "atom.relaxed.gpu.global.add.u64", "=l", "l")
-NVM_ATOMIC(fetch_or64, u64, "atom.relaxed.gpu.global.or.b64", "=l", "l")
-NVM_ATOMIC(exchange64, u64, "atom.relaxed.gpu.global.exch.b64", "=l", "l")
+NVM_ATOMIC(fetch_add32, u64, u32, "atom.relaxed.gpu.global.add.u32", "=r", "r")
+NVM_ATOMIC(fetch_add32, SharedWord, u32, "atom.relaxed.cta.shared.add.u32", "=r", "r")
+NVM_ATOMIC(fetch_add64, u64, u64, "atom.relaxed.gpu.global.add.u64", "=l", "l")
+NVM_ATOMIC(fetch_or64, u64, u64, "atom.relaxed.gpu.global.or.b64", "=l", "l")
+NVM_ATOMIC(fetch_or64, SharedWord, u64, "atom.relaxed.cta.shared.or.b64", "=l", "l")
+NVM_ATOMIC(exchange64, u64, u64, "atom.relaxed.gpu.global.exch.b64", "=l", "l")
+NVM_ATOMIC(exchange64, SharedWord, u64, "atom.relaxed.cta.shared.exch.b64", "=l", "l")
 #undef NVM_ATOMIC
 
-NVM_FN u32 compare_swap32(u64 address, u32 expected, u32 value) {
-    u32 old;
-    asm volatile("atom.relaxed.gpu.global.cas.b32 %0, [%1], %2, %3;"
-                 : "=r"(old)
-                 : "l"(address), "r"(expected), "r"(value)
-                 : "memory");
-    return old;
-}
-
-NVM_FN u64 compare_swap64(u64 address, u64 expected, u64 value) {
-    u64 old;
-    asm volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], %2, %3;"
-                 : "=l"(old)
-                 : "l"(address), "l"(expected), "l"(value)
-                 : "memory");
-    return old;
-}
+#define NVM_COMPARE_SWAP(name, Word, type, instruction, result, operand)        \
+    NVM_FN type name(Word word, type expected, type value) {                    \
+        type old;                                                               \
+        asm volatile(instruction " %0, [%1], %2, %3;"                           \
+                     : result(old)                                              \
+                     : "l"(address_of(word)), operand(expected), operand(value) \
+                     : "memory");                                               \
+        return old;                                                             \
+    }
+NVM_COMPARE_SWAP(compare_swap32, u64, u32, "atom.relaxed.gpu.global.cas.b32", "=r", "r")
+NVM_COMPARE_SWAP(compare_swap64, u64, u64, "atom.relaxed.gpu.global.cas.b64", "=l", "l")
+NVM_COMPARE_SWAP(compare_swap64, BlockWord, u64, "atom.relaxed.cta.cas.b64", "=l", "l")
+#undef NVM_COMPARE_SWAP
 
 // Bulk data, ordered by the acquire or fence next to it. Written out so that the compiler cannot
 // choose the non-coherent cache, which never sees a drive's writes.

@@ -63,23 +63,25 @@ NVM_FN void zero_each(Group group, u64 own_to, u32 own_bytes) {
 
 // Finds the next run of each lane that has `more`, and deals with those that need no command.
 // Returns the lanes that have one to submit.
-NVM_FN u32 begin_runs(Queue queue, Group group, bool more, const Transfer& rest, u64 completion,
-                      Run& run) {
+template <class ScopedQueue>
+NVM_FN u32 begin_runs(ScopedQueue queue, Group group, bool more, const Transfer& rest,
+                      u64 completion, Run& run) {
     run = more && rest.opcode != kFlush ? find_run(queue.drive, rest) : Run{0, 0};
     const bool is_last = run.blocks == rest.blocks, has_no_block = run.lba >= kGone;
-    if (more && !has_no_block && !is_last) add64(completion, 1);
+    if (more && !has_no_block && !is_last) add64(queue.state_of(completion), 1);
     if (group.ballot(has_no_block)) {
         zero_each(group, rest.buffer.data() + rest.offset,
                   run.lba == kHole ? run.blocks << queue.drive.block_shift() : 0);
         if (run.lba == kGone) {
             queue.report(NVM_BAD_RANGE, kNoCid, rest.opcode, rest.lba);
-            set_status(completion, NVM_BAD_RANGE);
+            set_status(queue.state_of(completion), NVM_BAD_RANGE);
         }
         if (has_no_block && is_last) {
-            store64(NVM_AT(no_hoist(completion), nvm_completion, finished), now_ns());
+            if (queue.is_timed(completion))
+                store64(NVM_AT(no_hoist(completion), nvm_completion, finished), now_ns());
             // Releases the zeros to whoever waits for the request.
-            fence();
-            add64(completion, ~0ull);
+            queue.fence();
+            add64(queue.state_of(completion), ~0ull);
         }
     }
     return group.ballot(more && !has_no_block);

@@ -168,7 +168,7 @@ private:
         const auto [block, blocks, offset] = extent(cache);
         Completion* completion = reinterpret_cast<Completion*>(cache.line_io(slot));
         const Transfer transfer = {writes() ? kWrite : kRead, blocks, block, offset, array.slots()};
-        return recast<RequestWords>(Request(start(array.drive(), transfer, completion)));
+        return recast<RequestWords>(Request(start(own_queue(array.drive()), transfer, completion)));
     }
 
     NVM_FN void detach(Cache cache, const RequestWords& request) const {

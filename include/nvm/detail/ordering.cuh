@@ -7,7 +7,7 @@
 // time.
 #pragma once
 
-#include "nvm/detail/queue.cuh"
+#include "nvm/detail/scope.cuh"
 
 namespace nvm {
 namespace detail {
@@ -17,10 +17,10 @@ constexpr u32 kOrderingPollNs = 2000;
 
 // Issues ordering read number `number` and waits for it. Its status does not matter: the fetch
 // does.
-NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
+NVM_FN bool issue_ordering_read(Queue queue, DeviceScoped ordering, u32 number) {
     // Its first fence puts the completions that we have seen before the doorbell. The CQ doorbell
     // for the last read shares that fence.
-    ordering.ring_doorbells(u64{number - 1} << 32 | number, number + 1, number);
+    ring_doorbells(ordering, u64{number - 1} << 32 | number, number + 1, number);
     const u32 issued = now_ticks();
     for (Deadline deadline; !ordering.is_new(ordering.load_cqe(number), number);) {
         if (deadline.expired(queue.drive, issued)) {
@@ -39,7 +39,7 @@ NVM_FN bool issue_ordering_read(Queue queue, Queue ordering, u32 number) {
 // Returns true once a command that was issued after this call began has completed, or false if the
 // drive stops. Threads that wait at the same time share one.
 NVM_FN bool order_peer_writes(Queue queue) {
-    const Queue ordering = {queue.drive, queue.drive.queues() + queue.member()};
+    const DeviceScoped ordering = {{queue.drive, queue.drive.queues() + queue.member()}};
     const u32 wanted = load32(ordering.tickets());
     for (; !queue.stopped(); sleep_ns(kOrderingPollNs)) {
         // Acquires what the issuer saw.

@@ -71,7 +71,8 @@ NVM_FN void stage(Queue queue, Group group, bool mine, u32 cid, const Passthroug
               own.buffer.data() + own.offset, mine ? own.bytes : 0);
 }
 
-NVM_FN void write_record(Queue queue, u32 cid, u64 completion, const Passthrough& own) {
+template <class ScopedQueue>
+NVM_FN void write_record(ScopedQueue queue, u32 cid, u64 completion, const Passthrough& own) {
     write_record(queue, cid, completion, own.slba(), own.buffer.data() + own.offset,
                  own.opcode | NVM_OWN_COMMAND, own.bytes);
 }
@@ -84,15 +85,16 @@ NVM_FN void write_fields(Queue queue, Sqe sqe, u32 cid, const Passthrough& own) 
         {join_dwords(command.cdw12, command.cdw13), join_dwords(command.cdw14, command.cdw15)});
 }
 
-NVM_FN Pending start_own(DriveView drive, const Passthrough& own, nvm_completion* result) {
-    const Queue queue = own_queue(drive);
-    const Group group = Group::labeled_partition(Site::kCommand, queue.state());
+template <class ScopedQueue>
+NVM_FN Pending start_own(ScopedQueue queue, const Passthrough& own, nvm_completion* result) {
+    const DriveView drive = queue.drive;
+    const Group group = Group::labeled_partition(Site::kCommand, queue.key());
     const u64 completion = reinterpret_cast<u64>(result);
     u32 status = is_global(result) ? check(drive, own) : u32{NVM_BAD_COMPLETION};
     if (status) {
         queue.report(status, kNoCid, own.opcode | NVM_OWN_COMMAND, own.slba());
     } else {
-        store64(completion, kInUse | 1);
+        store64(queue.state_of(completion), kInUse | 1);
         store64(NVM_AT(completion, nvm_completion, finished), 0);
     }
     const u32 waiting = group.ballot(!status);

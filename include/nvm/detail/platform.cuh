@@ -16,9 +16,15 @@ struct alignas(16) Chunk {
     u64 high;
 };
 
+// The address of a word that only one block's threads use, in shared or global memory. The
+// primitives that take one work at block scope.
+struct BlockWord {
+    u64 address;
+};
+
 // A call site at which lanes converge. The CPU simulator has no program counter to tell sites
 // apart.
-enum class Site : u32 { kSubmit, kWait, kTest, kBlocking, kBytes, kCommand, kOther };
+enum class Site : u32 { kSubmit, kWait, kTest, kBlocking, kBytes, kCommand, kLeave, kOther };
 
 }  // namespace detail
 }  // namespace nvm

@@ -8,13 +8,14 @@
 // A mark is one bit in a ring. It is flipped once a lap, so nobody has to clear it.
 #pragma once
 
-#include "nvm/detail/queue.cuh"
+#include "nvm/detail/scope.cuh"
 
 namespace nvm {
 namespace detail {
 
 // Marks 1 to 32 tickets.
-NVM_FN void mark(Queue queue, u32 first, u32 count) {
+template <class ScopedQueue>
+NVM_FN void mark(ScopedQueue queue, u32 first, u32 count) {
     const u64 bits = u64{~0u >> (32 - count)} << first % 32;
     flip32(queue.marks(first), static_cast<u32>(bits));
     if (bits >> 32) flip32(queue.marks(first + 32), static_cast<u32>(bits >> 32));
@@ -23,11 +24,12 @@ NVM_FN void mark(Queue queue, u32 first, u32 count) {
 // The first unmarked ticket at or after `end`, reading one word of marks per lane. A ticket with no
 // CID has no mark, so the run ends within `cids` tickets. The ring holds twice that, so the last
 // lap's marks there were made before the completions that gave us our CIDs, and cannot be stale.
-NVM_FN u32 end_of_marks(Queue queue, Group group, u32 end) {
+template <class ScopedQueue>
+NVM_FN u32 end_of_marks(ScopedQueue queue, Group group, u32 end) {
     const u32 base = (end & ~31u) + 32 * group.rank();
     // The caller's fence acquires the SQEs that the marks released.
     const u32 word = load32(queue.marks(base));
-    u32 missing = base & queue.drive.mark_bits() ? word : ~word;
+    u32 missing = base & queue.mark_bits() ? word : ~word;
     if (group.is_leader()) missing &= ~0u << end % 32;
     const u32 short_of = group.ballot(missing);
     return group.shfl(short_of ? lowest_one(short_of) : highest_one(group.lanes),
@@ -37,10 +39,11 @@ NVM_FN u32 end_of_marks(Queue queue, Group group, u32 end) {
 // Doorbell coalescing. Each doorbell's system fence slows the whole GPU, and a drive that has many
 // of this queue's commands yet to fetch is in no hurry for ours. So the group that has the turn
 // lets others catch up, for at most half of the time that the fastest queue needs for that backlog.
-NVM_FN void coalesce(Queue queue, u32 first) {
+template <class ScopedQueue>
+NVM_FN void coalesce(ScopedQueue queue, u32 first) {
     constexpr int kShortBacklog = 256, kNsPerCommand = 16;
     // The CQ of the staged path is a round trip over PCIe away.
-    if (queue.drive.cids() <= kShortBacklog || queue.has(NVM_FLAG_STAGED)) return;
+    if (queue.cids() <= kShortBacklog || queue.has(NVM_FLAG_STAGED)) return;
     const u32 reaped = static_cast<u32>(load64(queue.reaper()) >> 1);
     if (static_cast<int>(first - reaped) <= kShortBacklog) return;
     const int backlog = (first - queue.load_sq_head(reaped - 1)) & (queue.drive.sq_entries() - 1);
@@ -50,14 +53,15 @@ NVM_FN void coalesce(Queue queue, u32 first) {
 // Rings the SQ doorbell for this group's SQEs, tickets `first` to `end`, in ticket order.
 // `doorbell_shadow` was loaded at any time since the tickets were taken. Returns false if the drive
 // stopped. The wait needs no deadline: the group ahead has one, or is running.
-NVM_FN bool publish(Queue queue, Group group, u32 first, u32 end, u64 doorbell_shadow) {
+template <class ScopedQueue>
+NVM_FN bool publish(ScopedQueue queue, Group group, u32 first, u32 end, u64 doorbell_shadow) {
     // The leader's fences must cover every lane's SQE, PRP list and data.
     group.sync();
     doorbell_shadow = group.shfl_leader(doorbell_shadow);
     const bool waits = static_cast<u32>(doorbell_shadow) != first;
     if (group.is_leader()) {
         // Releases our SQEs to the group that will ring for us.
-        if (waits) fence();
+        if (waits) queue.fence();
         mark(queue, first, end - first);
     }
     if (waits) {
@@ -80,9 +84,13 @@ NVM_FN bool publish(Queue queue, Group group, u32 first, u32 end, u64 doorbell_s
     if (group.is_leader()) {
         // Ticket n got its CID from CQE n - cids, so the CQEs before that one have been read. The
         // CQ has more entries than there are CIDs, so its doorbell need only move in batches.
-        const u32 consumed = (end - queue.drive.cids()) & ~(queue.drive.cq_batch() - 1);
+        const u32 consumed = (end - queue.cids()) & ~(queue.drive.cq_batch() - 1);
         const u32 known = static_cast<u32>(doorbell_shadow >> 32);
-        queue.ring_doorbells(doorbell_shadow, end, precedes(known, consumed) ? consumed : known);
+        ring_doorbells(queue, doorbell_shadow, end, precedes(known, consumed) ? consumed : known);
+        if constexpr (ScopedQueue::kIsBlock) {
+            // The host follows progress by the count in global memory, whose lock the block keeps.
+            raise64(DeviceScoped{queue}.reaper(), load64(queue.reaper()) | 1);
+        }
     }
     return true;
 }

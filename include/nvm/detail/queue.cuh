@@ -57,11 +57,17 @@ NVM_FN bool has_units(DriveView drive) {
 
 NVM_FN u32 count_members(DriveView drive) { return kCompiledOut ? 1 : drive.members(); }
 
+// A row is one queue of each member.
+NVM_FN u32 count_rows(DriveView drive) {
+    return kCompiledOut ? drive.queues() : drive.member_queues();
+}
+
 // The fields of a CQE's dword 3.
 NVM_FN u32 cqe_cid(u32 cqe) { return cqe & 0xffff; }
 NVM_FN u32 cqe_phase(u32 cqe) { return cqe >> 16 & 1; }
 NVM_FN u32 cqe_status(u32 cqe) { return cqe >> 17; }
 
+// What is the same of a queue pair at every scope. scope.cuh adds the state of the protocol.
 struct Queue {
     DriveView drive;
     u32 index;
@@ -80,23 +86,8 @@ struct Queue {
     }
 
     NVM_FN u64 state() const { return drive.states() + no_hoist(index) * sizeof(nvm_queue_state); }
-    NVM_FN u64 tickets() const { return NVM_AT(state(), nvm_queue_state, tickets); }
-    NVM_FN u64 doorbell_shadow() const { return NVM_AT(state(), nvm_queue_state, doorbell_shadow); }
-    NVM_FN u64 reaper() const { return NVM_AT(state(), nvm_queue_state, reaper); }
     NVM_FN u64 stop_flag() const { return NVM_AT(state(), nvm_queue_state, stopped); }
     NVM_FN u32 stopped() const { return load32(stop_flag()); }
-
-    // Where the holder of `ticket` will find its CID.
-    NVM_FN u64 free_cid(u32 ticket) const {
-        const u32 slot = no_hoist(index) * drive.sq_entries() + (ticket & (drive.sq_entries() - 1));
-        return drive.free_cids() + u64{slot} * sizeof(u64);
-    }
-
-    // The word that holds the mark of `ticket`.
-    NVM_FN u64 marks(u32 ticket) const {
-        return drive.marks() +
-               (no_hoist(index) * drive.mark_bits() + (ticket & (drive.mark_bits() - 1))) / 32 * 4;
-    }
 
     // A CID's index in the arrays that have an element for every CID of every queue.
     NVM_FN u64 serial(u32 cid) const { return no_hoist(index) * drive.cids() + cid; }
@@ -130,12 +121,9 @@ struct Queue {
         return cqe_phase(cqe) == !(position & drive.cq_entries());
     }
 
-    // Rings the SQ and CQ doorbells that differ from `before`, the doorbell shadow's value. Storing
-    // the new shadow lets the next group ring.
-    NVM_FN void ring_doorbells(u64 before, u32 commands, u32 completions) const {
-        // SQEs, PRP lists and data must be where the drive reads them, CQEs must have been read,
-        // and the previous group's doorbell stores sent, before ours are.
-        fence_system();
+    // Rings the SQ and CQ doorbells that differ from `before`, the doorbell shadow's value. Returns
+    // whether they had that value, which only the CPU simulator checks.
+    NVM_FN bool store_doorbells(u64 before, u32 commands, u32 completions) const {
         bool in_order = true;
         if (commands != static_cast<u32>(before)) {
             in_order = ring_doorbell(0, NVM_AT(state(), nvm_queue_state, sq_rung),
@@ -145,14 +133,7 @@ struct Queue {
             in_order &= ring_doorbell(1, NVM_AT(state(), nvm_queue_state, cq_rung),
                                       drive.cq_entries() - 1, before >> 32, completions);
         }
-        // Our doorbell values must reach the drive before the next group's. In the PTX memory model
-        // GPU scope is enough. This fence and store are a release; the next thread's load of the
-        // shadow and its system fence are an acquire; and both threads are on this GPU. So our
-        // doorbell stores precede its own in causality order, and by the coherence axiom they land
-        // in that order. With no fence at all they do not, on an H200.
-        fence();
-        store64(doorbell_shadow(), u64{completions} << 32 | commands);
-        if (!in_order) report_and_stop(NVM_INTERNAL, kNoCid);
+        return in_order;
     }
 
     // Counts a failure, and keeps the first one's detail for the host.

@@ -26,14 +26,15 @@ struct Reaped {
 
 // Step 1. Sets `entry` to the CQE's dword 3, in the lanes that took one. A group that waits for CQE
 // number `due`, and finds that it is next, polls up to `attempts` times.
-NVM_FN Reaped claim_completions(Queue queue, Group group, u32 due, u32 attempts, u32& entry) {
+template <class ScopedQueue>
+NVM_FN Reaped claim_completions(ScopedQueue queue, Group group, u32 due, u32 attempts, u32& entry) {
     // Relaxed is enough: the lock word carries the head, and guards nothing else.
     const u64 word = group.shfl_leader(group.is_leader() ? fetch_or64(queue.reaper(), 1) : 0);
     const u32 head = static_cast<u32>(word >> 1);
     if (word & 1) return {head, 0};
 
     // There are never more new CQEs than CIDs, so the run ends before it could lap a small ring.
-    const bool in_reach = group.rank() < queue.drive.cids();
+    const bool in_reach = group.rank() < queue.cids();
     u32 lanes;
     NVM_NO_UNROLL
     do {
@@ -64,16 +65,11 @@ NVM_FN bool land_data(Queue queue, Group group, bool succeeded, u32 cid) {
     return ordered;
 }
 
-// Whether anyone can read when a request finished. A blocking call's completion is the library's.
-NVM_FN bool is_timed(DriveView drive, u64 completion) {
-    return (no_hoist(completion) - drive.completion_pool()) / sizeof(nvm_completion) >
-           drive.pool_mask();
-}
-
 // Keeps a request's first error.
-NVM_FN void set_status(u64 completion, u32 status) {
-    for (u64 state = load64(completion); !((state & ~kInUse) >> 32);) {
-        const u64 found = compare_swap64(completion, state, state | u64{status} << 32);
+template <class Word>
+NVM_FN void set_status(Word completion_state, u32 status) {
+    for (u64 state = load64(completion_state); !((state & ~kInUse) >> 32);) {
+        const u64 found = compare_swap64(completion_state, state, state | u64{status} << 32);
         if (found == state) return;
         state = found;
     }
@@ -81,7 +77,8 @@ NVM_FN void set_status(u64 completion, u32 status) {
 
 // `due` is the completion that the group would wait for if the drive kept order. If it `lingers`,
 // it may keep the lock for a few microseconds, since each poll then costs one load and not three.
-NVM_FN Reaped reap(Queue queue, Group group, u32 due, bool lingers) {
+template <class ScopedQueue>
+NVM_FN Reaped reap(ScopedQueue queue, Group group, u32 due, bool lingers) {
     u32 entry = 0;
     // Polls of host memory would compete with the data.
     const u32 attempts = lingers && !queue.has(NVM_FLAG_STAGED) ? kLingeringPolls : 1;
@@ -91,8 +88,8 @@ NVM_FN Reaped reap(Queue queue, Group group, u32 due, bool lingers) {
     u64 completion = 0;
     if (reaped.lanes & lane_bit()) {
         const u32 cid = cqe_cid(entry);
-        // Clearing the record catches a second completion of the same command.
-        if (cid < queue.drive.cids()) completion = exchange64(queue.record(cid), 0);
+        // Clearing the word catches a second completion of the same command.
+        if (cid < queue.cids()) completion = exchange64(queue.requester(cid), 0);
         if (!completion) queue.report_and_stop(NVM_STRAY, cid);
     }
     const bool landed = land_data(queue, group, completion && !cqe_status(entry), cqe_cid(entry));
@@ -100,16 +97,16 @@ NVM_FN Reaped reap(Queue queue, Group group, u32 due, bool lingers) {
         const u32 cid = cqe_cid(no_hoist(entry)), status = cqe_status(no_hoist(entry));
         if (status) {
             queue.report_command(drive_error(status), cid);
-            set_status(completion, drive_error(status));
+            set_status(queue.state_of(completion), drive_error(status));
         }
         // The reapers of the request's other commands may be here too, in any order.
-        if (is_timed(queue.drive, completion))
+        if (queue.is_timed(completion))
             raise64(NVM_AT(completion, nvm_completion, finished), now_ns());
         // Releases the data to the requester; and the record, list, bounce space and CQE to
         // the CID's next holder.
-        fence();
-        add64(completion, ~0ull);
-        const u32 ticket = reaped.head + group.rank() + queue.drive.cids();
+        queue.fence();
+        add64(queue.state_of(completion), ~0ull);
+        const u32 ticket = reaped.head + group.rank() + queue.cids();
         store64(queue.free_cid(ticket), u64{ticket} << 32 | cid);
     }
     return reaped;

@@ -22,9 +22,17 @@
     }                                                            \
     static void name##_body(const Params& params)
 
+// A kernel has one such variable at most.
+#define NVM_SHARED(Type, name) Type& name = *static_cast<Type*>(nvm_sim_shared(sizeof(Type)))
+
 extern "C" {
 void nvm_sim_register(const char* name, void (*kernel)(const void*));
 nvm_u32 nvm_sim_thread(void);
+nvm_u32 nvm_sim_block_threads(void);
+// The block's shared memory, with any contents.
+void* nvm_sim_shared(nvm_u32 bytes);
+// The address of the block's count of arrivals at barriers.
+nvm_u64 nvm_sim_arrivals(void);
 nvm_u64 nvm_sim_now(void);
 void nvm_sim_sleep(nvm_u32 ns);
 // A point where a seeded run may switch to another lane.
@@ -44,6 +52,9 @@ namespace detail {
 NVM_FN u32 thread_index() { return nvm_sim_thread(); }
 NVM_FN u32 lane() { return thread_index() % 32; }
 NVM_FN u32 lanes_below() { return (1u << lane()) - 1; }
+NVM_FN u32 block_threads() { return nvm_sim_block_threads(); }
+NVM_FN u32 thread_in_block() { return thread_index() % block_threads(); }
+NVM_FN u32 block_index() { return thread_index() / block_threads(); }
 NVM_FN u32 warp_index() { return thread_index() / 32; }
 NVM_FN u32 processor() { return warp_index(); }
 NVM_FN u64 now_ns() { return nvm_sim_now(); }
@@ -66,6 +77,11 @@ NVM_FN u32 shfl_sync(u32 lanes, u32 value, u32 from) { return nvm_sim_shuffle(la
 NVM_FN u64 shfl_sync(u32 lanes, u64 value, u32 from) { return nvm_sim_shuffle(lanes, value, from); }
 NVM_FN void syncwarp(u32 lanes) { nvm_sim_syncwarp(lanes); }
 NVM_FN void trap() { nvm_sim_trap(); }
+
+NVM_FN void fence_block() {
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+    nvm_sim_note(NVM_ACCESS_BLOCK_FENCE, 0, 0);
+}
 
 NVM_FN void fence() {
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
@@ -146,6 +162,36 @@ NVM_FN void add64(u64 at, u64 v) { fetch_add64(at, v); }
 
 NVM_FN void flip32(u64 at, u32 v) {
     __atomic_fetch_xor(word<u32>(at, NVM_ACCESS_UPDATE), v, __ATOMIC_RELAXED);
+}
+
+using SharedWord = BlockWord;
+NVM_FN SharedWord shared_word(const void* at) { return {reinterpret_cast<u64>(at)}; }
+
+NVM_FN u32 load32(BlockWord at) { return load32(at.address); }
+NVM_FN u64 load64(BlockWord at) { return load64(at.address); }
+NVM_FN void store32(BlockWord at, u32 v) { store32(at.address, v); }
+NVM_FN void store64(BlockWord at, u64 v) { store64(at.address, v); }
+NVM_FN void add64(BlockWord at, u64 v) { add64(at.address, v); }
+NVM_FN void flip32(BlockWord at, u32 v) { flip32(at.address, v); }
+NVM_FN u32 fetch_add32(BlockWord at, u32 v) { return fetch_add32(at.address, v); }
+NVM_FN u64 fetch_or64(BlockWord at, u64 v) { return fetch_or64(at.address, v); }
+NVM_FN u64 exchange64(BlockWord at, u64 v) { return exchange64(at.address, v); }
+
+NVM_FN u64 compare_swap64(BlockWord at, u64 expected, u64 v) {
+    return compare_swap(at.address, expected, v);
+}
+
+NVM_FN u64 acquire64(BlockWord at) {
+    return __atomic_load_n(word<u64>(at.address, NVM_ACCESS_BLOCK_ACQUIRE), __ATOMIC_ACQUIRE);
+}
+
+NVM_FN void sync_block() {
+    // Releases what this thread did before the barrier.
+    fence_block();
+    const u32 barrier = fetch_add32(nvm_sim_arrivals(), 1) / block_threads();
+    while (load32(nvm_sim_arrivals()) / block_threads() == barrier) sleep_ns(0);
+    // Acquires what the other threads did.
+    fence_block();
 }
 
 NVM_FN void raise64(u64 at, u64 v) {

@@ -21,7 +21,9 @@ constexpr u32 kPollsForWholeGroup = 4;
 
 // Step 2. Returns the leading lanes of `waiting` that have their CID, or none if the drive
 // stopped.
-NVM_FN u32 await_cids(Queue queue, Group group, u32 waiting, u32 first, u32 opcode, u32& cid) {
+template <class ScopedQueue>
+NVM_FN u32 await_cids(ScopedQueue queue, Group group, u32 waiting, u32 first, u32 opcode,
+                      u32& cid) {
     Deadline deadline;
     u32 head = 0;
     bool had_some = false;
@@ -38,7 +40,7 @@ NVM_FN u32 await_cids(Queue queue, Group group, u32 waiting, u32 first, u32 opco
             return ready;
         }
 
-        const Reaped reaped = reap(queue, group, first - queue.drive.cids(), false);
+        const Reaped reaped = reap(queue, group, first - queue.cids(), false);
         if (reaped.lanes || reaped.head != head || !since) {
             head = reaped.head;
             since = timeout_start(queue.drive, opcode);
@@ -46,9 +48,13 @@ NVM_FN u32 await_cids(Queue queue, Group group, u32 waiting, u32 first, u32 opco
         if (deadline.expired(queue.drive, since) && group.is_leader()) {
             queue.report_and_stop(NVM_STALLED, kNoCid);
         }
+        // Only a queue that a block has taken gives tickets that are past: see handover.cuh.
+        if (!ScopedQueue::kIsBlock && precedes(first, reaped.head) && group.is_leader()) {
+            queue.report_and_stop(NVM_QUEUE_BUSY, kNoCid);
+        }
         if (group.ballot(queue.stopped())) return 0;
         // With some CIDs in hand, even a useful poll must count towards going ahead.
-        if (!reaped.lanes || ready) deadline.back_off(reaped.ahead_of(first - queue.drive.cids()));
+        if (!reaped.lanes || ready) deadline.back_off(reaped.ahead_of(first - queue.cids()));
     }
 }
 
@@ -67,11 +73,14 @@ NVM_FN void stage(Queue queue, Group group, bool mine, u32 cid, const Transfer& 
 
 // Submits the command at block `done` of each lane in `waiting`, and leaves `first` after their
 // tickets. Returns false if the drive stopped. `Work` is a Transfer or a Passthrough.
-template <class Work>
-NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Work& transfer, u32 done,
-                         u64 completion, u32& first) {
+template <class ScopedQueue, class Work>
+NVM_FN bool submit_round(ScopedQueue queue, Group group, u32 waiting, const Work& transfer,
+                         u32 done, u64 completion, u32& first) {
     first = group.is_leader() ? fetch_add32(queue.tickets(), count_ones(waiting)) : 0;
-    if (group.ballot(queue.stopped())) return false;
+    // The stop flag is a trip to L2. That overlaps the ticket's trip, or at block scope, where the
+    // ticket takes none, the page table's.
+    const u32 stopped = queue.stopped();
+    if (!ScopedQueue::kIsBlock && group.ballot(stopped)) return false;
     first = group.shfl_leader(first);
     while (waiting) {
         u32 cid = 0;
@@ -84,6 +93,7 @@ NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Work& tran
         // Loaded here so that its latency overlaps that of the page table.
         const u64 doorbell_shadow = group.is_leader() ? load64(queue.doorbell_shadow()) : 0;
         if (mine) write_sqe(queue, first + rank_in(ready), cid, transfer, done);
+        if (ScopedQueue::kIsBlock && group.ballot(stopped)) return false;
         if (!publish(queue, group, first, first + count_ones(ready), doorbell_shadow)) return false;
         first += count_ones(ready);
         waiting &= ~ready;
@@ -93,21 +103,22 @@ NVM_FN bool submit_round(Queue queue, Group group, u32 waiting, const Work& tran
 
 // Submits the transfer of each lane that has `more`, split at the largest command and at the ends
 // of units.
-NVM_FN void submit_blocks(Queue row, Group group, bool more, const Transfer& transfer,
+template <class ScopedQueue>
+NVM_FN void submit_blocks(ScopedQueue row, Group group, bool more, const Transfer& transfer,
                           u64 completion, u32& end) {
     const DriveView drive = row.drive;
     for (u32 waiting, done = 0; (waiting = group.ballot(more)) != 0;) {
         const bool flushes = transfer.opcode == kFlush;
-        Queue queue = row;
+        u32 member = 0;
         if (is_striped(drive)) {
             // A round serves one member: the first waiting lane's, with every lane that shares it.
             const u32 own = flushes ? done : locate(drive, transfer.lba + done).member;
-            const u32 chosen = group.shfl(lowest_one(waiting), own);
-            waiting = group.ballot(more && own == chosen);
-            queue.index += chosen;
+            member = group.shfl(lowest_one(waiting), own);
+            waiting = group.ballot(more && own == member);
         }
         const u32 earlier = end;
-        if (!submit_round(queue, group, waiting, transfer, done, completion, end)) return;
+        if (!submit_round(row.of_member(member), group, waiting, transfer, done, completion, end))
+            return;
         if (!has_units(drive)) {
             more = more && transfer.blocks - done > 1u << drive.command_shift();
             done += 1u << drive.command_shift();
@@ -121,7 +132,8 @@ NVM_FN void submit_blocks(Queue row, Group group, bool more, const Transfer& tra
 }
 
 // The same for a file on the direct path, split at the ends of its extents.
-NVM_FN void submit_runs(Queue queue, Group group, bool more, const Transfer& transfer,
+template <class ScopedQueue>
+NVM_FN void submit_runs(ScopedQueue queue, Group group, bool more, const Transfer& transfer,
                         u64 completion, u32& end) {
     queue.absent |= NVM_FLAG_STAGED;
     for (u32 done = 0; group.ballot(more);) {
@@ -140,13 +152,14 @@ NVM_FN void submit_runs(Queue queue, Group group, bool more, const Transfer& tra
 // Submits the transfer of each lane that `is_valid`; the others only help. Returns the last ticket
 // of the round that had this lane's last command. If the drive stops, the completion keeps a count
 // above zero, and the wait finds the stop flag.
-NVM_FN u32 submit(Queue queue, Group group, bool is_valid, const Transfer& transfer,
+template <class ScopedQueue>
+NVM_FN u32 submit(ScopedQueue queue, Group group, bool is_valid, const Transfer& transfer,
                   u64 completion) {
     const DriveView drive = queue.drive;
     if (is_valid) {
         const u32 commands = is_mapped(drive) ? 1 : count_commands(drive, transfer);
-        store64(completion, kInUse | commands);
-        if (is_timed(drive, completion)) store64(NVM_AT(completion, nvm_completion, finished), 0);
+        store64(queue.state_of(completion), kInUse | commands);
+        if (queue.is_timed(completion)) store64(NVM_AT(completion, nvm_completion, finished), 0);
     }
     u32 end = 0;
     if (is_mapped(drive)) {

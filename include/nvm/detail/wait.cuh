@@ -5,6 +5,9 @@
 #include "nvm/detail/submit.cuh"
 
 namespace nvm {
+
+class BlockQueue;
+
 namespace detail {
 
 struct Pending {
@@ -18,19 +21,23 @@ struct Pending {
 
 // A warp keeps to one row of queues, one per member, so that its lanes can share tickets and
 // doorbells. Returns the row's first queue.
-NVM_FN Queue own_queue(DriveView drive) {
-    return {drive, warp_index() % (kCompiledOut ? drive.queues() : drive.member_queues()) *
-                       count_members(drive)};
+NVM_FN DeviceScoped own_queue(const nvm_drive& descriptor) {
+    const DriveView drive = descriptor;
+    return {{drive, warp_index() % count_rows(drive) * count_members(drive)}};
 }
 
+// The first queue of the row that a block has taken.
+NVM_FN BlockScoped own_queue(const BlockQueue& queue);
+
 // The lanes that are here for the same row of queues and the same opcode.
-NVM_FN Group submitters(Site site, Queue queue, const Transfer& transfer) {
-    return Group::labeled_partition(site, queue.state() + transfer.opcode);
+template <class ScopedQueue>
+NVM_FN Group submitters(Site site, ScopedQueue queue, const Transfer& transfer) {
+    return Group::labeled_partition(site, queue.key() + transfer.opcode);
 }
 
 // With no `completion`, the request is refused with the status that `lack()` gives.
-template <class Lack>
-NVM_FN Pending start(Queue queue, Group group, const Transfer& transfer, u64 completion,
+template <class ScopedQueue, class Lack>
+NVM_FN Pending start(ScopedQueue queue, Group group, const Transfer& transfer, u64 completion,
                      Lack lack) {
     // A lane that is refused asks again afterwards, which saves every kernel a register.
     const auto refusal = [&] {
@@ -45,34 +52,36 @@ NVM_FN Pending start(Queue queue, Group group, const Transfer& transfer, u64 com
             status ? refusal() : ticket};
 }
 
-NVM_FN Pending start(DriveView drive, const Transfer& transfer, nvm_completion* completion) {
-    const Queue queue = own_queue(drive);
+template <class ScopedQueue>
+NVM_FN Pending start(ScopedQueue queue, const Transfer& transfer, nvm_completion* completion) {
     return start(queue, submitters(Site::kSubmit, queue, transfer), transfer,
                  is_global(completion) ? reinterpret_cast<u64>(completion) : 0,
                  [] { return u32{NVM_BAD_COMPLETION}; });
 }
 
-// Stops the drive, naming a command that still holds up the request. The records of a row's
-// queues follow each other, so the host finds the queue from a CID that is too large.
-NVM_FN void time_out(Queue queue, u64 completion) {
-    const DriveView drive = queue.drive;
-    u32 cid = 0;
+// Stops the drive, naming a command that still holds up the request.
+template <class ScopedQueue>
+NVM_FN void time_out(ScopedQueue row, u64 completion) {
     NVM_NO_UNROLL
-    while (cid < drive.cids() * count_members(drive) && load64(queue.record(cid)) != completion)
-        ++cid;
-    if (cid < drive.cids() * count_members(drive)) {
+    for (u32 at = 0; at < row.cids() * count_members(row.drive); ++at) {
+        const ScopedQueue queue = row.of_member(kCompiledOut ? 0 : at / row.cids());
+        const u32 cid = kCompiledOut ? at : at % row.cids();
+        if (load64(queue.requester(cid)) != completion) continue;
         queue.report_command(NVM_TIMEOUT, cid);
-        queue.stop(NVM_TIMEOUT);
+        return queue.stop(NVM_TIMEOUT);
     }
-    // Otherwise a reaper has the last command in hand, and will finish it or stop the drive.
+    // A reaper has the last command in hand, and will finish it or stop the drive.
 }
 
 // Ends the request if it has completed, or never will.
-NVM_FN void poll(Queue queue, Pending& request, Deadline& deadline) {
-    const u32 stopped = queue.stopped();
+template <class ScopedQueue>
+NVM_FN void poll(ScopedQueue queue, Pending& request, Deadline& deadline) {
+    // At block scope the stop flag is the one trip to L2, which a request that has ended is spared.
+    u32 stopped = ScopedQueue::kIsBlock ? 0 : queue.stopped();
     // Acquires the data, which the reaper released.
-    const u64 state = acquire64(request.completion);
+    const u64 state = acquire64(queue.state_of(request.completion));
     const u32 commands = static_cast<u32>(state);
+    if (ScopedQueue::kIsBlock && commands) stopped = queue.stopped();
     if (!commands || stopped) {
         request.ticket_or_status = commands ? stopped : static_cast<u32>((state & ~kInUse) >> 32);
         request.completion = 0;
@@ -84,7 +93,8 @@ NVM_FN void poll(Queue queue, Pending& request, Deadline& deadline) {
 
 // Reaps until every lane's request has ended. With `once` it makes one attempt, unless a request
 // is late: that one must be settled, or a loop around test() would never end.
-NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
+template <class ScopedQueue>
+NVM_FN void await(ScopedQueue queue, Group group, Pending& request, bool once) {
     Deadline deadline;
     for (bool tried = false;; tried = true) {
         if (request.completion) poll(queue, request, deadline);
@@ -107,7 +117,7 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
             }
             due = group.shfl(lowest_one(knowing ? knowing : staying), request.ticket_or_status);
             // A stripe never lingers on one member's CQ, which would delay the others.
-            reaped = reap({queue.drive, queue.index + member}, group, due, !once && !striped);
+            reaped = reap(queue.of_member(member), group, due, !once && !striped);
             const u32 before = knowing ? reaped.ahead_of(due) : 0;
             ahead = before < ahead ? before : ahead;
             took |= reaped.lanes;
@@ -117,32 +127,23 @@ NVM_FN void await(Queue queue, Group group, Pending& request, bool once) {
     }
 }
 
-NVM_FN void await(DriveView drive, Pending& request, bool once) {
-    const Queue queue = {drive, request.members.row()};
-    await(queue, Group::labeled_partition(once ? Site::kTest : Site::kWait, queue.state()), request,
+// `queue` is any of the drive's at that scope. The request knows its own.
+template <class ScopedQueue>
+NVM_FN void await(ScopedQueue queue, Pending& request, bool once) {
+    queue.index = request.members.row();
+    await(queue, Group::labeled_partition(once ? Site::kTest : Site::kWait, queue.key()), request,
           once);
 }
 
-// Borrows a completion for a blocking call. There are more of them than threads that can run at
-// once, and one is lost only when the drive has stopped; then this returns 0.
-NVM_FN u64 borrow_completion(Queue queue) {
-    // An odd number of warps a step visits every completion of this lane.
-    for (u32 at = warp_index() * 32 + lane();; at += 32 * 4099) {
-        const u64 completion =
-            queue.drive.completion_pool() + (at & queue.drive.pool_mask()) * sizeof(nvm_completion);
-        if (!compare_swap64(completion, 0, kInUse)) return completion;
-        if (queue.stopped()) return 0;
-    }
-}
-
-NVM_FN u32 run_blocking(DriveView drive, const Transfer& transfer) {
-    const Queue queue = own_queue(drive);
+template <class ScopedQueue>
+NVM_FN u32 run_blocking(ScopedQueue queue, const Transfer& transfer) {
     const Group group = submitters(Site::kBlocking, queue, transfer);
-    const u64 completion = borrow_completion(queue);
+    const u64 completion = queue.borrow_completion();
     Pending request = start(queue, group, transfer, completion, [&] { return queue.stopped(); });
     await(queue, group, request, false);
     // After a stop, a reaper may yet write to the cell.
-    if (completion && (request.ticket_or_status & 0xff) < NVM_TIMEOUT) store64(completion, 0);
+    if (completion && (request.ticket_or_status & 0xff) < NVM_TIMEOUT)
+        store64(queue.state_of(completion), 0);
     return request.ticket_or_status;
 }
 

@@ -295,9 +295,14 @@ impl SimFunction {
     fn run(&self, job: &Job) -> Result<Duration> {
         let threads = if job.is_resident { 1 } else { self.threads.min(job.warps as usize) };
         let share = (job.warps as usize).div_ceil(threads.max(1));
-        let resident = if job.is_resident { share } else { share.min(RESIDENT_WARPS) };
+        // A block's warps must all be under way to meet at a barrier.
+        let most = RESIDENT_WARPS.max(job.blocks.threads as usize / 32);
+        let resident = if job.is_resident { share } else { share.min(most) };
         if let Scheduler::Observed(observer) = &self.scheduler {
-            observer.lock()(job.is_resident, &[Event::Launch]);
+            observer.lock()(
+                job.is_resident,
+                &[Event::Launch { block_threads: job.blocks.threads }],
+            );
         }
         let run = || {
             let result = match &self.scheduler {
@@ -340,6 +345,10 @@ impl Function for SimFunction {
         let (function, params) = (self.clone(), params.to_vec());
         graph::add_node(stream, Box::new(move || function.start(stream, grid, &params, watch)));
         Ok(Box::new(ReplayMark::default()))
+    }
+
+    fn most_block_threads(&self) -> u32 {
+        RESIDENT_WARPS as u32 * 32
     }
 
     fn registers(&self) -> Option<u32> {

@@ -6,7 +6,10 @@ use std::{cell::Cell, ffi::c_void, ptr, sync::OnceLock, time::Instant};
 use corosensei::{Coroutine, CoroutineResult, Yielder, stack::DefaultStack};
 use nvm_gpu::{Error, Result};
 
-use super::trace::{self, Event};
+use super::{
+    block::Blocks,
+    trace::{self, Event},
+};
 use crate::sys::nvm_access;
 
 /// A kernel, which takes a pointer to its parameter.
@@ -40,9 +43,18 @@ pub enum Pause {
     Done,
 }
 
+/// The lane that is running.
+#[derive(Clone, Copy)]
+struct Current {
+    /// Its way back to the scheduler.
+    yielder: *const Yielder<u64, Pause>,
+    blocks: *const Blocks,
+    thread: u32,
+}
+
 thread_local! {
-    /// The running lane's way back, and its thread's number.
-    static CURRENT: Cell<(*const Yielder<u64, Pause>, u32)> = const { Cell::new((ptr::null(), 0)) };
+    static CURRENT: Cell<Current> =
+        const { Cell::new(Current { yielder: ptr::null(), blocks: ptr::null(), thread: 0 }) };
     /// The clock of a seeded run.
     pub static SEEDED_CLOCK: Cell<Option<u64>> = const { Cell::new(None) };
 }
@@ -53,13 +65,14 @@ impl Lane {
     /// A lane that is [`Pause::Done`].
     ///
     /// # Safety
-    /// `entry` must be a kernel that is fit to run on `params` for as long as the lane is resumed.
-    pub unsafe fn new(entry: Entry, params: *const c_void) -> Result<Self> {
+    /// `entry` must be a kernel that is fit to run on `params` for as long as the lane is resumed, and
+    /// `blocks` must live as long.
+    pub unsafe fn new(entry: Entry, params: *const c_void, blocks: *const Blocks) -> Result<Self> {
         let stack = DefaultStack::new(STACK_BYTES)
             .map_err(|cause| Error::os("cannot allocate a lane's stack", cause))?;
         Ok(Self(Coroutine::with_stack(stack, move |yielder, mut thread| {
             loop {
-                CURRENT.set((yielder, thread as u32));
+                CURRENT.set(Current { yielder, blocks, thread: thread as u32 });
                 // SAFETY: the promise of `new`'s caller.
                 unsafe { entry(params) };
                 thread = yielder.suspend(Pause::Done);
@@ -88,14 +101,34 @@ impl Drop for Lane {
 fn suspend(pause: Pause) -> u64 {
     let current = CURRENT.get();
     // SAFETY: only kernels make these calls, and they run inside the lane that set `CURRENT`.
-    let answer = unsafe { &*current.0 }.suspend(pause);
+    let answer = unsafe { &*current.yielder }.suspend(pause);
     CURRENT.set(current);
     answer
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvm_sim_thread() -> u32 {
-    CURRENT.get().1
+    CURRENT.get().thread
+}
+
+fn with_blocks<T>(read: impl FnOnce(&Blocks) -> T) -> T {
+    // SAFETY: only kernels get here, inside a lane, whose maker keeps the blocks alive.
+    read(unsafe { &*CURRENT.get().blocks })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_sim_block_threads() -> u32 {
+    with_blocks(|blocks| blocks.threads)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_sim_shared(bytes: u32) -> *const c_void {
+    with_blocks(|blocks| blocks.of_thread(nvm_sim_thread()).memory(bytes as usize).as_ptr().cast())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvm_sim_arrivals() -> u64 {
+    with_blocks(|blocks| blocks.of_thread(nvm_sim_thread()).arrivals.as_ptr() as u64)
 }
 
 #[unsafe(no_mangle)]
@@ -121,7 +154,7 @@ extern "C" fn nvm_sim_step() {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvm_sim_note(kind: nvm_access, address: u64, bytes: u32) {
-    trace::note(Event::Access { thread: CURRENT.get().1, kind, address, bytes });
+    trace::note(Event::Access { thread: nvm_sim_thread(), kind, address, bytes });
 }
 
 #[unsafe(no_mangle)]

@@ -2,6 +2,7 @@
 //! them. It tests the algorithm where there is no GPU. Its speed means nothing.
 
 mod bar;
+mod block;
 mod device;
 mod graph;
 mod lane;

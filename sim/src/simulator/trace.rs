@@ -11,7 +11,7 @@ use crate::sys::nvm_access;
 #[allow(missing_docs)]
 pub enum Event {
     /// A kernel starts. The host has ordered it after all that earlier ones did.
-    Launch,
+    Launch { block_threads: u32 },
     /// A thread has used memory, or fenced.
     Access { thread: u32, kind: nvm_access, address: u64, bytes: u32 },
     /// These lanes of a warp have ordered their accesses among themselves.

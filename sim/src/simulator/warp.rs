@@ -6,6 +6,7 @@ use nvm_gpu::{Result, error, internals::cuda::Grid};
 use zerocopy::IntoBytes;
 
 use super::{
+    block::Blocks,
     lane::{Collective, Entry, Lane, Pause},
     trace::{self, Event},
 };
@@ -24,6 +25,7 @@ pub struct Job {
     pub entry: Entry,
     /// In words, for their alignment.
     pub params: Vec<u64>,
+    pub blocks: Blocks,
     pub warps: u32,
     pub is_resident: bool,
     next: AtomicU32,
@@ -37,7 +39,15 @@ impl Job {
         params.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
         let warps = grid.blocks * (grid.block_threads / 32);
         let (next, failed) = Default::default();
-        Self { entry, params, warps, is_resident: grid.resident, next, failed }
+        Self {
+            entry,
+            params,
+            blocks: Blocks::new(grid),
+            warps,
+            is_resident: grid.resident,
+            next,
+            failed,
+        }
     }
 
     pub fn next_warp(&self) -> Option<u32> {
@@ -66,8 +76,10 @@ pub struct Warp {
 impl Warp {
     /// A warp with no threads. It must not outlive `job`.
     pub fn new(job: &Job) -> Result<Self> {
-        // SAFETY: whoever launched the kernel vouched for its parameters, and `job` holds them.
-        let lanes = (0..32).map(|_| unsafe { Lane::new(job.entry, job.params.as_ptr().cast()) });
+        // SAFETY: whoever launched the kernel vouched for its parameters, and `job` holds them
+        // and the blocks.
+        let lanes = (0..32)
+            .map(|_| unsafe { Lane::new(job.entry, job.params.as_ptr().cast(), &job.blocks) });
         let (lanes, pauses) = (lanes.collect::<Result<_>>()?, [Pause::Done; 32]);
         Ok(Self {
             number: 0,

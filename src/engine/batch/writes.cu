@@ -19,8 +19,8 @@ constexpr u64 kWindow = 1 << NVM_WINDOW_SHIFT;
 NVM_FN bool transfer(const nvm_gather_params& params, bool writes, u64 slot, u64 first,
                      u32 blocks) {
     const u64 place = slot + (first << params.drive.block_shift) % kWindow;
-    const nvm::Status status(
-        run_blocking(params.drive, {writes ? kWrite : kRead, blocks, first, place, params.slots}));
+    const nvm::Status status(run_blocking(
+        own_queue(params.drive), {writes ? kWrite : kRead, blocks, first, place, params.slots}));
     if (!status.ok()) report_command(params.batch, writes, first, status.nvme());
     return status.ok();
 }

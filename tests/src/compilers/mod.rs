@@ -53,6 +53,7 @@ fn builds(
     let mut targets = vec![oldest, 80, 90, *supported.iter().max().unwrap()];
     targets.dedup();
     let kernels = USERS.into_iter().chain([
+        (nvm_gpu_bench::kernels::BLOCK_READER, "bench/src/kernels/block_reader.cu"),
         (CONTROLLER, "sim/src/emu_gpu/controller.cu"),
         (nvm_gpu_tools::ctl::doctor::p2p::RING, "bins/src/ctl/doctor/ring.cu"),
         (nvm_gpu_tools::ctl::doctor::load::SOAK, "bins/src/ctl/doctor/soak.cu"),

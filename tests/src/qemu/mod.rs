@@ -140,7 +140,7 @@ fn kernels_read_and_write_the_right_bytes(device: &Arc<dyn Device>) {
                 in_step,
                 first_block: 0,
             }
-            .play(&mut player, &mut model);
+            .play_at_both_scopes(&mut player, &mut model);
         }
         drop(player);
         assert!(fs::read(&image).unwrap() == model);

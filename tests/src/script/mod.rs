@@ -18,7 +18,32 @@ use nvm_gpu::{
 use self::sys::*;
 use crate::rig;
 
-pub const KERNEL: Program = nvm_gpu::program!(nvm_script, "", "script.cu", ["script.h"]);
+pub const KERNEL: Program =
+    nvm_gpu::program!(nvm_script, "", "script.cu", ["script.cuh", "script.h"]);
+pub const BLOCK_KERNEL: Program =
+    nvm_gpu::program!(nvm_block_script, "", "block_script.cu", ["script.cuh", "script.h"]);
+
+/// Who shares a queue.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    Device,
+    /// Each block of this many threads has a `BlockQueue`.
+    Block(u32),
+}
+
+impl Scope {
+    /// With blocks of two warps.
+    pub const BOTH: [Self; 2] = [Self::Device, Self::Block(64)];
+
+    pub fn grid(self, threads: u32) -> Grid {
+        match self {
+            Self::Device => Grid::covering(threads),
+            Self::Block(block_threads) => {
+                Grid { blocks: threads.div_ceil(block_threads), block_threads, resident: false }
+            }
+        }
+    }
+}
 
 pub type Script = Vec<script_step>;
 
@@ -39,12 +64,25 @@ pub struct Player {
     pub queues: Queues<()>,
     device: Arc<dyn Device>,
     kernel: Kernel<script_params>,
+    scope: Scope,
 }
 
 impl Player {
     pub fn new(device: &Arc<dyn Device>, drive: &Volume, options: &QueueConfig) -> Self {
         let queues = Queues::open(device, drive, options).unwrap();
-        Self { kernel: queues.load(&KERNEL, &[]).unwrap(), device: device.clone(), queues }
+        Self {
+            kernel: queues.load(&KERNEL, &[]).unwrap(),
+            device: device.clone(),
+            queues,
+            scope: Scope::Device,
+        }
+    }
+
+    /// Plays later scripts at `scope`, on the same queues.
+    pub fn at(&mut self, scope: Scope) -> &mut Self {
+        let program = if scope == Scope::Device { KERNEL } else { BLOCK_KERNEL };
+        (self.kernel, self.scope) = (self.queues.load(&program, &[]).unwrap(), scope);
+        self
     }
 
     /// Runs a thread for each script, and leaves the results in the steps.
@@ -69,7 +107,7 @@ impl Player {
         };
         // SAFETY: this is the kernel's structure, and all that it names outlives the call.
         let outcome = unsafe {
-            self.queues.run(&self.kernel, Grid::covering(params.threads), &params, progress)
+            self.queues.run(&self.kernel, self.scope.grid(params.threads), &params, progress)
         };
         // A GPU that has trapped gives nothing back.
         if let Err(error) = memory.download(0, &mut steps[..]) {
@@ -217,13 +255,23 @@ impl Stress {
         outcome
     }
 
-    /// Plays it twice on a drive that holds the test pattern, and then has the CPU read the drive.
+    /// Plays it twice, once at each scope, in an order that the seed sets. The second launch reads what the
+    /// first wrote, on queues that are part of the way round. Returns the first one's outcome.
+    pub fn play_at_both_scopes(&self, player: &mut Player, model: &mut [u8]) -> Outcome {
+        let mut random = fastrand::Rng::with_seed(self.seed);
+        let mut scopes = [Scope::Device, Scope::Block(32 << random.u32(..3))];
+        random.shuffle(&mut scopes);
+        let outcome = self.play(player.at(scopes[0]), model);
+        Self { seed: !self.seed, ..*self }.play(player.at(scopes[1]), model);
+        outcome
+    }
+
+    /// Plays it at both scopes on a drive that holds the test pattern, and then has the CPU read the drive.
     pub fn check(&self, device: &Arc<dyn Device>, drive: &Volume, options: &QueueConfig) {
         let shift = drive.block_shift();
         let mut model = rig::pattern_bytes(self.first_block << shift, self.bytes(drive));
         let mut player = Player::new(device, drive, options);
-        self.play(&mut player, &mut model);
-        Self { seed: !self.seed, ..*self }.play(&mut player, &mut model);
+        self.play_at_both_scopes(&mut player, &mut model);
         drop(player);
         let found = rig::read(drive, self.first_block, model.len() as u64 >> shift).unwrap();
         assert!(found == model, "{self:?}: the drive is wrong");

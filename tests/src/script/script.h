@@ -18,6 +18,7 @@ enum script_action {
     SCRIPT_POLL, /* loop on test(), then wait */
     SCRIPT_IDLE, /* for `offset` nanoseconds */
     SCRIPT_TRAP,
+    SCRIPT_DRIVE_READ, /* in a block that has a BlockQueue, a read that goes past that */
 };
 
 struct script_step {

@@ -15,6 +15,7 @@ pub const SCRIPT_WAIT: script_action = 8;
 pub const SCRIPT_POLL: script_action = 9;
 pub const SCRIPT_IDLE: script_action = 10;
 pub const SCRIPT_TRAP: script_action = 11;
+pub const SCRIPT_DRIVE_READ: script_action = 12;
 pub type script_action = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(

@@ -4,7 +4,6 @@ python triton_slots.py FILE ROW...     # with no GPU, set TRITON_INTERPRET=1
 """
 
 import sys
-from typing import Any
 
 import torch
 import triton
@@ -14,7 +13,13 @@ import nvm_gpu
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def add_up(cache: Any, slots: Any, sums: Any, width: int, padded_width: tl.constexpr) -> None:
+def add_up(
+    cache: tl.tensor,
+    slots: tl.tensor,
+    sums: tl.tensor,
+    width: tl.tensor,
+    padded_width: tl.constexpr,
+) -> None:
     item = tl.program_id(0)
     row = cache + tl.load(slots + item) * width
     columns = tl.arange(0, padded_width)

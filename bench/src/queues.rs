@@ -6,7 +6,7 @@ use nvm_gpu::{
 };
 
 use crate::{
-    kernels::{LOCK_STEP, OVERLAP, sys},
+    kernels::{BLOCK_READER, LOCK_STEP, OVERLAP, READER, sys},
     load::{Bench, Load, Shape, median},
     results::{
         Plot,
@@ -18,6 +18,7 @@ use crate::{
 const WHOLE: &str = "emu-gpu:size=64G,mqes=1024";
 const HEADS: &str = "emu-gpu:size=64G,mqes=1024,data=head";
 const STEP: &str = "lock step";
+const SHARED: &str = "device scope";
 /// As many threads on a queue as lock step can have, in whole warps, beside the controller's.
 const WIDTH: u32 = 960;
 
@@ -26,14 +27,16 @@ fn heads(queues: u32, threads: u32) -> Shape {
 }
 
 fn against_lock_step(bench: &Bench, what: &str, shape: &Shape) -> Result<Row> {
-    let row = Row::new(what, PerSecond(bench.rate(shape)?));
+    let row = Row::new(what, PerSecond(bench.rate(&shape.by(BLOCK_READER))?));
+    let row = row.beside(SHARED, PerSecond(bench.rate(shape)?));
     let row = row.beside(STEP, PerSecond(bench.rate(&shape.by(LOCK_STEP))?));
     let mut load = bench.open(&shape.by(LOCK_STEP), &["LOAD_WIDE_STORES"])?;
     Ok(row.beside("with wide stores", PerSecond(median(|| load.rate())?)))
 }
 
+/// A round trip depends on where the queues' memory happens to be, so each run has new queues.
 fn round_trip(bench: &Bench, shape: &Shape) -> Result<Quantity> {
-    bench.rate(shape).map(|rate| Seconds(1.0 / rate))
+    median(|| bench.open(shape, &[])?.rate()).map(|rate| Seconds(1.0 / rate))
 }
 
 /// Lanes that wait for their warp's slow read hold no id, so it takes more threads than ids to keep
@@ -44,10 +47,11 @@ fn tails(bench: &Bench) -> Result<Row> {
     const MEAN_LATENCY: f64 = 0.999 * 80e-6 + 0.001 * 5e-3;
     let ctrl = format!("{HEADS},latency=80us,tail=5ms@0.001");
     let mut shape = Shape::reader(&ctrl, Some(QUEUES), QUEUES * 4 * IDS, 512).with_depth(IDS);
-    let ours = bench.rate(&shape)?;
+    let (ours, shared) = (bench.rate(&shape.by(BLOCK_READER))?, bench.rate(&shape)?);
     shape.options.threads = (QUEUES * IDS).into();
     let what = "`latency=80us,tail=5ms@0.001`, 32 queues of 256 ids";
     Ok(Row::new(what, PerSecond(ours))
+        .beside(SHARED, PerSecond(shared))
         .beside("ids over mean latency", PerSecond(f64::from(QUEUES * IDS) / MEAN_LATENCY))
         .beside(STEP, PerSecond(bench.rate(&shape.by(LOCK_STEP))?)))
 }
@@ -113,13 +117,11 @@ fn costs(bench: &Bench, what: &str, choose: impl Fn(&mut Shape)) -> Result<[Row;
 }
 
 fn growth(bench: &Bench, name: &str, title: &str, shapes: &[(u32, Shape)]) -> Result<Plot> {
-    let line = |label: &str, lock_step: bool| -> Result<_> {
-        let points = shapes.iter().map(|(x, shape)| {
-            Ok((*x, bench.rate(&if lock_step { shape.by(LOCK_STEP) } else { shape.clone() })?))
-        });
-        Ok((label.to_owned(), points.collect::<Result<_>>()?))
-    };
-    let lines = vec![line("nvm-gpu", false)?, line(STEP, true)?];
+    let mut lines = Vec::new();
+    for (label, program) in [("BlockQueue", BLOCK_READER), (SHARED, READER), (STEP, LOCK_STEP)] {
+        let points = shapes.iter().map(|(x, shape)| Ok((*x, bench.rate(&shape.by(program))?)));
+        lines.push((label.to_owned(), points.collect::<Result<_>>()?));
+    }
     Ok(Plot { name: name.into(), title: title.into(), x: name.into(), lines })
 }
 
@@ -131,17 +133,20 @@ pub fn measure(bench: &Bench, results: &mut Results) -> Result<()> {
         against_lock_step(bench, "Peak: 128 queues, 122,880 threads", &peak)?,
         against_lock_step(bench, "One queue, 960 threads", &heads(1, WIDTH))?,
         against_lock_step(bench, "32 queues, 4096 threads", &heads(32, 4096))?,
-        Row::new("One thread's round trip", round_trip(bench, &alone)?)
+        Row::new("One thread's round trip", round_trip(bench, &alone.by(BLOCK_READER))?)
+            .beside(SHARED, round_trip(bench, &alone)?)
             .beside(STEP, round_trip(bench, &alone.by(LOCK_STEP))?),
         tails(bench)?,
         overlap(bench, "Async reads under equal compute, one warp an SM", resident / 64)?,
         overlap(bench, "The same at full occupancy", resident)?,
     ]);
     let general = Shape { has_no_macro: true, ..alone.clone() };
-    let registers = |shape| bench.open(shape, &[]).map(|load| load.registers());
+    let registers = |shape: &Shape| bench.open(shape, &[]).map(|load| load.registers());
     if let (Some(ours), Some(theirs)) = (registers(&alone)?, registers(&alone.by(LOCK_STEP))?) {
         let row = Row::new("Registers in the plain read kernel", Registers(ours.into()));
         results.queue.push(row.beside(STEP, Registers(theirs.into())));
+        let block = registers(&alone.by(BLOCK_READER))?.map(|count| Registers(count.into()));
+        results.queue.extend(block.map(|count| Row::new("The same with a `BlockQueue`", count)));
         let general = registers(&general)?.map(|count| Registers(count.into()));
         results.queue.extend(general.map(|count| Row::new("The same with no macro", count)));
     }

@@ -21,7 +21,8 @@ pub fn table(rows: &[Row]) -> String {
 }
 
 fn svg(plot: &Plot) -> std::result::Result<String, Box<dyn std::error::Error>> {
-    const COLOURS: [RGBColor; 2] = [RGBColor(0, 114, 178), RGBColor(213, 94, 0)];
+    const COLOURS: [RGBColor; 3] =
+        [RGBColor(0, 114, 178), RGBColor(213, 94, 0), RGBColor(0, 158, 115)];
     let points = || plot.lines.iter().flat_map(|(_, points)| points);
     let (left, right) = (points().map(|point| point.0).min(), points().map(|point| point.0).max());
     let (left, right) = left.zip(right).ok_or("it has no points")?;

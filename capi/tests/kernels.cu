@@ -15,6 +15,29 @@ __global__ void move(nvm::Drive drive, nvm::Buffer buffer, nvm_u64 first, bool w
     }
 }
 
+// Each block takes a queue twice, in the same storage. Its threads are no whole number of warps,
+// and every third leaves at once. The others read a block by a command of their own, and a word of
+// it by pread.
+__global__ void read_in_blocks(nvm::Drive drive, nvm::Buffer buffer, nvm::Completion* completions,
+                               unsigned* matches) {
+    __shared__ nvm::BlockQueue::Storage storage;
+    const unsigned i = (blockIdx.x * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    for (unsigned turn = 0; turn < 2; ++turn) {
+        const nvm::BlockQueue queue(drive, storage);
+        if (i % 3 == 0) continue;
+        nvm::Command read;
+        read.opcode = 2;
+        read.cdw10 = i + turn;
+        nvm::BlockRequest request =
+            nvm::submit_command(queue, read, buffer, i * 512, 512, completions + i);
+        nvm_u64 word = 0;
+        if (!nvm::pread(queue, &word, 8, (i + turn) * 512).ok() | !nvm::wait(queue, request).ok())
+            continue;
+        const nvm_u64 sent = *reinterpret_cast<nvm_u64*>(buffer.data + i * 512);
+        if (word == (i + turn) * 512 + 1 && sent == word) atomicAdd(matches, 1);
+    }
+}
+
 int main() {
     const nvm_open_options writing = {NVM_OPEN_WRITE, 0, 0};
     nvm_handle* handle;
@@ -41,6 +64,16 @@ int main() {
     SUCCEEDS(nvm_end(queues));
     SUCCEEDS(nvm_read(handle, &word, 8, 2 * kBlocks * 512 - 8));
     CHECK(word == kBlocks * 512 - 7);
+
+    // There are more blocks than queues.
+    nvm::Completion* completions;
+    unsigned *counter, matches;
+    CHECK(!cudaMalloc(&completions, kBlocks * sizeof *completions) && !cudaMalloc(&counter, 4));
+    CHECK(!cudaMemsetAsync(counter, 0, 4, stream));
+    SUCCEEDS(nvm_begin(queues, stream, &drive));
+    read_in_blocks<<<60, dim3(7, 9), 0, stream>>>(drive, buffer, completions, counter);
+    SUCCEEDS(nvm_end(queues));
+    CHECK(!cudaMemcpy(&matches, counter, 4, cudaMemcpyDeviceToHost) && matches == 2 * 60 * 42);
 
     CHECK(!cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     FAILS(nvm_begin(queues, stream, &drive), NVM_ERROR_UNSUPPORTED, "CUDA graph");

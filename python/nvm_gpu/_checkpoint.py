@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from . import _dtypes, _formats, _libraries, _native
 from ._drive import Drive
@@ -19,6 +19,7 @@ Slices = Mapping[str, Slice] | Callable[[str, tuple[int, ...]], Slice | None]
 Progress = Callable[[int, int], object]
 Report = Callable[[int], object] | None
 """It gets the bytes that have newly arrived."""
+_Key = TypeVar("_Key")
 
 
 class _TypeAndShape(NamedTuple):
@@ -116,8 +117,8 @@ class Checkpoint:
         read(self.native, targets, report)
 
     def load(
-        self, layouts: Mapping[str, Layout], allocate: Allocate, progress: Progress | None = None
-    ) -> dict[str, Any]:
+        self, layouts: Mapping[_Key, Layout], allocate: Allocate, progress: Progress | None = None
+    ) -> dict[_Key, Any]:
         """Each of `layouts` in a new array."""
         arrays = {}
 

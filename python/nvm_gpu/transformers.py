@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.core_model_loading import dot_natural_key
 
 from . import _offload
 from ._errors import UsageError
 from ._numbers import Size
+from ._read_ahead import ReadAhead
 from ._safe_open import safe_open
 from ._torch_io import Device
 
@@ -31,6 +33,8 @@ _HUB_OPTIONS = (
     "token",
     "trust_remote_code",
 )
+# The options that spread a model over several devices.
+_SPREADING_OPTIONS = ("device_map", "distributed_config", "tp_plan")
 _lock = threading.Lock()
 _loads = 0
 _their_load = transformers.PreTrainedModel._load_pretrained_model
@@ -41,6 +45,8 @@ class _Request:
     """One call of `from_pretrained`."""
 
     device: torch.device
+    is_one_device: bool
+    """Whether all weights stay on that device."""
     cache: Size | None
     drive_options: dict[str, Any]
 
@@ -82,6 +88,9 @@ def _load(
         if experts is not None:
             experts.slots_on(request.device)
             model.expert_cache = experts.stack
+        if config.hf_quantizer is None and request.is_one_device:
+            ordered = {name: slices[name] for name in sorted(slices, key=dot_natural_key)}
+            slices = ReadAhead(ordered, sum(it.nbytes for it in model.parameters())).slices()
         return load(slices, files, config, *more, **options)
 
 
@@ -115,13 +124,7 @@ def _config_of(name_or_path: str | os.PathLike[str], options: dict[str, Any]) ->
 
 
 def _check_for_cache(name: object, config: Any, options: dict[str, Any]) -> None:
-    for option in (
-        "device_map",
-        "distributed_config",
-        "gguf_file",
-        "quantization_config",
-        "tp_plan",
-    ):
+    for option in (*_SPREADING_OPTIONS, "gguf_file", "quantization_config"):
         if options.get(option) is not None:
             raise _offload.refuse(name, f"it does not go with {option}=")
     for own in (config, config.get_text_config()):
@@ -168,6 +171,7 @@ def from_pretrained(
         _check_for_cache(name_or_path, _config_of(name_or_path, options), options)
     elif pin is not None:
         raise ValueError("pin= is for the files of a model with cache=")
+    is_one_device = all(options.get(name) is None for name in _SPREADING_OPTIONS)
     target = torch.device("cpu" if device is None or "device_map" in options else device)
     if target.type == "cuda":
         if not torch.cuda.is_available():
@@ -178,5 +182,5 @@ def from_pretrained(
         )
         options["device_map"] = {"": target}
     model_class = model_class or _class_of(_config_of(name_or_path, options), options)
-    with _serving(_Request(target, cache, {} if pin is None else {"pin": pin})):
+    with _serving(_Request(target, is_one_device, cache, {} if pin is None else {"pin": pin})):
         return model_class.from_pretrained(name_or_path, **options)

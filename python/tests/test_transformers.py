@@ -73,6 +73,30 @@ def test_experts_are_fused_as_transformers_does(
     assert type(base) is transformers.Qwen3MoeModel
 
 
+def test_tensors_are_read_ahead_within_the_model_s_size(tmp_path, monkeypatch):
+    from nvm_gpu import _read_ahead
+
+    tensors = {
+        f"{number:02}": torch.full((100,), number, dtype=torch.uint8) for number in range(40)
+    }
+    wanted = [name for name in tensors if not "10" <= name < "30" and name != "39"]
+    nvm_gpu.torch.save_file(tensors, tmp_path / "model.safetensors")
+    monkeypatch.setattr(_read_ahead, "_BATCH_BYTES", 1600)
+    loads, load = [], nvm_gpu._native.load
+    monkeypatch.setattr(nvm_gpu._native, "load", lambda *it: loads.append(len(it[1])) or load(*it))
+    with nvm_gpu.safe_open(tmp_path, "pt") as file:
+        batches = _read_ahead.ReadAhead(
+            {it: file.get_slice(it) for it in tensors}, 100 * len(wanted)
+        )
+        slices = batches.slices()
+        for count, name in enumerate(wanted, 1):
+            assert torch.equal(slices[name][...], tensors[name])
+            assert count + len(batches._kept) <= len(wanted)
+        assert loads == [16, 3, 6]
+        assert torch.equal(slices["12"][...], tensors["12"])
+        assert torch.equal(slices["39"][5:9], tensors["39"][5:9])
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_model_gives_the_same_outputs(transformers, device, name, monkeypatch):
     if not os.environ.get("NVM_TEST_PUBLISHED"):

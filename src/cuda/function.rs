@@ -7,8 +7,10 @@ use cudarc::driver::sys::{self as cu, CUfunction_attribute as Attribute};
 use super::{Function, Grid, Launch, Stream, Watch, context::Context, event::Event};
 use crate::Result;
 
-/// The share of its most shared memory that a multiprocessor keeps beside a resident kernel.
+/// The share of a multiprocessor's most shared memory. On Hopper it holds two blocks with a `BlockQueue`.
 const SHARED_PERCENT: i32 = 28;
+/// A kernel with no more bytes than this in a block fits that share at any occupancy.
+const LITTLE_SHARED_MEMORY: u32 = 1024;
 
 pub struct CudaFunction {
     context: Arc<Context>,
@@ -59,18 +61,23 @@ impl CudaFunction {
             let ask = || unsafe { cu::cuFuncGetAttribute(&mut value, which, handle as _) };
             context.call("cuFuncGetAttribute", ask).map(|()| value as u32)
         };
-        Ok(Self {
+        let function = Self {
             context: context.clone(),
             handle,
             entry,
             registers: attribute(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?,
             most_block_threads: attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
-        })
+        };
+        if attribute(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)? > LITTLE_SHARED_MEMORY {
+            function.fix_shared_memory()?;
+        }
+        Ok(function)
     }
 
-    /// A multiprocessor divides its memory between L1 and shared memory only while it is idle. So a
-    /// resident kernel must set some aside, or no kernel that needs any could run beside it.
-    fn leave_shared_memory(&self) -> Result<()> {
+    /// A multiprocessor divides its memory between L1 and shared memory only while it is idle, and a kernel
+    /// runs only where it gets the share that it prefers. So a resident kernel, and one that needs shared
+    /// memory beside it, both prefer the same.
+    fn fix_shared_memory(&self) -> Result<()> {
         let which = Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
         // SAFETY: the function lives as long as the context.
         let set = || unsafe { cu::cuFuncSetAttribute(self.handle as _, which, SHARED_PERCENT) };
@@ -103,7 +110,7 @@ impl Function for CudaFunction {
             (self.handle as _, stream.0 as _, arguments.as_mut_ptr(), ptr::null_mut());
         let Grid { blocks, block_threads, resident } = grid;
         if resident {
-            self.leave_shared_memory()?;
+            self.fix_shared_memory()?;
         }
         // SAFETY: the caller vouches for the stream, and for `params`, which the driver copies.
         unsafe {

@@ -75,8 +75,10 @@ impl<'a> Runner<'a> {
         generation: u16,
         errors: &'a mut u64,
     ) -> Result<Self> {
-        let (kernel, threads) =
-            (ScopedKernel::load(queues, scope, plan.threads)?, u64::from(plan.threads));
+        let (kernel, threads) = (
+            ScopedKernel::load(queues, device.info(), scope, plan.threads)?,
+            u64::from(plan.threads),
+        );
         let buffer = queues.buffer((plan.slots() * plan.round_bytes()) as usize)?;
         let window = DeviceMemory::new(device, Length(plan.window_rounds() * plan.round_bytes()))?;
 

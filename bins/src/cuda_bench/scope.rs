@@ -4,9 +4,9 @@ use std::fmt;
 
 use clap::ValueEnum;
 use nvm_gpu::{
-    Queues, Result, error,
+    Path, Queues, Result, error,
     internals::{
-        cuda::{Grid, Kernel, Program},
+        cuda::{DeviceInfo, Grid, Kernel, Program},
         queue::sys::{NVM_BLOCK_SLOTS, nvm_drive},
     },
 };
@@ -45,16 +45,28 @@ fn block_depth(drive: &nvm_drive) -> u32 {
     NVM_BLOCK_SLOTS / drive.members.next_power_of_two() - 1
 }
 
-/// Whether a queue for each block is the faster for this run. `docs/benchmarks.md` has the rule.
-fn is_block_faster(drive: &nvm_drive, grid: Grid) -> bool {
-    drive.cids <= block_depth(drive) && grid.block_threads <= 256
+/// Whether a queue for each block is the faster for this run. On the staged path it is not, since a queue's
+/// copying would be left to one multiprocessor. Nor is it with more or larger blocks than surely run at once.
+fn is_block_faster(queues: &Queues<()>, device: &DeviceInfo, grid: Grid) -> bool {
+    let drive = queues.descriptor();
+    queues.path() == Path::Direct
+        && drive.cids <= block_depth(&drive)
+        && grid.block_threads <= 256
+        && grid.blocks <= device.resident_threads / 2048
 }
 
 impl ScopedKernel {
-    pub fn load(queues: &Queues<()>, wanted: Scope, threads: u32) -> Result<Self> {
+    pub fn load(
+        queues: &Queues<()>,
+        device: &DeviceInfo,
+        wanted: Scope,
+        threads: u32,
+    ) -> Result<Self> {
         let drive = queues.descriptor();
         let grid = Grid::spread(threads, drive.member_queues);
-        if wanted == Scope::Device || (wanted == Scope::Auto && !is_block_faster(&drive, grid)) {
+        if wanted == Scope::Device
+            || (wanted == Scope::Auto && !is_block_faster(queues, device, grid))
+        {
             let kernel = queues.load(&KERNEL, &[])?;
             return Ok(Self { scope: Scope::Device, kernel, grid: Grid::covering(threads) });
         }

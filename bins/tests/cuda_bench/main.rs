@@ -10,6 +10,7 @@ mod faults;
 mod files;
 mod reports;
 mod resources;
+mod scopes;
 mod sweeps;
 mod writes;
 

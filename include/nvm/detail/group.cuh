@@ -26,23 +26,31 @@ NVM_FN u32 leading_run(u32 lanes, u32 ready) {
 // Every lane must make the same calls on a group, in the same order.
 struct Group {
     u32 lanes;
+    // Whether it is known to be one lane. Where this is a constant, no collective is left.
+    bool is_alone = false;
 
     // The lanes that have arrived here together with the same key.
     static NVM_FN Group labeled_partition(Site site, u64 key) {
         return {match_any_sync(active_lanes(site), key)};
     }
 
-    NVM_FN u32 size() const { return count_ones(no_hoist(lanes)); }
-    NVM_FN u32 rank() const { return rank_in(lanes); }
-    NVM_FN bool is_leader() const { return !(lanes & lanes_below()); }
-    NVM_FN u32 ballot(bool vote) const { return ballot_sync(lanes, vote); }
+    NVM_FN u32 size() const { return is_alone ? 1 : count_ones(no_hoist(lanes)); }
+    NVM_FN u32 rank() const { return is_alone ? 0 : rank_in(lanes); }
+    NVM_FN bool is_leader() const { return is_alone || !(lanes & lanes_below()); }
+
+    NVM_FN u32 ballot(bool vote) const {
+        if (is_alone) return vote ? lanes : 0;
+        return ballot_sync(lanes, vote);
+    }
 
     // Orders the lanes' memory accesses among themselves.
-    NVM_FN void sync() const { syncwarp(lanes); }
+    NVM_FN void sync() const {
+        if (!is_alone) syncwarp(lanes);
+    }
 
     template <class T>
     NVM_FN T shfl(u32 source, T value) const {
-        return shfl_sync(lanes, value, source);
+        return is_alone ? value : shfl_sync(lanes, value, source);
     }
 
     template <class T>

@@ -41,7 +41,8 @@ NVM_FN u32 end_of_marks(ScopedQueue queue, Group group, u32 end) {
 // lets others catch up, for at most half of the time that the fastest queue needs for that backlog.
 template <class ScopedQueue>
 NVM_FN void coalesce(ScopedQueue queue, u32 first) {
-    constexpr int kShortBacklog = 256, kNsPerCommand = 16;
+    // A block's groups wait for no trip to L2, so fewer of them would meet by chance.
+    constexpr int kShortBacklog = ScopedQueue::kIsBlock ? 64 : 256, kNsPerCommand = 16;
     // The CQ of the staged path is a round trip over PCIe away.
     if (queue.cids() <= kShortBacklog || queue.has(NVM_FLAG_STAGED)) return;
     const u32 reaped = static_cast<u32>(load64(queue.reaper()) >> 1);

@@ -136,8 +136,7 @@ NVM_FN void await(ScopedQueue queue, Pending& request, bool once) {
 }
 
 template <class ScopedQueue>
-NVM_FN u32 run_blocking(ScopedQueue queue, const Transfer& transfer) {
-    const Group group = submitters(Site::kBlocking, queue, transfer);
+NVM_FN u32 run_blocking(ScopedQueue queue, Group group, const Transfer& transfer) {
     const u64 completion = queue.borrow_completion();
     Pending request = start(queue, group, transfer, completion, [&] { return queue.stopped(); });
     await(queue, group, request, false);
@@ -145,6 +144,20 @@ NVM_FN u32 run_blocking(ScopedQueue queue, const Transfer& transfer) {
     if (completion && (request.ticket_or_status & 0xff) < NVM_TIMEOUT)
         store64(queue.state_of(completion), 0);
     return request.ticket_or_status;
+}
+
+template <class ScopedQueue>
+NVM_FN u32 run_blocking(ScopedQueue queue, const Transfer& transfer) {
+    const Group group = submitters(Site::kBlocking, queue, transfer);
+    // At block scope, most of a call's own time goes to its instructions. So a whole warp and a
+    // lone lane each get a copy of the code, whose collectives need no check of their mask. With
+    // every path compiled in, three copies would take too long to compile.
+    if constexpr (ScopedQueue::kIsBlock && kCompiledOut != 0) {
+        if (group.lanes == ~0u) return run_blocking(queue, Group{~0u}, transfer);
+        if (group.lanes == lane_bit())
+            return run_blocking(queue, Group{group.lanes, true}, transfer);
+    }
+    return run_blocking(queue, group, transfer);
 }
 
 }  // namespace detail

@@ -305,15 +305,14 @@ struct nvm_slot_call {
     nvm_u32 histogram[NVM_SLOT_SCORES];
 };
 
-/* The steps of an acquire or a prefetch, each a launch. slot_cache.cu describes them. */
+/* The steps of an acquire or a prefetch. slot_cache.cu describes them. */
 enum nvm_slot_step {
     NVM_SLOT_BEGIN = 0,
     NVM_SLOT_FIND = 1,
-    NVM_SLOT_BEGIN_AND_FIND = 2,
-    NVM_SLOT_COUNT = 3,
-    NVM_SLOT_EVICT = 4,
-    NVM_SLOT_ASSIGN = 5,
-    NVM_SLOT_END = 6
+    NVM_SLOT_COUNT = 2,
+    NVM_SLOT_EVICT = 3,
+    NVM_SLOT_ASSIGN = 4,
+    NVM_SLOT_END = 5
 };
 
 struct nvm_slot_params {
@@ -343,8 +342,10 @@ struct nvm_slot_params {
     nvm_u32 window;     /* the slots among which victims are chosen */
     nvm_u32 kind;       /* an nvm_slot_call_kind */
     nvm_u32 has_failed; /* whether the host could not launch the reads */
-    nvm_u32 step;
+    nvm_u32 first_step; /* a launch of more than one step is one block */
+    nvm_u32 last_step;
     nvm_u32 threads;
+    nvm_u32 reserved;
 };
 
 /* The steps of a sort, each a launch. sort.cu describes them. */

@@ -282,23 +282,19 @@ NVM_FN void answer(const Params& params, bool has_lock) {
     }
 }
 
-}  // namespace
-
-NVM_KERNEL(nvm_slot_cache, nvm_slot_params, params) {
-    const u32 first = thread_index(), step = params.threads;
-    if (first >= params.threads) return;
-    if (params.step == NVM_SLOT_BEGIN || params.step == NVM_SLOT_BEGIN_AND_FIND) {
-        begin(params);
-        if (params.step == NVM_SLOT_BEGIN) return;
-        // The grid is one warp, whose lanes read what the others have stored and acquired.
-        Group{~0u}.sync();
-    }
+NVM_FN void take_step(const Params& params, u32 step) {
+    if (step == NVM_SLOT_BEGIN) return begin(params);
+    const u32 first = thread_index();
     const bool has_lock = load32(CALL(has_lock));
     const Moment now(params);
-    switch (params.step) {
+    switch (step) {
+        case NVM_SLOT_FIND:
+            for (u32 i = first; has_lock && i < params.batch.count; i += params.threads)
+                find(params, now, i);
+            break;
         case NVM_SLOT_COUNT:
             if (!load32(CALL(misses))) break;
-            for (u32 i = first; i < params.window; i += step) {
+            for (u32 i = first; i < params.window; i += params.threads) {
                 const u32 score = now.score(slot_at(params, slot_in_window(params, i)));
                 if (score != kNone) fetch_add32(CALL(histogram[score]), 1);
             }
@@ -313,7 +309,18 @@ NVM_KERNEL(nvm_slot_cache, nvm_slot_params, params) {
             if (params.kind == NVM_SLOT_ACQUIRE) answer(params, has_lock);
             if (has_lock && first < 32) unlock(params);
             break;
-        default:
-            for (u32 i = first; has_lock && i < params.batch.count; i += step) find(params, now, i);
+    }
+}
+
+}  // namespace
+
+NVM_KERNEL(nvm_slot_cache, nvm_slot_params, params) {
+    if (thread_index() >= params.threads) return;
+    NVM_NO_UNROLL
+    for (u32 step = params.first_step;; ++step) {
+        take_step(params, step);
+        if (step == params.last_step) return;
+        // A launch with several steps is one block. Each step reads what the one before has stored.
+        sync_block();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     mem::offset_of,
-    ops::Range,
+    ops::{Range, RangeInclusive},
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering::SeqCst},
@@ -34,8 +34,10 @@ use crate::{
 pub const SLOT_CACHE: Program =
     crate::program!(nvm_slot_cache, "", "slot_cache.cu", ["indices.cuh", "kernel.h"]);
 
-/// One warp takes the first two steps of a call with up to this many indices, which saves a launch.
-const MOST_FOR_ONE_WARP: u64 = 64;
+/// One block takes all steps before the reads, in one launch, if it has a thread for each index and a window of
+/// at most this many slots.
+const BLOCK_WINDOW: u32 = 4096;
+const BLOCK_THREADS: u32 = 256;
 
 /// Which bytes of its file a cache's rows are of. A slot of another generation counts as empty.
 pub struct Generation {
@@ -259,30 +261,36 @@ impl SlotCache {
         read: impl FnOnce(Work, &mut LaunchList) -> Result<()>,
     ) -> Result<()> {
         let (params, count) = (self.plan(work, list)?, work.batch.count);
-        let launch = |list: &mut LaunchList, step, threads: u64, has_failed: bool| {
-            let (threads, has_failed) =
-                (self.device.info().threads_for(threads), has_failed.into());
-            let params = sys::nvm_slot_params { step, threads, has_failed, ..params };
-            // SAFETY: the caller's promise, and this is the kernel's structure.
-            unsafe { list.enqueue(&self.kernel, Grid::covering(threads), &params) }
-        };
-        let mut steps = Vec::with_capacity(4);
-        if count <= MOST_FOR_ONE_WARP {
-            launch(list, sys::NVM_SLOT_BEGIN_AND_FIND, 32, false)?;
-        } else {
-            launch(list, sys::NVM_SLOT_BEGIN, count, false)?;
-            steps.push((sys::NVM_SLOT_FIND, count));
-        }
-        steps.extend([
+        let launch =
+            |list: &mut LaunchList, steps: RangeInclusive<_>, items: u64, has_failed: bool| {
+                let (first_step, last_step) = steps.into_inner();
+                let (threads, grid) = if first_step == last_step {
+                    let threads = self.device.info().threads_for(items);
+                    (threads, Grid::covering(threads))
+                } else {
+                    (BLOCK_THREADS, Grid::spread(BLOCK_THREADS, 1))
+                };
+                let has_failed = has_failed.into();
+                let params =
+                    sys::nvm_slot_params { first_step, last_step, threads, has_failed, ..params };
+                // SAFETY: the caller's promise, and this is the kernel's structure.
+                unsafe { list.enqueue(&self.kernel, grid, &params) }
+            };
+        let steps = [
+            (sys::NVM_SLOT_BEGIN, count),
+            (sys::NVM_SLOT_FIND, count),
             (sys::NVM_SLOT_COUNT, params.window.into()),
             (sys::NVM_SLOT_EVICT, params.window.into()),
             (sys::NVM_SLOT_ASSIGN, params.most_misses.into()),
-        ]);
-        let planned =
-            steps.into_iter().try_for_each(|(step, threads)| launch(list, step, threads, false));
+        ];
+        let planned = if count <= BLOCK_THREADS.into() && params.window <= BLOCK_WINDOW {
+            launch(list, sys::NVM_SLOT_BEGIN..=sys::NVM_SLOT_ASSIGN, count, false)
+        } else {
+            steps.into_iter().try_for_each(|(step, items)| launch(list, step..=step, items, false))
+        };
         let filled = planned.and_then(|()| read(self.reads(&params), list));
         // Whatever has failed, the last step must release the lock.
-        let ended = launch(list, sys::NVM_SLOT_END, count, filled.is_err());
+        let ended = launch(list, sys::NVM_SLOT_END..=sys::NVM_SLOT_END, count, filled.is_err());
         filled.and(ended)
     }
 }

@@ -522,11 +522,10 @@ impl Default for nvm_slot_call {
 }
 pub const NVM_SLOT_BEGIN: nvm_slot_step = 0;
 pub const NVM_SLOT_FIND: nvm_slot_step = 1;
-pub const NVM_SLOT_BEGIN_AND_FIND: nvm_slot_step = 2;
-pub const NVM_SLOT_COUNT: nvm_slot_step = 3;
-pub const NVM_SLOT_EVICT: nvm_slot_step = 4;
-pub const NVM_SLOT_ASSIGN: nvm_slot_step = 5;
-pub const NVM_SLOT_END: nvm_slot_step = 6;
+pub const NVM_SLOT_COUNT: nvm_slot_step = 2;
+pub const NVM_SLOT_EVICT: nvm_slot_step = 3;
+pub const NVM_SLOT_ASSIGN: nvm_slot_step = 4;
+pub const NVM_SLOT_END: nvm_slot_step = 5;
 pub type nvm_slot_step = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
@@ -563,8 +562,10 @@ pub struct nvm_slot_params {
     pub window: nvm_u32,
     pub kind: nvm_u32,
     pub has_failed: nvm_u32,
-    pub step: nvm_u32,
+    pub first_step: nvm_u32,
+    pub last_step: nvm_u32,
     pub threads: nvm_u32,
+    pub reserved: nvm_u32,
 }
 pub const NVM_SORT_CLEAR: nvm_sort_step = 0;
 pub const NVM_SORT_CLAIM: nvm_sort_step = 1;

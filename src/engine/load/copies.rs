@@ -22,16 +22,23 @@ use super::{
 };
 use crate::{
     Error, Result,
-    cuda::Device,
+    cuda::{Device, Launch, Stream},
     engine::{memory::Output, open_drive::OpenDrive, staging::Staging},
     file::{self, BulkReader, BulkSource, FileSet, FileSpace, Reads, Run},
-    nvme::dma::Length,
+    nvme::dma::{Guard, Length},
     wait,
 };
 
-/// What a thread reads and then copies. It fits a core's own cache.
-const STEP_BYTES: u64 = 2 << 20;
-/// More only wait for the link.
+/// What a thread reads and then copies. Each copy to a GPU has a fixed cost, which larger steps spread.
+const STEP_BYTES: u64 = 4 << 20;
+/// A load of fewer bytes than this takes steps of half that size, so that more threads have one.
+const LARGE_LOAD: u64 = 256 << 20;
+/// A thread reads into one of its buffers while the GPU copies from the other.
+const BUFFERS: u64 = 2;
+/// Further streams fill the gaps between one stream's copies.
+const STREAMS: usize = 4;
+/// More only wait for the link, or for host memory.
+const MOST_THREADS_FOR_GPU: usize = 12;
 const MOST_THREADS: usize = 16;
 /// A load of no more than this is over before threads have started.
 const SMALL_LOAD: u64 = 1 << 20;
@@ -47,7 +54,8 @@ struct Route {
     timeout: Duration,
     /// The output's address.
     address: u64,
-    device: Option<Arc<dyn Device>>,
+    /// There are none if the output is in host memory.
+    streams: Option<Streams>,
 }
 
 impl Route {
@@ -87,25 +95,68 @@ impl Route {
         reads.finish().map(drop)
     }
 
-    /// Copies `pieces` from `buffer` to their places. A copy may not span two allocations, even if one follows
-    /// the other.
+    /// Copies `pieces` from `buffer` to their places, as the thread `number`. Copies to a GPU have only started
+    /// when this returns, and the result stands for them.
     ///
     /// # Safety
-    /// The places must be writable.
-    unsafe fn deliver(&self, pieces: &[&Piece], mut buffer: &[u8]) -> Result<()> {
+    /// The places must be writable, and `buffer` unchanged, until the copies have ended. After an error, that is
+    /// when [`Route::finish`] has returned.
+    unsafe fn deliver(
+        &self,
+        number: u64,
+        pieces: &[&Piece],
+        mut buffer: &[u8],
+    ) -> Result<Option<Box<dyn Launch>>> {
+        let gpu = self.streams.as_ref().map(|streams| (&streams.device, streams.of_thread(number)));
+        // A copy may not span two allocations, even if one follows the other.
         for piece in pieces {
             let (place, data) = (self.place_of(piece), buffer.split_off(..piece.length() as usize));
             let data = data.expect("`read` has checked the length");
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller's promise, and the stream is leased.
             unsafe {
-                match &self.device {
-                    Some(device) => device.upload(place, data)?,
+                match gpu {
+                    Some((device, stream)) => device.start_upload(stream, place, data)?,
                     None => ptr::copy_nonoverlapping(data.as_ptr(), place as *mut u8, data.len()),
                 }
             }
         }
-        Ok(())
+        // SAFETY: the stream is leased.
+        gpu.map(|(device, stream)| unsafe { device.mark(stream) }).transpose()
     }
+
+    /// Waits for all copies that have started.
+    fn finish(&self) -> Result<()> {
+        let Some(Streams { device, leases }) = &self.streams else { return Ok(()) };
+        // SAFETY: the streams are leased.
+        let marks =
+            Vec::from_iter(leases.iter().map(|(stream, _)| unsafe { device.mark(*stream) }));
+        marks.into_iter().try_for_each(|mark| mark?.wait().map(drop))
+    }
+}
+
+/// The streams of a load's copies to a GPU. They are leased until this is dropped.
+struct Streams {
+    device: Arc<dyn Device>,
+    leases: Vec<(Stream, Guard)>,
+}
+
+impl Streams {
+    fn lease(device: &Arc<dyn Device>, steps: usize) -> Result<Self> {
+        let leases =
+            (0..STREAMS.min(steps)).map(|_| device.lease_stream()).collect::<Result<_>>()?;
+        Ok(Self { device: device.clone(), leases })
+    }
+
+    fn of_thread(&self, number: u64) -> Stream {
+        self.leases[number as usize % self.leases.len()].0
+    }
+}
+
+/// One step's room in the staging memory.
+struct Buffer<'a> {
+    bytes: &'a mut [u8],
+    /// The GPU's last copies from it.
+    copies: Option<Box<dyn Launch>>,
 }
 
 /// # Safety
@@ -119,10 +170,11 @@ unsafe fn memory_of<'a>(run: &Run) -> &'a mut [u8] {
 struct Load {
     route: Route,
     source: BulkSource,
+    step_bytes: u64,
     next_step: AtomicUsize,
-    /// One step's room for each thread.
+    /// The buffers of all threads.
     staging: Staging,
-    /// Whether the caller is still waiting. Its memory is written only under this lock, and while that is so.
+    /// Whether the caller is still waiting. A write of its memory starts only under this lock, and while that is so.
     is_wanted: RwLock<bool>,
 }
 
@@ -130,8 +182,8 @@ impl Load {
     /// Reads `piece` straight to its place in host memory, and returns whether it could. A read that could
     /// get stuck must go through a buffer instead, since the caller may give up on it.
     fn read_to_host(&self, piece: &Piece, reader: &mut BulkReader) -> bool {
-        let Route { steps, device, .. } = &self.route;
-        if device.is_some() || steps.run_bytes(piece) < SHORTEST_CALL {
+        let Route { steps, streams, .. } = &self.route;
+        if streams.is_some() || steps.run_bytes(piece) < SHORTEST_CALL {
             return false;
         }
         steps.runs(piece, self.route.place_of(piece)).all(|run| {
@@ -142,25 +194,43 @@ impl Load {
         })
     }
 
-    /// Moves `step` to its places, through `buffer` if need be.
-    fn copy(&self, step: &[Piece], reader: &mut BulkReader, buffer: &mut [u8]) -> Result<()> {
+    /// Moves `step` to its places, through `buffer` if need be, as the thread `number`.
+    fn copy(
+        &self,
+        number: u64,
+        step: &[Piece],
+        reader: &mut BulkReader,
+        buffer: &mut Buffer,
+    ) -> Result<()> {
         let staged = Vec::from_iter(step.iter().filter(|piece| !self.read_to_host(piece, reader)));
-        self.route.read(&staged, Some(reader), buffer)?;
+        if let Some(mut copies) = buffer.copies.take() {
+            copies.wait()?;
+        }
+        self.route.read(&staged, Some(reader), buffer.bytes)?;
         let is_wanted = self.is_wanted.read();
-        // SAFETY: the caller of `load` vouches for the places, and is still waiting.
-        if *is_wanted { unsafe { self.route.deliver(&staged, buffer) } } else { Ok(()) }
+        if *is_wanted {
+            // SAFETY: the caller of `load` vouches for the places, is still waiting, and then finishes the
+            // route. The buffer's next step waits for the copies. After an error, the load has failed.
+            buffer.copies = unsafe { self.route.deliver(number, &staged, buffer.bytes) }?;
+        }
+        Ok(())
     }
 
     /// Takes steps until none is left, as the thread `number`. `results` gets the bytes of each.
     fn work(&self, number: u64, results: &Sender<Result<u64>>) {
-        let (mut reader, start) =
-            (self.source.reader(), self.staging.memory.pointer(number * STEP_BYTES, STEP_BYTES));
-        // SAFETY: this part of the memory is this thread's alone, and each copy from it has ended when it
-        // returns.
-        let buffer = unsafe { slice::from_raw_parts_mut(start, STEP_BYTES as usize) };
+        let (mut reader, room) = (self.source.reader(), BUFFERS * self.step_bytes);
+        let start = self.staging.memory.pointer(number * room, room);
+        // SAFETY: this part of the memory is this thread's alone, but for the copies that it starts.
+        let (one, other) = unsafe { slice::from_raw_parts_mut(start, room as usize) }
+            .split_at_mut(self.step_bytes as usize);
+        let mut buffers = [one, other].map(|bytes| Buffer { bytes, copies: None });
         while let Some(step) = self.route.steps.steps.get(self.next_step.fetch_add(1, Relaxed)) {
+            let copied = self.copy(number, step, &mut reader, &mut buffers[0]);
+            if buffers[0].copies.is_some() {
+                buffers.swap(0, 1);
+            }
             // A caller that has given up wants no result.
-            let _ = results.send(self.copy(step, &mut reader, buffer).map(|()| bytes_of(step)));
+            let _ = results.send(copied.map(|()| bytes_of(step)));
         }
     }
 
@@ -198,28 +268,34 @@ pub unsafe fn load(
     mut arrived: impl FnMut(u64) -> Result<()>,
 ) -> Result<()> {
     let (timeout, device) = (drive.storage().timeout(), out.gpu.as_ref().map(|(gpu, _)| &gpu.0));
+    let is_large = arrays.iter().map(|array| array.bytes).sum::<u64>() >= LARGE_LOAD;
+    let step_bytes = if is_large { STEP_BYTES } else { STEP_BYTES / 2 };
+    let steps = Steps::new(arrays, step_bytes);
+    let count = steps.steps.len();
     let route = Route {
-        steps: Steps::new(arrays, STEP_BYTES),
+        steps,
         space: drive.storage().files().expect("the drive is files").clone(),
         timeout,
         address: out.address,
-        device: device.cloned(),
+        streams: device.map(|device| Streams::lease(device, count)).transpose()?,
     };
     if let [step] = &route.steps.steps[..]
         && bytes_of(step) <= SMALL_LOAD
     {
         let (pieces, mut buffer) = (Vec::from_iter(step), vec![0; bytes_of(step) as usize]);
         route.read(&pieces, None, &mut buffer)?;
-        // SAFETY: the caller's promise.
-        return unsafe { route.deliver(&pieces, &buffer) }.and_then(|()| arrived(bytes_of(step)));
+        // SAFETY: the caller's promise, and the buffer outlives the route's finish.
+        let started = unsafe { route.deliver(0, &pieces, &buffer) };
+        return started.and(route.finish()).and_then(|_| arrived(bytes_of(step)));
     }
-    let count = route.steps.steps.len();
-    let threads = threads.min(MOST_THREADS).min(count) as u64;
+    let most_threads = if device.is_some() { MOST_THREADS_FOR_GPU } else { MOST_THREADS };
+    let threads = threads.min(most_threads).min(count) as u64;
     let load = Arc::new(Load {
         route,
         source: BulkSource::new(files.clone()),
+        step_bytes,
         next_step: AtomicUsize::new(0),
-        staging: drive.staging.take(device, Length(threads * STEP_BYTES))?,
+        staging: drive.staging.take(device, Length(threads * BUFFERS * step_bytes))?,
         is_wanted: RwLock::new(true),
     });
     let results = load.start(threads)?;
@@ -231,6 +307,7 @@ pub unsafe fn load(
     let loaded = (0..count).try_for_each(follow);
     load.next_step.store(count, Relaxed);
     *load.is_wanted.write() = false;
+    let loaded = loaded.and(load.route.finish());
     if loaded.is_ok() {
         // Each thread has ended its last step, and only has to let go.
         let _ = results.recv();

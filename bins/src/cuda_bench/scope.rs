@@ -45,8 +45,8 @@ fn block_depth(drive: &nvm_drive) -> u32 {
     NVM_BLOCK_SLOTS / drive.members.next_power_of_two() - 1
 }
 
-/// Whether a queue for each block is the faster for this run. On the staged path it is not, since a queue's
-/// copying would be left to one multiprocessor. Nor is it with more or larger blocks than surely run at once.
+/// Whether a queue for each block is the faster for this run. On the staged path, which the copying limits,
+/// the two are level. More or larger blocks might not all run at once.
 fn is_block_faster(queues: &Queues<()>, device: &DeviceInfo, grid: Grid) -> bool {
     let drive = queues.descriptor();
     queues.path() == Path::Direct

@@ -30,15 +30,16 @@ use crate::{
 };
 
 /// What a thread reads and then copies. Each copy to a GPU has a fixed cost, which larger steps spread.
-const STEP_BYTES: u64 = 4 << 20;
-/// A load of fewer bytes than this takes steps of half that size, so that more threads have one.
-const LARGE_LOAD: u64 = 256 << 20;
+const STEP_BYTES: u64 = 8 << 20;
+/// A load of fewer bytes than this takes smaller steps, so that more threads have one.
+const LARGE_LOAD: u64 = 512 << 20;
+const SMALL_STEP_BYTES: u64 = 2 << 20;
 /// A thread reads into one of its buffers while the GPU copies from the other.
 const BUFFERS: u64 = 2;
-/// Further streams fill the gaps between one stream's copies.
-const STREAMS: usize = 4;
+/// A second stream fills the gaps between the first one's copies.
+const STREAMS: usize = 2;
 /// More only wait for the link, or for host memory.
-const MOST_THREADS_FOR_GPU: usize = 12;
+const MOST_THREADS_FOR_GPU: usize = 10;
 const MOST_THREADS: usize = 16;
 /// A load of no more than this is over before threads have started.
 const SMALL_LOAD: u64 = 1 << 20;
@@ -269,7 +270,7 @@ pub unsafe fn load(
 ) -> Result<()> {
     let (timeout, device) = (drive.storage().timeout(), out.gpu.as_ref().map(|(gpu, _)| &gpu.0));
     let is_large = arrays.iter().map(|array| array.bytes).sum::<u64>() >= LARGE_LOAD;
-    let step_bytes = if is_large { STEP_BYTES } else { STEP_BYTES / 2 };
+    let step_bytes = if is_large { STEP_BYTES } else { SMALL_STEP_BYTES };
     let steps = Steps::new(arrays, step_bytes);
     let count = steps.steps.len();
     let route = Route {

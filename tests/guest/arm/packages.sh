@@ -3,9 +3,13 @@
 # guests: arm*-noiommu
 
 built=$ROOT/target/guest/arm
-mount -t tmpfs none /tmp
-LD_LIBRARY_PATH=$built/c/lib "$built/calls" >/dev/null
-umount /tmp
+# The mount hides a checkout that is under /tmp, so the paths are relative.
+(
+    cd "$built" || exit
+    mount -t tmpfs none /tmp
+    LD_LIBRARY_PATH=c/lib ./calls >/dev/null
+    umount /tmp
+)
 
 export PYTHONPATH=$built/python
 python3 - <<'EOF'

@@ -189,22 +189,23 @@ NVM_FN Status wait(const Source& drive, RequestOf<Source>& request) {
     return Status(request.await(detail::own_queue(drive), false).ticket_or_status);
 }
 
-// The blocking forms.
-template <class Source>
+// The blocking forms. The second template parameter keeps them out of the way of libc's functions
+// with the same names.
+template <class Source, class = RequestOf<Source>>
 NVM_FN Status read(const Source& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
                    nvm_u64 offset) {
     return Status(detail::run_blocking(detail::own_queue(drive),
                                        {detail::kRead, blocks, block, offset, buffer}));
 }
 
-template <class Source>
+template <class Source, class = RequestOf<Source>>
 NVM_FN Status write(const Source& drive, nvm_u64 block, nvm_u32 blocks, const Buffer& buffer,
                     nvm_u64 offset) {
     return Status(detail::run_blocking(detail::own_queue(drive),
                                        {detail::kWrite, blocks, block, offset, buffer}));
 }
 
-template <class Source>
+template <class Source, class = RequestOf<Source>>
 NVM_FN Status flush(const Source& drive) {
     const auto queue = detail::own_queue(drive);
     return Status(detail::run_blocking(queue, {detail::kFlush, 0, 0, 0, queue.drive.bounce()}));
@@ -213,7 +214,7 @@ NVM_FN Status flush(const Source& drive) {
 // Reads `bytes` from byte `offset` of the drive into any memory, with any alignment. Global
 // memory is much the fastest. Bytes that are pinned in the page cache are copied from there, with
 // no command.
-template <class Source>
+template <class Source, class = RequestOf<Source>>
 NVM_FN Status pread(const Source& drive, void* to, nvm_u64 bytes, nvm_u64 offset) {
     return Status(detail::read_bytes(drive, reinterpret_cast<nvm_u64>(to), bytes, offset));
 }

@@ -12,9 +12,8 @@ from ._stack import Stack
 from ._table import Table
 from .torch import Embedding
 
-# A step copies at most about this much of the experts' weights, or this part of the cache if that
-# is more. A round fetches as much.
-_STEP_BYTES, _STEPS_PER_CACHE = 256 << 20, 32
+# A step copies at most about this much of the experts' weights, and a round fetches as much.
+_STEP_BYTES = 256 << 20
 # A round takes at most this share of the slots, and so does the one that is being fetched.
 _ROUNDS_PER_CACHE = 16
 # PyTorch's grouped matrix product on a GPU takes fewer matrices than this.
@@ -121,8 +120,7 @@ class CachedExperts(torch.nn.Module):  # type: ignore[misc]
             return torch.zeros_like(hidden)
         cache, rows = self._cache, index + self._first_row
         slots = cache.slots_on(hidden.device)
-        count = len(slots["down_proj"])
-        most = max(1, _STEP_BYTES // cache.row_bytes, count // _STEPS_PER_CACHE)
+        count, most = len(slots["down_proj"]), max(1, _STEP_BYTES // cache.row_bytes)
         with cache.lock:
             if _is_on_gpu(hidden) and rows.numel() <= min(count, most):
                 return self._few(slots, hidden, rows, weights)

@@ -150,6 +150,19 @@ fn more_threads_than_can_run_at_once() {
 }
 
 #[test]
+fn blocks_of_several_warps_take_turns_at_few_queues() {
+    for seed in seeds(4) {
+        let (device, drive) = seeded(seed, "size=64T,mqes=8");
+        let stress = Stress { bursts: 3, ..stress(seed, 520, 3, 1) };
+        let mut model =
+            rig::pattern_bytes(stress.first_block << drive.block_shift(), stress.bytes(&drive));
+        let options =
+            QueueConfig { timeout: Duration::from_secs(2), ..options(either_path(seed), 1, 7) };
+        stress.play(Player::new(&device, &drive, &options).at(Scope::Block(128)), &mut model);
+    }
+}
+
+#[test]
 fn groups_share_doorbells_behind_a_long_backlog() {
     for seed in seeds(4) {
         for path in [Path::Direct, Path::Staged] {

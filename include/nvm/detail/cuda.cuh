@@ -23,6 +23,8 @@
 namespace nvm {
 namespace detail {
 
+constexpr bool kIsSimulator = false;
+
 NVM_FN u32 lane() {
     u32 value;
     asm("mov.u32 %0, %%laneid;" : "=r"(value));

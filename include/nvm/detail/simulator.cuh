@@ -49,6 +49,8 @@ nvm_u64 nvm_sim_shuffle(nvm_u32 lanes, nvm_u64 value, nvm_u32 from);
 namespace nvm {
 namespace detail {
 
+constexpr bool kIsSimulator = true;
+
 NVM_FN u32 thread_index() { return nvm_sim_thread(); }
 NVM_FN u32 lane() { return thread_index() % 32; }
 NVM_FN u32 lanes_below() { return (1u << lane()) - 1; }

@@ -246,3 +246,15 @@ fn a_kernel_that_indexes_an_array_has_at_most_80_registers() {
     let (registers, _) = resources(&root().join("bench/src/arrays/items.cu"), &[]);
     assert!(registers <= 80, "{registers}");
 }
+
+#[test]
+fn the_calls_do_not_take_the_place_of_libc_s() {
+    let source = tempfile::Builder::new().suffix(".cu").tempfile().unwrap();
+    let text = "#include <unistd.h>
+        #include <nvm/device.cuh>
+        using namespace nvm;
+        long on_host(int file, void* to, nvm_u64 bytes) { return pread(file, to, bytes, bytes); }
+        __global__ void kernel() {}";
+    fs::write(&source, text).unwrap();
+    assert!(registers(source.path(), &[]) > 0);
+}

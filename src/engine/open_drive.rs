@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     ops::Range,
     sync::{
-        Arc, Weak,
+        Arc, LazyLock, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -83,7 +83,7 @@ pub struct OpenDrive {
     /// Held while a write is put in order with the others, and by the CPU's reads of a writable drive.
     write_order: Mutex<()>,
     is_closed: AtomicBool,
-    pub staging: Arc<StagingPool>,
+    pub staging: LazyLock<Arc<StagingPool>>,
     pub source: Arc<Source>,
 }
 
@@ -119,7 +119,7 @@ impl OpenDrive {
             parsed_header: ParsedHeader::default(),
             write_order: Mutex::default(),
             is_closed: AtomicBool::new(false),
-            staging: StagingPool::shared(),
+            staging: LazyLock::new(StagingPool::shared),
             source: source.into(),
         }
     }

@@ -33,7 +33,7 @@ pub struct StagingPool {
 }
 
 impl StagingPool {
-    /// The pool of all drives that this process has opened. It goes with the last of them.
+    /// The pool of all this process's drives that have loaded anything. It goes with the last of them.
     pub fn shared() -> Arc<Self> {
         static POOL: Mutex<Weak<StagingPool>> = Mutex::new(Weak::new());
         let new = || Arc::new(Self { kept: Mutex::default(), process: process::id() });

@@ -14,8 +14,7 @@ use parking_lot::Mutex;
 use rangemap::RangeSet;
 
 use super::ZONE;
-use crate::system;
-use crate::system::page_bytes;
+use crate::system::{self, page_bytes};
 
 /// A disk reads this much in order for the price of one small read.
 const SMALL_READ_COST: u64 = 32 << 10;

@@ -2,8 +2,8 @@
 // The state of a queue's protocol, at the two scopes at which threads can share it.
 //
 // Submission and completion are written once, as templates over a ScopedQueue, which is one of the
-// two structures here. Each says where the protocol's words are. A word's type, not its address,
-// then picks the loads, stores and atomics of that scope.
+// two structures here. Each says where the protocol's words are. The type of a word's address then
+// picks the loads, stores and atomics of that scope.
 #pragma once
 
 #include "nvm/detail/queue.cuh"

@@ -95,19 +95,25 @@ def test_neighbours_share_a_command(backend):
 
 def test_zones_arrive_while_rows_are_gathered(backend, path, random):
     data = save(path, random, 256, (1024 if backend.on_gpu else 130) * MIB)
-    evict(path)
-    table, results = Table.open(path, page_cache="fill"), []
 
-    def gathers_until_pinned():
-        indices = random.integers(len(data), size=LARGE if len(results) % 2 else 64)
-        results.append((indices, table.gather(backend.put(indices), check=False)))
-        return table.stats().pinned >= data.nbytes
+    def gathers_meet_the_fill():
+        """A fast disk may fill the page cache before the first gather has read anything."""
+        evict(path)
+        with Table.open(path, page_cache="fill") as table:
+            results = []
 
-    eventually(gathers_until_pinned)
-    gathers_until_pinned()
-    table.check()
-    assert all(np.array_equal(backend.get(found), data[indices]) for indices, found in results)
-    assert table.stats().page_cache > 0 < table.stats().drive
+            def gathers_until_pinned():
+                indices = random.integers(len(data), size=LARGE if len(results) % 2 else 64)
+                results.append((indices, table.gather(backend.put(indices), check=False)))
+                return table.stats().pinned >= data.nbytes
+
+            eventually(gathers_until_pinned)
+            gathers_until_pinned()
+            table.check()
+            assert all(np.array_equal(backend.get(found), data[ids]) for ids, found in results)
+            return table.stats().page_cache > 0 < table.stats().drive
+
+    assert any(gathers_meet_the_fill() for _ in range(5))
 
 
 def test_a_half_cached_file_stays_so_under_bypass(backend, path, random):

@@ -31,7 +31,8 @@ use nvm_gpu_tests as _;
 
 use self::sys::{SCRIPT_READ, script_params, script_step};
 
-const KERNEL: Program = nvm_gpu::program!(nvm_script, "../src/script/", "script.cu", ["script.h"]);
+const KERNEL: Program =
+    nvm_gpu::program!(nvm_script, "../src/script/", "script.cu", ["script.cuh", "script.h"]);
 const THREADS: usize = 32;
 const READ_BYTES: usize = 8192;
 

@@ -43,14 +43,14 @@ private:
     nvm_u32 word_;
 };
 
-// A queue pair that one block has to itself, which is faster than a shared one. Of a stripe it has
-// one for each member.
+// A queue pair that one block has to itself, with its state in shared memory. On a stripe, the
+// block has a queue pair of each member.
 //
 //     __shared__ nvm::BlockQueue::Storage storage;
 //     const nvm::BlockQueue queue(drive, storage);
 //     nvm::read(queue, block, blocks, buffer, offset);
 //
-// While a block has one, nobody may make calls on the Drive itself.
+// While a block has a BlockQueue, nobody may make calls on the Drive itself.
 class BlockQueue {
 public:
     // 25 KiB of shared memory, with any contents.
@@ -69,6 +69,8 @@ public:
         sync_block();
     }
 
+    // A BlockQueue refers to its Drive, which must outlive it.
+    BlockQueue(const Drive&&, Storage&) = delete;
     BlockQueue(const BlockQueue&) = delete;
     BlockQueue& operator=(const BlockQueue&) = delete;
 

@@ -77,8 +77,8 @@ template <class ScopedQueue, class Work>
 NVM_FN bool submit_round(ScopedQueue queue, Group group, u32 waiting, const Work& transfer,
                          u32 done, u64 completion, u32& first) {
     first = group.is_leader() ? fetch_add32(queue.tickets(), count_ones(waiting)) : 0;
-    // The stop flag is a trip to L2. That overlaps the ticket's trip, or at block scope, where the
-    // ticket takes none, the page table's.
+    // Loading the stop flag is a trip to L2, which should overlap another. At device scope that is
+    // the atomic above. At block scope the flag is tested later, after the page table's load.
     const u32 stopped = queue.stopped();
     if (!ScopedQueue::kIsBlock && group.ballot(stopped)) return false;
     first = group.shfl_leader(first);

@@ -151,8 +151,8 @@ NVM_FN u32 run_blocking(ScopedQueue queue, const Transfer& transfer) {
     const Group group = submitters(Site::kBlocking, queue, transfer);
     // At block scope, most of a call's own time goes to its instructions. So a whole warp and a
     // lone lane each get a copy of the code, whose collectives need no check of their mask. With
-    // every path compiled in, three copies would take too long to compile, but for the CPU
-    // simulator.
+    // every path compiled in, three copies would take a GPU's compiler too long. The CPU simulator
+    // always has them, so that its tests cover them.
     if constexpr (ScopedQueue::kIsBlock && (kCompiledOut != 0 || kIsSimulator)) {
         if (group.lanes == ~0u) return run_blocking(queue, Group{~0u}, transfer);
         if (group.lanes == lane_bit())

@@ -66,12 +66,16 @@ NVM_FN bool publish(ScopedQueue queue, Group group, u32 first, u32 end, u64 door
         mark(queue, first, end - first);
     }
     if (waits) {
-        for (;; sleep_ns(50)) {
+        // The group ahead may be other lanes of this warp. Under compute-sanitizer, groups that
+        // only ever sleep briefly can keep it from running, so the sleeps grow.
+        constexpr u32 kLongestSleepNs = 1000000;
+        for (u32 ns = 50;; ns = min(ns + ns / 32, kLongestSleepNs)) {
             const u32 stopped = queue.stopped();
             doorbell_shadow =
                 group.shfl_leader(group.is_leader() ? load64(queue.doorbell_shadow()) : 0);
             if (!precedes(static_cast<u32>(doorbell_shadow), first)) break;
             if (group.ballot(stopped)) return false;
+            sleep_ns(ns);
         }
         if (!precedes(static_cast<u32>(doorbell_shadow), end)) return true;
     }

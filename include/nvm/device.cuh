@@ -114,13 +114,9 @@ public:
     BasicRequest() = default;
     NVM_FN explicit BasicRequest(const detail::Pending& pending) : pending_(pending) {}
 
-    // Not interface: test() and wait() are.
-    NVM_FN const detail::Pending& await(ScopedQueue queue, bool once) {
-        detail::await(queue, pending_, once);
-        return pending_;
-    }
-
 private:
+    friend NVM_FN detail::Pending& pending_of(BasicRequest& request) { return request.pending_; }
+
     detail::Pending pending_;
 };
 
@@ -182,13 +178,15 @@ NVM_FN RequestOf<Source> submit_command(const Source& drive, const Command& comm
 // does.
 template <class Source>
 NVM_FN bool test(const Source& drive, RequestOf<Source>& request) {
-    return !request.await(detail::own_queue(drive), true).completion;
+    detail::await(detail::own_queue(drive), pending_of(request), true);
+    return !pending_of(request).completion;
 }
 
 // Waits for the request to end. After a successful read the data is visible to this thread.
 template <class Source>
 NVM_FN Status wait(const Source& drive, RequestOf<Source>& request) {
-    return Status(request.await(detail::own_queue(drive), false).ticket_or_status);
+    detail::await(detail::own_queue(drive), pending_of(request), false);
+    return Status(pending_of(request).ticket_or_status);
 }
 
 // The blocking forms. The second template parameter keeps them out of the way of libc's functions

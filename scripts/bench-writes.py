@@ -167,6 +167,32 @@ class Bench:
     def clean(self) -> None:
         self.run("clean pages", clean=True)
 
+    def write_back(self) -> Cost:
+        """An array that holds all rows as dirty lines writes them back."""
+        kernel, ids = self.kernels.get_function("add_one"), np.int64(self.ids.data_ptr())
+        times, warm_ups = [], 12
+        with nvm_gpu.open(self.path, writable=True) as drive, drive.queues() as queues:
+            array = queues.array(4 * self.rows.nbytes, line_size=self.size, writable=True)
+            for _ in range(warm_ups + self.rounds):
+                self.draw()
+                expected = self.incremented()
+                with queues.launch(array) as (_, words):
+                    kernel((len(self.ids),), (self.size // 4,), (words, ids))
+                times.append(timed(lambda: drive.read_into(bytearray(1))))
+                if not torch.equal(self.stored(), expected):
+                    sys.exit("error: the array wrote wrong data")
+        return median_cost(times[warm_ups:])
+
+    def lines(self) -> None:
+        for size in [512, 2048]:
+            self.choose(size, 1 << 16)
+            costs = {
+                "an array's write-back": self.write_back(),
+                "a scatter": self.cost(self.scatter, False, self.rows.clone),
+                MEMMAP: self.cost(self.index_copy, False, self.rows.clone),
+            }
+            self.report.add(f"{len(self.ids)} dirty lines of {size} B", self.rows.nbytes, costs)
+
     def limits(self) -> None:
         for size, count in [(512, 1 << 16), (256 << 10, 1024)]:
             self.choose(size, count)
@@ -178,7 +204,7 @@ class Bench:
             self.report.add(what, self.rows.nbytes, costs)
 
 
-PARTS = ["written", "clean", "read", "limits"]
+PARTS = ["written", "clean", "read", "lines", "limits"]
 
 
 def main() -> None:

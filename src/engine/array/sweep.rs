@@ -21,7 +21,7 @@ const WATCHDOG_BYTES: u64 = 16 << 20;
 pub struct Sweep {
     array: sys::nvm_array,
     operation: sys::nvm_sweep_op,
-    /// The slots, or for a write-back their places in the list at `order`.
+    /// The slots, or their places in the list at `order` if that is not 0.
     slots: Range<u64>,
     order: u64,
 }
@@ -46,20 +46,25 @@ impl Sweep {
         Self { slots: 0..1, ..Self::of_all(cache, sys::NVM_SWEEP_FLUSH) }
     }
 
-    /// The sweeps that write the lines back that are dirty now.
-    pub fn write_back(cache: &Cache, queues: &GpuQueues) -> Result<Vec<Self>> {
-        let dirty = cache.plan_write_back()?;
+    /// The sweeps that write the lines back that are dirty now. Writes to the page cache need no order, since
+    /// Linux gives them one, and listing the lines would take longer than writing them.
+    pub fn write_back(cache: &Cache, queues: &GpuQueues, to_page_cache: bool) -> Result<Vec<Self>> {
+        let (count, order) = if to_page_cache {
+            (cache.slots(), 0)
+        } else {
+            (cache.plan_write_back()?, cache.write_order())
+        };
         let share = if queues.device().info().watchdog {
             WATCHDOG_BYTES / cache.line_bytes()
         } else {
             cache.slots()
         };
         let part = |first| Self {
-            slots: first..dirty.min(first + share),
-            order: cache.write_order(),
+            slots: first..count.min(first + share),
+            order,
             ..Self::of_all(cache, sys::NVM_SWEEP_WRITE_BACK)
         };
-        Ok((0..dirty).step_by(share as usize).map(part).collect())
+        Ok((0..count).step_by(share as usize).map(part).collect())
     }
 }
 

@@ -79,7 +79,9 @@ impl LaunchState {
         {
             return Err(error);
         }
-        let mut sweeps = Sweep::write_back(cache, &self.queues)?;
+        let to_page_cache =
+            self.coherence.storage.files().is_some() && !self.queues.volume().crosses_pcie();
+        let mut sweeps = Sweep::write_back(cache, &self.queues, to_page_cache)?;
         sweeps.extend(flush.then(|| Sweep::flush(cache)));
         self.begin_own()?;
         self.end_with(None, &sweeps, None)?;

@@ -34,8 +34,8 @@ use crate::{
 };
 
 /// How to wait for a batch. Beside busy threads, one that spins for long loses whole time slices, while
-/// one that sleeps is woken at once.
-const WAIT: Backoff = Backoff { spin: Duration::from_micros(200), divisor: 64, ..Backoff::SPIN };
+/// one that sleeps is woken at once. But Linux adds 50 µs to a sleep, which only a longer batch can afford.
+const WAIT: Backoff = Backoff { spin: Duration::from_millis(1), divisor: 64, ..Backoff::SPIN };
 
 /// Runs the batches that have one key.
 pub struct Runner {

@@ -67,8 +67,9 @@ def load_pretrained(name: str, folder: Path, device: str) -> tuple[Cost, int, di
 
 
 class Bench:
-    def __init__(self, folder: Path, device: str, layers: int) -> None:
-        self.folder, self.device, self.layers, self.report = folder, device, layers, Report()
+    def __init__(self, folder: Path, device: str, layers: int, rounds: int) -> None:
+        self.folder, self.device, self.layers, self.rounds = folder, device, layers, rounds
+        self.report = Report()
 
     def compare(self, what: str, calls: Mapping[str, Callable[[], Tensors]]) -> None:
         costs, wanted = {}, checksums(calls["safetensors"]())
@@ -144,7 +145,7 @@ class Bench:
             "PyTorch": (dcp.FileSystemWriter, dcp.FileSystemReader),
         }
         saves, loads = defaultdict[str, Times](list), defaultdict[str, Times](list)
-        for name, (writer, reader) in [*pairs.items()] * 3:
+        for name, (writer, reader) in [*pairs.items()] * self.rounds:
             saves[name].append(timed(partial(dcp.save, state, storage_writer=writer(folder))))
             for tensor in state.values():
                 tensor.zero_()
@@ -195,16 +196,17 @@ def main() -> None:
     parser.add_argument("--directory", default="/var/tmp", help="on the disk to measure")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--layers", type=int, default=18, help="of 0.4 GB each (default: 18)")
+    parser.add_argument("--rounds", type=int, default=3, help="distributed saves (default: 3)")
     parser.add_argument("--only", choices=PARTS, action="append", help="measure only this part")
     arguments = parser.parse_args()
-    if arguments.layers < 1:
-        parser.error("--layers must be at least 1")
+    if arguments.layers < 1 or arguments.rounds < 1:
+        parser.error("--layers and --rounds must be at least 1")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         sys.exit("error: PyTorch finds no GPU")
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(dir=arguments.directory) as folder:
-        bench = Bench(Path(folder), arguments.device, arguments.layers)
+        bench = Bench(Path(folder), arguments.device, arguments.layers, arguments.rounds)
         for name in arguments.only or PARTS:
             getattr(bench, name)()
     bench.report.finish(layers=arguments.layers)

@@ -29,17 +29,14 @@ use crate::{
     wait,
 };
 
-/// What a thread reads and then copies. Each copy to a GPU has a fixed cost, which larger steps spread.
-const STEP_BYTES: u64 = 8 << 20;
-/// A load of fewer bytes than this takes smaller steps, so that more threads have one.
-const LARGE_LOAD: u64 = 512 << 20;
-const SMALL_STEP_BYTES: u64 = 2 << 20;
+/// What a thread reads and then copies. Each copy to a GPU has a fixed cost, so smaller steps are slower. Larger
+/// ones gain a little where the link is the limit, and lose more where host memory is.
+const STEP_BYTES: u64 = 2 << 20;
 /// A thread reads into one of its buffers while the GPU copies from the other.
 const BUFFERS: u64 = 2;
 /// A second stream fills the gaps between the first one's copies.
 const STREAMS: usize = 2;
 /// More only wait for the link, or for host memory.
-const MOST_THREADS_FOR_GPU: usize = 10;
 const MOST_THREADS: usize = 16;
 /// A load of no more than this is over before threads have started.
 const SMALL_LOAD: u64 = 1 << 20;
@@ -171,7 +168,6 @@ unsafe fn memory_of<'a>(run: &Run) -> &'a mut [u8] {
 struct Load {
     route: Route,
     source: BulkSource,
-    step_bytes: u64,
     next_step: AtomicUsize,
     /// The buffers of all threads.
     staging: Staging,
@@ -219,11 +215,11 @@ impl Load {
 
     /// Takes steps until none is left, as the thread `number`. `results` gets the bytes of each.
     fn work(&self, number: u64, results: &Sender<Result<u64>>) {
-        let (mut reader, room) = (self.source.reader(), BUFFERS * self.step_bytes);
+        let (mut reader, room) = (self.source.reader(), BUFFERS * STEP_BYTES);
         let start = self.staging.memory.pointer(number * room, room);
         // SAFETY: this part of the memory is this thread's alone, but for the copies that it starts.
         let (one, other) = unsafe { slice::from_raw_parts_mut(start, room as usize) }
-            .split_at_mut(self.step_bytes as usize);
+            .split_at_mut(STEP_BYTES as usize);
         let mut buffers = [one, other].map(|bytes| Buffer { bytes, copies: None });
         while let Some(step) = self.route.steps.steps.get(self.next_step.fetch_add(1, Relaxed)) {
             let copied = self.copy(number, step, &mut reader, &mut buffers[0]);
@@ -269,9 +265,7 @@ pub unsafe fn load(
     mut arrived: impl FnMut(u64) -> Result<()>,
 ) -> Result<()> {
     let (timeout, device) = (drive.storage().timeout(), out.gpu.as_ref().map(|(gpu, _)| &gpu.0));
-    let is_large = arrays.iter().map(|array| array.bytes).sum::<u64>() >= LARGE_LOAD;
-    let step_bytes = if is_large { STEP_BYTES } else { SMALL_STEP_BYTES };
-    let steps = Steps::new(arrays, step_bytes);
+    let steps = Steps::new(arrays, STEP_BYTES);
     let count = steps.steps.len();
     let route = Route {
         steps,
@@ -289,14 +283,12 @@ pub unsafe fn load(
         let started = unsafe { route.deliver(0, &pieces, &buffer) };
         return started.and(route.finish()).and_then(|_| arrived(bytes_of(step)));
     }
-    let most_threads = if device.is_some() { MOST_THREADS_FOR_GPU } else { MOST_THREADS };
-    let threads = threads.min(most_threads).min(count) as u64;
+    let threads = threads.min(MOST_THREADS).min(count) as u64;
     let load = Arc::new(Load {
         route,
         source: BulkSource::new(files.clone()),
-        step_bytes,
         next_step: AtomicUsize::new(0),
-        staging: drive.staging.take(device, Length(threads * BUFFERS * step_bytes))?,
+        staging: drive.staging.take(device, Length(threads * BUFFERS * STEP_BYTES))?,
         is_wanted: RwLock::new(true),
     });
     let results = load.start(threads)?;

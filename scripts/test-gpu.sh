@@ -108,6 +108,10 @@ run() {
         tar -xzf "$1/qemu.tar.gz" -C "$scratch"
         export NVM_TEST_QEMU=$scratch/run
     fi
+    # One after another, the tests' kernels would take longer to compile than the tests do to run.
+    case ${2:-library} in
+        library | tools) check_rust compilers::gpu:: "$1/tests/nvm_gpu_tests" ;;
+    esac
     for part in ${2:-library tools interfaces memcheck synccheck}; do
         case $part in
             library) check_rust gpu:: "$1/tests/nvm_gpu_tests" ;;

@@ -39,7 +39,10 @@ use crate::{
     verify::Reference,
 };
 
-pub use self::{cli::Cli, scope::KERNEL};
+pub use self::{
+    cli::Cli,
+    scope::{BLOCK_KERNEL, KERNEL},
+};
 
 pub fn main() -> ExitCode {
     let (cli, _) = arguments::parse::<Cli>();

@@ -15,7 +15,7 @@ use super::sys::bench_params;
 
 pub const KERNEL: Program =
     nvm_gpu::program!(nvm_cuda_bench, "", "bench.cu", ["bench.cuh", "bench.h"]);
-const BLOCK_KERNEL: Program =
+pub const BLOCK_KERNEL: Program =
     nvm_gpu::program!(nvm_cuda_block_bench, "", "block_bench.cu", ["bench.cuh", "bench.h"]);
 
 /// The value of `--queue-scope`.

@@ -19,6 +19,8 @@ use nvm_gpu_sim::emu_gpu::CONTROLLER;
 
 use crate::script;
 
+mod gpu;
+
 /// The kernels that use the device header, as `(program, source file)`.
 pub const USERS: [(Program, &str); 4] = [
     (PROBE, "src/queue/probe.cu"),

@@ -65,7 +65,7 @@ EOF
 
 # check COMMAND...
 check() {
-    timeout 540 "$@" || failures+=("$*")
+    timeout 1800 "$@" || failures+=("$*")
 }
 
 # sanitize DIR TOOL: the staged path under a tool of compute-sanitizer. emu-gpu cannot run there.

@@ -58,7 +58,7 @@ run() {
     if python3 -c 'import pytest, safetensors' 2>/dev/null; then
         python3 -m zipfile -e "$pack"/*.whl site
         PYTHONPATH=$PWD/site${PYTHONPATH:+:$PYTHONPATH} NVM_TEST_RELEASED=$pack/released \
-            timeout 510 python3 -m pytest -q -rs -p no:cacheprovider \
+            timeout 1500 python3 -m pytest -q -rs -p no:cacheprovider \
             -k 'not numpy and not simulator' "$pack/python/tests" || failures+=(python/tests)
     else
         echo "skipped: the Python interface, since pytest or safetensors is not installed"

@@ -162,7 +162,8 @@ def test_what_we_do_not_read_is_named(write, name, content, words):
         nvm_gpu.numpy.load_file,
         lambda path: Table.concat([path]),
     ):
-        with pytest.raises(ValueError, match=words) as raised:
+        # The second is for a format whose library is not installed.
+        with pytest.raises((ValueError, nvm_gpu.UnsupportedError), match=words) as raised:
             call(path)
         assert "raw rows" not in str(raised.value)
     with pytest.warns(UserWarning, match=words):

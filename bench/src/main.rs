@@ -120,7 +120,8 @@ fn run(cli: Cli) -> Result<()> {
         }
         Cli::Search { setting, graph, levels } => {
             let bench = Bench { device: setting.device()?, duration: setting.duration };
-            let (found, _) = arrays::search::Search::open(&bench, &graph)?.over_array()?;
+            let (found, _) =
+                arrays::search::Search::open(&bench, &graph, u64::MAX)?.over_array()?;
             fs::write(&levels, found.as_bytes())
                 .map_err(|cause| Error::os(format!("cannot write {}", levels.display()), cause))?;
         }

@@ -21,7 +21,7 @@ fn every_row_is_measured_and_has_a_place_in_the_page() {
     let json = benchmark("measure --gpu=cpu --duration=2ms --size=4M");
     let results: Results = serde_json::from_slice(&json).unwrap();
     assert!(results.queue.len() == 18 && results.file.len() >= 8 && results.plots.len() == 3);
-    assert_eq!(results.array.len(), 11);
+    assert_eq!(results.array.len(), 12);
     for row in results.queue.iter().chain(&results.file).chain(&results.array) {
         assert!(row.ours.value() > 0.0 || row.what.starts_with("GPU memory"), "{row:?}");
     }

@@ -19,6 +19,6 @@ pub fn measure(bench: &Bench, directory: &Path, size: u64, results: &mut Results
     let bytes = 1 << (size.ilog2() - 2);
     results.array.extend(rates::hits(bench, bytes)?);
     results.array.extend(rates::misses(bench, directory, bytes)?);
-    results.array.push(search::row(bench, directory, bytes)?);
+    results.array.extend(search::rows(bench, directory, bytes)?);
     Ok(())
 }

@@ -35,6 +35,7 @@ type Found = (Vec<i32>, f64);
 pub struct Search<'a> {
     bench: &'a Bench,
     drive: nvm_gpu::Drive,
+    is_pinned: bool,
     graph: Csr,
     queues: Queues<()>,
     kernel: Kernel<search_params>,
@@ -82,17 +83,20 @@ fn slices(graph: &Csr) -> Vec<Range<u32>> {
 }
 
 impl<'a> Search<'a> {
-    pub fn open(bench: &'a Bench, path: &Path) -> Result<Self> {
-        let drive = nvm_gpu::OpenOptions::new().pin(u64::MAX).open(path)?;
+    /// Up to `pin_bytes` of the file are pinned.
+    pub fn open(bench: &'a Bench, path: &Path, pin_bytes: u64) -> Result<Self> {
+        let drive = nvm_gpu::OpenOptions::new().pin(pin_bytes).open(path)?;
         let graph =
             Csr::read(&drive).map_err(|why| error!(Invalid, "{}: {why}", path.display()))?;
         let threads = if bench.is_simulator() { 64 } else { 4096 };
         let gpu = Gpu::from_device(bench.device.clone());
         let queues = QueueOptions::new().requests(threads).create_raw(&drive, &gpu)?;
         // The example's first launches would pin the file, in the background.
-        TableOptions::new(1).open(&drive)?.warm(Some(&gpu))?;
+        let table = TableOptions::new(1).open(&drive)?;
+        table.warm(Some(&gpu))?;
+        let is_pinned = table.stats()?.pinned > 0;
         let kernel = Kernel::load(&*bench.device, &SEARCH, &[])?;
-        Ok(Self { bench, drive, graph, queues, kernel })
+        Ok(Self { bench, drive, is_pinned, graph, queues, kernel })
     }
 
     /// With a cache of a tenth of the edges, which starts empty.
@@ -133,12 +137,12 @@ impl<'a> Search<'a> {
     }
 }
 
-/// For a graph with `bytes` of edges.
-pub fn row(bench: &Bench, directory: &Path, bytes: u64) -> Result<Row> {
-    let (file, scale) = (temporary(directory)?, bytes.ilog2() - 7);
-    graph::write(file.path(), scale, 1)
-        .map_err(|cause| Error::os("cannot write the graph", cause))?;
-    let mut search = Search::open(bench, file.path())?;
+/// For a graph with `bytes` of edges: with no pins, and with pins where the file can have them.
+pub fn rows(bench: &Bench, directory: &Path, bytes: u64) -> Result<Vec<Row>> {
+    // A file that is open for writing is never pinned.
+    let (path, scale) = (temporary(directory)?.into_temp_path(), bytes.ilog2() - 7);
+    graph::write(&path, scale, 1).map_err(|cause| Error::os("cannot write the graph", cause))?;
+    let mut search = Search::open(bench, &path, 0)?;
     let (levels, _) = search.over_array()?;
     let seconds = |(found, seconds): Found| {
         (found == levels).then_some(seconds).ok_or_else(|| error!(Mismatch, "two searches differ"))
@@ -159,5 +163,12 @@ pub fn row(bench: &Bench, directory: &Path, bytes: u64) -> Result<Row> {
         let run = || seconds(search.over_memory(managed.address, &slices, || managed.evict())?);
         row = row.beside("managed memory", Seconds(median(run)?));
     }
-    Ok(row.beside("all edges in pinned host memory", Seconds(in_host)))
+    let mut rows = vec![row.beside("all edges in pinned host memory", Seconds(in_host))];
+
+    search = Search::open(bench, &path, u64::MAX)?;
+    if search.is_pinned {
+        let time = median(|| seconds(search.over_array()?))?;
+        rows.push(Row::new("The same with `pin=`", Seconds(time)));
+    }
+    Ok(rows)
 }

@@ -67,7 +67,7 @@ NVM_FN bool publish(ScopedQueue queue, Group group, u32 first, u32 end, u64 door
     }
     if (waits) {
         // The group ahead may be other lanes of this warp. Under compute-sanitizer, groups that
-        // only ever sleep briefly can keep it from running, so the sleeps grow.
+        // only ever sleep briefly can keep those lanes from running, so the sleeps grow.
         constexpr u32 kLongestSleepNs = 1000000;
         for (u32 ns = 50;; ns = min(ns + ns / 32, kLongestSleepNs)) {
             const u32 stopped = queue.stopped();

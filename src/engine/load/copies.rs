@@ -30,13 +30,13 @@ use crate::{
 };
 
 /// What a thread reads and then copies. Each copy to a GPU has a fixed cost, so smaller steps are slower. Larger
-/// ones gain a little where the link is the limit, and lose more where host memory is.
+/// steps need more pinned memory, and are faster only on a host whose CPUs can fill the link.
 const STEP_BYTES: u64 = 2 << 20;
 /// A thread reads into one of its buffers while the GPU copies from the other.
 const BUFFERS: u64 = 2;
 /// A second stream fills the gaps between the first one's copies.
 const STREAMS: usize = 2;
-/// More only wait for the link, or for host memory.
+/// More threads would only wait for the link, or for host memory.
 const MOST_THREADS: usize = 16;
 /// A load of no more than this is over before threads have started.
 const SMALL_LOAD: u64 = 1 << 20;

@@ -113,6 +113,8 @@ pub struct Tracker {
     own_writes: u32,
     /// The write jobs' idle mark as the first of those began.
     idle_mark: Option<u64>,
+    /// Whether a write that its caller has given up on may have landed since the last refresh, or may yet.
+    has_late_writes: bool,
     /// How many caches and sets of pins depend on the version, which makes it worth more work.
     dependants: u32,
 }
@@ -129,6 +131,7 @@ impl Tracker {
             turn: 0,
             own_writes: 0,
             idle_mark: None,
+            has_late_writes: false,
             dependants: 0,
         }
     }
@@ -164,6 +167,8 @@ impl Tracker {
 
     /// Takes the steps at the top of this file, and returns the version.
     pub fn refresh(&mut self, subject: Subject) -> Version {
+        // Asked first, so that the steps below see all that the late writes have done.
+        let is_still_late = self.has_late_writes && subject.write_jobs.idle_mark().is_none();
         let mut inbox = self.watches.take();
         if inbox.has_overflowed {
             self.version.changes += 1;
@@ -188,6 +193,7 @@ impl Tracker {
         for number in numbers {
             self.examine(subject, number, inbox.events.get(&number).copied());
         }
+        self.has_late_writes = is_still_late;
         self.version.stability = match self.stabilities {
             // A large set's files are examined in turn, so its own writes must count for all of them.
             _ if self.own_writes > 0 && subject.descriptors.held().is_empty() => {
@@ -275,10 +281,12 @@ impl Tracker {
         // A launch that could write, but has not, explains no change.
         let has_written = self.idle_mark.is_none() || self.idle_mark != write_jobs.idle_mark();
         let is_own = self.own_writes > 0 && has_written;
-        let is_rewritten = found.was_resized || found.was_written && !is_own;
+        let is_unexplained = found.was_written && !is_own;
+        // A late write of ours makes copies old, but is no reason to give up an array's dirty lines.
+        let is_rewritten = found.was_resized || is_unexplained && !self.has_late_writes;
         self.version.own_writes += u64::from(found.was_written && is_own);
         self.version.rewrites += u64::from(is_rewritten);
-        self.version.changes += u64::from(is_rewritten || found.is_in_doubt);
+        self.version.changes += u64::from(is_rewritten || is_unexplained || found.is_in_doubt);
     }
 
     /// Sets the stability of the file `number`, and whether the next call must examine it.
@@ -351,8 +359,10 @@ impl Tracker {
     }
 
     pub fn end_write(&mut self, subject: Subject) {
+        let leaves_jobs = self.own_writes == 1 && subject.write_jobs.idle_mark().is_none();
         self.refresh(subject);
         self.own_writes -= 1;
+        self.has_late_writes |= leaves_jobs;
     }
 
     /// Records that one more cache depends on the version.

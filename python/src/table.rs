@@ -223,16 +223,15 @@ impl Table {
         let ((address, count, bytes, padding), (device, stream, out)) = (indices, out);
         let list = Indices { address, count, stride: bytes.into(), bytes, signed: true, padding };
         released(py, || {
-            // A forked child must not get as far as CUDA.
-            self.0.ensure_open()?;
             let known = self.1.lock().clone().filter(|gpu| gpu.index() == Some(device));
             let gpu = match known {
                 Some(gpu) => gpu,
-                None => self
-                    .1
-                    .lock()
-                    .insert(call::gpu(Some(device))?.expect("an index names a GPU"))
-                    .clone(),
+                None => {
+                    // A forked child must not get as far as CUDA.
+                    self.0.ensure_open()?;
+                    let gpu = call::gpu(Some(device))?.expect("an index names a GPU");
+                    self.1.lock().insert(gpu).clone()
+                }
             };
             let output = Output::device(gpu, Stream(stream), out).owned_by(owner);
             // SAFETY: the package's own code passes PyTorch's current stream, and two of its tensors

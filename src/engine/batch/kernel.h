@@ -192,7 +192,8 @@ struct nvm_lists_params {
     nvm_u32 least_bytes;  /* that a list is worth posting for, unless there are no more */
     nvm_u32 most_posts;   /* of one warp in this launch */
     nvm_u32 is_last;      /* whether warps must wait for the disk, since no launch follows */
-    nvm_u64 expects_disk; /* whether the lists are likely to need it */
+    nvm_u32 expects_disk; /* whether the lists are likely to need it */
+    nvm_u32 is_in_graph;  /* whether the host polls the ring whatever has ended */
 };
 
 /* One set of a table's cache, in one line of the GPU's L2. All zeros is an empty set. */

@@ -317,6 +317,8 @@ NVM_FN void end_batch(const nvm_lists_params& params) {
     store64(NVM_AT(state, nvm_ring_state, shares), 0);
     store64(NVM_AT(state, nvm_ring_state, pinned_rows), 0);
     store32(ended, 0);
+    // A kernel that has stored to host memory takes longer to end.
+    if (params.is_in_graph) return;
     const u32 batches = fetch_add32(NVM_AT(state, nvm_ring_state, batches), 1) + 1;
     store32_system(NVM_AT(params.ring, nvm_list_ring, ended_batches), batches);
 }

@@ -216,6 +216,7 @@ impl Lists {
             // A GPU with a display ends a kernel that runs for seconds.
             most_posts: if self.device.info().watchdog { 1 } else { u32::MAX },
             expects_disk: plan.expects_disk.into(),
+            is_in_graph: plan.is_captured.into(),
             ..Default::default()
         };
         if plan.is_divided && work.batch.order != 0 {

@@ -324,7 +324,8 @@ pub struct nvm_lists_params {
     pub least_bytes: nvm_u32,
     pub most_posts: nvm_u32,
     pub is_last: nvm_u32,
-    pub expects_disk: nvm_u64,
+    pub expects_disk: nvm_u32,
+    pub is_in_graph: nvm_u32,
 }
 #[repr(C)]
 #[derive(

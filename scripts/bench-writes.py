@@ -81,7 +81,7 @@ class Bench:
         """With `clean`, every call finds its pages written out. Otherwise most are dirty."""
         times, warm_ups = [], 1 if clean else 12
         with writer() as write:
-            for number in range(warm_ups + (2 if clean else self.rounds)):
+            for number in range(warm_ups + self.rounds):
                 self.draw()
                 if clean:
                     data.settle(self.path)

@@ -83,7 +83,7 @@ impl QueueOptions {
         // named never degrades.
         let is_writable = source.storage().is_writable();
         let may_pin = !is_writable && self.0.path != Some(Path::Direct);
-        let equip = |queues| LaunchState::new(queues, source.coherence.clone(), may_pin, true);
+        let equip = |queues| LaunchState::of_source(queues, source, may_pin);
         let queues = Queues::new(source.open_queues(&gpu.0, self.0.clone(), equip)?, stream);
         if is_writable {
             source.add_launches(Arc::downgrade(&queues.state.get()?) as _);

@@ -219,7 +219,16 @@ impl OpenDrive {
                 view = coherence.pins().map(|pins| pins.view(access.bytes()));
             }
             let memory = Arc::new(out.owner);
-            let call = Call { operation, stream, is_captured, version, view, memory, write: None };
+            let call = Call {
+                operation,
+                stream,
+                is_captured,
+                version,
+                view,
+                memory,
+                write: None,
+                most_bytes: None,
+            };
             // SAFETY: the caller's promise.
             unsafe { runner.start(&own, &selection, call) }?;
         }
@@ -310,8 +319,16 @@ impl OpenDrive {
             let memory = Arc::new(from.owner);
             for (runner, operation) in used.iter().zip([Operation::Write, Operation::Evict]) {
                 let (memory, write) = (memory.clone(), write.take());
-                let call =
-                    Call { operation, stream, is_captured, version, view: None, memory, write };
+                let call = Call {
+                    operation,
+                    stream,
+                    is_captured,
+                    version,
+                    view: None,
+                    memory,
+                    write,
+                    most_bytes: None,
+                };
                 // SAFETY: the caller's promise.
                 unsafe { runner.start(&own, &selection, call) }?;
             }

@@ -111,7 +111,38 @@ pub const NVM_SWEEP_DRAIN: nvm_sweep_op = 0;
 pub const NVM_SWEEP_WRITE_BACK: nvm_sweep_op = 1;
 pub const NVM_SWEEP_FLUSH: nvm_sweep_op = 2;
 pub const NVM_SWEEP_DISCARD: nvm_sweep_op = 3;
+pub const NVM_SWEEP_LIST: nvm_sweep_op = 4;
+pub const NVM_SWEEP_MARK_CLEAN: nvm_sweep_op = 5;
 pub type nvm_sweep_op = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_dirty_line {
+    pub offset: nvm_u64,
+    pub bytes: nvm_u64,
+    pub place: nvm_u64,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Default,
+    Copy,
+    Clone,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable
+)]
+pub struct nvm_dirty_list {
+    pub next_slot: nvm_u32,
+    pub count: nvm_u32,
+}
 #[repr(C)]
 #[derive(
     Debug,
@@ -125,6 +156,8 @@ pub type nvm_sweep_op = ::std::os::raw::c_uint;
 pub struct nvm_sweep_params {
     pub array: nvm_array,
     pub order: nvm_u64,
+    pub dirty: nvm_u64,
+    pub enough_lines: nvm_u64,
     pub op: nvm_u32,
     pub threads: nvm_u32,
     pub first_slot: nvm_u32,

@@ -118,6 +118,7 @@ impl Runner {
     ) -> Result<()> {
         let batches = &mut *wait::lock(&self.batches)?;
         let mut work = Work::new(call.operation, &table.rows, selection);
+        work.most_bytes = call.most_bytes.unwrap_or(work.most_bytes);
         batches.retire();
         let (plan, trial) = batches.plan(table, &work, &call);
         work.batch.file = call

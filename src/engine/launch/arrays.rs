@@ -1,8 +1,8 @@
 //! The arrays of a set of queues: making them, writing their lines back, and closing them.
 
-use super::LaunchState;
+use super::{LaunchState, line_lists::LineLists};
 use crate::{
-    Result,
+    ErrorKind, Result,
     engine::{
         array::{
             cache::{ArrayShape, Cache},
@@ -29,6 +29,12 @@ impl LaunchState {
         let cache = Cache::new(&self.queues, &self.coherence, shape, serial, write_back)?;
         if self.sweeper.is_none() {
             self.sweeper = Some(Sweeper::load(&self.queues)?);
+        }
+        if let (Some(source), Some(sweeper), None) =
+            (&self.list_source, &self.sweeper, &self.line_lists)
+            && shape.writable
+        {
+            self.line_lists = Some(LineLists::new(source, self.queues.device(), sweeper)?);
         }
         self.last_serial = serial;
         Ok(self.arrays.entry(serial).or_insert(cache).descriptor())
@@ -79,15 +85,35 @@ impl LaunchState {
         {
             return Err(error);
         }
-        let to_page_cache =
-            self.coherence.storage.files().is_some() && !self.queues.volume().crosses_pcie();
-        let mut sweeps = Sweep::write_back(cache, &self.queues, to_page_cache)?;
+        let mut sweeps = Vec::new();
+        if !self.write_by_list(cache)? {
+            sweeps = Sweep::write_back(cache, &self.queues, self.list_source.is_some())?;
+        }
         sweeps.extend(flush.then(|| Sweep::flush(cache)));
-        self.begin_own()?;
-        self.end_with(None, &sweeps, None)?;
+        if !sweeps.is_empty() {
+            self.begin_own()?;
+            self.end_with(None, &sweeps, None)?;
+        }
         let has_graphs = self.timeline.has_graphs();
         self.arrays.entry(serial).and_modify(|cache| cache.may_be_dirty = has_graphs);
         Ok(())
+    }
+
+    /// Writes the dirty lines of `cache` by list if it can, and returns whether none is left for commands.
+    fn write_by_list(&self, cache: &Cache) -> Result<bool> {
+        // A replay may use the array at any time, and only a command locks its line.
+        let lists = self.line_lists.as_ref().filter(|_| !self.timeline.has_graphs());
+        let (Some(lists), Some(sweeper)) = (lists, &self.sweeper) else { return Ok(false) };
+        // It counts as a write to the drive, which first waits for any that are stuck.
+        let launch = self.prepare_launch(true)?;
+        match lists.write_back(cache, sweeper, launch.version) {
+            Ok(()) => Ok(true),
+            Err(error) if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Aborted) => {
+                Err(error)
+            }
+            // A batch stops at its first failure. Commands get all other lines through, and meet the same cause.
+            Err(_) => Ok(false),
+        }
     }
 
     /// Flushes an array for the last time. An error starts with `occasion`, and says how much was lost.

@@ -1,6 +1,7 @@
 //! The state behind a set of [`Queues`](crate::Queues): the open launch, the arrays and the buffers.
 
 mod arrays;
+mod line_lists;
 
 use std::{
     any::Any,
@@ -11,6 +12,7 @@ use std::{
 
 use parking_lot::Mutex;
 
+use self::line_lists::LineLists;
 use super::{
     access::{ByteAccess, pinner},
     array::{
@@ -20,7 +22,7 @@ use super::{
     coherence::{Coherence, GraphWatch, Write, WriteGuard, Writer, changed_under_graph},
     exit::{self, Unfinished},
     failure::{self, PendingFailure},
-    source::Launches,
+    source::{Launches, Source},
     timeline::{Capture, Timeline},
 };
 use crate::{
@@ -73,6 +75,9 @@ pub struct LaunchState {
     pub coherence: Arc<Coherence>,
     reads_in_place: bool,
     sweeper: Option<Sweeper>,
+    /// The drive, if it is files to which the host's write-backs go by list.
+    list_source: Option<Arc<Source>>,
+    line_lists: Option<LineLists>,
     /// The open arrays, by their serial numbers, which are never reused.
     arrays: BTreeMap<u32, Cache>,
     /// Arrays that have been closed, but that a graph may name.
@@ -102,6 +107,8 @@ impl LaunchState {
             queues,
             coherence,
             sweeper: None,
+            list_source: None,
+            line_lists: None,
             arrays: BTreeMap::new(),
             closed_arrays: Vec::new(),
             last_serial: 0,
@@ -110,6 +117,14 @@ impl LaunchState {
             has_unchecked: false,
             failure: PendingFailure::default(),
         })
+    }
+
+    /// The state of a program's own queues on an open drive.
+    pub fn of_source(queues: GpuQueues, source: &Arc<Source>, may_pin: bool) -> Result<Self> {
+        let is_by_list = source.serves_by_list() && !queues.volume().crosses_pcie();
+        let mut state = Self::new(queues, source.coherence.clone(), may_pin, true)?;
+        state.list_source = is_by_list.then(|| source.clone());
+        Ok(state)
     }
 
     /// Shares the state, and has it finish its work at exit.

@@ -4,6 +4,7 @@ mod atomics;
 mod bytes;
 mod cases;
 mod drive;
+mod lists;
 mod stress;
 #[rustfmt::skip]
 mod sys;

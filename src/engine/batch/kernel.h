@@ -194,6 +194,7 @@ struct nvm_lists_params {
     nvm_u32 is_last;      /* whether warps must wait for the disk, since no launch follows */
     nvm_u32 expects_disk; /* whether the lists are likely to need it */
     nvm_u32 is_in_graph;  /* whether the host polls the ring whatever has ended */
+    nvm_u64 is_alone;     /* whether the batch has no other launch, and no pinned warps */
 };
 
 /* One set of a table's cache, in one line of the GPU's L2. All zeros is an empty set. */

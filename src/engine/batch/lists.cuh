@@ -56,6 +56,10 @@ public:
         add_count(NVM_AT(params_.batch.counts, nvm_gather_counts, drive), fetched_bytes_);
     }
 
+    // Whether each warp of the batch had one share, chosen by its number. The ring's counters, each
+    // use of which is a round trip to the L2 cache, are then untouched. All warps give one answer.
+    NVM_FN bool has_fixed_share() const { return has_fixed_share_; }
+
 private:
     static NVM_FN Group warp() { return {~0u}; }
 
@@ -79,7 +83,9 @@ private:
     NVM_FN bool take_listed(PieceNumbers numbers, u64 bytes) {
         const u64 warps = params_.list_warps, share = share_of(numbers.count, bytes);
         const u64 rounds = (numbers.count + warps * share - 1) / (warps * share);
-        const u64 turn = take(NVM_AT(params_.state, nvm_ring_state, shares), 1);
+        has_fixed_share_ = rounds == 1 && params_.is_alone;
+        const u64 turn =
+            has_fixed_share_ ? number_ : take(NVM_AT(params_.state, nvm_ring_state, shares), 1);
         if (turn >= rounds * warps) return false;
         // A disk is fastest in order. Threads that serve neighbours at once would contend for one
         // folio, so cached shares that are taken together lie far apart.
@@ -270,8 +276,10 @@ private:
     NVM_FN void fail() {
         cursor_.next_piece = cursor_.end_piece;
         if (lane()) return;
-        add64(NVM_AT(params_.state, nvm_ring_state, shares), kPastEnd);
-        add64(NVM_AT(params_.state, nvm_ring_state, pinned_rows), kPastEnd);
+        if (!has_fixed_share_) {
+            add64(NVM_AT(params_.state, nvm_ring_state, shares), kPastEnd);
+            add64(NVM_AT(params_.state, nvm_ring_state, pinned_rows), kPastEnd);
+        }
         if (params_.batch.failure_flag) store32(params_.batch.failure_flag, 1);
         store64(NVM_AT(params_.batch.fault, nvm_gather_fault, failed_lists), 1);
     }
@@ -282,6 +290,7 @@ private:
     const u64 own_;   // the nvm_list_warp
     nvm_list_cursor cursor_;
     bool has_last_share_ = false;
+    bool has_fixed_share_ = false;
     u64 cached_bytes_ = 0;
     u64 fetched_bytes_ = 0;
 };
@@ -328,7 +337,10 @@ NVM_FN void move_by_list(const nvm_lists_params& params) {
     const u32 number = thread_index() / 32;
     if (number >= params.list_warps + params.pinned_warps) return;
     if (number < params.list_warps) {
-        ListWarp<kWrites>(params, number).run();
+        ListWarp<kWrites> warp(params, number);
+        warp.run();
+        // There is then nothing to reset, and nobody to tell.
+        if (warp.has_fixed_share() && params.is_in_graph) return;
     } else if (!kWrites) {
         read_pinned_rows(params);
     }

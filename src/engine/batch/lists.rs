@@ -250,7 +250,8 @@ impl Lists {
     ) -> Result<()> {
         let grid = Grid::covering(32 * (params.list_warps + params.pinned_warps));
         let waiting = params.ring + offset_of!(list_sys::nvm_list_ring, waiting) as u64;
-        let last = sys::nvm_lists_params { is_last: 1, most_posts: u32::MAX, ..params };
+        let is_alone = (rounds == 0 && params.pinned_warps == 0).into();
+        let last = sys::nvm_lists_params { is_last: 1, is_alone, most_posts: u32::MAX, ..params };
         // SAFETY: the caller's promise, and this is the kernel's structure.
         unsafe {
             for _ in 0..rounds {

@@ -326,6 +326,7 @@ pub struct nvm_lists_params {
     pub is_last: nvm_u32,
     pub expects_disk: nvm_u32,
     pub is_in_graph: nvm_u32,
+    pub is_alone: nvm_u64,
 }
 #[repr(C)]
 #[derive(

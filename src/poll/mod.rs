@@ -3,6 +3,7 @@
 
 mod pollable;
 mod pollers;
+mod yielder;
 
 pub use pollable::{Listing, Pollable, Polled};
 pub use pollers::{Pollers, SUPERVISOR_INTERVAL};

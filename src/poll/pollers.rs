@@ -18,7 +18,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Pollable, Polled, pollable::UNLISTED};
+use super::{Pollable, Polled, pollable::UNLISTED, yielder::Yielder};
 use crate::{Error, Result, system::block_file_size_signal, wait::Backoff};
 
 /// How an idle thread polls: ever less often.
@@ -212,6 +212,7 @@ impl Pollers {
         // SAFETY: it only sets a property of this thread. The default slack adds 50 us to each sleep.
         unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000) };
         block_file_size_signal();
+        let mut yielder = Yielder::default();
         let (mut idle_since, is_own) =
             (Instant::now(), |poller: &Arc<Poller>| Arc::ptr_eq(poller, own));
         loop {
@@ -256,7 +257,7 @@ impl Pollers {
                 if polled.was_busy || is_alerted {
                     idle_since = now;
                 } else {
-                    self.pause(now - idle_since, polled);
+                    self.pause(now, now - idle_since, polled, &mut yielder);
                 }
             }
         }
@@ -279,13 +280,14 @@ impl Pollers {
         (busy.saturating_sub(polled.blocked), now, polled)
     }
 
-    fn pause(&self, idle: Duration, polled: Polled) {
+    fn pause(&self, now: Instant, idle: Duration, polled: Polled, yielder: &mut Yielder) {
         let until_due =
             polled.due.map(|due| Duration::from_nanos(due.saturating_sub(self.clock())));
         let for_disk = polled.disk_latency.and_then(|latency| DISK.sleep_after(latency));
         let sleep = IDLE.sleep_after(idle).or(for_disk).filter(|_| !polled.is_urgent);
+        let sleep = sleep.or(yielder.sleep_instead(now));
         let sleep = sleep.filter(|_| until_due.is_none_or(|time| time >= IDLE.spin));
-        let Some(sleep) = sleep else { return thread::yield_now() };
+        let Some(sleep) = sleep else { return yielder.yield_now(now) };
         // A doorbell that just misses this count waits for the sleep, as a GPU's does.
         self.sleepers.fetch_add(1, Relaxed);
         thread::park_timeout(until_due.map_or(sleep, |time| sleep.min(time / 2)));

@@ -2,19 +2,14 @@
 
 use std::{
     fs::{self, File},
-    io,
     os::unix::fs::FileExt,
     path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::{Arc, atomic::Ordering::SeqCst},
     thread,
     time::Duration,
 };
 
 use fastrand::Rng;
-use nix::libc;
 use nvm_gpu::{ArrayOptions, Drive, ErrorKind, OpenOptions, PageCache, internals::cuda::Device};
 use nvm_gpu_sim::Simulator;
 use zerocopy::IntoBytes;
@@ -22,7 +17,8 @@ use zerocopy::IntoBytes;
 use super::{Player, Scripts, sys::*};
 use crate::{
     files::{
-        eventually, evict,
+        call_faults::CallFaults,
+        evict,
         sandbox::{Mount, Needs, isolated},
     },
     rig,
@@ -109,53 +105,39 @@ fn more_lines_than_one_list_has_are_all_written_once(device: &Arc<dyn Device>) {
 
 const LINES: [usize; 3] = [1, 5000, 16000];
 
-/// Opens a file that is not cached, so that each write takes a system call. `call` comes before each of those.
-fn open_uncached(
-    path: &Path,
-    timeout: Duration,
-    call: impl Fn() -> io::Result<()> + Send + Sync + 'static,
-) -> Drive {
+/// Opens a file that is not cached, so that each write takes a system call.
+fn open_uncached(path: &Path, timeout: Duration) -> Drive {
     evict(&File::open(path).unwrap(), 0);
     let mut options = OpenOptions::new();
-    let drive =
-        options.write(true).timeout(timeout).page_cache(PageCache::Bypass).open(path).unwrap();
-    drive.file_sets()[0].intercept(Box::new(move |_| call().map(|()| usize::MAX)));
-    drive
+    options.write(true).timeout(timeout).page_cache(PageCache::Bypass).open(path).unwrap()
 }
 
 fn a_failed_list_loses_no_line(device: &Arc<dyn Device>) {
-    let (file, fails) =
-        (rig::closed_file_with(&vec![0; 8 << 20]), Arc::new(AtomicBool::new(false)));
-    let should_fail = fails.clone();
-    let drive = open_uncached(&file, rig::TIMEOUT, move || match should_fail.load(SeqCst) {
-        true => Err(io::Error::from_raw_os_error(libc::EIO)),
-        false => Ok(()),
-    });
+    let file = rig::closed_file_with(&vec![0; 8 << 20]);
+    let drive = open_uncached(&file, rig::TIMEOUT);
+    let calls = CallFaults::of(&drive);
     let mut player = player(device, &drive);
     set(&mut player, &LINES, 7);
-    fails.store(true, SeqCst);
+    calls.fails.store(true, SeqCst);
     rig::assert_fails(drive.read_at(&mut [0], 0), "Input/output error");
     assert_eq!(player.counts().write_backs, 0);
-    fails.store(false, SeqCst);
+    calls.fails.store(false, SeqCst);
     rig::assert_fails(player.flush(), "a write-back of an array failed since its last flush");
     player.flush().unwrap();
     assert_eq!((stored(&file, &LINES), player.counts().write_backs), (vec![7; 3], 3));
 }
 
 fn a_stalled_list_loses_no_line(device: &Arc<dyn Device>) {
-    let (file, is_held) =
-        (rig::closed_file_with(&vec![0; 8 << 20]), Arc::new(AtomicBool::new(false)));
-    let holds = is_held.clone();
-    let drive = open_uncached(&file, Duration::from_secs(1), move || {
-        eventually(|| (!holds.load(SeqCst)).then_some(Ok(())))
-    });
+    let file = rig::closed_file_with(&vec![0; 8 << 20]);
+    let drive = open_uncached(&file, Duration::from_secs(1));
+    let calls = CallFaults::of(&drive);
     let mut player = player(device, &drive);
     set(&mut player, &LINES, 1);
-    is_held.store(true, SeqCst);
+    calls.is_held.store(true, SeqCst);
     for _ in 0..2 {
         assert_eq!(player.flush().unwrap_err().kind(), ErrorKind::Timeout);
     }
-    is_held.store(false, SeqCst);
+    calls.is_held.store(false, SeqCst);
     // The stalled writes land while no call is running, and must not pass for another program's.
     thread::sleep(Duration::from_millis(200));
     set(&mut player, &LINES[..1], 2);

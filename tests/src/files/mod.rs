@@ -1,5 +1,6 @@
 //! The software controller over files, with each engine.
 
+pub mod call_faults;
 mod durability;
 mod faults;
 mod file_systems;

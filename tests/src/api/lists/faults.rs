@@ -2,11 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::{Arc, atomic::Ordering::SeqCst},
     thread,
     time::{Duration, Instant},
 };
@@ -18,9 +14,9 @@ use nvm_gpu::{
 use nvm_gpu_sim::{Graph, Simulator};
 use tempfile::TempPath;
 
-use super::{Rows, evict_from, gather, intercept, rows_in};
+use super::{Rows, evict_from, gather, rows_in};
 use crate::{
-    files::eventually,
+    files::{call_faults::CallFaults, eventually},
     rig::{self, assert_fails},
 };
 
@@ -41,8 +37,7 @@ struct Faulty {
     table: Table,
     model: Vec<u8>,
     file: TempPath,
-    is_held: Arc<AtomicBool>,
-    fails: Arc<AtomicBool>,
+    calls: Arc<CallFaults>,
 }
 
 impl Faulty {
@@ -53,18 +48,9 @@ impl Faulty {
         let mut options = OpenOptions::new();
         options.write(true).timeout(timeout).threads(2).page_cache(PageCache::Bypass);
         let drive = options.open(&file).unwrap();
-        let [is_held, fails] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
-        let (holds, should_fail) = (is_held.clone(), fails.clone());
-        intercept(&drive, move |_| {
-            eventually(|| (!holds.load(SeqCst)).then_some(()));
-            if should_fail.load(SeqCst) {
-                Err(io::Error::from_raw_os_error(libc::EIO))
-            } else {
-                Ok(())
-            }
-        });
+        let calls = CallFaults::of(&drive);
         let table = TableOptions::new(ROW as u64).open(&drive).unwrap();
-        Self { table, model, file, is_held, fails }
+        Self { table, model, file, calls }
     }
 
     #[track_caller]
@@ -77,7 +63,7 @@ impl Faulty {
 
 fn a_failed_call_fails_its_own_batch_with_its_errno(device: &Arc<dyn Device>) {
     let faulty = Faulty::new(rig::TIMEOUT);
-    faulty.fails.store(true, SeqCst);
+    faulty.calls.fails.store(true, SeqCst);
     // One list, and all of a ring's.
     for indices in [UNCACHED.to_vec(), Vec::from_iter(0..16384)] {
         let error = gather(device, &faulty.table, &indices).unwrap_err();
@@ -86,7 +72,7 @@ fn a_failed_call_fails_its_own_batch_with_its_errno(device: &Arc<dyn Device>) {
     }
     let error = Rows::of(device, &faulty.table, &UNCACHED).scatter(&faulty.table).unwrap_err();
     assert_eq!(error.raw_os_error(), Some(libc::EIO), "{error}");
-    faulty.fails.store(false, SeqCst);
+    faulty.calls.fails.store(false, SeqCst);
     faulty.assert_gives(device, &UNCACHED);
 }
 
@@ -99,12 +85,12 @@ fn a_stalled_read_holds_up_no_cached_rows(device: &Arc<dyn Device>) {
         slow.gather(&faulty.table, *stream, false).unwrap();
     }
     faulty.table.check().unwrap();
-    faulty.is_held.store(true, SeqCst);
+    faulty.calls.is_held.store(true, SeqCst);
     slow.gather(&faulty.table, *one, false).unwrap();
     thread::sleep(Duration::from_millis(100));
     fast.gather(&faulty.table, *other, true).unwrap();
     assert!(fast.to_vec() == rows_in(&faulty.model, ROW, &CACHED));
-    faulty.is_held.store(false, SeqCst);
+    faulty.calls.is_held.store(false, SeqCst);
     faulty.table.check().unwrap();
     assert!(slow.to_vec() == rows_in(&faulty.model, ROW, &UNCACHED));
 }
@@ -115,7 +101,7 @@ fn a_stalled_read_ends_at_the_timeout_or_an_interrupt(device: &Arc<dyn Device>) 
         let faulty = Faulty::new(timeout);
         let rows = Rows::of(device, &faulty.table, &UNCACHED);
         faulty.assert_gives(device, &CACHED);
-        faulty.is_held.store(true, SeqCst);
+        faulty.calls.is_held.store(true, SeqCst);
         let start = Instant::now();
         let interrupts = move || kind == ErrorKind::Aborted && start.elapsed().as_millis() > 300;
         let result =
@@ -123,20 +109,20 @@ fn a_stalled_read_ends_at_the_timeout_or_an_interrupt(device: &Arc<dyn Device>) 
         assert_eq!(result.unwrap_err().kind(), kind);
         assert!(start.elapsed() < rig::TIMEOUT / 2);
         faulty.assert_gives(device, &CACHED);
-        faulty.is_held.store(false, SeqCst);
+        faulty.calls.is_held.store(false, SeqCst);
         faulty.assert_gives(device, &UNCACHED);
         assert!(rows.to_vec() == [0xee; 3 * ROW], "the late read must not reach the old output");
     }
 }
 
 fn a_stalled_write_never_lands_on_a_later_one(device: &Arc<dyn Device>) {
-    let Faulty { table, file, is_held, .. } = &Faulty::new(Duration::from_secs(1));
+    let Faulty { table, file, calls, .. } = &Faulty::new(Duration::from_secs(1));
     let [old, new] = [1, 2].map(|byte| Rows::with(device, &[9000], &[byte; ROW]));
-    is_held.store(true, SeqCst);
+    calls.is_held.store(true, SeqCst);
     assert_fails(old.scatter(table), "a call to the file system has not returned");
     assert_fails(new.scatter(table), "a call to the file system has not returned");
     assert_fails(table.scatter_host(&[9000], &[2u8; ROW]), "has not returned");
-    is_held.store(false, SeqCst);
+    calls.is_held.store(false, SeqCst);
     eventually(|| new.scatter(table).ok());
     thread::sleep(Duration::from_millis(200));
     assert!(rows_in(&fs::read(file).unwrap(), ROW, &[9000]) == [2; ROW]);
@@ -161,11 +147,11 @@ fn the_stream_waits_for_the_disk_and_no_kernel_does_in_a_graph_either() {
     let [called, replayed] = [(); 2].map(|()| Rows::of(&device, &faulty.table, &UNCACHED));
     let gather = |stream| replayed.gather(&faulty.table, stream, false);
     let mut graph = Graph::capture(&*device, gather).unwrap();
-    faulty.is_held.store(true, SeqCst);
+    faulty.calls.is_held.store(true, SeqCst);
     graph.start().unwrap();
     called.gather(&faulty.table, device.lease_stream().unwrap().0, false).unwrap();
     thread::sleep(Duration::from_millis(3200));
-    faulty.is_held.store(false, SeqCst);
+    faulty.calls.is_held.store(false, SeqCst);
     faulty.table.check().unwrap();
     for rows in [called, replayed] {
         assert!(rows.to_vec() == rows_in(&faulty.model, ROW, &UNCACHED));
@@ -177,10 +163,10 @@ fn a_graph_replays_rightly_after_a_failed_list() {
     let (device, faulty) = (Simulator::with_threads(1), Faulty::new(rig::TIMEOUT));
     let rows = Rows::of(&device, &faulty.table, &UNCACHED);
     let mut graph = Graph::capture(&*device, |it| rows.gather(&faulty.table, it, false)).unwrap();
-    faulty.fails.store(true, SeqCst);
+    faulty.calls.fails.store(true, SeqCst);
     graph.replay().unwrap();
     assert_eq!(faulty.table.check().unwrap_err().raw_os_error(), Some(libc::EIO));
-    faulty.fails.store(false, SeqCst);
+    faulty.calls.fails.store(false, SeqCst);
     graph.replay().unwrap();
     faulty.table.check().unwrap();
     assert!(rows.to_vec() == rows_in(&faulty.model, ROW, &UNCACHED));

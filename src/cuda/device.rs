@@ -126,7 +126,12 @@ pub trait Launch: Send {
 
     /// Waits for it to end.
     fn wait(&mut self) -> Result<Duration> {
-        let ended = Backoff::SLEEP.poll(Duration::MAX, || self.poll().transpose());
+        self.wait_with(Backoff::SLEEP)
+    }
+
+    /// Waits for the work to end, with `backoff` between the polls.
+    fn wait_with(&mut self, backoff: Backoff) -> Result<Duration> {
+        let ended = backoff.poll(Duration::MAX, || self.poll().transpose());
         ended.expect("the wait has no timeout")
     }
 

@@ -4,7 +4,7 @@
 //! them clean. That is repeated until all slots have been looked at. No line is locked meanwhile, so no other
 //! kernel may be using the array.
 
-use std::{mem::offset_of, sync::Arc, time::Duration};
+use std::{mem::offset_of, sync::Arc};
 
 use crate::{
     Result,
@@ -61,8 +61,7 @@ impl LineLists {
             let (_launch, mut end) =
                 unsafe { (sweeper.enqueue(stream, &sweep)?, self.device.mark(stream)?) };
             // A sweep takes less time than a sleep would.
-            let ended = Backoff::SPIN.poll(Duration::MAX, || end.poll().transpose());
-            ended.expect("the wait has no timeout").map(drop)
+            end.wait_with(Backoff::SPIN).map(drop)
         };
         let mut list = nvm_dirty_list::default();
         while u64::from(list.next_slot) < cache.slots() {

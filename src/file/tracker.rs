@@ -167,7 +167,7 @@ impl Tracker {
 
     /// Takes the steps at the top of this file, and returns the version.
     pub fn refresh(&mut self, subject: Subject) -> Version {
-        // Asked first, so that the steps below see all that the late writes have done.
+        // The jobs are checked before the files, so that a late write which has ended shows in the steps below.
         let is_still_late = self.has_late_writes && subject.write_jobs.idle_mark().is_none();
         let mut inbox = self.watches.take();
         if inbox.has_overflowed {

@@ -66,7 +66,7 @@ pub struct Call {
     /// Keeps the caller's memory, unless the call is in a graph.
     pub memory: Arc<Guard>,
     pub write: Option<WriteGuard>,
-    /// A limit on the bytes that it moves, if the caller knows a lower one than the selection shows.
+    /// A limit on the bytes that the call moves, if the caller knows a lower limit than the selection shows.
     pub most_bytes: Option<u64>,
 }
 

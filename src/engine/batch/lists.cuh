@@ -339,7 +339,7 @@ NVM_FN void move_by_list(const nvm_lists_params& params) {
     if (number < params.list_warps) {
         ListWarp<kWrites> warp(params, number);
         warp.run();
-        // There is then nothing to reset, and nobody to tell.
+        // Such a batch leaves no counter to reset, and the host need not learn of its end.
         if (warp.has_fixed_share() && params.is_in_graph) return;
     } else if (!kWrites) {
         read_pinned_rows(params);

@@ -104,7 +104,7 @@ impl LaunchState {
         // A replay may use the array at any time, and only a command locks its line.
         let lists = self.line_lists.as_ref().filter(|_| !self.timeline.has_graphs());
         let (Some(lists), Some(sweeper)) = (lists, &self.sweeper) else { return Ok(false) };
-        // It counts as a write to the drive, which first waits for any that are stuck.
+        // The launch's guard waits for stuck writes, and keeps ours from passing for another program's.
         let launch = self.prepare_launch(true)?;
         match lists.write_back(cache, sweeper, launch.version) {
             Ok(()) => Ok(true),
